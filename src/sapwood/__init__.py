@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from sapwood.errors import InputError as InputError
     from sapwood.errors import SapwoodError as SapwoodError
     from sapwood.errors import WorkerLostError as WorkerLostError
+    from sapwood.images import Image as Image
     from sapwood.inference.scripted import ScriptedPolicy as ScriptedPolicy
     from sapwood.offline import OfflineEvaluator as OfflineEvaluator
     from sapwood.records import SamplingParams as SamplingParams
@@ -73,6 +74,7 @@ _PUBLIC = {
     "control.tensor_env": ("TensorEnv",),
     "engine.adam": ("AdamParams",),
     "engine.datum": ("Datum",),
+    "images": ("Image",),
     "engine.model": ("Model",),
     "engine.sampling_client": ("SamplingClient",),
     "engine.training_client": ("TrainingClient",),

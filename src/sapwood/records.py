@@ -258,6 +258,8 @@ class Trajectory:
     final: Mapping[str, Tensor] | None = None
     """The one observation after the last decision, unless that was a true end."""
     unfinished: Unfinished | None = None
+    is_imagined: bool = False
+    """It was played in a world model."""
 
 
 @dataclass(frozen=True)
@@ -276,7 +278,7 @@ class Episode:
     """Set on a further player's part in an episode. It is trained on, but the reported reward is the first player's."""
     trajectory: Trajectory | None = None
     is_reported: bool = True
-    """False for a demonstration, or a part of an episode that has yet to end. It is trained on, but not logged."""
+    """False for a demonstration, an imagined episode, or a part of one that has yet to end. Those are not logged."""
     gif: bytes | None = None
     staleness: int = 0
     """How many steps were taken between the weights that played it and those that train on it."""

@@ -136,7 +136,11 @@ ENVS = Registry(
         "remote": "sapwood.control.remote:RemoteEnv",
     },
 )
-POLICIES = Registry("policy", "sapwood.policies", {name: f"sapwood.control.policies:{name}" for name in ("mlp", "cnn")})
+POLICIES = Registry(
+    "policy",
+    "sapwood.policies",
+    {name: f"sapwood.control.policies:{name}" for name in ("mlp", "cnn", "flow", "tokens")},
+)
 REGISTRIES = {registry.kind: registry for registry in (ADVANTAGES, LOSSES, REWARDS, ENVS, POLICIES)}
 
 register_advantage = ADVANTAGES.register

@@ -21,6 +21,9 @@ from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
 from sapwood.errors import InputError, NotFoundError, PromptTooLongError, SapwoodError
 
 MAX_BODY_BYTES = 4_000_000
+MAX_IMAGE_BYTES = 16_000_000
+"""What a chat's data URLs may add to the limit on its body."""
+_IMAGE_URL = re.compile(rb'"url"\s*:\s*"data:[^"]*"')
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
 
@@ -106,7 +109,10 @@ class _Door:
             return await self._app(scope, receive, send)
         headers = MutableHeaders(scope=scope)
         try:
-            body = await _read(receive, headers, self._guard(scope["path"], headers))
+            limit, may_have_images = self._guard(scope["path"], headers), scope["path"].endswith("/chat/completions")
+            body = await _read(receive, headers, limit + MAX_IMAGE_BYTES * may_have_images)
+            if len(body) > limit and len(_IMAGE_URL.sub(b"", body)) > limit:
+                raise ApiError(413, f"without its images, the body is over this route's limit of {limit / 1e6:g} MB")
             if scope["path"] not in self._binary_paths:
                 _require_json(body)
                 headers["content-type"] = "application/json"

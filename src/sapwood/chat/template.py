@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 from sapwood.chat.call_format import FALLBACK, CallFormat, learn_call_format
 from sapwood.chat.grammar import turn_grammar
 from sapwood.chat.history import for_fallback, for_own_template
+from sapwood.chat.images import ImageTokens, as_parts, blanked, expanded, filled, images_of
 from sapwood.chat.reply import END_THINK, THINK, ReplyReader
 from sapwood.chat.turn import ToolCall, ToolSpec, Turn
 from sapwood.errors import InputError
+from sapwood.images import Image, image_tokens_in
 from sapwood.records import Call, Message, SamplingParams
 
 
@@ -34,13 +37,20 @@ class Prompt:
         return replace(params, grammar=self.grammar, max_tokens=params.max_tokens + self.frame_tokens, stop=None)
 
 
+def _blind() -> ImageTokens:
+    raise InputError("this model can't be given images here")
+
+
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, eos_ids: Sequence[int] = ()) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, eos_ids: Sequence[int] = (), sight: Callable[[], ImageTokens] = _blind) -> None:
+        """`sight` is called when a chat has images, and raises if the model takes none."""
+        self._tokenizer, self._sight = tokenizer, sight
         self.eos_ids = eos_ids
 
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
         """A constrained turn has thinking off, so that the whole of a small cap is left for the answer."""
+        if images := images_of(turn.messages):
+            self._sight()
         calls = self._own_calls or FALLBACK
         grammar = turn_grammar(turn, calls, self._added_tokens)
         if self._own_calls:
@@ -55,7 +65,7 @@ class ChatTemplate:
         reader = ReplyReader(True, is_thinking, calls if turn.tools else None, 1 if turn.parallel is False else None)
         frames = (self._tokenize(calls.write([ToolCall(tool.name, "")])) for tool in turn.tools if turn.required)
         frame_tokens = max((len(frame) + 1 for frame in frames), default=0)
-        return Prompt(tuple(turn.messages), self._splice(text, previous), reader, grammar, frame_tokens)
+        return Prompt(tuple(turn.messages), self._prompt_tokens(text, images, previous), reader, grammar, frame_tokens)
 
     def encode(self, messages: Sequence[Message], previous: Call | None = None) -> Sequence[int]:
         """The prompt for the assistant's next turn."""
@@ -80,16 +90,24 @@ class ChatTemplate:
         """Some tokenizers drop the space that starts a text."""
         return lru_cache(2**16)(lambda tokens, is_first: self.decode(tokens) if is_first else self.piece(*tokens))
 
-    def _splice(self, rendered: str, previous: Call | None) -> list[int]:
-        """A prompt that continues `previous` starts with that call's very ids, even if the tokenizer would have split
-        the reply another way. The cache and the tree then share the earlier turns.
-        """
+    def _prompt_tokens(self, rendered: str, images: Sequence[Image], previous: Call | None) -> list[int]:
         if re.search("[\\ud800-\\udfff]", rendered):
             raise InputError("the chat holds half of a character (a lone surrogate)")
         fresh = self._tokenizer.encode(rendered, add_special_tokens=not self._tokenizer.chat_template)
-        if previous is not None:
+        whole = [*previous.prompt, *previous.sample.tokens] if previous else []
+        if not images and not image_tokens_in(whole):
+            return self._splice(fresh, whole)
+        blank = (reader := self._sight()).placeholder
+        seen = expanded(fresh, images, reader) if images else fresh
+        spliced = self._splice(blanked(seen, blank), blanked(whole, blank))
+        return filled(spliced, blank, seen) if images else spliced
+
+    def _splice(self, fresh: list[int], whole: list[int]) -> list[int]:
+        """A prompt that continues the `whole` of an earlier call starts with that call's very ids, even if the
+        tokenizer would have split the reply another way. The cache and the tree then share the earlier turns.
+        """
+        if whole:
             text = self.decode(fresh)
-            whole = [*previous.prompt, *previous.sample.tokens]
             for earlier in (whole, whole[:-1]):  # the template may close a turn with another token than the model did
                 if text.startswith(head := self.decode(earlier)):
                     spliced = earlier + self._tokenize(text[len(head) :])
@@ -129,10 +147,13 @@ class ChatTemplate:
         opens_turn: bool = True,
     ) -> str:
         if not self._tokenizer.chat_template:
+            if images_of(messages):
+                raise InputError("a chat with images needs a model that has a chat template")
             return "".join(f"{m['role'].capitalize()}: {m['content']}\n" for m in messages) + "Assistant:"
+        given = [dict(as_parts(m) if m.get("images") or self._wants_parts else m) for m in messages]
         try:
             return self._tokenizer.apply_chat_template(
-                [dict(message) for message in messages],
+                given,
                 tools=[{"type": "function", "function": tool.function} for tool in tools] or None,
                 tokenize=False,
                 add_generation_prompt=opens_turn,
@@ -140,6 +161,15 @@ class ChatTemplate:
             )
         except Exception as error:  # a template is a small program that comes with the model
             raise InputError(f"the model's chat template refused the messages: {error}") from error
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Some vision-language models' templates silently drop text that comes as a plain string."""
+        with suppress(Exception):
+            return "probe" not in self._tokenizer.apply_chat_template(
+                [{"role": "user", "content": "probe"}], tokenize=False
+            )
+        return False
 
     @cached_property
     def _own_calls(self) -> CallFormat | None:

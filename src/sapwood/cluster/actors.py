@@ -65,7 +65,7 @@ class ActorWorker(Worker):
 
         snapshot = self._learner.snapshot()
         if self._config.env.is_control:  # a class from the user's file has another module name in each process
-            snapshot = snapshot.policy.state_dict(), snapshot.unfinished
+            snapshot = snapshot.policy.state_dict(), snapshot.unfinished, snapshot.dreamer
         lend_cached_memory()
         return None if self.rank else Published(ray.put(pack(snapshot)), self._seat.id)
 

@@ -72,7 +72,7 @@ class RolloutWorker(Worker):
             return trained
         policy = new_policy(self._config.policy, spaces).to(device)
         policy.load_state_dict(trained[0])
-        return Snapshot(policy, trained[1])
+        return Snapshot(policy, *trained[1:])
 
     def close(self) -> None:
         self._runner.run(self._world.close())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
@@ -117,8 +117,10 @@ class SpreadEnv(BatchedEnv):
         rows = next(rows for rows in self._rows if row in rows)
         return self._call("render", {rows: (row - rows.start, size)})[rows]
 
-    def expert(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
-        return self._call("expert", {self._rows[0]: ()})[self._rows[0]]
+    def expert_actions(self) -> Tensor:
+        import torch
+
+        return torch.cat(list(self._call("expert_actions", dict.fromkeys(self._rows, ())).values()))
 
     def pause(self) -> None:
         """Not one that has just been lost, which would be waited for twice."""

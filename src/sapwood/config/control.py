@@ -2,10 +2,21 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeInt, PositiveInt, ValidationError
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
 
 from sapwood.config.base import FilePath, Section
 from sapwood.config.choice import EnvChoice
+
+
+class WorldModelConfig(Section):
+    every_steps: PositiveInt = 5
+    real_batch_size: PositiveInt = 2
+    rollout_steps: PositiveInt | None = None
+    members: PositiveInt = 5
+    hidden: tuple[PositiveInt, ...] = (64, 64)
+    updates: PositiveInt = 1000
+    learning_rate: PositiveFloat = 3e-3
+    max_transitions: PositiveInt = 200_000
 
 
 class ControlConfig(Section):
@@ -16,6 +27,8 @@ class ControlConfig(Section):
     scale_rewards: bool = True
     demonstrations: FilePath | None = None
     expert_episodes: NonNegativeInt = 0
+    expert_noise: NonNegativeFloat = 0.0
+    world_model: WorldModelConfig | None = None
 
     @property
     def is_cloning(self) -> bool:

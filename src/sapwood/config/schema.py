@@ -100,6 +100,10 @@ class Config(Section):
             raise ValueError("loop.kl_target and constant_length need whole episodes. Set control.horizon to null.")
         if self.env.is_control and loop.loss.name == "gspo":
             raise ValueError("gspo needs each episode in one substep, and an action policy's decisions are shuffled")
+        if control.world_model and (control.is_cloning or loop.max_refills or loop.kl_target):
+            raise ValueError("control.world_model can't be used with demonstrations, loop.max_refills or kl_target")
+        if control.expert_noise and not control.expert_episodes:
+            raise ValueError("control.expert_noise would be ignored, because control.expert_episodes is 0")
         if control.is_cloning and loop.beta_kl:
             raise ValueError("cloning from demonstrations takes no loop.beta_kl")
         if self.env.is_control and loop.advantage.name == "imitate" and not control.is_cloning:

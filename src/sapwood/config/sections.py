@@ -63,6 +63,7 @@ class ModelConfig(Section):
     token_budget: PositiveInt = 1536
     kv_cache_gb: PositiveFloat = 2.0
     max_seq_length: PositiveInt | None = None
+    image_size: PositiveInt | None = None
 
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:

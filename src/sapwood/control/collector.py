@@ -1,7 +1,7 @@
 """Which episodes a step or an evaluation plays, and with what randomness."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import count, groupby
@@ -10,6 +10,7 @@ from random import Random
 import torch
 
 from sapwood.config.schema import Config
+from sapwood.control.imagined import Dreamer, ImaginedEnv
 from sapwood.control.player import Player, unfinished_of
 from sapwood.control.policy import BasePolicy, Prediction
 from sapwood.records import Episode, Group, Share, Unfinished, derive_seed
@@ -23,6 +24,8 @@ class Snapshot:
 
     policy: BasePolicy
     unfinished: Sequence[Unfinished]
+    dreamer: Dreamer | None = None
+    """The world model, once it has been fitted."""
 
 
 def start_seed(held_out: bool, *parts: int | str) -> int:
@@ -45,18 +48,47 @@ class ControlCollector:
         if shown := self._demonstrations:
             return [(episode,) for episode in share.of(Random(seed).sample(shown, min(loop.batch_size, len(shown))))]
         own, decide = share.of(range(loop.batch_size)), self._deciding(policy, 1.0, seed)
+        if model := self._config.control.world_model:
+            is_due = not policy.dreamer or (step - 1) % model.every_steps == 0
+            real = await self._whole(self._player, decide, share.of(range(model.real_batch_size * is_due)), seed)
+            imagined = await self._imagine(policy.dreamer, decide, own, derive_seed(seed)) if policy.dreamer else []
+            return _by_task(self._checked(real)) + _by_task(imagined)
         if not (horizon := self._config.control.horizon):
-            starts = ((task, start_seed(False, seed, task)) for task in own for _ in range(loop.group_size))
-            return _by_task(self._checked(await self._player.play(decide, starts, training=True)))
+            return _by_task(self._checked(await self._whole(self._player, decide, own, seed)))
 
         if self._last and self._last[0] == step - 1:
             unfinished = self._last[1]
         else:
             unfinished = [replace(e, row=e.row - own.start) for e in policy.unfinished if e.row in own]
-        starts = ((task, start_seed(False, seed, task)) for task in count(share.index, share.count))
-        episodes = await self._player.play(decide, starts, training=True, horizon=horizon, unfinished=unfinished)
+        episodes = await self._player.play(
+            decide, self._endless(seed), training=True, horizon=horizon, unfinished=unfinished
+        )
         self._last = step, unfinished_of(episodes)
         return [(_in_rows_from(own.start, episode),) for episode in self._checked(episodes)]
+
+    async def _whole(self, player: Player, decide: partial[Prediction], tasks: range, seed: int) -> list[Episode]:
+        starts = ((task, start_seed(False, seed, task)) for task in tasks for _ in range(self._config.loop.group_size))
+        return await player.play(decide, starts, training=True)
+
+    def _endless(self, seed: int) -> Iterator[tuple[int, int]]:
+        return ((task, start_seed(False, seed, task)) for task in count(self._share.index, self._share.count))
+
+    async def _imagine(self, dreamer: Dreamer, decide: partial[Prediction], tasks: range, seed: int) -> list[Episode]:
+        """No episode goes on into the next batch, by when the model may have changed."""
+        control, env = self._config.control, ImaginedEnv(dreamer)
+        env.open(len(tasks) * self._config.loop.group_size, renders=False)
+        # The model has learnt the rewards and endings that `control.reward` made.
+        rules = control.model_copy(update={"reward": "environment", "max_episode_steps": dreamer.episode_steps})
+        player = Player(env, rules, self._device)
+        if control.horizon:
+            episodes = await player.play(decide, self._endless(seed), training=True, horizon=control.horizon)
+        else:
+            episodes = await self._whole(player, decide, tasks, seed)
+        return [
+            replace(e, is_reported=False, trajectory=replace(e.trajectory, unfinished=None, is_imagined=True))
+            for e in episodes
+            if e.trajectory
+        ]
 
     async def evaluate(self, policy: Snapshot) -> list[Group]:
         """The same starts and random streams every time."""

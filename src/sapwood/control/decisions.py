@@ -45,9 +45,12 @@ class Decisions:
         for actions, taken, *seen in zip(*columns, strict=True):
             yield Decisions(dict(zip(self.observations, seen, strict=True)), actions, taken)
 
-    def score(self, policy: BasePolicy) -> Evaluation:
+    def score(self, policy: BasePolicy, imitating: torch.Generator | None = None) -> Evaluation:
         """Log-probs and entropies are [rows]: sums over the actions that were taken. The others did nothing."""
-        logprobs, entropy, values = policy.default_forward(self.observations, self.actions)
+        if imitating is None:
+            logprobs, entropy, values = policy.default_forward(self.observations, self.actions)
+        else:
+            logprobs, entropy, values = policy.imitate(self.observations, self.actions, imitating)
         if logprobs.shape != self.taken.shape or (values is not None and values.shape != logprobs.shape[:1]):
             raise InputError(
                 f"{type(policy).__name__}.default_forward must give logprobs of shape {tuple(self.taken.shape)}, and "

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import zipfile
 import zlib
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,12 +12,15 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from sapwood.config.control import ControlConfig
 from sapwood.control.collector import start_seed
+from sapwood.control.distributions import Units
+from sapwood.control.env import BatchedEnv
 from sapwood.control.player import Player
 from sapwood.control.policy import Prediction
 from sapwood.control.spaces import Spaces
 from sapwood.errors import InputError
-from sapwood.records import Episode, Score, Trajectory
+from sapwood.records import Episode, Score, Trajectory, derive_seed
 
 if TYPE_CHECKING:
     from sapwood.control.env import Observations
@@ -27,17 +29,21 @@ if TYPE_CHECKING:
     """An observation and an action [steps, action size] for every step."""
 
 
-async def scripted(
-    player: Player, expert: Callable[[NDArray[Any]], NDArray[Any]], count: int, seed: int
-) -> list[Demonstration]:
-    def decide(observations: Observations) -> Prediction:
-        states = observations["state"]
-        actions = states.new_tensor(np.array([expert(state) for state in states.cpu().numpy()]))
-        return Prediction(actions.view(len(states), 1, -1), states.new_zeros(len(states), 1))
+async def scripted(player: Player, env: BatchedEnv, config: ControlConfig, seed: int) -> list[Demonstration]:
+    """Noise on what is done, and not on what is recorded, shows how to recover (Laskey et al. 2017, "DART")."""
+    generator, units = torch.Generator().manual_seed(derive_seed(seed, "expert noise")), Units(env.spaces)
+    if config.expert_noise and env.spaces.is_discrete:
+        raise InputError("control.expert_noise needs continuous actions")
 
-    starts = ((number, start_seed(False, seed, "demonstration", number)) for number in range(count))
+    def decide(observations: Observations) -> Prediction:
+        done = meant = env.expert_actions().cpu()
+        if config.expert_noise:
+            done = meant + config.expert_noise * units.radius * torch.randn(meant.shape, generator=generator)
+        return Prediction(torch.cat([done, meant], dim=1)[:, None], torch.zeros(env.count, 1))
+
+    starts = ((number, start_seed(False, seed, "demonstration", number)) for number in range(config.expert_episodes))
     played = (episode.trajectory for episode in await player.play(decide, starts, training=True))
-    return [(dict(trajectory.observations), trajectory.actions[:, 0]) for trajectory in played if trajectory]
+    return [(dict(shown.observations), shown.actions[:, 0, env.spaces.action_size :]) for shown in played if shown]
 
 
 def read_demonstrations(path: Path, spaces: Spaces) -> list[Demonstration]:

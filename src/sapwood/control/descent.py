@@ -14,7 +14,7 @@ from sapwood.control.decisions import Decisions
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policy import BasePolicy
 from sapwood.engine.peers import Peers
-from sapwood.records import Metrics
+from sapwood.records import Metrics, derive_seed
 
 
 @dataclass(frozen=True)
@@ -32,11 +32,13 @@ class Descent:
         inputs = inputs | {"scale": inputs["scale"] * parts}
         places = torch.arange(len(rows), device=rows.device)
         batches: dict[int, TokenBatch] = {}
-        losses, norms = [], []
+        losses, norms, imitating = [], [], None
+        if self.config.advantage.name == "imitate":
+            imitating = torch.Generator(rows.device).manual_seed(derive_seed(seed, self.peers.share.index))
         for number, (part, given) in enumerate(self._minibatches(decisions, inputs, rows, parts, seed)):
             loss = None
             if len(part.actions):
-                scores = part.score(self.policy)
+                scores = part.score(self.policy, imitating)
                 given |= {"entropy": scores.entropy} | ({} if scores.values is None else {"values": scores.values})
                 batches[number] = batch = TokenBatch(scores.logprobs, places[: len(part.actions)], given)
                 loss = loss_fn(batch) @ given["scale"]

@@ -8,25 +8,39 @@ from torch import Generator, Tensor, nn
 from sapwood.control.policy import Prediction
 from sapwood.control.spaces import Spaces
 
-_HALF_LOG_TAU = math.log(math.tau) / 2
+HALF_LOG_TAU = math.log(math.tau) / 2
 
 
-class Gaussian(nn.Module):
-    """Outputs and `std` are in units of half an action's range, so no policy depends on a robot's units."""
+class Units(nn.Module):
+    """Measures actions from the middle of their range, in halves of it, so no policy depends on a robot's units."""
 
     centre: Tensor
     radius: Tensor
-    log_peak: Tensor
 
-    def __init__(self, spaces: Spaces, std: float, learn_std: bool) -> None:
+    def __init__(self, spaces: Spaces) -> None:
         super().__init__()
         low, high = torch.tensor(spaces.low), torch.tensor(spaces.high)
         is_bounded = (high > low) & (high - low < 1e9)  # some environments write an open bound as the largest float
         self.register_buffer("centre", ((high + low) / 2).where(is_bounded, 0), persistent=False)
         self.register_buffer("radius", ((high - low) / 2).where(is_bounded, 1), persistent=False)
+
+    def of(self, actions: Tensor) -> Tensor:
+        return (actions - self.centre).div_(self.radius)
+
+    def actions(self, units: Tensor) -> Tensor:
+        return self.centre.addcmul(self.radius, units)
+
+
+class Gaussian(Units):
+    """Outputs and `std` are in those units."""
+
+    log_peak: Tensor
+
+    def __init__(self, spaces: Spaces, std: float, learn_std: bool) -> None:
+        super().__init__(spaces)
         self.size = spaces.action_size
         self.learnt_log_std = nn.Parameter(torch.zeros(self.size), requires_grad=learn_std)
-        self.register_buffer("log_peak", torch.tensor(-self.size * _HALF_LOG_TAU), persistent=False)
+        self.register_buffer("log_peak", torch.tensor(-self.size * HALF_LOG_TAU), persistent=False)
         self._std = std
 
     def sample(self, outputs: Tensor, temperature: float, generator: Generator | None) -> Prediction:
@@ -35,15 +49,15 @@ class Gaussian(nn.Module):
             noise = torch.empty_like(outputs).normal_(std=temperature, generator=generator)
         else:
             noise = torch.zeros_like(outputs)
-        actions = self.centre.addcmul(self.radius, outputs.addcmul(noise, log_std.exp()))
+        actions = self.actions(outputs.addcmul(noise, log_std.exp()))
         return Prediction(actions, self._density(noise, log_std.sum()))
 
     def score(self, outputs: Tensor, actions: Tensor) -> tuple[Tensor, Tensor]:
         """Log-probs and entropies, each [rows, chunk]."""
         log_std = self._log_std()
-        errors, log_volume = (outputs - (actions - self.centre).div_(self.radius)) / log_std.exp(), log_std.sum()
+        errors, log_volume = (outputs - self.of(actions)) / log_std.exp(), log_std.sum()
         logprobs = self._density(errors, log_volume)
-        return logprobs, (log_volume + self.size * (_HALF_LOG_TAU + 0.5)).expand_as(logprobs)
+        return logprobs, (log_volume + self.size * (HALF_LOG_TAU + 0.5)).expand_as(logprobs)
 
     def _log_std(self) -> Tensor:
         return self.learnt_log_std if self._std == 1 else self.learnt_log_std + math.log(self._std)

@@ -26,12 +26,14 @@ class Outcome(NamedTuple):
 
 
 class Driver:
-    """With `pixels`, the observation is the rendered frame at that size, and nothing else.
+    """With `pixels`, the observation is the rendered frame at that size, and the first `kept_state` numbers.
 
     `floor` and `ceiling` narrow the bounds of its actions.
     """
 
-    def __init__(self, env: Any, pixels: int | None = None, floor: Any = None, ceiling: Any = None) -> None:
+    def __init__(
+        self, env: Any, pixels: int | None = None, floor: Any = None, ceiling: Any = None, kept_state: int = 0
+    ) -> None:
         from gymnasium import spaces
 
         self._env, self._pixels, self._flatten = env, pixels, spaces.flatten
@@ -48,7 +50,7 @@ class Driver:
         self._state = {key: part for key, part in parts.items() if key not in images}
         if not all(part.is_np_flattenable for part in self._state.values()):
             raise InputError(f"the observation space {seen} has no fixed size")
-        shapes = {"state": (sum(map(spaces.flatdim, self._state.values())),)} if self._state else {}
+        shapes: dict[str, Any] = {"state": (sum(map(spaces.flatdim, self._state.values())),)} if self._state else {}
         shapes |= {"image": parts[images[0]].shape} if images else {}
 
         if isinstance(done, spaces.Box):
@@ -68,8 +70,13 @@ class Driver:
         self._shape, self._dtype = done.shape, done.dtype
         # Shaped and typed like a chunk of one, since NumPy takes longer to broadcast and cast than to clip.
         self._low, self._high = (x[None].astype(np.float32 if done.dtype == np.float32 else float) for x in (low, high))
+        if kept_state > (size := shapes.get("state", (0,))[0]):
+            raise InputError(f"env.kept_state is {kept_state}, and the state has {size} numbers")
+        if pixels:
+            shapes = {"image": (pixels, pixels, 3)} | ({"state": (kept_state,)} if kept_state else {})
+        self._kept_state, self._has_begun = kept_state, False
         self.spaces = Spaces(
-            {"image": (pixels, pixels, 3)} if pixels else {k: tuple(map(int, shape)) for k, shape in shapes.items()},
+            {k: tuple(map(int, shape)) for k, shape in shapes.items()},
             tuple(low.tolist()),
             tuple(high.tolist()),
             is_discrete=not np.issubdtype(done.dtype, np.floating),
@@ -80,7 +87,15 @@ class Driver:
         return self.spaces
 
     def reset(self, seed: int) -> Arrays:
+        self._has_begun = True
         return self._observe(self._env.reset(seed=seed)[0])
+
+    def expert_action(self, _: None = None) -> NDArray[np.float32]:
+        try:
+            act = self._env.get_wrapper_attr("expert_action")
+        except AttributeError:
+            raise InputError(f"{self._env} has no scripted expert. Give control.demonstrations a file.") from None
+        return np.ravel(act() if self._has_begun else np.zeros(self._shape)).astype(np.float32)
 
     def step(self, actions: NDArray[Any], before_each: Callable[[], None] | None = None) -> Outcome:
         """`actions` is [at least 1, action size]. They are clipped to their bounds, and stop where the episode does."""
@@ -100,6 +115,8 @@ class Driver:
         return Outcome(self._observe(raw), total, steps, bool(terminated), bool(truncated), success, bool(now))
 
     def render(self, size: int, square: bool = False) -> NDArray[np.uint8]:
+        if viewer := getattr(getattr(self._env.unwrapped, "mujoco_renderer", None), "viewer", None):
+            viewer.make_context_current()  # or it draws in another copy's, and gives black once that one is closed
         frame = self._env.render()
         if not isinstance(frame, np.ndarray):
             raise InputError(f"{self._env} draws no frames. It needs render_mode='rgb_array'.")
@@ -110,8 +127,12 @@ class Driver:
 
     def _observe(self, raw: Any) -> Arrays:
         """Always a copy, since an environment may reuse its arrays."""
-        if self._pixels:
-            return {"image": self.render(self._pixels, square=True)}
+        if not self._pixels:
+            return self._parts(raw)
+        kept = {"state": self._parts(raw)["state"][: self._kept_state]} if self._kept_state else {}
+        return {"image": self.render(self._pixels, square=True), **kept}
+
+    def _parts(self, raw: Any) -> Arrays:
         if self._is_flat:
             return {"state": np.array(raw, np.float32)}
         flat: list[Any] = [self._flatten(part, raw if key is None else raw[key]) for key, part in self._state.items()]

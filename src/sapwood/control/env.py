@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from sapwood.errors import InputError
 
@@ -72,8 +72,8 @@ class BatchedEnv(ABC):
         """A frame [height, width, 3], with neither side over `size`."""
         raise InputError(f"{type(self).__name__} can't draw frames, so eval.gifs must be 0")
 
-    def expert(self) -> Callable[[NDArray[Any]], NDArray[Any]]:
-        """A scripted player, from one row's `state` to its action."""
+    def expert_actions(self) -> Tensor:
+        """What a scripted player would do now in each row, [rows, action size]. It may know more than is observed."""
         raise InputError(f"{type(self).__name__} has no scripted expert. Give control.demonstrations a file.")
 
     def pause(self) -> None:  # noqa: B027 (optional)

@@ -26,7 +26,8 @@ class _Deployed(nn.Module):
     def forward(self, *parts: Tensor) -> Tensor:
         spaces = self.policy.spaces
         observations = dict(zip(sorted(spaces.observations, reverse=True), parts, strict=True))
-        actions = self.policy.predict_action_batch(observations, temperature=0)[0].clamp(self.low, self.high)
+        actions = self.policy.predict_action_batch(observations, temperature=0)[0]
+        actions = actions[..., : spaces.action_size].clamp(self.low, self.high)
         actions = actions.long() if spaces.is_discrete else actions
         actions = actions[..., 0] if spaces.is_scalar else actions
         return actions[:, 0] if self.policy.chunk == 1 else actions

@@ -23,6 +23,7 @@ class TrainerState:
     adam: dict[str, Tensor]
     returns: dict[str, Any]
     unfinished: list[Unfinished]
+    world_model: dict[str, Any] | None
 
 
 def write_state(state: TrainerState, folder: Path) -> None:
@@ -32,7 +33,7 @@ def write_state(state: TrainerState, folder: Path) -> None:
 def read_state(folder: Path, device: torch.device) -> TrainerState:
     fields = read_fields(folder)
     unfinished = [Unfinished(**own | {"actions": own["actions"].to(device)}) for own in fields["unfinished"]]
-    return TrainerState(fields["adam"], fields["returns"], unfinished)
+    return TrainerState(fields["adam"], fields["returns"], unfinished, fields.get("world_model"))
 
 
 def save_policy(policy: BasePolicy, folder: Path) -> None:

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
+import numpy as np
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt
 
 from sapwood.config.choice import locate_file
@@ -13,6 +14,9 @@ from sapwood.control.rows import LinkedRows
 from sapwood.control.workers import InProcess, Worker
 from sapwood.errors import InputError
 from sapwood.registry import import_reference
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 
 def _checked_id(id: Any) -> Any:
@@ -35,12 +39,14 @@ Kwargs = Annotated[dict[str, Any], AfterValidator(_checked_kwargs)]
 class Copies(LinkedRows):
     """`make` is told whether its environment must render, and is pickled for workers."""
 
-    def __init__(self, make: Callable[[bool], Any], workers: int, pixels: int | None) -> None:
+    def __init__(self, make: Callable[[bool], Any], workers: int, pixels: int | None, kept_state: int = 0) -> None:
         super().__init__()
-        self._make, self._workers, self._pixels = make, workers, pixels
+        if kept_state and not pixels:
+            raise InputError("env.kept_state would be ignored: without env.pixels the whole state is observed")
+        self._make, self._workers, self._pixels, self._kept_state = make, workers, pixels, kept_state
 
     def open(self, count: int, renders: bool) -> None:
-        make = partial(_new_driver, self._make, renders, self._pixels)
+        make = partial(_new_driver, self._make, renders, self._pixels, self._kept_state)
         workers = min(self._workers, count)
         for number in range(workers):
             self._links.append(Worker(make, len(range(number, count, workers))))
@@ -48,9 +54,14 @@ class Copies(LinkedRows):
             self._links.append(InProcess(make, count))
         self._connect()
 
+    def expert_actions(self) -> "Tensor":
+        from torch import from_numpy
 
-def _new_driver(make: Callable[[bool], Any], renders: bool, pixels: int | None) -> Driver:
-    return Driver(make(renders or bool(pixels)), pixels)
+        return from_numpy(np.stack(list(self._call("expert_action", dict.fromkeys(range(self.count))).values())))
+
+
+def _new_driver(make: Callable[[bool], Any], renders: bool, pixels: int | None, kept_state: int) -> Driver:
+    return Driver(make(renders or bool(pixels)), pixels, kept_state=kept_state)
 
 
 class GymnasiumEnv(Copies):
@@ -63,8 +74,9 @@ class GymnasiumEnv(Copies):
         kwargs: Kwargs | None = None,
         workers: NonNegativeInt = 0,
         pixels: PositiveInt | None = None,
+        kept_state: NonNegativeInt = 0,
     ) -> None:
-        super().__init__(partial(make_gymnasium, id, kwargs or {}), workers, pixels)
+        super().__init__(partial(make_gymnasium, id, kwargs or {}), workers, pixels, kept_state)
 
 
 def make_gymnasium(id: str, kwargs: dict[str, Any], renders: bool) -> Any:

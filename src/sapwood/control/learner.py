@@ -22,6 +22,7 @@ from sapwood.control.moments import Moments
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.player import unfinished_of
 from sapwood.control.policy import BasePolicy
+from sapwood.control.world_model import WorldModel
 from sapwood.engine.peers import Peers
 from sapwood.errors import InputError
 from sapwood.records import Actions, Episode, Group, Metrics, Trajectory, Unfinished, derive_seed
@@ -39,13 +40,15 @@ class ControlLearner:
         self._reference = deepcopy(policy) if self._loop.beta_kl else None
         self._unfinished: list[Unfinished] = []
         self._observes = True
+        settings = self._control.world_model
+        self._world_model = WorldModel(settings, policy, self._seed, device) if settings else None
 
     @property
     def _has_moved(self) -> bool:
         return bool(self._adam.state["step"])
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self._policy, self._unfinished)
+        return Snapshot(self._policy, self._unfinished, self._world_model.dreamer() if self._world_model else None)
 
     def start_from(self, folder: Path) -> None:
         """Its observation statistics then stay fixed: moving them would undo what it has learnt."""
@@ -58,7 +61,9 @@ class ControlLearner:
         if self._peers.share.index:
             return
         files.save_policy(self._policy, folder)
-        files.write_state(files.TrainerState(self._adam.state, self._returns.state_dict(), self._unfinished), folder)
+        model = self._world_model.state() if self._world_model else None
+        state = files.TrainerState(self._adam.state, self._returns.state_dict(), self._unfinished, model)
+        files.write_state(state, folder)
 
     def load(self, folder: Path) -> None:
         files.load_policy(self._policy, folder)
@@ -66,6 +71,8 @@ class ControlLearner:
         self._adam.load(state.adam)
         self._returns.load_state_dict(state.returns)
         self._unfinished = state.unfinished
+        if self._world_model and state.world_model:
+            self._world_model.load(state.world_model)
 
     def assess(self, groups: Sequence[Group]) -> list[Group]:
         trajectories = [_trajectory(episode) for group in groups for episode in group if episode.is_trained]
@@ -120,7 +127,10 @@ class ControlLearner:
             metrics |= self._optimise(decisions, self._inputs(episodes), step, learning_rate, kl_weight)
             if self._observes and not is_cloning and metrics["updates"]:
                 self._policy.observe(decisions.observations)
-        steps = 0 if is_cloning else sum(int(_trajectory(episode).taken.sum()) for episode in played)
+        trajectories = [] if is_cloning else list(map(_trajectory, played))
+        if self._world_model:
+            metrics |= self._world_model.learn(trajectories, step)
+        steps = sum(int(trajectory.taken.sum()) for trajectory in trajectories if not trajectory.is_imagined)
         is_own = not is_cloning and not any(episode.staleness for episode in played)
         return metrics | ({} if is_own else {"logprob_gap": None}) | {"env_steps": steps}
 

@@ -3,6 +3,9 @@
 import torch
 from torch import Tensor, nn
 
+MIN_VARIANCE = 1e-4
+"""A number that has hardly varied so far must not swamp the others when it does."""
+
 
 class Moments(nn.Module):
     count: Tensor
@@ -14,6 +17,9 @@ class Moments(nn.Module):
         self.register_buffer("count", torch.tensor(0))
         self.register_buffer("mean", torch.zeros(shape))
         self.register_buffer("variance", torch.ones(shape))
+
+    def standardised(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean) * (self.variance + MIN_VARIANCE).rsqrt()
 
     def add(self, rows: Tensor) -> None:
         """Chan et al.'s merge of two sets' moments."""

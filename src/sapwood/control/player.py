@@ -78,12 +78,15 @@ class Player:
             lengths[row] = min(prediction.actions.shape[1], limit - attempt.steps)
             if attempt.film and attempt.film.wants(len(attempt.rewards)):
                 attempt.film.add(self._env.render(row, FRAME_SIZE))
-        steps = self._env.step(prediction.actions, lengths)
+        steps = self._step(prediction.actions, lengths)
         self._see(steps.observations)
         if tape:
             tape.add(before, prediction, steps)
         self._tally(steps, live, training=tape is not None)
         return steps
+
+    def _step(self, actions: torch.Tensor, lengths: list[int]) -> Steps:
+        return self._env.step(actions[..., : self._env.spaces.action_size], lengths)  # without the policy's notes
 
     def _tally(self, steps: Steps, live: dict[int, Attempt], training: bool) -> None:
         columns = (steps.rewards, steps.steps, steps.terminated, steps.truncated, steps.success, steps.success_now)
@@ -127,7 +130,7 @@ class Player:
                 break
             for row in rows:
                 actions[row] = kept[row].actions[tick]
-            steps = self._env.step(actions, [actions.shape[1] * (row in rows) for row in range(self._env.count)])
+            steps = self._step(actions, [actions.shape[1] * (row in rows) for row in range(self._env.count)])
             self._see(steps.observations)
             kept = {
                 row: e for row, e in kept.items() if row not in rows or not (steps.terminated + steps.truncated)[row]

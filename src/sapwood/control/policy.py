@@ -16,7 +16,10 @@ if TYPE_CHECKING:
 
 class Prediction(NamedTuple):
     actions: Tensor
-    """[rows, chunk, action size], as drawn. The environment clips them, and the policy is trained on them unclipped."""
+    """[rows, chunk, action size], as drawn. The environment clips them, and the policy is trained on them unclipped.
+
+    Any further numbers after an action's own are the policy's notes. Only `default_forward` gets them.
+    """
     logprobs: Tensor
     """[rows, chunk]: of each action, given the observation and the chunk's earlier actions."""
 
@@ -48,6 +51,10 @@ class BasePolicy(nn.Module, ABC):
     @abstractmethod
     def default_forward(self, observations: Observations, actions: Tensor) -> Evaluation:
         """Scores `actions` [rows, chunk, action size] at temperature 1, with gradients."""
+
+    def imitate(self, observations: Observations, actions: Tensor, generator: torch.Generator) -> Evaluation:
+        """Scores demonstrated actions, which have no notes. Cloning raises whatever it gives as their log-probs."""
+        return self.default_forward(observations, actions)
 
     def observe(self, observations: Observations) -> None:
         """Updates any statistics of observations. It is never called between a batch's sampling and its update."""

@@ -36,7 +36,7 @@ async def new_collector(env: BatchedEnv, config: Config, share: Share) -> Contro
     player = Player(env, control, device)
     shown = read_demonstrations(control.demonstrations, env.spaces) if control.demonstrations else []
     if control.expert_episodes:
-        shown += await scripted(player, env.expert(), control.expert_episodes, config.seed)
+        shown += await scripted(player, env, control, config.seed)
     chunk = new_policy(config.policy, env.spaces).chunk if shown else 1
     episodes = [as_episode(number, one, env.spaces, chunk, device) for number, one in enumerate(shown)]
     return ControlCollector(player, config, device, episodes, share)

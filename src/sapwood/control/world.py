@@ -43,11 +43,12 @@ class ControlWorld:
 
     async def open(self) -> ControlCollector:
         loop, control = self._config.loop, self._config.control
-        rows = loop.batch_size if control.horizon else control.num_envs or USUAL_ROWS
+        is_cut = control.horizon and not control.world_model
+        rows = loop.batch_size if is_cut else control.num_envs or USUAL_ROWS
         episodes = max(loop.batch_size * loop.group_size, self._config.eval.max_tasks * self._config.eval.samples)
         rows = max(1, len(self._share.of(range(min(rows, episodes)))))
         self.env.open(rows, renders=bool(self._config.eval.gifs))
-        if control.horizon and self.env.count < rows:
+        if is_cut and self.env.count < rows:
             raise InputError(
                 f"with control.horizon, loop.batch_size counts environments. This process needs {rows}, and "
                 f"there are {self.env.count}."

@@ -1,12 +1,13 @@
 """What the trainer is given to score, and the check that it passes on the way in."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
 
 import numpy as np
 
 from sapwood.engine.model import Model
 from sapwood.errors import InputError, PromptTooLongError
+from sapwood.images import ImageToken
 from sapwood.records import Ints, TokenSet
 
 LOSS_INPUTS = (
@@ -55,6 +56,7 @@ class Targets:
     targets: Ints
     temperature: float
     allowed: list[TokenSet | None]
+    images: Mapping[int, ImageToken] = field(default_factory=dict)
 
 
 def check_data(data: Sequence[Datum], model: Model) -> list[Targets]:
@@ -68,7 +70,7 @@ def check_data(data: Sequence[Datum], model: Model) -> list[Targets]:
 
 
 def _check(datum: Datum, model: Model) -> Targets:
-    tokens = model.token_array(datum.model_input, "model_input")
+    tokens, images = model.prompt_array(datum.model_input, "model_input")
     targets = model.token_array(datum.target_tokens, "target_tokens")
     if len(tokens) > model.context:
         raise PromptTooLongError(f"it has {len(tokens)} tokens, and the model's context holds {model.context}")
@@ -88,4 +90,4 @@ def _check(datum: Datum, model: Model) -> Targets:
     for target, ids in zip(targets, allowed, strict=True):
         if ids is not None and target not in model.token_array(ids.ids(), "an allowed set"):
             raise InputError(f"the target {target} is not in its allowed set")
-    return Targets(tokens[: positions.max(initial=-1) + 1], positions, targets, datum.temperature, allowed)
+    return Targets(tokens[: positions.max(initial=-1) + 1], positions, targets, datum.temperature, allowed, images)

@@ -68,7 +68,10 @@ def score_targets(model: Model, hidden: Tensor, choices: Sequence[Choice], targe
     for start, chunk in zip(range(0, len(distinct), size), states.split(size), strict=True):
         wanted = np.flatnonzero((rows >= start) & (rows < start + size))
         arguments = (model, chunk, distinct[start : start + size], rows[wanted] - start, targets[wanted], entropy)
-        parts.append(checkpoint(_score_chunk, *arguments, use_reentrant=False, preserve_rng_state=False))
+        if distinct[start].is_narrow:  # as are all after it, so these logits are few enough to keep
+            parts.append(_score_chunk(*arguments))
+        else:
+            parts.append(checkpoint(_score_chunk, *arguments, use_reentrant=False, preserve_rng_state=False))
         order.append(wanted)
     return torch.cat(parts).index_select(0, torch.from_numpy(np.concatenate(order).argsort()).to(hidden.device))
 

@@ -4,7 +4,8 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+import transformers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
 from sapwood.errors import InputError, suggest
@@ -22,6 +23,18 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     return _DTYPES[name]
 
 
+def is_vision_language(config: Any) -> bool:
+    """One that also loads as a plain language model is taken as that."""
+    return hasattr(config, "vision_config") and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+
+
+def load_processor(name: str) -> Any:
+    try:
+        return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
+    except (OSError, ValueError, ImportError) as error:
+        raise InputError(f"can't load the processor of {name}: {' '.join(str(error).split())[:300]}") from error
+
+
 def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """The model and its tokenizer. No code from the model's folder is run."""
     if Path(name).is_absolute() and not Path(name).is_dir():
@@ -30,7 +43,8 @@ def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tupl
     if Path(name).is_dir():
         transformers_logging.disable_progress_bar()  # there is no download to show
     try:
-        module, report = AutoModelForCausalLM.from_pretrained(
+        sees = is_vision_language(AutoConfig.from_pretrained(name, trust_remote_code=False))
+        module, report = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
             name, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)

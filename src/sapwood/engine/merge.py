@@ -5,7 +5,7 @@ from pathlib import Path
 import torch
 from torch import nn
 
-from sapwood.engine.loading import load_pretrained
+from sapwood.engine.loading import is_vision_language, load_pretrained, load_processor
 from sapwood.engine.weights import Weights, lora_names, match_permissions
 
 
@@ -27,5 +27,5 @@ def write_merged(base_model: str, weights: Weights, folder: Path) -> None:
             is_transposed = not isinstance(layer, nn.Linear)
             layer.weight = nn.Parameter(layer.weight + (update.T if is_transposed else update))
     module.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
+    (load_processor(base_model) if is_vision_language(module.config) else tokenizer).save_pretrained(folder)
     match_permissions(folder)

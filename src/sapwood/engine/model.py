@@ -6,7 +6,7 @@ import math
 import re
 import threading
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
@@ -20,12 +20,16 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from sapwood.engine.device import choose_device
+from sapwood.engine.image_tokenizer import ImageTokenizer
 from sapwood.engine.linear import AdaptedLinear
-from sapwood.engine.loading import choose_dtype, load_pretrained
+from sapwood.engine.loading import choose_dtype, is_vision_language, load_pretrained, load_processor
 from sapwood.engine.probe import Probe
+from sapwood.engine.vision import Vision
 from sapwood.engine.vocabulary import Vocabulary
 from sapwood.engine.weights import Lora, Weights, lora_names
 from sapwood.errors import InputError
+from sapwood.images import FIRST_IMAGE_ID, ImageToken
+from sapwood.records import Ints
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +48,7 @@ class Model(Vocabulary):
         token_budget: int = 1536,
         kv_cache_gb: float = 2.0,
         max_seq_length: int | None = None,
+        image_size: int | None = None,
     ) -> None:
         if token_budget < 1 or kv_cache_gb <= 0:
             raise InputError("token_budget and kv_cache_gb must be above 0")
@@ -53,7 +58,8 @@ class Model(Vocabulary):
         self.dtype = choose_dtype(dtype, self.device)
         self.module, tokenizer = load_pretrained(str(name), self.device, self.dtype)
         inner = (child for child in self.module.children() if isinstance(child, PreTrainedModel))
-        self.decoder = next(inner, self.module.base_model)
+        self.is_vision_language = is_vision_language(self.module.config)
+        self.decoder = self.module.get_decoder() if self.is_vision_language else next(inner, self.module.base_model)
         self._config = self.module.config.get_text_config()
         self._logit_scale = _logit_scale(self._config)
         self.fingerprint = _fingerprint(self.module)
@@ -69,6 +75,7 @@ class Model(Vocabulary):
         self._lora_layers = probe.called_layers(self._linears)
         self._owners = _parameter_owners(self.module)
         self._lock = threading.RLock()
+        self._open_eyes(image_size)
 
         obstacle = probe.enable_tree_attention() if share_prefixes else None
         if obstacle:
@@ -76,6 +83,23 @@ class Model(Vocabulary):
         self.shares_prefixes = share_prefixes and not obstacle
         if gradient_checkpointing:
             _checkpoint_layers(self.module)
+
+    def _open_eyes(self, size: int | None) -> None:
+        self._why_blind = "it is not a vision-language model"
+        if self.is_vision_language:
+            images = ImageTokenizer(processor := load_processor(self.name), self.module.config, size)
+            self.tokenizer.chat_template = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
+            self.vision = Vision(self.module, images)
+            self._why_blind = self.vision.obstacle(self.decoder) or ""
+            self._images = None if self._why_blind else images
+        if size and self._why_blind:
+            raise InputError(f"image_size would be ignored. {self.name} can't be given images: {self._why_blind}")
+
+    def inputs(self, tokens: Ints, images: Mapping[int, ImageToken]) -> dict[str, Tensor]:
+        """tokens [rows, length], as the decoder takes them."""
+        if images and tokens.max() >= FIRST_IMAGE_ID:
+            return {"inputs_embeds": self.vision.embed(tokens, images)}
+        return {"input_ids": torch.from_numpy(tokens).to(self.device)}
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         """hidden [rows, hidden] to fp32 logits [rows, vocabulary], or to those of `tokens` alone."""

@@ -20,7 +20,7 @@ _LENGTH = 12
 _TREE_LAYERS = {"full_attention", "sliding_attention"}
 
 
-def _agree(ours: Tensor, theirs: Tensor, half_precision_tolerance: float) -> bool:
+def agree(ours: Tensor, theirs: Tensor, half_precision_tolerance: float) -> bool:
     tolerance = 1e-3 if theirs.dtype == torch.float32 else half_precision_tolerance
     return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
 
@@ -49,7 +49,7 @@ class Probe:
     def reproduces_logits(self, logits: Callable[[Tensor], Tensor]) -> bool:
         """Whether `logits` of the decoder's hidden states is all that the model does to them."""
         expected = self._module(input_ids=self._tokens, use_cache=False).logits
-        return _agree(logits(self._hidden()), expected.to(self._module.dtype), 0.02)
+        return agree(logits(self._hidden()), expected.to(self._module.dtype), 0.02)
 
     @torch.no_grad()
     def enable_tree_attention(self) -> str | None:
@@ -63,11 +63,14 @@ class Probe:
             return "its attention can't be replaced"
 
         expected, tree = self._hidden(), build_tree(list(self._ids))
+        if hasattr(module.config, "vision_config") and self._decoder.config is not module.config:  # not the encoder's
+            module = self._decoder
         original = module.config._attn_implementation
         module.set_attn_implementation(TREE_ATTENTION)
         try:
-            hidden = tree_forward(self._decoder, tree.tokens, tree.branches)
-            if _agree(hidden[torch.from_numpy(np.stack(tree.paths))], expected, 0.1):
+            inputs = {"input_ids": torch.from_numpy(tree.tokens).to(module.device)[None]}
+            hidden = tree_forward(self._decoder, inputs, tree.branches)
+            if agree(hidden[torch.from_numpy(np.stack(tree.paths))], expected, 0.1):
                 return None
             reason = "a trial on a small tree gave other numbers than plain attention"
         except Exception as error:  # the model's own code met our attention, and may fail in any way

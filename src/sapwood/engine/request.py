@@ -18,8 +18,11 @@ class Request:
         prompt: Sequence[int],
         params: SamplingParams,
         watcher: Watcher | None,
+        among: TokenSet | None = None,
     ) -> None:
-        self.tokens: list[int] = model.token_array(prompt, "the prompt").tolist()
+        """`among` is a fixed set to draw every token from."""
+        tokens, self.images = model.prompt_array(prompt, "the prompt")
+        self.tokens: list[int] = tokens.tolist()
         if not self.tokens:
             raise InputError("the prompt is empty")
         if len(self.tokens) >= model.context:
@@ -33,7 +36,7 @@ class Request:
         self.random = random.Random(params.seed)
         self.prompt_length = len(self.tokens)
         self.max_length = min(self.prompt_length + params.max_tokens, model.context)
-        self.allowed: TokenSet | None = None
+        self.allowed = among
         """What the grammar allows next. It is never a single token: those are appended without asking the model."""
         self.stop_reason: Literal["stop", "length"] | None = None
 

@@ -15,6 +15,7 @@ from sapwood.engine.scheduler import Scheduler
 from sapwood.engine.scoring import rank, score, split
 from sapwood.engine.weights import BASE, Weights
 from sapwood.errors import InputError
+from sapwood.images import FIRST_IMAGE_ID
 from sapwood.records import Sample, SamplingParams, Token, Watcher, derive_seed
 
 # A model's clients share one scheduler and its cache, which last only as long as some client does.
@@ -27,6 +28,8 @@ class SamplingClient:
     def __init__(self, model: Model | str | Path, *, _weights: Weights = BASE) -> None:
         self.model = model if isinstance(model, Model) else Model(model)
         self._weights = _weights
+        self._image_size: int | None = None
+        """That of the run which trained these weights, where the model may be shared with other runs."""
         self._scheduler = _schedulers[id(self.model)] = _schedulers.get(id(self.model)) or Scheduler(self.model)
         self._to_score: dict[asyncio.AbstractEventLoop, list[tuple[Targets, asyncio.Future[list[float]]]]] = {}
 
@@ -60,15 +63,21 @@ class SamplingClient:
         return self._scheduler.submit(Request(self.model, self._weights, prompt, params, watcher))
 
     async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
-        """Each token's log-prob given those before it. The first has none. Concurrent calls share one tree."""
-        if len(self.model.token_array(prompt, "the prompt")) < 2:
+        """Each token's log-prob given those before it. The first has none, and nor has an image's.
+
+        Concurrent calls share one tree.
+        """
+        tokens, _ = self.model.prompt_array(prompt, "the prompt")
+        if not (places := [i for i in range(1, len(tokens)) if tokens[i] < FIRST_IMAGE_ID]):
             return [None] * len(prompt)
-        (datum,) = check_data([Datum(prompt[:-1], prompt[1:])], self.model)
+        given = Datum(prompt[:-1], [prompt[i] for i in places], positions=[i - 1 for i in places])
+        (datum,) = check_data([given], self.model)
         loop = asyncio.get_running_loop()
         if not (waiting := self._to_score.setdefault(loop, [])):
             loop.call_soon(self._score_waiting, loop)
         waiting.append((datum, scores := loop.create_future()))
-        return [None, *await scores]
+        found = dict(zip(places, await scores, strict=True))
+        return list(map(found.get, range(len(tokens))))
 
     def _score_waiting(self, loop: asyncio.AbstractEventLoop) -> None:
         """One piece at a time, since a request to stop needs a turn."""

@@ -7,6 +7,7 @@ team to fight the trainer's for the same cores.
 import asyncio
 from collections import deque
 from collections.abc import Sequence
+from concurrent.futures import Future
 from typing import Protocol
 
 import torch
@@ -23,6 +24,7 @@ from sapwood.records import Sample
 MAX_RUNNING = 256
 TURNS_BETWEEN_STEPS = 16
 """An HTTP request needs several turns of the event loop to get from its socket to here, and should miss no step."""
+_Outcome = asyncio.Future[Sample] | Future[Sample]
 
 
 class Decoder(Protocol):
@@ -46,17 +48,13 @@ class Scheduler:
     def __init__(self, model: Model) -> None:
         self._model = model
         self.decoder: Decoder = TreeDecoder(model) if model.shares_prefixes else UnsharedDecoder(model)
-        self._waiting: deque[tuple[Request, asyncio.Future[Sample]]] = deque()
-        self._running: dict[Request, asyncio.Future[Sample]] = {}
+        self._waiting: deque[tuple[Request, _Outcome]] = deque()
+        self._running: dict[Request, _Outcome] = {}
         self._driver: asyncio.Task[None] | None = None
 
     def submit(self, request: Request) -> asyncio.Future[Sample]:
         """Cancelling the future frees the request's place."""
-        if request.max_length > self.decoder.capacity:
-            raise PromptTooLongError(
-                f"the prompt and reply need up to {request.max_length} tokens, and the KV cache holds "
-                f"{self.decoder.capacity}. Ask for fewer tokens, or raise model.kv_cache_gb (--kv-cache-gb)."
-            )
+        self._require_room(request)
         loop = asyncio.get_running_loop()
         if self._driver is None or self._driver.done():
             self._driver = loop.create_task(self._drive())
@@ -68,6 +66,24 @@ class Scheduler:
         else:
             self._waiting.append((request, future))
         return future
+
+    def complete(self, requests: Sequence[Request]) -> list[Sample]:
+        """For a caller that can't await, and has the scheduler to itself. The cache is empty afterwards."""
+        for request in requests:
+            self._require_room(request)
+        futures = [Future[Sample]() for _ in requests]
+        self._waiting += zip(requests, futures, strict=True)
+        while self._waiting or self._running:
+            self._step()
+        self.clear_cache()
+        return [future.result() for future in futures]
+
+    def _require_room(self, request: Request) -> None:
+        if request.max_length > self.decoder.capacity:
+            raise PromptTooLongError(
+                f"the prompt and reply need up to {request.max_length} tokens, and the KV cache holds "
+                f"{self.decoder.capacity}. Ask for fewer tokens, or raise model.kv_cache_gb (--kv-cache-gb)."
+            )
 
     def clear_cache(self) -> None:
         if not self._running:

@@ -13,6 +13,7 @@ from sapwood.engine.model import Model
 from sapwood.engine.tree import build_tree, split_by_subtree
 from sapwood.engine.tree_forward import tree_forward
 from sapwood.engine.value_head import values_of
+from sapwood.images import ImageToken
 from sapwood.records import Ints, Token
 
 
@@ -37,7 +38,7 @@ def score(
 ) -> Scored:
     """One forward pass, under whichever weights the model is using."""
     forward = _shared_forward if model.shares_prefixes else _unshared_forward
-    hidden, paths = forward(model, [datum.tokens for datum in data])
+    hidden, paths = forward(model, [datum.tokens for datum in data], {k: v for d in data for k, v in d.images.items()})
     choices = [
         Choice(node, datum.temperature, allowed)
         for datum, path in zip(data, paths, strict=True)
@@ -54,7 +55,7 @@ def score(
 
 def rank(model: Model, tokens: Ints, top: int) -> list[Token]:
     """Each token after the first, with its log-prob and the `top` likeliest in its place."""
-    hidden, (path,) = (_shared_forward if model.shares_prefixes else _unshared_forward)(model, [tokens[:-1]])
+    hidden, (path,) = (_shared_forward if model.shares_prefixes else _unshared_forward)(model, [tokens[:-1]], {})
     size, ranked = max(1, CHUNK_LOGITS // model.vocab_size), []
     for nodes, targets in zip(
         *(torch.from_numpy(x).to(hidden.device).split(size) for x in (path, tokens[1:])), strict=True
@@ -66,17 +67,22 @@ def rank(model: Model, tokens: Ints, top: int) -> list[Token]:
     return ranked
 
 
-def _shared_forward(model: Model, sequences: Sequence[Ints]) -> tuple[Tensor, list[Ints]]:
+def _shared_forward(
+    model: Model, sequences: Sequence[Ints], images: Mapping[int, ImageToken]
+) -> tuple[Tensor, list[Ints]]:
     tree = build_tree(sequences)
-    return tree_forward(model.decoder, tree.tokens, tree.branches), tree.paths
+    return tree_forward(model.decoder, model.inputs(tree.tokens[None], images), tree.branches), tree.paths
 
 
-def _unshared_forward(model: Model, sequences: Sequence[Ints]) -> tuple[Tensor, list[Ints]]:
+def _unshared_forward(
+    model: Model, sequences: Sequence[Ints], images: Mapping[int, ImageToken]
+) -> tuple[Tensor, list[Ints]]:
     """Padding goes on the right, where no causal layer of any kind can see it, so no mask is needed."""
     width = max(map(len, sequences))
-    tokens = torch.from_numpy(np.stack([np.pad(ids, (0, width - len(ids))) for ids in sequences])).to(model.device)
-    output = model.decoder(input_ids=tokens, attention_mask=torch.ones_like(tokens), use_cache=False)
-    return output.last_hidden_state.flatten(0, 1), list(np.arange(tokens.numel()).reshape(-1, width))
+    tokens = np.stack([np.pad(ids, (0, width - len(ids))) for ids in sequences])
+    mask = torch.ones(tokens.shape, dtype=torch.long, device=model.device)
+    output = model.decoder(**model.inputs(tokens, images), attention_mask=mask, use_cache=False)
+    return output.last_hidden_state.flatten(0, 1), list(np.arange(tokens.size).reshape(-1, width))
 
 
 def _split_by_length(sequences: Sequence[Ints], budget: int) -> list[list[int]]:

@@ -39,7 +39,7 @@ def shared_length(first: Ints, second: Ints) -> int:
 
 def _depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
     """The order of the sequences, and how many tokens each then shares with the one before."""
-    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u4").tobytes())
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     shared = [shared_length(sequences[order[n - 1]], sequences[i]) if n else 0 for n, i in enumerate(order)]
     return order, shared
 

@@ -1,6 +1,7 @@
 """Decoding over the prefix cache. Prompts, forced tokens and single sampled tokens are all just unfilled nodes."""
 
-from collections.abc import Sequence
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
 from itertools import count
 
 import numpy as np
@@ -12,6 +13,7 @@ from sapwood.engine.prefix_cache import Lease, PrefixCache
 from sapwood.engine.request import Request
 from sapwood.engine.tree import Branch
 from sapwood.engine.tree_forward import tree_forward
+from sapwood.images import ImageToken
 
 
 class TreeDecoder:
@@ -54,18 +56,18 @@ class TreeDecoder:
             if stop == lease.length:
                 ready.append(request)
         if branches:
-            self._fill(branches, tokens)
+            self._fill(branches, tokens, ChainMap(*(request.images for request in requests if request.images)))
             self._cache.filled |= planned
         return ready, [self._pools[-1][self._leases[request].path[-1]] for request in ready]
 
-    def _fill(self, branches: Sequence[Branch], tokens: Sequence[int]) -> None:
+    def _fill(self, branches: Sequence[Branch], tokens: Sequence[int], images: Mapping[int, ImageToken]) -> None:
         slots = torch.from_numpy(np.concatenate([branch.path[branch.start :] for branch in branches]))
         slots, pools = slots.to(self._model.device), count()
 
         def store(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
             return self._write(next(pools), slots, key), self._write(next(pools), slots, value)
 
-        hidden = tree_forward(self._model.decoder, np.array(tokens), branches, store)
+        hidden = tree_forward(self._model.decoder, self._model.inputs(np.array([tokens]), images), branches, store)
         self._write(next(pools), slots, hidden)
         self.tokens_computed += len(tokens)
 
@@ -90,4 +92,4 @@ def _bytes_per_token(model: Model) -> int:
         return key, value
 
     first = np.zeros(1, np.int64)
-    return tree_forward(model.decoder, first, [Branch(first, 0)], measure).nbytes + sum(sizes)
+    return tree_forward(model.decoder, model.inputs(first[None], {}), [Branch(first, 0)], measure).nbytes + sum(sizes)

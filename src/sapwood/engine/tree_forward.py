@@ -1,6 +1,6 @@
 """Runs an unmodified `transformers` decoder over a tree, as one sequence whose positions are the nodes' depths."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,7 +11,6 @@ from transformers import AttentionInterface, AttentionMaskInterface
 
 from sapwood.engine.attention import Block, Rule, attend, plan_blocks
 from sapwood.engine.tree import Branch
-from sapwood.records import Ints
 
 TREE_ATTENTION = "sapwood_tree"
 
@@ -36,15 +35,17 @@ class _Pass:
     store: KeyStore | None
 
 
-def tree_forward(decoder: nn.Module, tokens: Ints, branches: Sequence[Branch], store: KeyStore | None = None) -> Tensor:
-    """Final hidden states [nodes, hidden] of the branches' nodes, whose `tokens` are given in order."""
-    device = next(decoder.parameters()).device
+def tree_forward(
+    decoder: nn.Module, inputs: Mapping[str, Tensor], branches: Sequence[Branch], store: KeyStore | None = None
+) -> Tensor:
+    """Final hidden states [nodes, hidden] of the branches' nodes. `inputs` are their ids or embeddings, as one row."""
+    device = next(iter(inputs.values())).device
     depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
-    input_ids = torch.from_numpy(tokens).to(device)[None]
+    positions = torch.from_numpy(depths).to(device)[None]
     output = decoder(
-        input_ids=input_ids,
-        position_ids=torch.from_numpy(depths).to(device)[None],
-        attention_mask=torch.ones_like(input_ids),  # without one, falling positions are read as packed sequences
+        **inputs,
+        position_ids=positions,
+        attention_mask=torch.ones_like(positions),  # without one, falling positions are read as packed sequences
         use_cache=False,
         sapwood_pass=_Pass(plan_blocks(branches, device), store),
     )

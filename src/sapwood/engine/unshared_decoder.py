@@ -5,10 +5,12 @@ can be told to ignore.
 """
 
 import inspect
+from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -74,15 +76,16 @@ class UnsharedDecoder:
         stop = cohort.fed + 1 if cohort.fed else len(cohort.members[0].tokens)
         start = cohort.fed if cohort.cache else 0
         rows = [member.tokens[start:stop] for member in cohort.members]
-        tokens = torch.tensor([row + [0] * (stop - start - len(row)) for row in rows], device=self._model.device)
-        inputs = {"input_ids": tokens, "use_cache": True, **cohort.cache}
+        tokens, device = np.array([row + [0] * (stop - start - len(row)) for row in rows]), self._model.device
+        images = ChainMap(*(member.images for member in cohort.members))
+        inputs = {**self._model.inputs(tokens, images), "use_cache": True, **cohort.cache}
         if self._takes_positions:
-            inputs["position_ids"] = torch.arange(start, stop, device=tokens.device).expand_as(tokens)
-            inputs["attention_mask"] = tokens.new_ones(len(tokens), stop)
+            inputs["position_ids"] = torch.arange(start, stop, device=device).expand(tokens.shape)
+            inputs["attention_mask"] = torch.ones(len(tokens), stop, dtype=torch.long, device=device)
         output = self._model.decoder(**inputs)
         names = [name for name in output.keys() if name in _CACHE_NAMES]  # noqa: SIM118 (not a plain dict)
         cohort.fed, cohort.cache = stop, {name: output[name] for name in names[:1]}
-        self.tokens_computed += tokens.numel()
+        self.tokens_computed += tokens.size
         return output.last_hidden_state[:, -1]
 
 

@@ -1,14 +1,18 @@
 """The bodies of OpenAI's two completion routes, and their meaning in Sapwood's terms. Unknown keys are ignored."""
 
+from collections.abc import Sequence
+from itertools import groupby
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from sapwood.chat.turn import Schema, ToolSpec, Turn
 from sapwood.errors import InputError, suggest
+from sapwood.images import PLACE, from_data_url
 from sapwood.records import Message
 
 MAX_N = 16
+MAX_IMAGES = 16
 ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
 Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
@@ -27,6 +31,15 @@ class TextPart(_Body):
     text: str
 
 
+class ImageUrl(_Body):
+    url: str
+
+
+class ImagePart(_Body):
+    type: Literal["image_url"]
+    image_url: ImageUrl
+
+
 class CalledFunction(_Body):
     name: str
     arguments: str | dict[str, Any] = "{}"
@@ -40,7 +53,7 @@ class MadeCall(_Body):
 
 class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: str | list[TextPart] = ""
+    content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
     name: str | None = None
     tool_calls: list[MadeCall] = []
     tool_call_id: str | None = None
@@ -49,14 +62,29 @@ class ChatMessage(_Body):
     @field_validator("content", mode="before")
     @classmethod
     def _refuse_other_media(cls, content: Any) -> Any:
-        if isinstance(content, list) and any(isinstance(part, dict) and part.get("type") != "text" for part in content):
-            raise ValueError("only parts of the type text are supported")
+        parts = [part for part in content if isinstance(part, dict)] if isinstance(content, list) else []
+        if any(part.get("type") not in ("text", "image_url") for part in parts):
+            raise ValueError("only parts of the types text and image_url are supported")
         return content
 
+    @property
+    def image_urls(self) -> list[str]:
+        parts = [] if isinstance(self.content, str) else self.content
+        return [part.image_url.url for part in parts if isinstance(part, ImagePart)]
+
     def plain(self) -> Message:
-        text = self.content if isinstance(self.content, str) else "\n".join(part.text for part in self.content)
-        given = {key: value for key, value in self.model_dump().items() if value}
+        text = self.content if isinstance(self.content, str) else _text_of(self.content)
+        fields = self.model_dump(exclude={"content"}) | {"images": list(map(from_data_url, self.image_urls))}
+        given = {key: value for key, value in fields.items() if value}
         return given | {"role": "system" if self.role == "developer" else self.role, "content": text}
+
+
+def _text_of(parts: Sequence[TextPart | ImagePart]) -> str:
+    """Neighbouring texts are lines, and each image leaves a mark."""
+    return "".join(
+        ("\n" if kind is TextPart else "").join(getattr(part, "text", PLACE) for part in run)
+        for kind, run in groupby(parts, type)
+    )
 
 
 class Function(_Body):
@@ -160,6 +188,8 @@ class ChatRequest(SamplingRequest):
     def turn(self) -> Turn:
         if self.functions:
             raise InputError("functions is not supported. Send them as tools.")
+        if (count := sum(len(message.image_urls) for message in self.messages)) > MAX_IMAGES:
+            raise InputError(f"the chat has {count} images, and the limit is {MAX_IMAGES}")
         offered, is_required = self._offered_tools()
         if is_required and not offered:
             raise InputError("tool_choice requires a call, and there are no tools")

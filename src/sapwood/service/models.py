@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -63,7 +63,7 @@ class Models:
         self._settings, self._engine, self._jobs, self._shelf = settings, engine, jobs, shelf
         self._offered = engine.offered
         self._samples = 0
-        self._templates: dict[str, ChatTemplate] = {}
+        self._templates: dict[tuple[str, int | None], ChatTemplate] = {}
 
     def model_names(self, request: Request) -> list[str]:
         return [*(self._offered or ()), *(name for name in self._job_models() if name.startswith("rl:"))]
@@ -109,6 +109,8 @@ class Models:
 
     def _open(self, name: str, source: Source) -> _Served:
         sampler = self._engine.sampler(source)
-        if source.base not in self._templates:
-            self._templates[source.base] = ChatTemplate(sampler.model.tokenizer, sampler.model.eos_ids)
-        return _Served(name, self._templates[source.base], sampler, self._engine)
+        model, size = sampler.model, sampler._image_size if source.find else self._settings.image_size
+        if (key := (source.base, size)) not in self._templates:
+            sight = cache(partial(model.image_tokenizer, size))
+            self._templates[key] = ChatTemplate(model.tokenizer, model.eos_ids, sight)
+        return _Served(name, self._templates[key], sampler, self._engine)

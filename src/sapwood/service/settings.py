@@ -18,6 +18,7 @@ class Settings:
     max_samples: int
     max_prompt_tokens: int
     kv_cache_gb: float
+    image_size: int | None = None
     max_trainers: int
     snapshots_gb: float
     session_seconds: float

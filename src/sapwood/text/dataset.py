@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -15,6 +16,7 @@ from sapwood.records import Message
 from sapwood.rewards.matching import as_number, comparable
 from sapwood.rewards.traits import needs_answer
 from sapwood.text.env import Holdout, SingleTurnEnv, Task
+from sapwood.text.image_column import ImageColumn
 from sapwood.text.row import Row, Template
 from sapwood.text.sources import Source, chat_of, read_rows
 
@@ -29,6 +31,8 @@ class DatasetEnv(SingleTurnEnv):
         system: str | None = None,
         prompt: str | None = None,
         answer: Text | None = None,
+        image: Text | None = None,
+        image_folder: Path | None = None,
         choices: Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(min_length=2)] | None = None,
         reward: RewardChoice = _EXACT_MATCH,
         holdout: Holdout = 0.25,
@@ -42,7 +46,8 @@ class DatasetEnv(SingleTurnEnv):
             for option, text in (("system", system), ("prompt", prompt), ("answer", answer))
         )
         self._needs_answer = needs_answer(reward)
-        if self._prompt and not self._prompt.fields:
+        self._images = ImageColumn.of(image, image_folder, self._source)
+        if self._prompt and not self._prompt.fields and not image:
             raise InputError(f"env.prompt has no {{column}} in it, so every task would be {prompt!r}")
 
     def tasks(self) -> list[Task]:
@@ -52,6 +57,8 @@ class DatasetEnv(SingleTurnEnv):
             needed.append(["prompt", "messages"])
         if not self._answer and self._needs_answer:
             needed.append(["answer"])
+        if self._images:
+            needed.append([self._images.name])
         tasks = []
         for place, row in read_rows(self._source, needed, self._encoding, self._split):
             try:
@@ -75,6 +82,8 @@ class DatasetEnv(SingleTurnEnv):
             row[row.find("answer") or "answer"] = self._answer.value(row)
         if self._needs_answer:
             self._check_answer(row.get("answer"))
+        if self._images:
+            prompt = self._images.attach(Task(prompt).messages, row)
         return Task(prompt, row.get("answer"), system, row)
 
     def _check_answer(self, answer: Any) -> None:

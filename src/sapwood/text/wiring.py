@@ -16,6 +16,7 @@ from sapwood.engine.sampling_client import SamplingClient
 from sapwood.engine.training_client import TrainingClient
 from sapwood.engine.vocabulary import Vocabulary
 from sapwood.engine.weights import Weights
+from sapwood.errors import InputError
 from sapwood.records import Share
 from sapwood.text.collector import TextCollector
 from sapwood.text.groups import EnvGroupBuilder
@@ -32,6 +33,7 @@ def load_model(config: ModelConfig) -> Model:
         token_budget=config.token_budget,
         kv_cache_gb=config.kv_cache_gb,
         max_seq_length=config.max_seq_length,
+        image_size=config.image_size,
     )
     keep_freed_memory()
     return model
@@ -46,6 +48,8 @@ def load_spread(config: ModelConfig, device: torch.device, fsdp: bool, tensor_pa
         return load_model(config), Layout(Peers(torch.distributed.group.WORLD))
     dtype = str(choose_dtype(config.dtype, device)).removeprefix("torch.")
     model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}))
+    if model.is_vision_language:  # peers encode different images, so they couldn't gather the encoder together
+        raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't cut up {model.name}, which takes images")
     return model, FullySharded(device) if fsdp else TensorParallel(device, tensor_parallel)
 
 
@@ -78,7 +82,7 @@ def new_learner(model: Model, config: Config, layout: Layout | None = None) -> T
 
 
 def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
-    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids)
+    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer)
     return TextCollector(builder, template, config.sampling, config.eval, share)
 
 

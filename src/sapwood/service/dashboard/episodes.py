@@ -154,7 +154,8 @@ def _tool_calls(message: Message) -> list[Json]:
 
 
 def _content(message: Message) -> str:
-    return _as_text(message.get("content") or "")
+    images = message.get("images")
+    return " ".join([*map(str, images if isinstance(images, list) else ()), _as_text(message.get("content") or "")])
 
 
 def _as_text(value: object) -> str:
