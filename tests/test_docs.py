@@ -8,9 +8,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import PIL.Image
 import pytest
 import tiny
 import torch
+from safetensors.torch import load_file, save_file
 from servers import SAPWOOD, server
 
 import sapwood
@@ -139,3 +141,25 @@ def test_the_control_pages_own_policy_trains_and_exports():
 def test_the_cluster_pages_own_workers_run():
     Path("own.py").write_text(blocks("docs/cluster.md")[0])
     assert subprocess.check_output([sys.executable, "own.py"], text=True, timeout=120) == "[0, 1]\n"
+
+
+def test_the_wrapped_outside_policy_starts_from_its_weights_and_trains_them():
+    Path("wrapped.py").write_text(blocks("docs/embodied.md")[0])
+    Path("wrapped.yaml").write_text(blocks("docs/embodied.md", "yaml")[0])
+    save_file({"body.weight": torch.ones(2, 3), "body.bias": torch.zeros(2)}, "outside.safetensors")
+    run = sapwood.train(
+        sapwood.load_config("wrapped.yaml", ["loop.iterations=1", "loop.batch_size=1", "loop.epochs=1"])
+    )
+    assert run.metrics()[0]["logprob_gap"] < 1e-4
+    moved = load_file(SavedModel.find(run.folder).checkpoint / "policy.safetensors")["outside.body.weight"] - 1
+    assert 0 < moved.abs().max() < 0.05
+
+
+def test_the_images_pages_config_trains(folder_of):
+    Path("parts.yaml").write_text(blocks("docs/images.md", "yaml")[0])
+    Path("parts.csv").write_text("photo,answer\n" + "".join(f"{number}.jpg,yes\n" for number in range(4)))
+    for number in range(4):
+        PIL.Image.fromarray(tiny.picture(number)).save(f"{number}.jpg")
+    small = [f"model.name={folder_of('llava')}", "model.image_size=null", "loop.iterations=1", "loop.batch_size=2"]
+    run = sapwood.train(sapwood.load_config("parts.yaml", small))
+    assert (run.metrics()[0]["episodes"], run.evaluations()[0]["episodes"]) == (16, 1)

@@ -2,6 +2,7 @@
 
 import asyncio
 
+import numpy as np
 import torch
 import transformers
 from peft import PeftModel
@@ -15,6 +16,9 @@ VOCAB = 272
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+PARTS_TEMPLATE = CHAT_TEMPLATE.replace(
+    "{{ m.content }}", "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
 )
 
 _COMMON = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
@@ -82,6 +86,8 @@ def make_tokenizer():
 
 
 def save_model(architecture, folder, seed=0):
+    if architecture in ("idefics3", "llava"):
+        return save_seeing_model(architecture, folder, seed)
     model_type, settings = ARCHITECTURES[architecture]
     torch.manual_seed(seed)
     model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
@@ -91,6 +97,34 @@ def save_model(architecture, folder, seed=0):
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
+
+
+def save_seeing_model(architecture, folder, seed):
+    """Idefics3 is SmolVLM's architecture. It cuts an image into tiles of 32 pixels, each of 4 tokens."""
+    tokenizer, vision = make_tokenizer(), {"hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1}
+    tokenizer.add_special_tokens({"extra_special_tokens": ["<image>"]})
+    vision |= {"num_attention_heads": 2, "image_size": 32, "patch_size": 8, "initializer_range": 0.15}
+    if architecture == "idefics3":
+        pixels = transformers.Idefics3ImageProcessorPil(size={"longest_edge": 64}, max_image_size={"longest_edge": 32})
+        processor = transformers.Idefics3Processor(pixels, tokenizer, image_seq_len=4, chat_template=PARTS_TEMPLATE)
+        own = {"scale_factor": 2, "pad_token_id": EOS}
+    else:
+        pixels = transformers.CLIPImageProcessorPil(size={"shortest_edge": 32}, crop_size=32)
+        processor = transformers.LlavaProcessor(
+            pixels, tokenizer, 8, "default", PARTS_TEMPLATE, num_additional_image_tokens=1
+        )
+        own = {"vision_feature_layer": -1}
+    own |= {"text_config": _DECODER | {"model_type": "llama"}, "vision_config": vision}
+    config = transformers.AutoConfig.for_model(architecture, **own)
+    config.image_token_id = tokenizer.convert_tokens_to_ids("<image>")
+    torch.manual_seed(seed)
+    transformers.AutoModelForImageTextToText.from_config(config).save_pretrained(folder)
+    processor.save_pretrained(folder)
+    return folder
+
+
+def picture(seed, height=40, width=56):
+    return np.random.default_rng(seed).integers(256, size=(height, width, 3), dtype=np.uint8)
 
 
 def perturb(client, scale=0.05):
@@ -106,7 +140,8 @@ def plain_model(client, folder, dtype=torch.float32):
     """The client's weights in unmodified `transformers` and PEFT, by way of the files that it saves."""
     client.save_state(folder)
     is_adapter = (folder / "adapter_config.json").exists()
-    model = transformers.AutoModelForCausalLM.from_pretrained(
+    sees = client.model.is_vision_language
+    model = (transformers.AutoModelForImageTextToText if sees else transformers.AutoModelForCausalLM).from_pretrained(
         client.model.name if is_adapter else folder, dtype=dtype, attn_implementation="eager"
     )
     if is_adapter:

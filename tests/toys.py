@@ -47,6 +47,9 @@ class Corridor(gymnasium.Env):
         reward = np.nan if self.fault == "reward" and self.state[1] < 0.5 else 1.0
         return self.state, reward, is_over and self.ending == "terminated", is_over and self.ending == "truncated", info
 
+    def expert_action(self):
+        return [0.5]
+
     def render(self):
         return np.full((300, 400, 3), int(self.state[0]) % 25 * 10, np.uint8)
 
@@ -91,6 +94,9 @@ class Match(gymnasium.Env):
         assert self.action_space.contains(action)
         is_right = (np.ravel(action)[0] > self.middle) == self.bit
         return self.shown, float(is_right), True, False, {"is_success": is_right}
+
+    def expert_action(self):
+        return self.action_space.high if self.bit else self.action_space.low
 
 
 class Corridors(sapwood.TensorEnv):

@@ -23,22 +23,28 @@ def export(saved: SavedModel, out: Path, *, merge: bool) -> str:
         if saved.policy is not None:
             from sapwood.control.exporting import export_policy
 
-            export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder)
-            loader = f"torch.export.load({str(given / 'policy.pt2')!r}).module()"
+            base = export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder)
+            program = f"torch.export.load({str(given / 'policy.pt2')!r}).module()"
+            loader = _adapter_loader(given, base) if base else program
         elif merge or saved.config.lora_rank == 0:
-            _write_whole(saved, folder)
-            loader = f"transformers.AutoModelForCausalLM.from_pretrained({str(given)!r})"
+            loader = f"transformers.{_write_whole(saved, folder)}.from_pretrained({str(given)!r})"
         else:
             for name in ("adapter_model.safetensors", "adapter_config.json"):
                 shutil.copyfile(saved.checkpoint / name, folder / name)
-            loader = f"peft.PeftModel.from_pretrained(base, {str(given)!r}), where base is {saved.config.name}"
+            loader = _adapter_loader(given, saved.config.name)
         folder.rename(out)
     return loader
 
 
-def _write_whole(saved: SavedModel, folder: Path) -> None:
+def _adapter_loader(folder: Path, base: str) -> str:
+    return f"peft.PeftModel.from_pretrained(base, {str(folder)!r}), where base is {base}"
+
+
+def _write_whole(saved: SavedModel, folder: Path) -> str:
+    """Returns the name of the class that loads it."""
     from sapwood.text.wiring import load_model, new_client
 
     client = new_client(load_model(saved.config.model_copy(update={"device": "cpu"})), saved.config)
     client.load_state(saved.checkpoint)
     client.save_merged(folder)
+    return "AutoModelForImageTextToText" if client.model.is_vision_language else "AutoModelForCausalLM"

@@ -152,7 +152,8 @@ def test_both_exports_give_the_trained_logits_without_sapwood(config_of, folder_
     tokens = torch.tensor([[5, 6, 7, 8, 9]])
     tree = build_tree(tokens.numpy())
     with torch.no_grad(), client.model.using(client._weights):
-        trained = client.model.logits(tree_forward(client.model.decoder, tree.tokens, tree.branches))
+        inputs = client.model.inputs(tree.tokens[None], {})
+        trained = client.model.logits(tree_forward(client.model.decoder, inputs, tree.branches))
 
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert sapwood("export", run.folder, tmp_path / "plain").exit_code == 0

@@ -16,7 +16,7 @@ CONFIGS = HERE.parents[1] / "configs/control"
 
 def test_every_config_loads(monkeypatch):
     monkeypatch.setattr("sapwood.config.choice.require_extra", lambda *_: None)
-    assert [sapwood.load_config(path).env.is_control for path in CONFIGS.iterdir()] == [True] * 6
+    assert [sapwood.load_config(path).env.is_control for path in CONFIGS.iterdir()] == [True] * 12
 
 
 def test_meta_worlds_goal_follows_the_seed_and_its_expert_reaches_it():
@@ -25,10 +25,8 @@ def test_meta_worlds_goal_follows_the_seed_and_its_expert_reaches_it():
     state = env.reset({0: 7, 1: 7, 2: 8})["state"]
     assert torch.equal(state[0], state[1])
     assert not torch.equal(state[0, -3:], state[2, -3:])
-    expert = env.expert()
     for _ in range(80):
-        steps = env.step(torch.stack([torch.tensor(expert(row.numpy()))[None] for row in state]), [1] * 3)
-        state = steps.observations["state"]
+        steps = env.step(env.expert_actions()[:, None], [1] * 3)
     assert steps.success_now.tolist() == [1] * 3
     env.close()
 

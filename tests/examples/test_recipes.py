@@ -179,12 +179,18 @@ def test_xquad_is_split_by_article():
         "tool_agent",
         "search_agent --warm-steps 1",
         "primitives",
+        "visual_counting model.image_size=32 env.pictures=20",
     ],
 )
 def test_each_recipe_runs_with_the_shared_flags(command, folder_of, tmp_path, monkeypatch, capsys):
     name, *own = command.split()
     flags = "--iterations 2 --batch-size 2 --group-size 3 --beta-kl 0.1 --lr 1e-3 --seed 5".split()  # noqa: SIM905
-    flags += ["--model", str(folder_of("long")), "--output-dir", str(tmp_path / "run")]
+    flags += [
+        "--model",
+        str(folder_of("idefics3" if "visual" in name else "long")),
+        "--output-dir",
+        str(tmp_path / "run"),
+    ]
     monkeypatch.setattr(sys, "argv", [name, *flags, *own, *["eval.max_tasks=4"] * (name != "primitives")])
     monkeypatch.setattr("logging.Logger.addHandler", lambda *_: None)
     runpy.run_module(f"sapwood.examples.{name}", run_name="__main__")

@@ -1,7 +1,10 @@
 """Inference on the service, through the official client and against plain `transformers`."""
 
 import asyncio
+import base64
 import json
+import select
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -9,6 +12,7 @@ from typing import Literal
 
 import httpx
 import openai
+import PIL.Image
 import pytest
 import tiny
 import torch
@@ -135,7 +139,7 @@ def test_completions_take_text_or_ids_and_models_are_listed(client, folder_of):
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 460}]}, 400, "limit is 450"),
         ({"messages": [{"role": "user", "content": "x" * 1_100_000}]}, 413, "1 MB"),
-        ({"messages": [{"role": "user", "content": [{"type": "image_url"}]}]}, 400, "only parts of the type text"),
+        ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, 400, "only parts of the types text"),
         ({"tool_choice": "required"}, 400, "no tools"),
         ({"tools": [PICK], "tool_choice": WAIT}, 400, "wait, which is not in tools"),
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}}, 400, "not valid"),
@@ -192,3 +196,35 @@ def test_schemathesis_finds_no_5xx(served, tmp_path):
     command += ["--request-timeout", "120"]  # the first request loads the model
     result = subprocess.run([*command, "--phases", "fuzzing"], cwd=tmp_path, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
+
+
+def test_a_chat_takes_images_as_data_urls_within_limits_and_fetches_none(folder_of, tmp_path):
+    name, listener = str(folder_of("idefics3")), socket.create_server(("127.0.0.1", 0))
+
+    def ask(*pictures):
+        urls = [x if isinstance(x, str) else f"data:image/png;base64,{base64.b64encode(x).decode()}" for x in pictures]
+        parts = [{"type": "text", "text": "See"}, *({"type": "image_url", "image_url": {"url": url}} for url in urls)]
+        request = {"model": name, "messages": [{"role": "user", "content": parts}], "temperature": 0, "max_tokens": 1}
+        return client.chat.completions.create(**request, logprobs=True).choices[0].logprobs.content[0].logprob
+
+    picture = PIL.Image.fromarray(tiny.picture(0, 700, 700))  # over the limit on text
+    picture.save(tmp_path / "a.png")
+    content = (tmp_path / "a.png").read_bytes()
+    inputs = transformers.AutoProcessor.from_pretrained(name)(
+        text="user:See<image></s>assistant:", images=picture, return_tensors="pt"
+    )
+    expected = transformers.AutoModelForImageTextToText.from_pretrained(name)(**inputs).logits[0, -1].log_softmax(0)
+    with listener, service(tmp_path, "--model", name) as served:
+        with openai.OpenAI(base_url=f"{served.url}/v1", api_key=KEY, max_retries=0) as client:
+            assert ask(content) == pytest.approx(expected.max().item(), abs=1e-4)
+            for pictures, message in [
+                ([f"http://127.0.0.1:{listener.getsockname()[1]}/a.png"], "fetches no URL"),
+                ([str(tmp_path / "a.png")], "fetches no URL"),
+                ([b"x"] * 17, "limit is 16"),
+                ([content[:5000]], "truncated"),
+            ]:
+                with pytest.raises(openai.BadRequestError, match=message):
+                    ask(*pictures)
+            with pytest.raises(openai.APIStatusError, match="17 MB"):
+                ask(*[content] * 10)
+        assert not select.select([listener], [], [], 0)[0]

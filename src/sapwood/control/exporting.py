@@ -1,4 +1,4 @@
-"""Writes a trained policy through `torch.export`, as a program that needs only torch."""
+"""Writes a trained policy as a `torch.export` program, which needs only torch, or else as a PEFT adapter."""
 
 from pathlib import Path
 
@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from sapwood.config.choice import PolicyChoice
 from sapwood.control import files
 from sapwood.control.policy import BasePolicy
+from sapwood.control.token_actions import TokenPolicy
 from sapwood.control.wiring import new_policy
+from sapwood.errors import InputError
 
 
 class _Deployed(nn.Module):
@@ -33,15 +35,26 @@ class _Deployed(nn.Module):
         return actions[:, 0] if self.policy.chunk == 1 else actions
 
 
-def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> None:
+def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> str | None:
+    """Returns the name of the base model, if it wrote an adapter."""
     spaces = files.read_spaces(checkpoint)
     policy = new_policy(choice, spaces).requires_grad_(False)
     files.load_policy(policy, checkpoint)
+    files.write_spaces(spaces, folder)
+    if isinstance(policy, TokenPolicy):
+        policy.write(folder)
+        return choice.options["model"]
     examples = tuple(
         torch.zeros(2, *shape, dtype=torch.uint8 if name == "image" else torch.float32)
         for name, shape in sorted(spaces.observations.items(), reverse=True)  # state, then image
     )
     any_batch = tuple({0: torch.export.Dim.DYNAMIC} for _ in examples)
-    program = torch.export.export(_Deployed(policy), examples, dynamic_shapes=(any_batch,))
+    try:
+        program = torch.export.export(_Deployed(policy), examples, dynamic_shapes=(any_batch,))
+    except Exception as error:  # the policy's own code may fail in any way
+        reason = str(error).strip().partition("\n")[0]
+        raise InputError(
+            f"torch.export can't trace {choice.name}: {reason}. Its weights are in {checkpoint}."
+        ) from error
     torch.export.save(program, folder / "policy.pt2")
-    files.write_spaces(spaces, folder)
+    return None

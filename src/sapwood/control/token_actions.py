@@ -5,10 +5,12 @@ The prompt is the instruction, the image and any state. The reply has a token fo
 
 from __future__ import annotations
 
+import json
 import math
 import string
 from functools import lru_cache
 from itertools import chain, islice
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
@@ -26,7 +28,7 @@ from sapwood.engine.request import Request
 from sapwood.engine.scheduler import Scheduler
 from sapwood.engine.scoring import score, split
 from sapwood.engine.value_head import new_value_head
-from sapwood.engine.weights import Weights
+from sapwood.engine.weights import Weights, write_weights
 from sapwood.errors import InputError
 from sapwood.images import PLACE, Image
 from sapwood.records import SamplingParams, TokenSet
@@ -121,6 +123,15 @@ class TokenPolicy(BasePolicy):
         logprobs, entropy, values = (torch.cat(column).view(actions.shape)[order] for column in columns)
         width = math.log(2 / (len(self._tokens) - 1))  # as a density, so that it compares with a Gaussian's
         return Evaluation(logprobs.sum(2), (entropy + width).sum(2), values[:, 0, 0])
+
+    def write(self, folder: Path) -> None:
+        """A PEFT adapter, and what is needed to prompt it and to read its replies."""
+        name, image_size = self._source
+        write_weights(self._weights(), folder, name)
+        prompt = {"instruction": self._instruction, "image_size": image_size}
+        if self.moments is not None:
+            prompt |= {f"state_{key}": getattr(self.moments, key).tolist() for key in ("mean", "variance")}
+        (folder / "actions.json").write_text(json.dumps(prompt | {"chunk": self.chunk, "bins": self._tokens}) + "\n")
 
     def _datum(self, prompt: list[int], reply: list[int]) -> Datum:
         positions = range(len(prompt) - 1, len(prompt) + len(reply) - 1)

@@ -44,8 +44,8 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
     with restricted_to(permissions):
         data, _ = compose(submission.config, [{"env.path": escaped(str(upload))}] if upload else [])
         model, env = data.get("model") or {}, data.get("env")
-        if permissions and names_control_env(data):  # it loads no language model, so the unused default must pass
-            permissions = replace(permissions, models=[ModelConfig.model_fields["name"].default])
+        if permissions and names_control_env(data):  # model.name is unused, and its default must pass
+            permissions = replace(permissions, models=[*permissions.models, ModelConfig.model_fields["name"].default])
         elif permissions and isinstance(model, dict):
             data["model"] = {"name": next(iter(permissions.models))} | model
     if isinstance(env, dict) and env.get("name") == "task_app" and env.get("api_key") is None:
