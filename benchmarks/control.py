@@ -52,6 +52,13 @@ if __name__ == "__main__":
         for seed in range(SEEDS[name]):
             run, minutes = trained(name, seed, options.folder)
             rows, played = run.evaluations(), [0, *accumulate(line["env_steps"] for line in run.metrics())]
+            if not rows:  # the run that goes on from it begins by evaluating it
+                print(f"| {name} | {seed} | | | | | {minutes:.1f} |", flush=True)
+                axes.plot(
+                    *zip(*((line["step"], line["loss"]) for line in run.metrics()), strict=True), "o-", markersize=3
+                )
+                axes.set(xlabel="step", ylabel="training loss")
+                continue
             column, measure = ("success", "success") if "success" in rows[0] else ("reward_mean", "return")
             scores = [row[column] for row in rows]
             cells = name, seed, measure, f"{scores[0]:.4g}", f"{scores[-1]:.4g}", f"{played[-1]:,.0f}", f"{minutes:.1f}"
@@ -61,8 +68,9 @@ if __name__ == "__main__":
                 reached = (played[step] for step, score in zip(steps, scores, strict=True) if score >= PENDULUM_GOAL)
                 print(f"  first at {PENDULUM_GOAL} or more after {next(reached, None)} real steps")
             axes.plot([played[step] / 1000 for step in steps] if played[-1] else steps, scores, "o-", markersize=3)
-        axes.set(xlabel="thousand environment steps" if played[-1] else "step", ylabel=f"held-out {measure}")
-        axes.set_ylim((-0.03, 1.03) if measure == "success" else None)
+            axes.set(xlabel="thousand environment steps" if played[-1] else "step", ylabel=f"held-out {measure}")
+            if measure == "success":
+                axes.set_ylim(-0.03, 1.03)
         axes.set_title(name, loc="left")
         axes.spines[["top", "right"]].set_visible(False)
     figure.savefig(options.folder / f"{options.page}.png")

@@ -18,7 +18,9 @@ CHAT_TEMPLATE = (
     "{% if add_generation_prompt %}assistant:{% endif %}"
 )
 PARTS_TEMPLATE = CHAT_TEMPLATE.replace(
-    "{{ m.content }}", "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}"
+    "{{ m.content }}",
+    "{{ ' ' * (m.role == 'assistant') }}"
+    "{% for p in m.content %}{{ '<image>' if p.type == 'image' else p.text }}{% endfor %}",
 )
 
 _COMMON = {"vocab_size": VOCAB, "bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}

@@ -35,11 +35,11 @@ class Image:
         if len(self._content) > MAX_BYTES and isinstance(source, str | bytes | Path):
             raise InputError(f"an image file may have {MAX_BYTES / 1e6:g} MB, and this one has more")
         with self._opened() as picture:
-            self._shape = picture.size
-        if self._shape[0] * self._shape[1] > MAX_PIXELS:
-            raise InputError(
-                f"an image may have {MAX_PIXELS:,} pixels, and this is {self._shape[0]} by {self._shape[1]}"
-            )
+            width, height = picture.size
+        if width * height > MAX_PIXELS:
+            raise InputError(f"an image may have {MAX_PIXELS:,} pixels, and this is {width} by {height}")
+        self.size = self.pixels().size
+        """Width and height, when upright. Decoding for them also finds any damage, while its source can be named."""
         self.digest = hashlib.sha256(self._content).hexdigest()
 
     @contextmanager
@@ -70,7 +70,7 @@ class Image:
         return hash(self.digest)
 
     def __repr__(self) -> str:
-        return f"[image {self._shape[0]}x{self._shape[1]} {self.digest[:16]}]"
+        return f"[image {self.size[0]}x{self.size[1]} {self.digest[:16]}]"
 
 
 def _content_of(source: Any) -> bytes:

@@ -83,6 +83,20 @@ def test_the_token_policy_samples_bins_with_the_logprobs_that_it_scores(tokens):
     torch.testing.assert_close(logprobs, scores[(actions == every[:, 0]).all(2).nonzero()[:, 1]])
 
 
+def test_the_token_policy_has_one_gradient_in_any_pieces_and_loads_only_its_own_kind(tokens, monkeypatch):
+    spaces = sapwood.Spaces({"image": (40, 56, 3)}, (-1.0,), (1.0,))
+    policy, gradients = new_policy(PolicyChoice.parse(tokens), spaces), []
+    seen = {"image": torch.stack([torch.from_numpy(tiny.picture(seed)) for seed in range(4)])}
+    for budget in (1536, 30):
+        monkeypatch.setattr(policy._engine.model, "token_budget", budget)
+        total = policy.default_forward(seen, torch.tensor([-1.0, 0, 1, 1]).view(4, 1, 1).expand(4, 2, 1)).logprobs.sum()
+        gradients.append(torch.autograd.grad(total, list(policy.adapter)))
+    torch.testing.assert_close(*gradients)
+    for change in ({"bins": 5}, {"image_size": None}):
+        with pytest.raises(sapwood.InputError, match="image_size or bins"):
+            new_policy(PolicyChoice.parse(tokens | change), spaces).load_state_dict(policy.state_dict())
+
+
 def test_the_flow_policys_logprob_is_the_density_of_its_path():
     choice = PolicyChoice.parse({"name": "flow", "chunk": 2, "steps": 3, "std": 0.4, "normalize": False})
     policy = new_policy(choice, sapwood.Spaces({"state": (5,)}, (-1,), (1,)))

@@ -97,9 +97,9 @@ def test_a_later_turn_starts_with_the_very_tokens_of_the_last(model_of):
     model = model_of("idefics3", image_size=16)
     first = {"role": "user", "content": "A?", "images": [Image(tiny.picture(0))]}
     prompt = encode(model, "A?", [0])
-    sample = tiny.sample(SamplingClient(model), prompt, choices=["cat", "no"])[0]
+    sample = tiny.sample(SamplingClient(model), prompt, choices=[" cat", " no"])[0]
     earlier = [first, {"role": "assistant", "content": sample.text}]
-    later = encode(model, "B?", [1], earlier, Call(tuple(prompt), sample, (first,)))
+    later = encode(model, "B?", [1], earlier, Call((first,), tuple(prompt), sample, 1.0, 0))
     assert later[: len(prompt) + len(sample.tokens)] == [*prompt, *sample.tokens]
     assert [token.image for token in later if hasattr(token, "image")] == [Image(tiny.picture(n)) for n in (0, 1)]
 
@@ -117,6 +117,13 @@ def test_a_later_turn_starts_with_the_very_tokens_of_the_last(model_of):
 def test_what_a_model_cannot_see_is_refused(model_of, architecture, size, text, message):
     with pytest.raises(InputError, match=message):
         encode(model_of(architecture, image_size=size), text, [0])
+
+
+def test_a_mark_with_no_image_is_refused_unless_the_model_wrote_it(model_of):
+    with pytest.raises(InputError, match="0 images, and its prompt has 1 places"):
+        encode(model := model_of("llava"), "<image>?", [])
+    chats = ([{"role": "user", "content": "A"}, {"role": "assistant", "content": text}] for text in ("<image>", ""))
+    assert len({tuple(encode(model, "?", [0], chat)) for chat in chats}) == 1
 
 
 def saved(picture, kind="PNG", **options):
@@ -151,4 +158,4 @@ def test_an_image_is_what_a_viewer_shows(tmp_path):
 )
 def test_a_bad_image_names_its_fault(source, message):
     with pytest.raises(InputError, match=message):
-        Image(source()).pixels()
+        Image(source())

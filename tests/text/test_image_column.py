@@ -1,5 +1,6 @@
 """Data sets with images train, evaluate and export."""
 
+import asyncio
 import base64
 import json
 
@@ -9,6 +10,7 @@ import tiny
 import transformers
 
 import sapwood
+from sapwood.cluster.job import Job
 from sapwood.export import export
 from sapwood.saved import SavedModel
 
@@ -70,10 +72,44 @@ def test_a_bad_cell_names_its_row(config_of, tmp_path, cell, message):
 
 
 def test_supervised_chats_take_images(config_of, tmp_path):
-    chat = [{"role": "user", "content": "Bright?"}, {"role": "assistant", "content": "yes"}]
+    parts = [{"type": "text", "text": "Bright?"}, {"type": "image", "text": None}]
+    chat = [{"role": "user", "content": parts}, {"role": "assistant", "content": "yes"}]
     (tmp_path / "chats.json").write_text(json.dumps([{"messages": chat, "photo": f"{n}.png"} for n in range(4)]))
     env = {"name": "supervised", "path": tmp_path / "chats.json", "image": "photo"}
     env |= {"image_folder": tmp_path / "pictures", "holdout": 0}
     loop = {"iterations": 3, "batch_size": 4, "learning_rate": 1e-2}
     run = sapwood.train({"output_dir": tmp_path / "run", "model": config_of().model, "env": env, "loop": loop})
     assert run.metrics()[-1]["loss"] < run.metrics()[0]["loss"]
+    assert run.metrics()[0]["tokens_sampled"] == 4 * len([" ", "yes", "</s>"])  # as the template writes a reply
+
+
+def test_a_reward_sees_a_choice_without_the_templates_space(config_of, tmp_path):
+    (tmp_path / "score.py").write_text("def reward(completion, row):\n    return float(completion in ('yes', 'no'))")
+    run = sapwood.train(config_of(f"env.reward={tmp_path / 'score.py'}:reward", "loop.iterations=1"))
+    assert run.metrics()[0]["reward"] == 1
+    assert {episode["calls"][0]["text"] for episode in run.rollouts.read(1, "train")} == {" yes", " no"}
+
+
+def test_a_scripted_player_sees_the_images(config_of):
+    policy = sapwood.ScriptedPolicy(lambda chat: str(chat[0]["images"][0].size))
+    assert asyncio.run(policy.chat(tasks(config_of())[0].messages)).text == "(56, 40)"
+
+
+def test_a_worker_with_a_copy_of_the_data_finds_the_images_where_they_were(config_of, tmp_path):
+    job, root = Job.of(config_of("cluster.address=local"), None), tmp_path / "worker"
+    (copy := root / (tmp_path / "rows.csv").relative_to("/")).parent.mkdir(parents=True)
+    copy.write_text("photo,answer\npictures/1.png,yes\n")
+    assert [task.messages[0]["images"] for task in tasks(job.config(root))] == [
+        [sapwood.Image(tmp_path / "pictures/1.png")]
+    ]
+
+
+@pytest.mark.parametrize("many", [False, True])
+def test_a_hub_data_sets_images_stay_files_bytes(config_of, tmp_path, monkeypatch, many):
+    datasets, content = pytest.importorskip("datasets"), (tmp_path / "pictures/1.png").read_bytes()
+    rows = datasets.Dataset.from_dict(
+        {"photo": [[{"bytes": content, "path": None}] if many else {"bytes": content, "path": None}], "answer": ["no"]}
+    )
+    rows = rows.cast_column("photo", [datasets.Image()] if many else datasets.Image())
+    monkeypatch.setattr(datasets, "load_dataset", lambda *_, **__: rows)
+    assert tasks(config_of("env.path=hf://a/b"))[0].messages[0]["images"] == [sapwood.Image(content)]

@@ -14,7 +14,7 @@ from sapwood.chat.images import ImageTokens, as_parts, blanked, expanded, filled
 from sapwood.chat.reply import END_THINK, THINK, ReplyReader
 from sapwood.chat.turn import ToolCall, ToolSpec, Turn
 from sapwood.errors import InputError
-from sapwood.images import Image, image_tokens_in
+from sapwood.images import PLACE, Image
 from sapwood.records import Call, Message, SamplingParams
 
 
@@ -51,12 +51,12 @@ class ChatTemplate:
         """A constrained turn has thinking off, so that the whole of a small cap is left for the answer."""
         if images := images_of(turn.messages):
             self._sight()
-        calls = self._own_calls or FALLBACK
+        calls, chat = self._own_calls or FALLBACK, list(map(self._as_shown, turn.messages))
         grammar = turn_grammar(turn, calls, self._added_tokens)
         if self._own_calls:
-            messages, tools = for_own_template(turn.messages), turn.tools
+            messages, tools = for_own_template(chat), turn.tools
         else:
-            messages, tools = for_fallback(turn.messages, turn.tools, self._has_system_role), ()
+            messages, tools = for_fallback(chat, turn.tools, self._has_system_role), ()
         thinking = False if grammar else turn.thinking
         text = self._render(messages, tools, thinking=thinking)
         is_thinking = text.rstrip().endswith(THINK)
@@ -66,6 +66,30 @@ class ChatTemplate:
         frames = (self._tokenize(calls.write([ToolCall(tool.name, "")])) for tool in turn.tools if turn.required)
         frame_tokens = max((len(frame) + 1 for frame in frames), default=0)
         return Prompt(tuple(turn.messages), self._prompt_tokens(text, images, previous), reader, grammar, frame_tokens)
+
+    def _as_shown(self, message: Message) -> Message:
+        """The template adds the gap before a reply itself. And a reply that spells an image's mark has no image."""
+        if message["role"] != "assistant" or not isinstance(text := message.get("content"), str):
+            return message
+        text = text if self._placeholder is None or message.get("images") else text.replace(PLACE, "")
+        return {**message, "content": text.removeprefix(self.gap)}
+
+    @cached_property
+    def gap(self) -> str:
+        """The space that some templates leave to the reply, as after SmolVLM's `Assistant:`."""
+        if not self._tokenizer.chat_template or self.piece(*self._anchor) != "a":  # such a tokenizer adds its own
+            return ""
+        with suppress(InputError):
+            asked = [{"role": "user", "content": "?"}]
+            whole = self._render([*asked, {"role": "assistant", "content": "probe"}])
+            return " " * whole.startswith(f"{self._render(asked)} probe")
+        return ""
+
+    @cached_property
+    def _placeholder(self) -> int | None:
+        with suppress(InputError):
+            return self._sight().placeholder
+        return None
 
     def encode(self, messages: Sequence[Message], previous: Call | None = None) -> Sequence[int]:
         """The prompt for the assistant's next turn."""
@@ -95,12 +119,10 @@ class ChatTemplate:
             raise InputError("the chat holds half of a character (a lone surrogate)")
         fresh = self._tokenizer.encode(rendered, add_special_tokens=not self._tokenizer.chat_template)
         whole = [*previous.prompt, *previous.sample.tokens] if previous else []
-        if not images and not image_tokens_in(whole):
+        if (blank := self._placeholder) is None:
             return self._splice(fresh, whole)
-        blank = (reader := self._sight()).placeholder
-        seen = expanded(fresh, images, reader) if images else fresh
-        spliced = self._splice(blanked(seen, blank), blanked(whole, blank))
-        return filled(spliced, blank, seen) if images else spliced
+        seen = expanded(fresh, images, self._sight())
+        return filled(self._splice(blanked(seen, blank), blanked(whole, blank)), blank, seen)
 
     def _splice(self, fresh: list[int], whole: list[int]) -> list[int]:
         """A prompt that continues the `whole` of an earlier call starts with that call's very ids, even if the
@@ -122,7 +144,7 @@ class ChatTemplate:
         marker = "a reply that no template rewrites"
         tail = self._render([*messages, {"role": "assistant", "content": marker}]).rpartition(marker)[2]
         closers = [token for token in self._tokenize(tail) if token in self.eos_ids]
-        return [*self._tokenize(text), *(closers or self.eos_ids)[:1]]
+        return [*self._tokenize(self.gap + text.removeprefix(self.gap)), *(closers or self.eos_ids)[:1]]
 
     def decode(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)

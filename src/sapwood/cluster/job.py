@@ -29,6 +29,8 @@ class Job:
         assert config.cluster is not None
         fields = config.model_dump(mode="json", exclude={"log": True, "cluster": {"files"}})
         fields |= {"reward": reward.model_dump(mode="json")} if reward else {}
+        if (env := fields["env"]).get("image") and os.path.isabs(env.get("path", "")):  # a copy has no images beside it
+            env["image_folder"] = env.get("image_folder") or os.path.dirname(env["path"])
         texts = set(texts_of({name: fields.get(name) for name in _SENT}).values())
         named = {path for text in texts if os.path.isabs(path := _file_in(text)) and os.path.isfile(path)}
         files = [Path(path) for path in sorted(named) if os.path.getsize(path) <= MAX_BYTES]
@@ -47,8 +49,9 @@ class Job:
             REGISTRIES[kind].register(name)(entry)
 
         def moved(_: str, text: str) -> str:
+            is_sent = os.path.isabs(text) and any(Path(_file_in(text)).is_relative_to(path) for path in self.files)
             copy = f"{str(root).rstrip('/')}{text}"
-            return copy if os.path.isabs(text) and os.path.exists(_file_in(copy)) else text
+            return copy if is_sent and os.path.exists(_file_in(copy)) else text
 
         return self.fields | map_text({name: self.fields[name] for name in _SENT if name in self.fields}, moved)
 

@@ -38,7 +38,8 @@ async def scripted(player: Player, env: BatchedEnv, config: ControlConfig, seed:
     def decide(observations: Observations) -> Prediction:
         done = meant = env.expert_actions().cpu()
         if config.expert_noise:
-            done = meant + config.expert_noise * units.radius * torch.randn(meant.shape, generator=generator)
+            within = meant.clamp(units.centre - units.radius, units.centre + units.radius)  # or clipping would undo it
+            done = within + config.expert_noise * units.radius * torch.randn(meant.shape, generator=generator)
         return Prediction(torch.cat([done, meant], dim=1)[:, None], torch.zeros(env.count, 1))
 
     starts = ((number, start_seed(False, seed, "demonstration", number)) for number in range(config.expert_episodes))

@@ -8,13 +8,14 @@ from __future__ import annotations
 import json
 import math
 import string
-from functools import lru_cache
+from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 from torch import Generator, Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
 from sapwood.chat.template import ChatTemplate
 from sapwood.control.distributions import Units
@@ -26,12 +27,12 @@ from sapwood.engine.datum import Datum, check_data
 from sapwood.engine.model import Model
 from sapwood.engine.request import Request
 from sapwood.engine.scheduler import Scheduler
-from sapwood.engine.scoring import score, split
+from sapwood.engine.scoring import Scored, score, split
 from sapwood.engine.value_head import new_value_head
 from sapwood.engine.weights import Weights, write_weights
 from sapwood.errors import InputError
 from sapwood.images import PLACE, Image
-from sapwood.records import SamplingParams, TokenSet
+from sapwood.records import SamplingParams, TokenSet, derive_seed
 
 if TYPE_CHECKING:
     from sapwood.control.env import Observations
@@ -42,15 +43,18 @@ LORA_SCALE = 2.0
 
 
 class _Engine:
-    def __init__(self, name: str, image_size: int | None, device: str) -> None:
-        self.model = model = Model(name, device=device, image_size=image_size)
-        model.image_tokenizer()  # a model that can't see is refused now
-        self.template = ChatTemplate(model.tokenizer, model.eos_ids, model.image_tokenizer)
-        self.scheduler = Scheduler(model)
+    def __init__(self, name: str, device: str) -> None:
+        self.model = Model(name, device=device)
+        self.scheduler = Scheduler(self.model)
+        self.template = cache(self._template)
         keep_freed_memory()
 
+    def _template(self, image_size: int | None) -> ChatTemplate:
+        images = self.model.image_tokenizer(image_size)
+        return ChatTemplate(self.model.tokenizer, self.model.eos_ids, lambda: images)
 
-_engine = lru_cache(maxsize=1)(_Engine)
+
+_engine = lru_cache(maxsize=2)(_Engine)  # a policy is made on the CPU, and may then move
 """The frozen model is no part of a policy, so that copies share it and checkpoints hold only the adapter."""
 
 
@@ -59,8 +63,9 @@ class TokenPolicy(BasePolicy):
         self, spaces: Spaces, name: str, instruction: str, image_size: int | None, chunk: int, bins: int, rank: int
     ) -> None:
         super().__init__(spaces, chunk)
-        self._source, self._instruction, self.units = (name, image_size), instruction, Units(spaces)
-        model = self._engine.model
+        self._name, self._instruction, self.units = name, instruction, Units(spaces)
+        model, side = self._engine.model, max(spaces.observations["image"][:2])
+        self._image_size = model.image_tokenizer(image_size).size or model.image_tokenizer().size_for(side)
         self._tokens = _bin_tokens(model, bins)
         self._allowed = TokenSet.of(self._tokens)
         seed = int(torch.randint(2**62, ()))
@@ -71,10 +76,13 @@ class TokenPolicy(BasePolicy):
         self.value_head = nn.ParameterList(tensor.detach() for tensor in head.values())
         state = spaces.observations.get("state")
         self.moments = Moments(state) if state else None
+        meaning = derive_seed(model.fingerprint, str(self._image_size), bins) % 2**62
+        self.register_buffer("meaning", torch.tensor(meaning))
+        self.register_load_state_dict_pre_hook(_require_same_meaning)
 
     @property
     def _engine(self) -> _Engine:
-        return _engine(*self._source, str(self.units.centre.device))
+        return _engine(self._name, str(self.units.centre.device))
 
     def _weights(self) -> Weights:
         return Weights("policy", 0, dict(zip(self._names, self.adapter, strict=True)), self._lora)
@@ -90,7 +98,7 @@ class TokenPolicy(BasePolicy):
 
     def _prompts(self, observations: Observations) -> list[list[int]]:
         """The instruction comes first, so that all rows share it. The state opens the reply."""
-        images, template = observations["image"].cpu().numpy(), self._engine.template
+        images, template = observations["image"].cpu().numpy(), self._engine.template(self._image_size)
         states: list[list[int]] = [[] for _ in images]
         if self.moments is not None:
             states = self._said(self.moments.standardised(observations["state"]) / STATE_DEVIATIONS)
@@ -116,8 +124,13 @@ class TokenPolicy(BasePolicy):
         model, replies = self._engine.model, self._said(self.units.of(actions).flatten(1))
         data = check_data([self._datum(*x) for x in zip(self._prompts(observations), replies, strict=True)], model)
         pieces, head = split(model, data), dict(zip(self._head_names, self.value_head, strict=True))
-        with model.using(self._weights()):
-            scores = [score(model, [data[i] for i in piece], True, head) for piece in pieces]
+
+        def scored(piece: list[int]) -> Scored:
+            with model.using(self._weights()):
+                return score(model, [data[i] for i in piece], True, head)
+
+        # Backward computes all but the last piece again, so that the token budget bounds memory.
+        scores = [*(checkpoint(scored, piece, use_reentrant=False) for piece in pieces[:-1]), scored(pieces[-1])]
         order = torch.tensor(list(chain(*pieces)), device=actions.device).argsort()
         columns = zip(*((s.logprobs, s.others["entropy"], s.others["values"]) for s in scores), strict=True)
         logprobs, entropy, values = (torch.cat(column).view(actions.shape)[order] for column in columns)
@@ -126,9 +139,8 @@ class TokenPolicy(BasePolicy):
 
     def write(self, folder: Path) -> None:
         """A PEFT adapter, and what is needed to prompt it and to read its replies."""
-        name, image_size = self._source
-        write_weights(self._weights(), folder, name)
-        prompt = {"instruction": self._instruction, "image_size": image_size}
+        write_weights(self._weights(), folder, self._name)
+        prompt = {"instruction": self._instruction, "image_size": self._image_size}
         if self.moments is not None:
             prompt |= {f"state_{key}": getattr(self.moments, key).tolist() for key in ("mean", "variance")}
         (folder / "actions.json").write_text(json.dumps(prompt | {"chunk": self.chunk, "bins": self._tokens}) + "\n")
@@ -136,6 +148,12 @@ class TokenPolicy(BasePolicy):
     def _datum(self, prompt: list[int], reply: list[int]) -> Datum:
         positions = range(len(prompt) - 1, len(prompt) + len(reply) - 1)
         return Datum(prompt + reply[:-1], reply, positions=positions, allowed=[self._allowed] * len(reply))
+
+
+def _require_same_meaning(policy: nn.Module, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """An adapter has the same shapes whatever these are."""
+    if saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
+        raise InputError("the saved policy has another policy.model, image_size or bins. Give those of its run.")
 
 
 def _bin_tokens(model: Model, bins: int) -> list[int]:

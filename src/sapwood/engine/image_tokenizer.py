@@ -35,6 +35,11 @@ class ImageTokenizer:
         is_resizable = self.config.model_type in ("idefics3", "smolvlm")
         return self.config.vision_config.patch_size * self.config.scale_factor if is_resizable else None
 
+    def size_for(self, side: int) -> int | None:
+        """The smallest that loses nothing of an image of this side, if the model has a choice."""
+        step = self.pixels_per_token
+        return step and min(-(-side // step) * step, self.config.vision_config.image_size)
+
     @property
     def placeholder(self) -> int:
         """The id that a chat template leaves where an image goes."""
@@ -51,8 +56,8 @@ class ImageTokenizer:
         return processor(text=[text], images=[pixels], add_special_tokens=False, return_tensors="pt", **options)
 
     def tokens(self, image: Image) -> list[int]:
-        """With whatever ordinary tokens the model wants around them. A damaged image is refused here."""
-        frame = _frame(self, image.pixels().size)
+        """With whatever ordinary tokens the model wants around them."""
+        frame = _frame(self, image.size)
         own = iter(ImageToken.run(image, self.size, frame.count(self.placeholder)))
         return [next(own) if token == self.placeholder else token for token in frame]
 

@@ -86,6 +86,8 @@ class Model(Vocabulary):
 
     def _open_eyes(self, size: int | None) -> None:
         self._why_blind = "it is not a vision-language model"
+        if hasattr(self.module.config, "vision_config"):
+            self._why_blind = "it also loads as a plain language model, and is taken as that"
         if self.is_vision_language:
             images = ImageTokenizer(processor := load_processor(self.name), self.module.config, size)
             self.tokenizer.chat_template = getattr(processor, "chat_template", None) or self.tokenizer.chat_template

@@ -30,7 +30,7 @@ def picture(circles: int, rng: Random) -> Image:
 
 class Counting(SingleTurnEnv):
     def __init__(self, *, pictures: int = 800) -> None:
-        super().__init__(RewardChoice(name="exact_match"), holdout=0.25, choices=[f" {count}" for count in COUNTS])
+        super().__init__(RewardChoice(name="exact_match"), holdout=0.25, choices=list(map(str, COUNTS)))
         self._pictures = pictures
 
     def tasks(self) -> list[Task]:

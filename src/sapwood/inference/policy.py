@@ -63,6 +63,8 @@ class Policy:
         """The assistant's next turn. Temperature, top-k and top-p are the run's, and `stop` adds to the run's."""
         asked = tuple(dict(message) for message in messages)  # the caller may go on changing its list
         stops = (*self.params.stops, *([stop] if isinstance(stop, str) else stop))
+        gap = self.template.gap
+        choices = choices and [gap + choice.removeprefix(gap) for choice in choices]
         if choices:  # a choice is never cut short: a token holds at least one byte, and the EOS follows
             max_tokens, stops = max(len(choice.encode()) for choice in choices) + 1, ()
         params = replace(
@@ -73,7 +75,8 @@ class Policy:
             regex=regex,
             json_schema=json_schema,
         )
-        return await self.sample(self.template.prepare(Turn(asked), self._previous), params)
+        sample = await self.sample(self.template.prepare(Turn(asked), self._previous), params)
+        return replace(sample, text=sample.text.removeprefix(gap))
 
     async def use_tools(
         self,

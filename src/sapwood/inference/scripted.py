@@ -2,9 +2,11 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from sapwood.chat.template import ChatTemplate, Prompt
+from sapwood.chat.turn import Turn
 from sapwood.errors import InputError
 from sapwood.inference.policy import Policy
 from sapwood.records import Call, Message, Sample, SamplingParams, Watcher
@@ -27,11 +29,18 @@ class _Bytes:
         return {}
 
 
+class _AnyChat(ChatTemplate):
+    def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
+        """Only the player looks at images."""
+        words = [{key: value for key, value in message.items() if key != "images"} for message in turn.messages]
+        return replace(super().prepare(replace(turn, messages=words), previous), messages=tuple(turn.messages))
+
+
 class ScriptedPolicy(Policy):
     """`player` maps a chat to the reply's text, for every role. It is held to a turn's `choices` or `regex`."""
 
     def __init__(self, player: Player) -> None:
-        super().__init__(None, ChatTemplate(_Bytes()), SamplingParams(), 0, None)  # type: ignore[arg-type]
+        super().__init__(None, _AnyChat(_Bytes()), SamplingParams(), 0, None)  # type: ignore[arg-type]
         self._player = player
 
     async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None = None) -> Sample:

@@ -13,6 +13,7 @@ from sapwood.config.permissions import permit_files
 from sapwood.errors import InputError, suggest
 from sapwood.extras import import_extra
 from sapwood.files import read_text
+from sapwood.images import PLACE
 from sapwood.records import Message
 from sapwood.text.row import Row, column_key
 from sapwood.text.table import Columns, read_table
@@ -38,6 +39,7 @@ def chat_of(value: Any, column: str) -> list[Message]:
     if isinstance(value, str):
         with suppress(ValueError):
             value = json.loads(value)
+    value = list(map(_without_parts, value)) if isinstance(value, list) else value
     if not (isinstance(value, list) and value and all(map(_is_message, value))):
         raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
     chat: list[Message] = [message | {"role": column_key(message["role"])} for message in value]
@@ -45,6 +47,14 @@ def chat_of(value: Any, column: str) -> list[Message]:
         if message["role"] not in _ROLES:
             raise InputError(f"{column} has the unknown role {message['role']!r}. {suggest(message['role'], _ROLES)}")
     return chat
+
+
+def _without_parts(message: Any) -> Any:
+    """Vision data sets give content as a list of texts and of places for images."""
+    if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
+        with suppress(KeyError, TypeError):
+            return message | {"content": "".join(PLACE if part["type"] == "image" else part["text"] for part in parts)}
+    return message
 
 
 def _is_message(value: Any) -> bool:
@@ -130,6 +140,11 @@ def _hub_records(source: str, split: str) -> Iterable[Any]:
     datasets = import_extra("datasets", "data")
     parts = source.removeprefix(HUB_PREFIX).split("/", 2)
     try:
-        return datasets.load_dataset("/".join(parts[:2]), *parts[2:], split=split)
+        rows = datasets.load_dataset("/".join(parts[:2]), *parts[2:], split=split)
     except Exception as error:  # the network, the hub and the data set's format each have their own
         raise InputError(f"can't load {source}: {error}") from error
+    undecoded = datasets.Image(decode=False)  # a file's bytes take a fraction of the memory of its pixels
+    for name, feature in rows.features.items():
+        if isinstance(getattr(feature, "feature", feature), datasets.Image):
+            rows = rows.cast_column(name, undecoded if isinstance(feature, datasets.Image) else [undecoded])
+    return rows

@@ -85,7 +85,7 @@ Verdict = tuple[str, str] | None
 def no_signal(run: History) -> Verdict:
     if run.is_supervised or not (rewards := run.values("reward")):
         return None
-    explore = "policy.std" if run.is_control else "sampling.temperature"
+    explore = "the policy's noise (policy.std)" if run.is_control else "sampling.temperature"
     if run.loop["group_size"] == 1 or run.loop["advantage"]["name"] in _NOT_BY_GROUP:
         if not run.mean("reward_std") and len({*rewards, *run.values("reward", run.window)}) == 1:
             evidence = f"In {run.span}, every episode got the reward {rewards[0]:.3g}, as at the start."

@@ -53,7 +53,8 @@ class Health:
     def check_signal(self, metrics: Metrics) -> None:
         if metrics["updates"]:
             return
-        cause = "no group had rewards that differ" if metrics["episodes"] else "no episode had a reward"
+        has_rewards = metrics["episodes"] or metrics.get("imagined_steps")
+        cause = "no group had rewards that differ" if has_rewards else "no episode had a reward"
         if metrics["episodes_masked"] == metrics["episodes"] != 0:
             cause = "every episode was masked, as cut off or as one of a constant group"
         self._report(cause, f"step {metrics['step']} has no learning signal and is skipped: {cause}.")
