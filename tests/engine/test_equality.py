@@ -81,6 +81,7 @@ def test_every_length_is_right_at_the_edges_of_a_kernels_tiles(pair, device):
     [
         {"head": True},
         {"gradient_checkpointing": True},
+        {"cuda_graphs": True},
         {"gradient_checkpointing": True, "rank": 0},
         {"share_prefixes": False},
         {"share_prefixes": False, "gradient_checkpointing": True},
@@ -120,6 +121,8 @@ def test_a_model_that_hides_its_recurrent_layers_is_caught_by_trial(model_of, mo
         *((name, {}) for name in SHARED),
         *((name, {"rank": 0}) for name in ("llama", *UNSHARED)),
         ("llama", {"token_budget": 7}),
+        ("llama", {"cuda_graphs": True}),
+        ("qwen3", {"cuda_graphs": True, "rank": 0}),
         ("llama", {"share_prefixes": False}),
         ("sliding", {"share_prefixes": False}),
     ],

@@ -78,6 +78,12 @@ def test_memory_is_bounded_however_large_the_batch(model_of):
     assert max(map(sum, saved_for_backward(client, large))) <= 1.01 * max(map(sum, saved_for_backward(client, small)))
 
 
+def test_a_sequence_far_over_the_budget_has_its_layers_recomputed(model_of):
+    data = [tiny.next_token_datum([5] * 100)]
+    roomy, tight = (saved_for_backward(TrainingClient(model_of(token_budget=n)), data)[0] for n in (50, 40))
+    assert sum(tight) < sum(roomy) / 4
+
+
 def test_gradient_checkpointing_keeps_less(model_of):
     plain, recomputed = (TrainingClient(model_of(gradient_checkpointing=on)) for on in (False, True))
     assert sum(saved_for_backward(recomputed, DATA)[0]) < sum(saved_for_backward(plain, DATA)[0]) / 4

@@ -3,7 +3,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sapwood.engine.attention import plan_blocks
+from sapwood.engine.blocks import plan_blocks
 from sapwood.engine.prefix_cache import PrefixCache
 from sapwood.engine.tree import build_tree, split_by_subtree
 
@@ -28,7 +28,8 @@ def test_pieces_cover_the_batch_within_the_budget(sequences, budget):
     assert sorted(i for piece in pieces for i in piece) == list(range(len(sequences)))
     for piece in pieces:
         longest = max(len(sequences[i]) for i in piece)
-        assert len(prefixes(sequences[i] for i in piece)) <= (budget if longest <= budget else longest + budget // 2)
+        limit = budget if longest <= budget else longest + max(budget // 2, longest // 4)
+        assert len(prefixes(sequences[i] for i in piece)) <= limit
 
 
 def test_pieces_are_cut_between_groups_not_through_them():
@@ -48,7 +49,7 @@ def test_the_turns_of_a_chat_that_outgrows_the_budget_stay_in_one_piece():
 
 def test_a_block_gathers_only_its_ancestors():
     tree = build_tree([np.array([0] * 128 + [branch] * 128) for branch in range(1, 41)])
-    assert max(len(block.keys) for block in plan_blocks(tree.branches, torch.device("cpu"))) == 256
+    assert max(block.keys.numel() for block in plan_blocks(tree.branches, torch.device("cpu"))) == 256
 
 
 @given(st.lists(st.tuples(st.sampled_from("ab"), tokens, st.integers(0, 3), st.booleans()), max_size=40))

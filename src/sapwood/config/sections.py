@@ -64,6 +64,7 @@ class ModelConfig(Section):
     kv_cache_gb: PositiveFloat = 2.0
     max_seq_length: PositiveInt | None = None
     image_size: PositiveInt | None = None
+    cuda_graphs: bool = False
 
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:

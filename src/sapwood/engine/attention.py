@@ -1,29 +1,23 @@
-"""Attention over a prefix tree, for the trainer and the sampler alike.
+"""Attention over a prefix tree, for the trainer and the sampler alike: one fused kernel for each block."""
 
-Queries go in blocks. A block gathers only its own nodes' ancestors, so no mask over the whole tree is ever built.
-"""
-
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
-from sapwood.engine.tree import Branch, shared_length
-from sapwood.records import Ints
+from sapwood.engine.blocks import Block
 
-MAX_QUERIES = 128
-BLOCK_OVERHEAD = {"cpu": 1_500}
-"""What one more block costs, in query-key pairs. On any other device a launch is far dearer than the arithmetic."""
-ACCELERATOR_BLOCK_OVERHEAD = 1_000_000
-GATHER_COST = 4
-"""What gathering a key costs, in queries that attend to it."""
+FEW_QUERIES = 16
 _CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 """Not cuDNN's, which builds a plan for each new shape. A tree's blocks hardly ever repeat one."""
+# Called directly, the CPU's kernel gives the log-sum-exp that spares its backward a second forward.
+_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
 
 @dataclass(frozen=True)
@@ -35,99 +29,61 @@ class Rule:
     softcap: float | None
 
 
-@dataclass
-class Block:
-    rows: slice
-    keys: Tensor
-    """[keys], numbered as in the branches' paths."""
-    key_depths: Tensor
-    query_depths: Tensor
-    visible: Tensor
-    """[queries, keys]: the key is the query's own or an ancestor's."""
-    _windowed: dict[int, Tensor] = field(default_factory=dict, init=False)
-
-    def mask(self, window: int | None) -> Tensor:
-        if window is None:
-            return self.visible
-        if window not in self._windowed:
-            self._windowed[window] = self.visible & (self.key_depths > self.query_depths[:, None] - window)
-        return self._windowed[window]
-
-
-def plan_blocks(branches: Sequence[Branch], device: torch.device) -> list[Block]:
-    """Covers the branches' nodes in order. Neighbours join one block while that is cheaper than keeping them apart."""
-    overhead = BLOCK_OVERHEAD.get(device.type, ACCELERATOR_BLOCK_OVERHEAD)
-    blocks: list[Block] = []
-    members: list[tuple[Branch, int]] = []
-    row = queries = keys = 0
-    for branch in _cut(branches):
-        count = len(branch.path) - branch.start
-        shared = shared_length(members[-1][0].path, branch.path) if members else 0
-        apart = _cost(queries, keys) + _cost(count, len(branch.path)) + overhead
-        if members and (
-            queries + count > MAX_QUERIES or _cost(queries + count, keys + len(branch.path) - shared) > apart
-        ):
-            blocks.append(_block(members, slice(row, row + queries), keys, device))
-            members, row, queries, keys, shared = [], row + queries, 0, 0, 0
-        members.append((branch, shared))
-        queries += count
-        keys += len(branch.path) - shared
-    return [*blocks, _block(members, slice(row, row + queries), keys, device)]
-
-
-def _cost(queries: int, keys: int) -> int:
-    return (queries + GATHER_COST) * keys
-
-
-def _cut(branches: Sequence[Branch]) -> Iterator[Branch]:
-    for branch in branches:
-        for start in range(branch.start, len(branch.path), MAX_QUERIES):
-            yield Branch(branch.path[: start + MAX_QUERIES], start)
-
-
-def _block(members: Sequence[tuple[Branch, int]], rows: slice, key_count: int, device: torch.device) -> Block:
-    """Each member comes with the length of path that it shares with the one before, whose columns it reuses."""
-    keys, key_depths = np.empty(key_count, np.int64), np.empty(key_count, np.int64)
-    query_depths = np.empty(rows.stop - rows.start, np.int64)
-    visible = np.zeros((len(query_depths), key_count), bool)
-    columns: Ints = np.empty(0, np.int64)
-    row = used = 0
-    for branch, shared in members:
-        depths = np.arange(len(branch.path))
-        columns = np.concatenate([columns[:shared], depths[shared:] - shared + used])
-        keys[columns], key_depths[columns] = branch.path, depths
-        own = depths[branch.start :]
-        query_depths[row : row + len(own)] = own
-        visible[row : row + len(own), columns] = depths <= own[:, None]
-        row, used = row + len(own), used + len(depths) - shared
-    return Block(rows, *(torch.from_numpy(array).to(device) for array in (keys, key_depths, query_depths, visible)))
-
-
 def attend(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule) -> Tensor:
     """query [nodes, heads, dim]; key and value [keys, kv_heads, dim]. Returns [nodes, heads, dim]."""
-    return _TreeAttention.apply(query, key, value, blocks, rule)
+    if torch.is_grad_enabled():
+        return _TreeAttention.apply(query, key, value, blocks, rule)
+    return _forward(query, key, value, blocks, rule)[0]
 
 
-def _attend_block(query: Tensor, key: Tensor, value: Tensor, block: Block, rule: Rule) -> Tensor:
-    # Query heads that share a key head become the inner batch dimension, so the keys are never repeated in memory.
-    query = query.unflatten(1, (key.shape[1], -1)).permute(1, 2, 0, 3)  # [kv_heads, group, queries, dim]
-    key, value = (x.transpose(0, 1)[:, None].expand(-1, query.shape[1], -1, -1) for x in (key, value))
-    mask = block.mask(rule.window)
-    if rule.softcap is None and query.is_cuda:
-        # With heads at stride 0, the efficient kernel misreads the mask of a tile that holds one query, as the 65th.
-        with sdpa_kernel(_CUDA_KERNELS):
-            key, value = key.contiguous(), value.contiguous()
-            output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=rule.scale)
-    elif rule.softcap is None:
-        output = scaled_dot_product_attention(query, key, value, attn_mask=mask, scale=rule.scale)
-    else:
-        scores = (query @ key.mT * (rule.scale / rule.softcap)).tanh() * rule.softcap
-        output = scores.masked_fill(~mask, -torch.inf).softmax(-1, torch.float32).to(value.dtype) @ value
-    return output.permute(2, 0, 1, 3).flatten(1, 2)
+class _Gathered:
+    """A block's tensors as a kernel takes them, [lanes, heads, queries or keys, dim].
+
+    Query heads that share a key head are folded into its queries, so the keys are read once and never repeated. The
+    CPU's kernel needs no help with that, except when the queries are few.
+    """
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, block: Block, rule: Rule) -> None:
+        self._block, self._rule = block, rule
+        self.is_direct = query.is_cpu and rule.softcap is None and key.shape[2] == value.shape[2]
+        is_folded = not self.is_direct or block.visible.shape[1] <= FEW_QUERIES
+        self._fold = query.shape[1] // key.shape[1] if is_folded else 1
+        self.query, self.bias = self.rows(query), block.bias(rule.window, self._fold, query.dtype)
+        self.key, self.value = (
+            x.index_select(0, block.keys.flatten()).unflatten(0, block.keys.shape).transpose(1, 2) for x in (key, value)
+        )
+
+    def rows(self, nodes: Tensor) -> Tensor:
+        own = nodes[self._block.rows].contiguous()
+        own = own.view(*self._block.visible.shape[:2], -1, self._fold, nodes.shape[2])
+        return own.transpose(1, 2).flatten(2, 3)
+
+    def nodes(self, rows: Tensor) -> Tensor:
+        """The inverse of `rows`."""
+        return rows.unflatten(2, (-1, self._fold)).transpose(1, 2).flatten(0, 1).flatten(1, 2)
+
+    def output(self) -> Tensor:
+        scale, cap = self._rule.scale, self._rule.softcap
+        if cap is not None:
+            scores = (self.query @ self.key.mT * (scale / cap)).tanh() * cap + self.bias
+            return scores.softmax(-1, torch.float32).to(self.value.dtype) @ self.value
+        with sdpa_kernel(_CUDA_KERNELS) if self.query.is_cuda else nullcontext():
+            return scaled_dot_product_attention(self.query, self.key, self.value, attn_mask=self.bias, scale=scale)
 
 
-def _gather(query: Tensor, key: Tensor, value: Tensor, block: Block) -> tuple[Tensor, Tensor, Tensor]:
-    return query[block.rows], key.index_select(0, block.keys), value.index_select(0, block.keys)
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule
+) -> tuple[Tensor, list[Tensor | None]]:
+    outputs, sums = [], []
+    for block in blocks:
+        own = _Gathered(query, key, value, block, rule)
+        if own.is_direct:
+            output, total = _cpu_forward(own.query, own.key, own.value, attn_mask=own.bias, scale=rule.scale)
+        else:
+            output, total = own.output(), None
+        outputs.append(own.nodes(output))
+        sums.append(total)
+    return torch.cat(outputs), sums
 
 
 class _TreeAttention(torch.autograd.Function):
@@ -135,22 +91,31 @@ class _TreeAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule) -> Tensor:
-        ctx.save_for_backward(query, key, value)
+        output, sums = _forward(query, key, value, blocks, rule)
+        ctx.save_for_backward(query, key, value, output, *sums)
         ctx.blocks, ctx.rule = blocks, rule
-        return torch.cat([_attend_block(*_gather(query, key, value, block), block, rule) for block in blocks])
+        return output
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        query, key, value = ctx.saved_tensors
+        query, key, value, output, *sums = ctx.saved_tensors
         grad_query = torch.empty_like(query)
         # A shared key sums gradients from many blocks, which half precision would round away.
-        total = torch.promote_types(key.dtype, torch.float32)
-        grad_key, grad_value = torch.zeros_like(key, dtype=total), torch.zeros_like(value, dtype=total)
-        for block in ctx.blocks:
-            q, k, v = (x.detach().requires_grad_() for x in _gather(query, key, value, block))
-            with torch.enable_grad():
-                output = _attend_block(q, k, v, block, ctx.rule)
-            grad_query[block.rows], grad_k, grad_v = torch.autograd.grad(output, (q, k, v), grad[block.rows])
-            grad_key.index_add_(0, block.keys, grad_k.to(total))
-            grad_value.index_add_(0, block.keys, grad_v.to(total))
+        wide = torch.promote_types(key.dtype, torch.float32)
+        grad_key, grad_value = (torch.zeros(x.shape, dtype=wide, device=x.device) for x in (key, value))
+        for block, total in zip(ctx.blocks, sums, strict=True):
+            own = _Gathered(query, key, value, block, ctx.rule)
+            inputs = own.query, own.key, own.value
+            if own.is_direct:
+                given = own.rows(grad), *inputs, own.rows(output), total, 0.0, False
+                grad_q, grad_k, grad_v = _cpu_backward(*given, attn_mask=own.bias, scale=ctx.rule.scale)
+            else:
+                own.query, own.key, own.value = leaves = [x.detach().requires_grad_() for x in inputs]
+                with torch.enable_grad():
+                    grad_q, grad_k, grad_v = torch.autograd.grad(own.output(), leaves, own.rows(grad))
+            grad_query[block.rows] = own.nodes(grad_q)
+            for summed, part in (grad_key, grad_k), (grad_value, grad_v):
+                summed.flatten(1).index_add_(
+                    0, block.keys.flatten(), part.transpose(1, 2).flatten(0, 1).flatten(1).to(wide)
+                )
         return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), None, None

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sapwood.engine.head import allowed_logits, tempered_logprobs
+from sapwood.engine.head import allowed_logits, probabilities, tempered_logprobs
 from sapwood.engine.model import Model
 from sapwood.engine.request import Request
 from sapwood.errors import SapwoodError
-from sapwood.records import Ints, SamplingParams, Token, TokenSet
+from sapwood.records import Ints, Token, TokenSet
 
 NUCLEUS_GUESS = 512
 """Top-p looks among this many tokens first, which nearly always spares it a sort of the vocabulary."""
@@ -20,16 +20,18 @@ def draw(model: Model, hidden: Tensor, requests: Sequence[Request]) -> list[tupl
     """hidden [requests, hidden]. Returns each token, and the set that it was drawn from."""
     allowed = [request.allowed for request in requests]
     logits, columns = allowed_logits(model, hidden, allowed)
-    for row, request in enumerate(requests):
-        kept = _narrow(logits[row], request.params)
-        if kept is not None:
-            logits[row] = torch.full_like(logits[row], -torch.inf).index_copy_(0, kept, logits[row, kept])
-            indices = kept.cpu().numpy()
+    alike: dict[tuple[float, int, float], list[int]] = {}
+    for row, params in enumerate(request.params for request in requests):
+        if params.temperature and (params.top_k > 0 or params.top_p < 1):
+            alike.setdefault((params.temperature, params.top_k, params.top_p), []).append(row)
+    for settings, rows in alike.items():  # together, since each reading from a GPU waits for it
+        logits[rows], kept = _narrow(logits[rows], *settings)
+        for row, indices in zip(rows, kept, strict=True):
             allowed[row] = TokenSet.of(indices if columns is None else columns[indices])
     logprobs = tempered_logprobs(logits, [request.params.temperature or 1.0 for request in requests])
 
     # One uniform number a token, from the request's own stream, so a sample doesn't depend on the rest of its batch.
-    cumulative = logprobs.exp().cumsum_(-1)
+    cumulative = probabilities(logprobs).cumsum_(-1)
     points = cumulative.new_tensor([[request.random.random()] for request in requests]) * cumulative[:, -1:]
     drawn = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
     greedy = torch.tensor([[request.params.temperature == 0] for request in requests], device=logits.device)
@@ -42,31 +44,29 @@ def draw(model: Model, hidden: Tensor, requests: Sequence[Request]) -> list[tupl
         raise SapwoodError("the model's logits are NaN or infinite. If it was being trained, lower the learning rate.")
     picks = drawn[:, 0].cpu().numpy()
     ids = (picks if columns is None else columns[picks]).tolist()
-    return [
-        (Token(ids[row], values[row], _top(logprobs[row], columns, request)), allowed[row])
-        for row, request in enumerate(requests)
-    ]
+    return list(zip(map(Token, ids, values, _tops(logprobs, columns, requests)), allowed, strict=True))
 
 
-def _top(logprobs: Tensor, columns: Ints | None, request: Request) -> tuple[tuple[int, float], ...]:
-    if not (request.watcher and request.watcher.top):
-        return ()
-    best = logprobs.topk(min(request.watcher.top, len(logprobs)))
-    pairs = zip(best.indices.tolist(), best.values.tolist(), strict=True)
-    return tuple((i if columns is None else int(columns[i]), value) for i, value in pairs if value > -math.inf)
+def _tops(logprobs: Tensor, columns: Ints | None, requests: Sequence[Request]) -> list[tuple[tuple[int, float], ...]]:
+    counts = [request.watcher.top if request.watcher else 0 for request in requests]
+    if not any(counts):
+        return [()] * len(requests)
+    best = logprobs.topk(min(max(counts), logprobs.shape[1]))
+    ids = best.indices.cpu().numpy()
+    rows = zip((ids if columns is None else columns[ids]).tolist(), best.values.tolist(), counts, strict=True)
+    return [tuple(pair for pair in zip(*row, strict=True) if pair[1] > -math.inf)[:count] for *row, count in rows]
 
 
-def _narrow(logits: Tensor, params: SamplingParams) -> Tensor | None:
-    """The columns that top-k and then top-p keep of logits [columns], or None if neither applies."""
-    top_k = min(params.top_k, len(logits))
-    if params.temperature == 0 or (top_k <= 0 and params.top_p == 1):
-        return None
-    logits = logits / params.temperature
-    best = logits.topk(top_k if top_k > 0 else min(NUCLEUS_GUESS, len(logits)))
-    if params.top_p == 1:
-        return best.indices[best.values != -torch.inf]
-    total = (best.values if top_k > 0 else logits).logsumexp(0)
-    if top_k <= 0 and (best.values - total).exp().sum() < params.top_p:
-        best = logits.topk(len(logits))
-    count = int(((best.values - total).exp().cumsum(0) < params.top_p).sum()) + 1
-    return best.indices[:count][best.values[:count] != -torch.inf]
+def _narrow(logits: Tensor, temperature: float, top_k: int, top_p: float) -> tuple[Tensor, list[Ints]]:
+    """logits [rows, columns], at minus infinity outside what top-k and then top-p keep, and each row's columns."""
+    scaled, width = logits / temperature, logits.shape[1]
+    best = scaled.topk(min(top_k if top_k > 0 else NUCLEUS_GUESS, width))
+    total = (best.values if top_k > 0 else scaled).logsumexp(1, keepdim=True)
+    if top_k <= 0 and ((best.values - total).exp().sum(1) < top_p).any():
+        best = scaled.topk(width)
+    is_kept = best.values != -torch.inf
+    if top_p < 1:
+        is_kept[:, 1:] &= (best.values - total).exp().cumsum(1)[:, :-1] < top_p
+    kept = logits.gather(1, best.indices).masked_fill_(~is_kept, -torch.inf)
+    found = best.indices.masked_fill(~is_kept, -1).cpu().numpy()
+    return torch.full_like(logits, -torch.inf).scatter_(1, best.indices, kept), [row[row >= 0] for row in found]

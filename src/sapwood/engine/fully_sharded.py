@@ -18,6 +18,7 @@ from sapwood.engine.datum import Targets
 from sapwood.engine.layout import Cut, Layout
 from sapwood.engine.model import Model
 from sapwood.engine.peers import Peers
+from sapwood.engine.replay import Replay
 from sapwood.engine.scoring import Scored, score
 from sapwood.engine.weights import Weights
 
@@ -78,7 +79,9 @@ class FullySharded(Layout):
                 own, gradient = weights.tensors[name], shard.grad.to_local().float() * self.peers.share.count  # a mean
                 own.grad, shard.grad = gradient if own.grad is None else own.grad + gradient, None
 
-    def score(self, data: Sequence[Targets], entropy: bool, value_head: Mapping[str, Tensor] | None) -> Scored:
+    def score(
+        self, data: Sequence[Targets], entropy: bool, value_head: Mapping[str, Tensor] | None, replay: Replay | None
+    ) -> Scored:
         found = []
 
         def compute() -> tuple[Tensor, ...]:
@@ -95,7 +98,7 @@ class FullySharded(Layout):
 
     def keep_pace(self, weights: Weights) -> None:
         with self.using(weights):
-            logprobs = self.score([_NOTHING], False, None).logprobs
+            logprobs = self.score([_NOTHING], False, None, None).logprobs
             if torch.is_grad_enabled():
                 (logprobs.sum() * 0).backward()
 

@@ -1,6 +1,6 @@
 """From hidden states to the log-probs of target tokens, a few rows of logits at a time.
 
-Each chunk is recomputed in backward, so nothing of size tokens by vocabulary is ever kept.
+Nothing of size tokens by vocabulary is ever kept: a chunk gives its gradient at once, or is recomputed in backward.
 """
 
 from collections.abc import Sequence
@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from sapwood.engine.linear import product
 from sapwood.engine.model import Model
 from sapwood.records import Ints, TokenSet
 
@@ -56,6 +57,11 @@ def tempered_logprobs(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     return logits.log_softmax(-1)
 
 
+def probabilities(logprobs: Tensor) -> Tensor:
+    """`exp` gives the same, but on a CPU it is ten times as slow where results underflow."""
+    return logprobs.softmax(-1)
+
+
 def score_targets(model: Model, hidden: Tensor, choices: Sequence[Choice], targets: Ints, entropy: bool) -> Tensor:
     """hidden [nodes, hidden]. Returns [targets, 1 or 2]: each one's log-prob, then if asked its choice's entropy."""
     distinct = sorted(dict.fromkeys(choices), key=lambda choice: choice.is_narrow)
@@ -64,12 +70,16 @@ def score_targets(model: Model, hidden: Tensor, choices: Sequence[Choice], targe
     size = max(1, CHUNK_LOGITS // model.vocab_size)
     states = hidden.index_select(0, torch.tensor([choice.node for choice in distinct], device=hidden.device))
 
+    is_exact = hidden.is_cpu and hidden.dtype == torch.float32  # in half precision, a slope would cancel to noise
+    head = model.frozen_head if is_exact and hidden.requires_grad and not entropy else None
     parts, order = [], []
     for start, chunk in zip(range(0, len(distinct), size), states.split(size), strict=True):
         wanted = np.flatnonzero((rows >= start) & (rows < start + size))
         arguments = (model, chunk, distinct[start : start + size], rows[wanted] - start, targets[wanted], entropy)
         if distinct[start].is_narrow:  # as are all after it, so these logits are few enough to keep
             parts.append(_score_chunk(*arguments))
+        elif head:
+            parts.append(_score_with_slopes(*arguments[:-1], *head))
         else:
             parts.append(checkpoint(_score_chunk, *arguments, use_reentrant=False, preserve_rng_state=False))
         order.append(wanted)
@@ -87,3 +97,20 @@ def _score_chunk(
         entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a banned token would give 0 times infinity
         scores.append(entropies.index_select(0, torch.from_numpy(rows).to(hidden.device)))
     return torch.stack(scores, 1)
+
+
+def _score_with_slopes(
+    model: Model, hidden: Tensor, choices: Sequence[Choice], rows: Ints, targets: Ints, head: Tensor, scale: float
+) -> Tensor:
+    """A log-prob's gradient in the hidden state is its token's row of the head, less the mean row under the policy."""
+    temperatures, at, ids = (
+        [choice.temperature for choice in choices],
+        torch.from_numpy(rows),
+        torch.from_numpy(targets),
+    )
+    with torch.no_grad():
+        logprobs = tempered_logprobs(allowed_logits(model, hidden, [x.allowed for x in choices])[0], temperatures)
+        mean = product(probabilities(logprobs), head.T)
+        slopes = (head[ids] - mean[at]) * (scale / torch.tensor(temperatures)[at, None])
+    zero = ((hidden - hidden.detach()).index_select(0, at) * slopes).sum(1)
+    return (logprobs[at, ids] + zero)[:, None]

@@ -13,6 +13,7 @@ from torch import Tensor
 from sapwood.engine.datum import Targets
 from sapwood.engine.model import Model
 from sapwood.engine.peers import ALONE, Peers
+from sapwood.engine.replay import Replay
 from sapwood.engine.scoring import Scored, score, split
 from sapwood.engine.tree import balance_by_subtree
 from sapwood.engine.weights import Weights
@@ -46,6 +47,11 @@ class Layout:
         self._model = model
         return weights
 
+    @property
+    def passes_alone(self) -> bool:
+        """Whether a pass involves no other process, so that it can be tried again."""
+        return self._holders is ALONE
+
     def pieces(self, data: Sequence[Targets]) -> list[list[int]]:
         """The passes that this process makes, as indices of the data."""
         own = [i for i, datum in enumerate(data) if len(datum.targets)]
@@ -59,8 +65,10 @@ class Layout:
         with self._model.using(weights):
             yield
 
-    def score(self, data: Sequence[Targets], entropy: bool, value_head: Mapping[str, Tensor] | None) -> Scored:
-        return score(self._model, data, entropy, value_head)
+    def score(
+        self, data: Sequence[Targets], entropy: bool, value_head: Mapping[str, Tensor] | None, replay: Replay | None
+    ) -> Scored:
+        return score(self._model, data, entropy, value_head, replay)
 
     def keep_pace(self, weights: Weights) -> None:
         """Stands for the pass of an empty piece."""

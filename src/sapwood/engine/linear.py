@@ -13,36 +13,59 @@ _HAS_ONEDNN = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
-_ONEDNN_MIN_WEIGHTS = 2**16
-"""Below this, oneDNN's set-up costs more than it saves."""
+_ONEDNN_MIN_PRODUCTS = 2**20
+"""Below this many multiplications, oneDNN's set-up costs more than it saves."""
+THIN = 64
+"""oneDNN repacks its second operand in every call. With up to this many rows, it pays to make that the rows."""
 
 
-def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    return torch.ops.mkldnn._linear_pointwise.default(x, weight, bias, "none", [], "")
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x [rows, in] times weight [out, in], transposed, with no gradient. A thin result is laid out by columns."""
+    if not (_HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= _ONEDNN_MIN_PRODUCTS):
+        return linear(x, weight)
+    multiply = torch.ops.mkldnn._linear_pointwise.default
+    if len(x) <= THIN and weight.is_contiguous():
+        return multiply(weight, x, None, "none", [], "").T
+    return multiply(x, weight, None, "none", [], "")
 
 
-class _OneDnnLinear(torch.autograd.Function):
+class _Adapted(torch.autograd.Function):
+    """The whole layer as one node, whose sums are made in place. A `known` result is not computed again."""
+
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-        ctx.save_for_backward(x if weight.requires_grad else None, weight)
-        return _product(x, weight, bias)
+    def forward(
+        ctx: Any,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        down: Tensor | None,
+        up: Tensor | None,
+        scale: float,
+        known: Tensor | None,
+    ) -> Tensor:
+        narrow = None if down is None else product(x, down).mul_(scale)
+        ctx.save_for_backward(x if down is not None or weight.requires_grad else None, weight, down, up, narrow)
+        ctx.scale = scale
+        if known is not None:
+            return known
+        result = product(x, weight).contiguous()
+        if narrow is not None and up is not None:
+            result.addmm_(narrow, up.T)
+        return result if bias is None else result.add_(bias)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, Tensor | None]:
-        x, weight = ctx.saved_tensors
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad
-        return (
-            _product(grad, weight.T) if needs_x else None,
-            grad.T @ x if needs_weight else None,
-            grad.sum(0) if needs_bias else None,
-        )
-
-
-def fast_linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """x [rows, in], weight [out, in]."""
-    if not (_HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and weight.numel() >= _ONEDNN_MIN_WEIGHTS and len(x)):
-        return linear(x, weight, bias)
-    return _OneDnnLinear.apply(x, weight, bias) if torch.is_grad_enabled() else _product(x, weight, bias)
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, down, up, narrow = ctx.saved_tensors
+        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
+        grad, grad_down, grad_up = grad.contiguous(), None, None
+        grad_x = product(grad, weight.T) if needs_x else None
+        if down is not None:
+            grad_narrow = product(grad, up.T).mul_(ctx.scale)
+            grad_down, grad_up = product(grad_narrow.T, x.T), product(narrow.T, grad.T).T
+            if grad_x is not None:
+                grad_x.addmm_(grad_narrow, down)
+        grad_weight, grad_bias = grad.T @ x if needs_weight else None, grad.sum(0) if needs_bias else None
+        return grad_x, grad_weight, grad_bias, grad_down, grad_up, None, None
 
 
 class AdaptedLinear(nn.Module):
@@ -61,13 +84,20 @@ class AdaptedLinear(nn.Module):
         """A [rank, in], B [out, rank] and their scale."""
 
     def forward(self, x: Tensor, outputs: Tensor | None = None) -> Tensor:
-        """`outputs` selects the only output features to compute."""
+        """`outputs` selects the only output features to compute. The result is contiguous, as models' code expects."""
+        result = self.project(x.reshape(-1, self.in_features), outputs)
+        return result[None].contiguous().view(*x.shape[:-1], result.shape[1])  # a 3-D copy transposes twice as fast
+
+    def project(self, x: Tensor, outputs: Tensor | None = None, known: Tensor | None = None) -> Tensor:
+        """x [rows, in], to a result in either layout. `known` is that result, where only its gradient is wanted."""
         weight, bias = self.weight.T if self.transposed else self.weight, self.bias
+        down, up, scale = self.lora or (None, None, 0.0)
         if outputs is not None:
-            weight, bias = weight[outputs], None if bias is None else bias[outputs]
-        rows = x.reshape(-1, self.in_features)
-        result = fast_linear(rows, weight, bias)
-        if self.lora is not None:
-            down, up, scale = self.lora
-            result.addmm_(linear(rows, down), (up if outputs is None else up[outputs]).T, alpha=scale)
-        return result.view(*x.shape[:-1], len(weight))
+            weight, bias, up = (None if whole is None else whole[outputs] for whole in (weight, bias, up))  # type: ignore[assignment]
+        if not (x.is_cpu and x.dtype == torch.float32):
+            result = linear(x, weight, bias)
+        elif torch.is_grad_enabled():
+            return _Adapted.apply(x, weight, bias, down, up, scale, known)
+        else:
+            result = product(x, weight) if bias is None else product(x, weight).add_(bias)
+        return result if down is None or up is None else result.addmm_(linear(x, down), up.T, alpha=scale)

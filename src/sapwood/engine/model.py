@@ -8,15 +8,12 @@ import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
-from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from sapwood.engine.device import choose_device
@@ -24,6 +21,7 @@ from sapwood.engine.image_tokenizer import ImageTokenizer
 from sapwood.engine.linear import AdaptedLinear
 from sapwood.engine.loading import choose_dtype, is_vision_language, load_pretrained, load_processor
 from sapwood.engine.probe import Probe
+from sapwood.engine.recompute import recompute_layers
 from sapwood.engine.vision import Vision
 from sapwood.engine.vocabulary import Vocabulary
 from sapwood.engine.weights import Lora, Weights, lora_names
@@ -32,6 +30,8 @@ from sapwood.images import FIRST_IMAGE_ID, ImageToken
 from sapwood.records import Ints
 
 log = logging.getLogger(__name__)
+
+MIN_RETRIED_BUDGET = 32
 
 
 class Model(Vocabulary):
@@ -49,6 +49,7 @@ class Model(Vocabulary):
         kv_cache_gb: float = 2.0,
         max_seq_length: int | None = None,
         image_size: int | None = None,
+        cuda_graphs: bool = False,
     ) -> None:
         if token_budget < 1 or kv_cache_gb <= 0:
             raise InputError("token_budget and kv_cache_gb must be above 0")
@@ -81,8 +82,18 @@ class Model(Vocabulary):
         if obstacle:
             log.warning("%s runs without prefix sharing, which is correct but slower: %s.", name, obstacle)
         self.shares_prefixes = share_prefixes and not obstacle
-        if gradient_checkpointing:
-            _checkpoint_layers(self.module)
+        self.is_tuned = (
+            self.shares_prefixes and (self.device.type == "cpu" or cuda_graphs) and probe.enable_tuned_pass()
+        )
+        self.cuda_graphs = cuda_graphs
+        if cuda_graphs and not (self.is_tuned and self.decoder.rotary_emb.rope_type not in ("dynamic", "longrope")):
+            raise InputError(
+                "cuda_graphs needs share_prefixes, and a Llama, Mistral or Qwen model with no sliding window and no "
+                "RoPE that changes with the length"
+            )
+        self.recomputes = gradient_checkpointing
+        if not recompute_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
+            raise InputError(f"{type(self.module).__name__} doesn't support gradient checkpointing")
 
     def _open_eyes(self, size: int | None) -> None:
         self._why_blind = "it is not a vision-language model"
@@ -111,6 +122,14 @@ class Model(Vocabulary):
         if cap := getattr(self._config, "final_logit_softcapping", None):
             logits = (logits / cap).tanh() * cap
         return logits
+
+    @property
+    def frozen_head(self) -> tuple[Tensor, float] | None:
+        """A matrix [vocabulary, hidden] and its scale, if the logits are now linear in it and it needs no gradient."""
+        head = self._head
+        if head.lora or head.weight.requires_grad or getattr(self._config, "final_logit_softcapping", None):
+            return None
+        return head.weight, self._logit_scale
 
     def lora_layers(self, attention: bool, mlp: bool, head: bool) -> tuple[str, ...]:
         """Inside a block, whatever is not named like attention counts as its MLP."""
@@ -155,6 +174,24 @@ class Model(Vocabulary):
                 else:
                     self._set_parameters({key: self._owners[key][0] for key in tensors})
 
+    @contextmanager
+    def fitting(self, length: int) -> Iterator[None]:
+        """A sequence can't be cut to the token budget, so one far over it has its layers recomputed in backward."""
+        with self._lock:
+            was, self.recomputes = self.recomputes, self.recomputes or length > 2 * self.token_budget
+            try:
+                yield
+            finally:
+                self.recomputes = was
+
+    def halve_budget(self) -> bool:
+        """After the device has run out of memory. Returns whether another try is worth making."""
+        if self.token_budget < 2 * MIN_RETRIED_BUDGET:
+            return False
+        self.token_budget //= 2
+        log.warning("The device ran out of memory. Trying again with model.token_budget=%d.", self.token_budget)
+        return True
+
     def forget_parameters(self) -> None:
         """For when something else has replaced them. Only adapters can be put in place afterwards."""
         self._owners = {}
@@ -193,18 +230,3 @@ def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[n
         for attribute, parameter in owner.named_parameters(recurse=False):
             places.setdefault(id(parameter), []).append((owner, attribute))
     return {name: (parameter, places[id(parameter)]) for name, parameter in module.named_parameters()}
-
-
-def _checkpoint_layers(module: Any) -> None:
-    """`transformers`' own switch works only in training mode, which would turn dropout on."""
-
-    def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.is_grad_enabled():
-            return forward(*args, **kwargs)
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
-
-    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    if not layers:
-        raise InputError(f"{type(module).__name__} doesn't support gradient checkpointing")
-    for layer in layers:
-        layer.forward = partial(recomputed, layer.forward)

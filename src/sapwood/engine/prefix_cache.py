@@ -44,6 +44,11 @@ class PrefixCache:
         """How many slots have been used. They are numbered from 0."""
         return len(self._edges)
 
+    @property
+    def bound(self) -> int:
+        """How many may have been, once the present leases are at their longest."""
+        return min(self.size + self._reserved, self.capacity)
+
     def lease(self, root: Hashable, tokens: Sequence[int], max_length: int) -> Lease | None:
         """A lease on `tokens` that may grow to `max_length`, or None while there is no room for that."""
         needed, parent = max_length, root

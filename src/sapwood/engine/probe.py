@@ -1,12 +1,14 @@
 """Finds out, by trying, what the engine can do with an architecture that it has never seen."""
 
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from sapwood.engine import llama
 from sapwood.engine.tree import build_tree
 from sapwood.engine.tree_forward import TREE_ATTENTION, tree_forward
 
@@ -62,18 +64,34 @@ class Probe:
         if not module.is_backend_compatible():
             return "its attention can't be replaced"
 
-        expected, tree = self._hidden(), build_tree(list(self._ids))
+        self._expected = self._hidden()
         if hasattr(module.config, "vision_config") and self._decoder.config is not module.config:  # not the encoder's
             module = self._decoder
         original = module.config._attn_implementation
         module.set_attn_implementation(TREE_ATTENTION)
         try:
-            inputs = {"input_ids": torch.from_numpy(tree.tokens).to(module.device)[None]}
-            hidden = tree_forward(self._decoder, inputs, tree.branches)
-            if agree(hidden[torch.from_numpy(np.stack(tree.paths))], expected, 0.1):
+            if self._tree_agrees():
                 return None
             reason = "a trial on a small tree gave other numbers than plain attention"
         except Exception as error:  # the model's own code met our attention, and may fail in any way
             reason = f"a trial on a small tree failed: {error}"
         module.set_attn_implementation(original)
         return reason
+
+    @torch.no_grad()
+    def enable_tuned_pass(self) -> bool:
+        """After `enable_tree_attention`. A release of `transformers` may change the layers that this pass relies on."""
+        if not llama.is_llama(self._decoder):
+            return False
+        llama.tune(self._decoder)
+        with suppress(AttributeError, TypeError):
+            if self._tree_agrees():
+                return True
+        llama.untune(self._decoder)
+        return False
+
+    def _tree_agrees(self) -> bool:
+        tree = build_tree(list(self._ids))
+        inputs = {"input_ids": torch.from_numpy(tree.tokens).to(self._module.device)[None]}
+        hidden = tree_forward(self._decoder, inputs, tree.branches)
+        return agree(hidden[torch.from_numpy(np.stack(tree.paths))], self._expected, 0.1)

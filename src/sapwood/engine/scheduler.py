@@ -122,6 +122,9 @@ class Scheduler:
             try:
                 self._advance(batch)
             except Exception as error:  # it belongs to the callers who wait on this batch
+                is_repeatable = isinstance(error, torch.OutOfMemoryError) and self._model.shares_prefixes
+                if is_repeatable and self._model.halve_budget():
+                    continue
                 for request in batch:
                     if not self._running[request].done():
                         self._running[request].set_exception(error)

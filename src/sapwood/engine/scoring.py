@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from sapwood.engine.datum import Targets
 from sapwood.engine.head import CHUNK_LOGITS, Choice, score_targets
 from sapwood.engine.model import Model
+from sapwood.engine.replay import Replay
 from sapwood.engine.tree import build_tree, split_by_subtree
 from sapwood.engine.tree_forward import tree_forward
 from sapwood.engine.value_head import values_of
@@ -34,10 +36,14 @@ def split(model: Model, data: Sequence[Targets]) -> list[list[int]]:
 
 
 def score(
-    model: Model, data: Sequence[Targets], entropy: bool = False, value_head: Mapping[str, Tensor] | None = None
+    model: Model,
+    data: Sequence[Targets],
+    entropy: bool = False,
+    value_head: Mapping[str, Tensor] | None = None,
+    replay: Replay | None = None,
 ) -> Scored:
     """One forward pass, under whichever weights the model is using."""
-    forward = _shared_forward if model.shares_prefixes else _unshared_forward
+    forward = partial(_shared_forward, replay=replay) if model.shares_prefixes else _unshared_forward
     hidden, paths = forward(model, [datum.tokens for datum in data], {k: v for d in data for k, v in d.images.items()})
     choices = [
         Choice(node, datum.temperature, allowed)
@@ -68,10 +74,11 @@ def rank(model: Model, tokens: Ints, top: int) -> list[Token]:
 
 
 def _shared_forward(
-    model: Model, sequences: Sequence[Ints], images: Mapping[int, ImageToken]
+    model: Model, sequences: Sequence[Ints], images: Mapping[int, ImageToken], replay: Replay | None = None
 ) -> tuple[Tensor, list[Ints]]:
     tree = build_tree(sequences)
-    return tree_forward(model.decoder, model.inputs(tree.tokens[None], images), tree.branches), tree.paths
+    inputs, player = model.inputs(tree.tokens[None], images), replay.player(tree) if replay else None
+    return tree_forward(model.decoder, inputs, tree.branches, projector=player), tree.paths
 
 
 def _unshared_forward(

@@ -1,9 +1,8 @@
 """`TrainingClient`: forward, backward and optimizer steps on one adapter, or on all of a model's weights."""
 
 import uuid
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -11,30 +10,19 @@ from torch import Tensor
 
 from sapwood.algorithms.losses import TokenLoss
 from sapwood.engine.adam import AdamParams
-from sapwood.engine.datum import Datum, check_data
+from sapwood.engine.datum import Datum
 from sapwood.engine.layout import Layout
 from sapwood.engine.merge import write_merged
 from sapwood.engine.model import Model
 from sapwood.engine.objective import Objective
+from sapwood.engine.passes import ForwardOutput, Passes
+from sapwood.engine.replay import Replay
 from sapwood.engine.sampling_client import SamplingClient
 from sapwood.engine.state import TrainerState, read_state, write_fields
 from sapwood.engine.value_head import new_value_head
 from sapwood.engine.weights import BASE, Weights, read_weights, write_weights
 from sapwood.errors import InputError, SapwoodError
 from sapwood.records import derive_seed
-
-
-@dataclass(frozen=True)
-class ForwardOutput:
-    logprobs: list[Tensor]
-    """For each datum, [targets], on the CPU."""
-    loss: float
-    """Summed over tokens and datums."""
-    tokens_computed: int
-    entropy: list[Tensor] | None = None
-    values: list[Tensor] | None = None
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    """What the loss logged, summed over tokens."""
 
 
 class TrainingClient:
@@ -125,36 +113,9 @@ class TrainingClient:
     def _run(
         self, weights: Weights, data: Sequence[Datum], objective: Objective | None, entropy: bool
     ) -> ForwardOutput:
-        checked = check_data(data, self.model)
         value_head = self._value_head if weights is self._weights else None
-        names = ["logprobs", *["entropy"] * entropy, *["values"] * bool(value_head)]
-        own: dict[int, dict[str, Tensor]] = {}
-        layout, total, computed = self._layout, 0.0, 0
-        for piece in layout.pieces(checked):
-            if not piece:
-                layout.keep_pace(weights)
-                continue
-            with layout.using(weights):
-                scored = layout.score([checked[i] for i in piece], entropy, value_head)
-                if objective:
-                    loss = objective.loss([data[i] for i in piece], scored.logprobs, scored.others)
-                    if torch.is_grad_enabled():
-                        loss.backward()
-                    total += loss.item()
-            computed += scored.tokens_computed
-            sizes, outputs = [len(checked[i].targets) for i in piece], {"logprobs": scored.logprobs, **scored.others}
-            for i, *parts in zip(piece, *(outputs[name].detach().cpu().split(sizes) for name in names), strict=True):
-                own[i] = dict(zip(names, map(torch.clone, parts), strict=True))  # a view would pickle its base
-        shares = layout.peers.gather((own, total, computed, dict(objective.metrics) if objective else {}))
-        metrics: Counter[str] = Counter()
-        for scores, *_, logged in shares:
-            own |= scores
-            metrics.update(logged)
-        found = {name: [own[i][name] if i in own else torch.empty(0) for i in range(len(data))] for name in names}
-        total, computed = sum(share[1] for share in shares), sum(share[2] for share in shares)
-        return ForwardOutput(
-            found["logprobs"], total, computed, found.get("entropy"), found.get("values"), dict(metrics)
-        )
+        passes = Passes(self.model, self._layout, weights, objective, entropy, value_head)
+        return passes.run(data, list(self.parameters.values()))
 
     def optim_step(self, adam_params: AdamParams) -> float:
         """Applies and clears the gradient. Returns its norm before clipping."""
@@ -173,12 +134,20 @@ class TrainingClient:
         )
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self._weights = replace(self._weights, version=self.version + 1)
+        self._weights = replace(self._weights, version=self.version + 1, replay=None)
         return norm.item()
 
     def save_weights_and_get_sampling_client(self) -> SamplingClient:
         """A frozen copy of the weights to sample from. Later steps don't change it."""
         return SamplingClient(self.model, _weights=self._frozen())
+
+    def _recording_sampler(self) -> SamplingClient:
+        """The same, whose products the next update may reuse. Nothing else may change the parameters meanwhile."""
+        model = self.model
+        if model.is_tuned and model.device.type == "cpu" and model.dtype == torch.float32:
+            is_kept = not (model.recomputes or model.cuda_graphs)
+            self._weights = replace(self._weights, replay=Replay(model.token_budget) if is_kept else None)
+        return self.save_weights_and_get_sampling_client()
 
     def _frozen(self) -> Weights:
         return self._whole(self._weights.frozen(self.model.dtype))
@@ -239,4 +208,4 @@ class TrainingClient:
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         self._optimizer.zero_grad()
         # The version number may have been used before, so the new name keeps cached keys from being mistaken.
-        self._weights = replace(self._weights, name=uuid.uuid4().hex, version=state.version)
+        self._weights = replace(self._weights, name=uuid.uuid4().hex, version=state.version, replay=None)

@@ -62,7 +62,7 @@ def split_by_subtree(sequences: Sequence[Ints], budget: int) -> list[list[int]]:
     """Indices of the sequences, in pieces whose trees have at most `budget` nodes.
 
     Nodes above a cut are computed again in the next piece, so cuts go as near the root as they can. A sequence longer
-    than the budget can't be cut; its piece takes half a budget more, so that its siblings still share its prompt.
+    than the budget can't be cut; its piece has room for more, so that its siblings still share its prompt.
     """
     order, shared = _depth_first(sequences)
     pieces, start = [], 0
@@ -73,7 +73,7 @@ def split_by_subtree(sequences: Sequence[Ints], budget: int) -> list[list[int]]:
         for n in range(start + 1, len(order)):
             grown = nodes + len(sequences[order[n]]) - shared[n]
             longest = max(longest, len(sequences[order[n]]))  # not the first: a chat's turns come shortest first
-            limit = budget if longest <= budget else longest + budget // 2
+            limit = budget if longest <= budget else longest + max(budget // 2, longest // 4)
             if 2 * nodes >= limit or grown > limit:
                 cuts.append(n)
             if grown > limit:

@@ -1,19 +1,21 @@
 """Decoding over the prefix cache. Prompts, forced tokens and single sampled tokens are all just unfilled nodes."""
 
 from collections import ChainMap
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from itertools import count
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.engine.blocks import Block
+from sapwood.engine.graphs import Graphs
 from sapwood.engine.model import Model
 from sapwood.engine.prefix_cache import Lease, PrefixCache
 from sapwood.engine.request import Request
 from sapwood.engine.tree import Branch
-from sapwood.engine.tree_forward import tree_forward
-from sapwood.images import ImageToken
+from sapwood.engine.tree_forward import KeyStore, Pass, tree_forward
+from sapwood.images import FIRST_IMAGE_ID
 
 
 class TreeDecoder:
@@ -25,6 +27,7 @@ class TreeDecoder:
         self._leases: dict[Request, Lease] = {}
         self._pools: list[Tensor] = []
         """[slots, ...]: keys and values layer by layer, then final hidden states, so a cached prompt needs no pass."""
+        self._graphs = Graphs(model.device)
 
     def admit(self, request: Request) -> bool:
         root = (request.weights.name, request.weights.version)
@@ -38,10 +41,11 @@ class TreeDecoder:
 
     def clear(self) -> None:
         self._cache, self._pools = PrefixCache(self.capacity), []
+        self._graphs.clear()
 
     def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
         planned: set[int] = set()
-        branches, tokens, ready = [], list[int](), []
+        branches, owners, tokens, ready = [], [], list[int](), []
         for request in requests:
             lease = self._leases[request]
             self._cache.extend(lease, request.tokens)
@@ -51,36 +55,55 @@ class TreeDecoder:
             stop = min(lease.length, start + self._model.token_budget - len(tokens))
             if stop > start:
                 branches.append(Branch(lease.slots[:stop], start))
+                owners.append(request)
                 tokens += request.tokens[start:stop]
                 planned.update(lease.slots[start:stop].tolist())
             if stop == lease.length:
                 ready.append(request)
         if branches:
-            self._fill(branches, tokens, ChainMap(*(request.images for request in requests if request.images)))
+            self._fill(branches, owners, tokens)
             self._cache.filled |= planned
+            self.tokens_computed += len(tokens)
         return ready, [self._pools[-1][self._leases[request].path[-1]] for request in ready]
 
-    def _fill(self, branches: Sequence[Branch], tokens: Sequence[int], images: Mapping[int, ImageToken]) -> None:
-        slots = torch.from_numpy(np.concatenate([branch.path[branch.start :] for branch in branches]))
-        slots, pools = slots.to(self._model.device), count()
+    def _fill(self, branches: Sequence[Branch], owners: Sequence[Request], tokens: Sequence[int]) -> None:
+        model, weights = self._model, owners[0].weights
+        self._grow()
+        is_graphed = model.cuda_graphs and self._pools and max(tokens) < FIRST_IMAGE_ID
+        if is_graphed and self._graphs.run(self._step, weights, branches, tokens):
+            return
+        slots = torch.from_numpy(np.concatenate([branch.path[branch.start :] for branch in branches])).to(model.device)
+        inputs = model.inputs(np.array([tokens]), ChainMap(*(owner.images for owner in owners if owner.images)))
+        recorder = None
+        if weights.replay and weights.replay.is_open:
+            runs = [(x.tokens[: len(branch.path)], branch.start) for x, branch in zip(owners, branches, strict=True)]
+            recorder = weights.replay.recorder(runs, self._cache.bound)
+        store, finish = self._writers(slots)
+        finish(tree_forward(model.decoder, inputs, branches, store, recorder))
 
-        def store(key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-            return self._write(next(pools), slots, key), self._write(next(pools), slots, value)
+    def _step(self, tokens: Tensor, positions: Tensor, slots: Tensor, block: Block) -> None:
+        store, finish = self._writers(slots)
+        finish(Pass([block], store).run(self._model.decoder, {"input_ids": tokens}, positions))
 
-        hidden = tree_forward(self._model.decoder, self._model.inputs(np.array([tokens]), images), branches, store)
-        self._write(next(pools), slots, hidden)
-        self.tokens_computed += len(tokens)
+    def _writers(self, slots: Tensor) -> tuple[KeyStore, Callable[[Tensor], Tensor]]:
+        """For a pass's keys and values, and then for its hidden states."""
+        numbers = count()
 
-    def _write(self, number: int, slots: Tensor, rows: Tensor) -> Tensor:
+        def write(rows: Tensor) -> Tensor:
+            if (number := next(numbers)) == len(self._pools):
+                self._pools.append(rows.new_empty(self._cache.bound, *rows.shape[1:]))
+            return self._pools[number].index_copy_(0, slots, rows)
+
+        return (lambda key, value: (write(key), write(value))), write
+
+    def _grow(self) -> None:
         """Pools grow as they fill, so a large limit costs nothing until it is needed."""
-        if number == len(self._pools):
-            self._pools.append(rows[:0])
-        pool = self._pools[number]
-        if len(pool) < self._cache.size:
-            grown = pool.new_empty(min(2 * self._cache.size, self.capacity), *pool.shape[1:])
-            grown[: len(pool)] = pool
-            pool = self._pools[number] = grown
-        return pool.index_copy_(0, slots, rows)
+        for number, pool in enumerate(self._pools):
+            if len(pool) < self._cache.size:
+                self._graphs.clear()
+                size = min(max(2 * len(pool), self._cache.bound), self.capacity)
+                self._pools[number] = pool.new_empty(size, *pool.shape[1:])
+                self._pools[number][: len(pool)] = pool
 
 
 @torch.no_grad()

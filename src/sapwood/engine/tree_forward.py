@@ -1,4 +1,4 @@
-"""Runs an unmodified `transformers` decoder over a tree, as one sequence whose positions are the nodes' depths."""
+"""Runs a `transformers` decoder over a tree, as one sequence whose positions are the nodes' depths."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,13 +9,17 @@ import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from sapwood.engine.attention import Block, Rule, attend, plan_blocks
+from sapwood.engine.attention import Rule, attend
+from sapwood.engine.blocks import Block, plan_blocks
+from sapwood.engine.linear import AdaptedLinear
 from sapwood.engine.tree import Branch
 
 TREE_ATTENTION = "sapwood_tree"
 
 KeyStore = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """Called once a layer with the new nodes' keys and values. Returns those that the branches' paths number."""
+Projector = Callable[[AdaptedLinear, Tensor], Tensor]
+"""Applies a linear layer to the nodes' states. Only the hand-tuned path uses one."""
 
 
 @dataclass(frozen=True)
@@ -30,26 +34,34 @@ class _Window:
 
 
 @dataclass(frozen=True)
-class _Pass:
+class Pass:
     blocks: Sequence[Block]
     store: KeyStore | None
+    projector: Projector | None = None
+
+    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
+        if self.store is not None:
+            key, value = self.store(key, value)
+        return attend(query, key, value, self.blocks, rule)
+
+    def run(self, decoder: nn.Module, inputs: Mapping[str, Tensor], positions: Tensor) -> Tensor:
+        mask = torch.ones_like(positions)  # without one, falling positions are read as packed sequences
+        output = decoder(**inputs, position_ids=positions, attention_mask=mask, use_cache=False, sapwood_pass=self)
+        return output.last_hidden_state[0]
 
 
 def tree_forward(
-    decoder: nn.Module, inputs: Mapping[str, Tensor], branches: Sequence[Branch], store: KeyStore | None = None
+    decoder: nn.Module,
+    inputs: Mapping[str, Tensor],
+    branches: Sequence[Branch],
+    store: KeyStore | None = None,
+    projector: Projector | None = None,
 ) -> Tensor:
     """Final hidden states [nodes, hidden] of the branches' nodes. `inputs` are their ids or embeddings, as one row."""
     device = next(iter(inputs.values())).device
     depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
     positions = torch.from_numpy(depths).to(device)[None]
-    output = decoder(
-        **inputs,
-        position_ids=positions,
-        attention_mask=torch.ones_like(positions),  # without one, falling positions are read as packed sequences
-        use_cache=False,
-        sapwood_pass=_Pass(plan_blocks(branches, device), store),
-    )
-    return output.last_hidden_state[0]
+    return Pass(plan_blocks(branches, device), store, projector).run(decoder, inputs, positions)
 
 
 def _attention(
@@ -59,7 +71,7 @@ def _attention(
     value: Tensor,
     attention_mask: _Window,
     *,
-    sapwood_pass: _Pass,
+    sapwood_pass: Pass,
     scaling: float | None = None,
     softcap: float | None = None,
     **others: Any,
@@ -68,10 +80,8 @@ def _attention(
     if others.get("s_aux") is not None or others.get("position_bias") is not None:
         raise NotImplementedError("its attention has sinks or a position bias")
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    if sapwood_pass.store is not None:
-        key, value = sapwood_pass.store(key, value)
     rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.size, softcap)
-    return attend(query, key, value, sapwood_pass.blocks, rule)[None], None
+    return sapwood_pass.attend(query, key, value, rule)[None], None
 
 
 def _mask(*, local_size: int | None = None, **others: Any) -> _Window:

@@ -10,6 +10,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
+from sapwood.engine.replay import Replay
 from sapwood.errors import InputError
 
 _PEFT_PREFIX = "base_model.model."
@@ -32,6 +33,8 @@ class Weights:
     version: int
     tensors: Mapping[str, Tensor]
     lora: Lora | None = None
+    replay: Replay | None = None
+    """Where a sampler of these weights leaves its products for the trainer."""
 
     def frozen(self, dtype: torch.dtype) -> "Weights":
         return replace(self, tensors={name: x.detach().to(dtype, copy=True) for name, x in self.tensors.items()})

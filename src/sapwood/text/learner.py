@@ -14,8 +14,9 @@ import torch
 from sapwood.algorithms.objective import divisors, loss_metrics, needs_every_action, total_loss
 from sapwood.config.sections import LoopConfig
 from sapwood.engine.adam import AdamParams
+from sapwood.engine.passes import ForwardOutput
 from sapwood.engine.sampling_client import SamplingClient
-from sapwood.engine.training_client import ForwardOutput, TrainingClient
+from sapwood.engine.training_client import TrainingClient
 from sapwood.engine.weights import Weights
 from sapwood.records import Actions, Call, Episode, Group, Metrics, derive_seed
 from sapwood.text.datums import action_rewards, sampled_logprobs, scoring_datum, training_data
@@ -59,7 +60,7 @@ class TextLearner:
 
     def snapshot(self) -> SamplingClient | Weights:
         if not self._samples_elsewhere:
-            return self._client.save_weights_and_get_sampling_client()
+            return self._client._recording_sampler()
         self.lend_device()
         return self._client._frozen()
 

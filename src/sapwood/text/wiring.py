@@ -34,6 +34,7 @@ def load_model(config: ModelConfig) -> Model:
         kv_cache_gb=config.kv_cache_gb,
         max_seq_length=config.max_seq_length,
         image_size=config.image_size,
+        cuda_graphs=config.cuda_graphs,
     )
     keep_freed_memory()
     return model
