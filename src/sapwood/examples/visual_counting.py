@@ -11,7 +11,7 @@ from sapwood.examples import recipe
 from sapwood.text.env import SingleTurnEnv
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-QUESTION = "How many circles are there? Answer with a number."
+QUESTION = "How many circles are there? Answer with a number.<image>"  # text before the image is shared by all tasks
 COUNTS = (1, 2, 3, 4, 5)
 COLOURS = ("red", "green", "blue", "orange", "purple")
 SIDE, GRID = 256, 4
@@ -29,8 +29,8 @@ def picture(circles: int, rng: Random) -> Image:
 
 
 class Counting(SingleTurnEnv):
-    def __init__(self, *, pictures: int = 800) -> None:
-        super().__init__(RewardChoice(name="exact_match"), holdout=0.25, choices=list(map(str, COUNTS)))
+    def __init__(self, *, pictures: int = 500) -> None:
+        super().__init__(RewardChoice(name="exact_match"), holdout=0.4, choices=list(map(str, COUNTS)))
         self._pictures = pictures
 
     def tasks(self) -> list[Task]:
@@ -43,6 +43,6 @@ class Counting(SingleTurnEnv):
 
 
 if __name__ == "__main__":
-    parser = recipe.flags(__doc__, iterations=40, batch_size=8, group_size=8, lr=2e-4, beta_kl=0.0, model=MODEL)
-    own = {"env": "sapwood.examples.visual_counting:Counting", "model.image_size": 256}
+    parser = recipe.flags(__doc__, iterations=60, batch_size=16, group_size=8, lr=1e-4, beta_kl=0.0, model=MODEL)
+    own = {"env": "sapwood.examples.visual_counting:Counting", "model.image_size": 256, "loop.entropy_coef": 0.2}
     recipe.run("visual_counting", parser.parse_args(), own)
