@@ -8,7 +8,7 @@ from pathlib import Path
 from statistics import fmean, median
 
 import workloads
-from speed import measure, processor
+from measuring import measure, processor
 
 import sapwood
 

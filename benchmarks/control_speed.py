@@ -10,7 +10,7 @@ from importlib.metadata import version
 from statistics import fmean
 
 import torch
-from speed import processor
+from measuring import processor
 
 ENVS, HORIZON, MINIBATCH, EPOCHS, EPISODES = 8, 256, 64, 10, 20
 

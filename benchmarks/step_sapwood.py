@@ -1,9 +1,11 @@
 """Times `sapwood.train`, with default settings, on one workload: python benchmarks/step_sapwood.py WORKLOAD STEPS"""
 
 import json
+import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -12,10 +14,26 @@ import workloads
 import sapwood
 
 
+def needed(step: dict) -> float:
+    """GFLOP: three passes over each distinct token, and a fourth over the sampled ones."""
+    distinct, sampled = step["tokens_computed"], step["tokens_sampled"]
+    if "merged_tokens" in step:  # the system prompt is needed only once, however often it was computed
+        distinct = step["first_tokens"] + step["episodes"] * (step["merged_tokens"] - step["first_tokens"])
+    return workloads.gflop(3 * distinct + sampled, 4 * sampled)
+
+
 def main(workload: str, steps: int, overrides: list[str]) -> None:
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory() as folder, ExitStack() as exits:
         if workload == "agent":
-            env = {"name": f"{Path(__file__).with_name('agent_env.py')}:Plant", "steps": steps}
+            given = dict(override.split("=", 1) for override in overrides)
+            batch = int(given.get("loop.batch_size", workloads.PROMPTS_PER_STEP))
+            env = {"name": f"{Path(__file__).with_name('agent_env.py')}:Plant", "tasks": steps * batch}
+            env |= {"warm_up_episodes": batch * workloads.GROUP_SIZE}
+        elif workload == "app":
+            command = [sys.executable, Path(__file__).with_name("classify_app.py"), str(steps)]
+            app = exits.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+            exits.callback(app.terminate)
+            workload, env = "classify", {"name": "task_app", "url": app.stdout.readline().strip(), "holdout": 0}
         else:
             data = Path(folder, "prompts.json")
             data.write_text(json.dumps([{"messages": chat} for chat in workloads.prompts(workload, steps)]))
@@ -45,7 +63,8 @@ def main(workload: str, steps: int, overrides: list[str]) -> None:
     rounding = 1e-3 if workloads.DEVICE == "cpu" else 0.5  # fp32, or bf16
     assert all(line["updates"] == 1 and line["logprob_gap"] < rounding for line in lines)
     seconds = [lines[0]["step_seconds"], *np.diff(ends).tolist()]
-    workloads.report(seconds, [line["tokens_sampled"] for line in lines], max(memory), last_step=lines[-1])
+    sampled = [line["tokens_sampled"] for line in lines]
+    workloads.report(seconds, sampled, max(memory), last_step=lines[-1], gflop=needed(lines[-1]))
 
 
 if __name__ == "__main__":

@@ -65,16 +65,20 @@ def children_memory() -> int:
     return sum(child.memory_info().rss for child in psutil.Process().children(recursive=True))
 
 
-def report(
-    seconds: list[float], tokens_sampled: list[float], other_bytes: int = 0, last_step: dict | None = None
-) -> None:
-    """Prints one measurement as a last line of JSON, for speed.py to read."""
+def gflop(body_rows: float, head_rows: float) -> float:
+    """The base model's matrix products for so many rows through its layers, and through its head."""
+    from transformers import AutoConfig  # not at the top, since reward workers import this file
+
+    config = AutoConfig.from_pretrained(MODEL)
+    heads = config.num_attention_heads + config.num_key_value_heads
+    body = config.num_hidden_layers * (2 * heads * config.head_dim + 3 * config.intermediate_size)
+    return 2 * config.hidden_size * (body * body_rows + config.vocab_size * head_rows) / 1e9
+
+
+def report(seconds: list[float], tokens_sampled: list[float], other_bytes: int = 0, **others: object) -> None:
+    """Prints one measurement as a line of JSON, for measuring.py to read."""
     unit = 1 if sys.platform == "darwin" else 1024
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit + other_bytes
     if DEVICE == "cuda":
-        peak = sys.modules["torch"].cuda.max_memory_allocated()  # reward workers import this file, and not torch
-    print(
-        json.dumps(
-            {"seconds": seconds, "tokens_sampled": tokens_sampled, "peak_gb": peak / 1e9, "last_step": last_step}
-        )
-    )
+        peak = sys.modules["torch"].cuda.max_memory_allocated()
+    print(json.dumps({"seconds": seconds, "tokens_sampled": tokens_sampled, "peak_gb": peak / 1e9, **others}))

@@ -97,7 +97,7 @@ def _stacked(members: _Lane) -> list[list[_Lane]] | None:
     def keys_at(width: int) -> list[int]:
         return [_key_count(members[i : i + width]) for i in range(0, len(members), width)]
 
-    keys = {width: keys_at(width) for width in 2 ** np.arange(min(len(members), MAX_QUERIES).bit_length())}
+    keys = {2**power: keys_at(2**power) for power in range(min(len(members), MAX_QUERIES).bit_length())}
     width = min(keys, key=lambda width: len(keys[width]) * _cost(width, max(keys[width])))
     if len(keys[width]) * max(keys[width]) > MAX_PADDING * sum(keys[width]):
         return None

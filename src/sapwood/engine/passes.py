@@ -49,7 +49,8 @@ class Passes:
 
     def run(self, data: Sequence[Datum], parameters: Sequence[Tensor]) -> ForwardOutput:
         shares = self.layout.peers.gather(self._until_it_fits(data, check_data(data, self.model), parameters))
-        scores, metrics = {}, Counter[str]()
+        scores: dict[int, dict[str, Tensor]] = {}
+        metrics = Counter[str]()
         for own, *_, logged in shares:
             scores |= own
             metrics.update(logged)

@@ -1,0 +1,18 @@
+"""This machine's limit: the best rate of a large fp32 matrix product, by either of torch's libraries."""
+
+import json
+import timeit
+
+import torch
+
+from sapwood.engine.allocator import keep_freed_memory
+from sapwood.engine.linear import product
+
+SIDE = 2048
+
+if __name__ == "__main__":
+    keep_freed_memory()
+    x = torch.randn(SIDE, SIDE)
+    ways = lambda: x @ x, lambda: product(x, x), lambda: product(x, x.T)
+    seconds = min(min(timeit.repeat(way, number=1, repeat=10)) for way in ways)
+    print(json.dumps({"gflops": 2 * SIDE**3 / seconds / 1e9}))

@@ -1,0 +1,39 @@
+"""Saves a model with random weights, and a tokenizer of words and digits, so that a benchmark needs no download."""
+
+import re
+
+import torch
+import transformers
+import workloads
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+QWEN3_600M = {
+    "vocab_size": 151_936,
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "max_position_embeddings": 40_960,
+    "tie_word_embeddings": True,
+}
+TEMPLATE = (
+    "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
+    "{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def save(folder: str, **changes: int) -> None:
+    """`changes` are to Qwen3-0.6B's shape."""
+    config = transformers.Qwen3Config(**QWEN3_600M | changes, eos_token_id=0, pad_token_id=0)
+    torch.manual_seed(0)
+    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    known = re.findall(r"[^\W\d]+|\S", str([workloads.prompts(name, 9) for name in ("classify", "reason")]))
+    words = ["</s>", "<unk>", *sorted({*known, "assistant"})]
+    words += [f"w{number}" for number in range(config.vocab_size - len(words))]
+    tokenizer = Tokenizer(models.WordLevel({word: number for number, word in enumerate(words)}, "<unk>"))
+    tokenizer.pre_tokenizer = pre_tokenizers.Sequence([pre_tokenizers.Whitespace(), pre_tokenizers.Digits(True)])
+    tokenizer.decoder = decoders.WordPiece()
+    names = {"eos_token": "</s>", "pad_token": "</s>", "unk_token": "<unk>", "chat_template": TEMPLATE}
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **names).save_pretrained(folder)
