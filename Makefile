@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: install quickstart test test-all lint format bench bench-gpu
+.PHONY: docs test-install install quickstart test test-all lint format bench bench-gpu
 
 install: $(VENV)/.core
 
@@ -25,6 +25,12 @@ lint: $(VENV)/.dev
 format: $(VENV)/.dev
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
+
+docs: $(VENV)/.dev
+	$(BIN)/python scripts/reference.py
+
+test-install:
+	PYTHON=$(PYTHON) scripts/test-install
 
 bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py

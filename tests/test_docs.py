@@ -1,7 +1,8 @@
-"""The docs' examples run, on a tiny model, and their table of keys is the schema's."""
+"""The docs' examples run, on a tiny model, and their references are the code's."""
 
 import os
 import re
+import shlex
 import shutil
 import statistics
 import subprocess
@@ -10,17 +11,22 @@ from pathlib import Path
 
 import PIL.Image
 import pytest
+import reference
 import tiny
 import torch
 from safetensors.torch import load_file, save_file
 from servers import SAPWOOD, server
+from typer.testing import CliRunner
 
 import sapwood
+from sapwood.cli.main import app as cli
 from sapwood.config.schema import Config
 from sapwood.export import export
 from sapwood.saved import SavedModel
+from sapwood.sockets import listen
 
 ROOT = Path(__file__).parents[1]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
 
 
 def blocks(page, language="python"):
@@ -79,15 +85,67 @@ def test_the_python_page_runs():
     assert (len(results["run"].metrics()), results["trainer"].version, len(list(Path("runs").iterdir()))) == (3, 1, 2)
 
 
-def test_every_config_key_is_documented():
-    table = (ROOT / "docs/configuration.md").read_text().partition("## Keys")[2].partition("## ")[0]
-    paths = [path for path in Config._paths() if path.count(".") <= 1 and path not in ("env.name", "policy.name")]
-    keys = {path for path in paths if not any(other.startswith(f"{path}.") for other in paths)}
-    assert set(re.findall(r"^\| `([\w.]+)`", table, re.MULTILINE)) == keys
+def test_the_references_are_what_make_docs_writes():
+    assert [path.name for path, text in reference.pages().items() if path.read_text() != text] == []
 
 
-def test_every_public_name_resolves():
-    assert all(callable(getattr(sapwood, name)) for name in sapwood.__all__)
+def test_every_link_leads_to_a_file_and_a_heading():
+    for page in PAGES:
+        for file, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
+            target = page.parent / file if file else page
+            assert target.exists(), (page.name, file)
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else [""]
+            assert anchor in [re.sub(r"[^\w -]", "", x.lower()).replace(" ", "-") for x in headings], (
+                page.name,
+                anchor,
+            )
+
+
+def test_every_command_in_the_docs_has_real_flags_keys_and_configs():
+    commands, keys = dict(reference.commands()), set(Config._paths())
+    lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
+    for line in (line for line in lines if line.startswith("sapwood ")):
+        words = shlex.split(line, comments=True)
+        name = next(name for name in commands if line.startswith(name))
+        flags = {flag for parameter in reference.parameters(commands[name]) for flag in parameter.opts}
+        assert {word for word in words if word.startswith("--")} <= flags, line
+        assert {word.partition("=")[0] for word in words if "=" in word and not word.startswith("env.")} <= keys, line
+        assert all((ROOT / word).exists() for word in words if word.startswith("configs/")), line
+
+
+def test_the_readme_runs_from_a_table_to_an_export():
+    Path("triage.yaml").write_text(blocks("README.md", "yaml")[0].replace("iterations: 30", "iterations: 1"))
+    Path("tickets.csv").write_text("subject,body,urgent\n" + "".join(f"Down,Rack {i},yes\n" for i in range(8)))
+    lines = [x for block in blocks("README.md", "sh") for x in block.splitlines() if re.match("sapwood .*triage", x)]
+    for line in (
+        line.replace("iterations=60", "iterations=2") for line in lines if not re.match("sapwood (serve|ui)", line)
+    ):
+        result = CliRunner().invoke(cli, shlex.split(line, comments=True)[1:], input="Hello\n")
+        assert result.exit_code == 0, (line, result.exception)
+    assert Path("triage-model/model.safetensors").exists()
+
+
+@pytest.mark.parametrize(("page", "number"), [("algorithms", 0), ("coming-from", 0), ("cluster", 0), ("robots", 0)])
+def test_the_other_configs_load(page, number):
+    Path("score.py").write_text(blocks("README.md")[0])
+    Path("base.yaml").write_text("env: arithmetic")
+    Path("own.yaml").write_text("extends: base.yaml\n" + blocks(f"docs/{page}.md", "yaml")[number])
+    assert sapwood.load_config("own.yaml").loop != sapwood.LoopConfig()
+
+
+def test_the_robots_page_serves_what_its_config_trains(monkeypatch):
+    monkeypatch.setenv("SAPWOOD_ROBOT_KEY", "a-key-for-a-robot")
+    with listen("127.0.0.1", 0) as free:
+        port = free.getsockname()[1]
+    source, config = (blocks("docs/robots.md", kind)[0].replace("8115", str(port)) for kind in ("python", "yaml"))
+    Path("robot.yaml").write_text(config)
+    with subprocess.Popen([sys.executable, "-u", "-c", source], stdout=subprocess.PIPE) as robot:
+        try:
+            robot.stdout.readline()
+            short = ["loop.iterations=1", "control.horizon=4", "eval.every_steps=0"]
+            assert sapwood.train(sapwood.load_config("robot.yaml", short)).metrics()[0]["env_steps"] == 4
+        finally:
+            robot.terminate()
 
 
 def test_the_task_app_page_trains_with_no_service():

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from sapwood.cluster.placement import PackedPlacement as PackedPlacement
     from sapwood.cluster.placement import PlacementStrategy as PlacementStrategy
     from sapwood.cluster.worker import Worker as Worker
+    from sapwood.config.choice import RewardChoice as RewardChoice
     from sapwood.config.loading import load_config as load_config
     from sapwood.config.sections import LoopConfig as LoopConfig
     from sapwood.control.env import BatchedEnv as BatchedEnv
@@ -34,6 +35,7 @@ if TYPE_CHECKING:
     from sapwood.errors import SapwoodError as SapwoodError
     from sapwood.errors import WorkerLostError as WorkerLostError
     from sapwood.images import Image as Image
+    from sapwood.inference.policy import Policy as Policy
     from sapwood.inference.scripted import ScriptedPolicy as ScriptedPolicy
     from sapwood.offline import OfflineEvaluator as OfflineEvaluator
     from sapwood.records import SamplingParams as SamplingParams
@@ -50,6 +52,7 @@ if TYPE_CHECKING:
     from sapwood.sdk.task_app import TaskApp as TaskApp
     from sapwood.text.arithmetic import MathTask as MathTask
     from sapwood.text.env import Env as Env
+    from sapwood.text.env import SingleTurnEnv as SingleTurnEnv
     from sapwood.text.env import Task as Task
     from sapwood.text.groups import EnvGroupBuilder as EnvGroupBuilder
     from sapwood.training.checkpoints import CheckpointManager as CheckpointManager
@@ -65,6 +68,7 @@ _PUBLIC = {
     "cluster.group": ("WorkerGroup",),
     "cluster.placement": ("ExplicitPlacement", "NodePlacement", "PackedPlacement", "PlacementStrategy"),
     "cluster.worker": ("Worker",),
+    "config.choice": ("RewardChoice",),
     "config.loading": ("load_config",),
     "config.sections": ("LoopConfig",),
     "control.env": ("BatchedEnv", "Steps"),
@@ -79,6 +83,7 @@ _PUBLIC = {
     "engine.sampling_client": ("SamplingClient",),
     "engine.training_client": ("TrainingClient",),
     "errors": ("InputError", "SapwoodError", "WorkerLostError"),
+    "inference.policy": ("Policy",),
     "inference.scripted": ("ScriptedPolicy",),
     "offline": ("OfflineEvaluator",),
     "records": ("SamplingParams",),
@@ -96,7 +101,7 @@ _PUBLIC = {
     "sdk.job": ("RLJob",),
     "sdk.task_app": ("TaskApp",),
     "text.arithmetic": ("MathTask",),
-    "text.env": ("Env", "Task"),
+    "text.env": ("Env", "SingleTurnEnv", "Task"),
     "text.groups": ("EnvGroupBuilder",),
     "training.checkpoints": ("CheckpointManager",),
     "training.evaluation": ("InlineEvaluator",),

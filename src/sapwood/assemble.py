@@ -30,7 +30,7 @@ from sapwood.training.sinks import copying_to_sinks
 
 log = logging.getLogger(__name__)
 
-_FIXED_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head", "init_from"}
+_FIXED_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head", "image_size", "init_from"}
 
 OnStep = Callable[[Metrics], None]
 
@@ -93,6 +93,9 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
             raise InputError(f"model.{key} can't change within a run, and this one has {saved['model'].get(key)}")
     if any(override.startswith("policy") for override in overrides) and given.get("policy") != saved.get("policy"):
         raise InputError("the policy can't change within a run. Start another from this one, with model.init_from.")
+    is_adapted = config.loop.kl_target and saved["loop"]["beta_kl"]
+    if is_adapted and config.loop.beta_kl != saved["loop"]["beta_kl"] and run.checkpoint_steps():
+        raise InputError("loop.beta_kl would be ignored, because kl_target adapts it. Change that, or set it to null.")
     return config.model_copy(update={"output_dir": run.folder.resolve()})  # the folder may have been moved
 
 
@@ -103,7 +106,7 @@ def pin_start(config: Config) -> Config:
     saved = SavedModel.find(config.model.init_from)
     if (saved.policy is not None) != config.env.is_control:
         raise InputError(f"model.init_from holds {saved.kind}, which can't play the environment {config.env.name}")
-    for key in sorted(_FIXED_KEYS - {"init_from"}):
+    for key in sorted(_FIXED_KEYS - {"init_from", "image_size"}):
         if getattr(config.model, key) != getattr(saved.config, key):
             raise InputError(
                 f"model.init_from has {key} {getattr(saved.config, key)}, so this run must too. To start from it with "
@@ -122,10 +125,13 @@ def further_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metric
 
 def _identity(config: Config, world: World) -> Identity:
     tasks = world.fingerprint()
-    saved = saved_form(config)  # without its secrets, so that a new key is no change
-    scoring = saved.get("sampling") or [saved["control"][key] for key in ("reward", "max_episode_steps")]
-    evaluation = {key: saved["eval"][key] for key in ("max_tasks", "temperature", "samples")}
-    settings = json.dumps([None if config.env.is_control else saved["env"], scoring, evaluation])
+    saved = saved_form(config, defaults=False)  # and without its secrets, so that a new key is no change
+    evaluation = config.eval.max_tasks, config.eval.temperature, config.eval.samples
+    if config.env.is_control:
+        scoring: list[object] = [config.control.reward, config.control.max_episode_steps]
+    else:
+        scoring = [saved["env"], saved.get("sampling")]
+    settings = json.dumps([scoring, evaluation], sort_keys=True)
     return Identity(tasks, hashlib.sha256((tasks + settings).encode()).hexdigest())
 
 

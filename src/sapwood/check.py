@@ -58,7 +58,8 @@ def check(config: Config, groups: int) -> Checkup:
         finally:
             await world.close()
 
-    shared = (config.engine.weights_dir or Path.cwd()) if config.engine else None  # an engine must be able to read it
+    shared = Path.cwd() if config.engine or config.cluster else None  # an engine or an actor must be able to read it
+    shared = (config.engine and config.engine.weights_dir) or shared
     if shared:
         shared.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".check-", dir=shared) as folder:
@@ -96,6 +97,7 @@ async def _measure(
     learning = updating + clock() - began
 
     metrics = step_metrics(1, groups, update, playing + learning)
+    health.check_gradient(metrics)
     step = max(playing, learning) if config.loop.max_staleness else playing + learning
     step *= config.loop.batch_size / loop.batch_size
     every, steps = config.eval.every_steps, config.loop.iterations

@@ -20,6 +20,10 @@ class NotFoundError(InputError):
     """Nothing is saved under that name."""
 
 
+class GradientError(SapwoodError):
+    """A gradient was NaN or infinite, and was not applied."""
+
+
 class WorkerLostError(SapwoodError):
     """A worker of a cluster has died."""
 

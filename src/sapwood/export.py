@@ -6,6 +6,7 @@ from pathlib import Path
 
 from sapwood.config.choice import PolicyChoice
 from sapwood.errors import InputError
+from sapwood.files import require_writable, writing
 from sapwood.saved import SavedModel
 
 
@@ -16,8 +17,8 @@ def export(saved: SavedModel, out: Path, *, merge: bool) -> str:
     if merge and saved.policy is not None:
         raise InputError(f"--merge is for a language model's adapter, and {saved.run.folder} holds an action policy")
     given, out = out, out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
+    require_writable(out.parent)
+    with writing(given), tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
         folder = Path(scratch, "model")
         folder.mkdir()
         if saved.policy is not None:

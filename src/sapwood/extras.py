@@ -11,7 +11,7 @@ def require_extra(module: str, extra: str) -> None:
     """Checks that it is installed, without the cost of importing it."""
     package = module.partition(".")[0]
     if importlib.util.find_spec(package) is None:
-        raise InputError(f'this needs {package}. In Sapwood\'s checkout, run: pip install ".[{extra}]"')
+        raise InputError(f'this needs {package}. Run: pip install "sapwood[{extra}]"')
 
 
 def import_extra(module: str, extra: str) -> Any:

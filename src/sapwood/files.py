@@ -3,12 +3,16 @@
 import codecs
 import fcntl
 import os
+import tempfile
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
 
 from sapwood.errors import InputError
 
+MAX_TEXT_BYTES = 8_000_000
 _BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -18,10 +22,15 @@ _BYTE_ORDER_MARKS = (
 )
 
 
-def read_text(path: Path, encoding: str = "utf-8", advice: str = "Save it as UTF-8.") -> str:
+def read_text(
+    path: Path, encoding: str = "utf-8", advice: str = "Save it as UTF-8.", max_bytes: int = MAX_TEXT_BYTES
+) -> str:
     """A user's file, with `\\n` line ends. A byte-order mark overrules `encoding`."""
     try:
-        raw = path.read_bytes()
+        require_size(path, path.stat().st_size, max_bytes)
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)  # a pipe has no size
+        require_size(path, len(raw), max_bytes)
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from None
     encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), encoding)
@@ -37,17 +46,41 @@ def read_text(path: Path, encoding: str = "utf-8", advice: str = "Save it as UTF
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def require_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise InputError(f"{path} is over the limit of {max_bytes / 1e6:,g} MB for such a file")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's own error for a full disk names no file, and that of a scratch file not the one that matters."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"can't write {path}: {error.strerror or error}") from error
+
+
 def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
     """A reader, or a restart after a crash, finds the old content or the new, never a part."""
-    path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.touch(mode)
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            flush_to_disk(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def require_writable(folder: Path) -> None:
+    """For before long work whose result goes there."""
     try:
-        partial.touch(mode)
-        partial.write_bytes(content.encode() if isinstance(content, str) else content)
-        flush_to_disk(partial)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"can't write to {folder}: {error.strerror}") from None
 
 
 def flush_to_disk(path: Path) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.assemble import further_scores, resumed_config, world_of
 from sapwood.errors import InputError
+from sapwood.files import require_writable
 from sapwood.records import Group
 from sapwood.training.checkpoint_files import Checkpoint, examine_all
 from sapwood.training.health import Health
@@ -40,6 +41,7 @@ class OfflineEvaluator:
         """A row for the starting model, as step 0, and for each whole checkpoint. The rest go in `damaged`."""
         from sapwood.training.plot import plot_held_out
 
+        require_writable(self.csv_path.parent)
         rows: list[Row] = []
         run_until_signalled(self._evaluate(rows, on_row or (lambda _: None)))
         write_table(self.csv_path, rows)

@@ -1,5 +1,6 @@
 """Listening sockets. It needs only the standard library, so that a robot can import it."""
 
+import errno
 import socket
 
 from sapwood.errors import InputError
@@ -12,7 +13,9 @@ def listen(host: str, port: int) -> socket.socket:
         listener = socket.create_server((host, port), family=family, backlog=2048)
     except (OSError, OverflowError) as error:
         reason = str(getattr(error, "strerror", error)).partition(" (while")[0]
-        raise InputError(f"can't listen on {host} port {port}: {reason}") from None
+        is_taken = getattr(error, "errno", None) == errno.EADDRINUSE
+        advice = ". Stop what is using it, or choose another port." if is_taken else ""
+        raise InputError(f"can't listen on {host} port {port}: {reason}{advice}") from None
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
     return listener
 

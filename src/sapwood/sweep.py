@@ -10,11 +10,10 @@ from typing import Any
 
 from sapwood import assemble
 from sapwood.config.loading import load_config
-from sapwood.config.saving import hide_secrets, saved_form, secrets_of
+from sapwood.config.saving import escaped, hide_secrets, saved_form, secrets_of
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, read_value
 from sapwood.errors import InputError
-from sapwood.training.checkpoints import CheckpointManager
 from sapwood.training.run import Run
 
 
@@ -31,8 +30,7 @@ class Point:
 
     @property
     def is_finished(self) -> bool:
-        last = CheckpointManager(self.config.checkpoint, self.run).path(self.config.loop.iterations)
-        return last.exists() and self.run.plot_path.exists()
+        return self.run.checkpoint_path(self.config.loop.iterations).exists() and self.run.plot_path.exists()
 
     def train(self, on_step: assemble.OnStep) -> Run:
         if self.run.config_path.exists():
@@ -79,8 +77,17 @@ def _shows_a_secret(value: str, config: Config) -> bool:
 
 
 def _is_same(saved: dict[str, Any], config: Config) -> bool:
-    pinned = assemble.pin_start(config)
-    return saved | {"output_dir": None} == saved_form(pinned) | {"output_dir": None}
+    """A key that was added since the run began makes no difference, so long as it has its default."""
+    pinned, saved = assemble.pin_start(config), saved | {"output_dir": escaped(str(config.output_dir))}
+    return _is_within(saved, saved_form(pinned)) and _is_within(saved_form(pinned, defaults=False), saved)
+
+
+def _is_within(part: object, whole: object) -> bool:
+    if isinstance(part, dict) and isinstance(whole, dict):
+        return all(key in whole and _is_within(value, whole[key]) for key, value in part.items())
+    if isinstance(part, list) and isinstance(whole, list):
+        return len(part) == len(whole) and all(map(_is_within, part, whole))
+    return part == whole
 
 
 def _split_values(text: str) -> list[str]:

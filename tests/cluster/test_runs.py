@@ -14,6 +14,7 @@ from servers import SAPWOOD
 from toys import toy
 
 import sapwood
+from sapwood.check import check
 from sapwood.config.saving import config_to_yaml
 from sapwood.export import export
 from sapwood.saved import SavedModel
@@ -39,6 +40,13 @@ def assert_same_run(run, alone):
     assert column(run, "grad_norm") == pytest.approx(column(alone, "grad_norm"), rel=1e-3)
     assert run.evaluations() == alone.evaluations()
     torch.testing.assert_close(weights(run), weights(alone), atol=1e-4, rtol=0)
+
+
+@slow
+def test_check_plays_a_batch_on_a_cluster(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    config = sapwood.load_config({"env": {"name": "gymnasium", "id": "CartPole-v1"}, "cluster": {"address": "local"}})
+    assert check(config, 8).metrics["updates"] == 320
 
 
 @pytest.fixture

@@ -7,8 +7,8 @@ import pytest
 import tiny
 import torch
 
-from sapwood import AdamParams, Datum, SamplingClient, TrainingClient
-from sapwood.engine import graphs, linear
+from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
+from sapwood.engine import fused, graphs, linear
 from sapwood.engine.blocks import plan_blocks
 from sapwood.engine.tree import Branch
 
@@ -90,6 +90,37 @@ def test_products_are_not_reused_where_they_do_not_apply(model_of, tmp_path, for
     data += [tiny.next_token_datum([*STEM, 99, 98])] * (case == "unsampled")
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path / "now"), data)
     assert forward_products
+
+
+@pytest.mark.parametrize("architecture", ["llama", "idefics3"])
+def test_reused_products_are_right_across_turns_and_images(model_of, forward_products, architecture):
+    client = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=4))
+    seen = [client.model.image_tokens(Image(tiny.picture(n))) if architecture != "llama" else [n + 3] for n in (0, 1)]
+    sampler, prompts, data = client._recording_sampler(), [[5, *own, 6] for own in seen], []
+    for _ in range(2):
+        data += (turn := sampled_data(sampler, prompts, max_tokens=3))
+        prompts = [[*datum.model_input, datum.target_tokens[-1], 9] for datum in turn]
+    gradients = []
+    for is_reused in (True, False):
+        forward_products.clear()
+        client.forward_backward(data, "cross_entropy")
+        assert bool(forward_products) != is_reused
+        gradients.append({name: x.grad for name, x in client.parameters.items()})
+        client._optimizer.zero_grad()
+    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize(("architecture", "rank"), [("odd", 4), ("wide", 4), ("llama", 0)])
+def test_a_long_decoding_merges_each_version_of_the_weights(model_of, monkeypatch, architecture, rank):
+    client, merges, merged = TrainingClient(model_of(architecture), lora_rank=rank), [], fused._merged
+    monkeypatch.setattr(fused, "_merged", lambda group: merges.append(group) or merged(group))
+    for count in (1, 2):
+        client.forward_backward([tiny.next_token_datum(STEM)], "cross_entropy")
+        client.optim_step(AdamParams(learning_rate=0.01))
+        samples = tiny.sample(sampler := client.save_weights_and_get_sampling_client(), STEM, 3, max_tokens=14, stop=())
+        scored = client.forward([tiny.sample_datum(STEM, sample) for sample in samples]).logprobs
+        torch.testing.assert_close(torch.stack(scored), torch.tensor([x.logprobs for x in samples]), atol=1e-4, rtol=0)
+        assert (len(merges), sampler.version) == (8 * count, count)
 
 
 def test_a_decoding_step_is_one_block_unless_lengths_differ_widely():

@@ -151,7 +151,7 @@ def test_faulty_options_are_refused_at_load(reward, message):
 
 def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setattr("importlib.util.find_spec", lambda name: None)
-    with pytest.raises(InputError, match=re.escape('pip install ".[rewards]"')):
+    with pytest.raises(InputError, match=re.escape('pip install "sapwood[rewards]"')):
         RewardChoice.parse("math")
 
 

@@ -127,3 +127,10 @@ def test_a_reward_registered_in_this_process_reaches_the_workers():
     assert score("closure", ["ab"])[0].reward == 5
     with pytest.raises(InputError, match="file of its own"):
         score("locked", ["ab"])
+
+
+def test_a_quick_reward_needs_one_process(tmp_path, monkeypatch):
+    monkeypatch.setattr("sapwood.rewards.scorer.QUICK_SECONDS", 60)
+    monkeypatch.setattr("sapwood.rewards.scorer.STUCK_SECONDS", 60)
+    (tmp_path / "own.py").write_text("import os\ndef pid(completion, row):\n    return os.getpid()")
+    assert len({each.reward for each in score(f"{tmp_path}/own.py:pid", "0123", workers=4)}) == 1

@@ -35,6 +35,24 @@ Overrides = Annotated[
 
 
 @app.command()
+def init(
+    template: Annotated[str, typer.Argument(metavar="[TEMPLATE]", help="One that --list shows.")] = "first_run",
+    folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
+    show: Annotated[bool, typer.Option("--list", help="Show the templates, and write nothing.")] = False,
+) -> None:
+    """Write a starter config: by default first_run.yaml, here."""
+    from sapwood import templates
+    from sapwood.cli.terminal import command
+
+    if show:
+        for name, path in templates.templates().items():
+            print(f"{name:16}{templates.summary(path)}")
+        return
+    paths = list(map(str, templates.write_template(template, folder)))
+    print(f"Wrote {' and '.join(paths)}. To train:", *(command("train", path) for path in paths), sep="\n  ")
+
+
+@app.command()
 def train(
     config: ConfigFile,
     overrides: Overrides = None,
@@ -122,7 +140,7 @@ def evaluate(
     plot: Annotated[Path | None, typer.Option(help="Where to write the PNG that overlays the runs.")] = None,
 ) -> None:
     """Score every checkpoint on the held-out tasks. Several runs are overlaid."""
-    from sapwood.cli.compare import evaluate_runs
+    from sapwood.cli.evaluate import evaluate_runs
 
     evaluate_runs(runs, plot)
 
@@ -131,10 +149,10 @@ def evaluate(
 def sweep(
     config: ConfigFile,
     grid: Annotated[list[str], typer.Argument(metavar="KEY=A,B...", help="The values to try for each key.")],
-    output_dir: Annotated[Path | None, typer.Option(help="By default runs/<config name>-sweep.")] = None,
+    output_dir: Annotated[Path | None, typer.Option(help="By default runs/NAME-sweep, after the config.")] = None,
 ) -> None:
     """Train every combination, then compare them. Run it again to resume."""
-    from sapwood.cli.compare import run_sweep
+    from sapwood.cli.sweep import run_sweep
 
     run_sweep(config, grid, output_dir or Path("runs", f"{config.stem}-sweep"))
 

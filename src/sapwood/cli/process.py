@@ -37,5 +37,5 @@ def as_command() -> Iterator[None]:
     except KeyboardInterrupt:
         sys.exit("Stopped.")
     except (SapwoodError, OSError) as error:
-        print(f"error: {error}", file=sys.stderr)
+        print(f"error: {error}", *getattr(error, "__notes__", ()), sep="\n", file=sys.stderr)
         sys.exit(2 if isinstance(error, InputError) else 1)

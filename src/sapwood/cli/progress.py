@@ -14,14 +14,13 @@ from sapwood.cli.summary import print_summary
 from sapwood.cli.terminal import command, err, number, short_path
 from sapwood.config.schema import Config
 from sapwood.records import Metrics
-from sapwood.training.checkpoints import CheckpointManager
 from sapwood.training.run import Run
 
 
 def show_training(config: Config, train: Callable[[OnStep], Run]) -> None:
     assert config.output_dir is not None
     run = with_progress(config, train, f"To go on: {command('resume', short_path(config.output_dir))}")
-    print_summary(run, CheckpointManager(config.checkpoint, run).path(config.loop.iterations), config.env.is_control)
+    print_summary(run, run.checkpoint_path(config.loop.iterations), config.env.is_control)
 
 
 def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume: str) -> Run:
@@ -51,6 +50,13 @@ def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume:
         with progress:
             return train(on_step)
     except KeyboardInterrupt:
-        saved = CheckpointManager(config.checkpoint, Run(config.output_dir or "")).steps()
-        err.print(f"Stopped, with step {max(saved, default=0)} saved. {how_to_resume}")
+        err.print(f"Stopped, with step {_saved_step(config)} saved. {how_to_resume}")
         raise typer.Exit(STOPPED_STATUS if is_child() else 1) from None
+    except Exception as error:
+        if recent and not is_child():
+            error.add_note(f"Step {_saved_step(config)} is saved. {how_to_resume}")
+        raise
+
+
+def _saved_step(config: Config) -> int:
+    return max(Run(config.output_dir or "").checkpoint_steps(), default=0)

@@ -79,9 +79,7 @@ def _replies(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Table
     """The first few tasks, whatever their scores."""
 
     def first_of_each_task(episodes: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
-        return {
-            episode["task"]: episode for episode in reversed(episodes) if episode["calls"] and not episode.get("role")
-        }
+        return {episode["task"]: episode for episode in reversed(episodes) if episode["calls"] and not episode["role"]}
 
     def reply(episode: dict[str, Any] | None) -> str:
         return shown_reply(episode["calls"][-1]["text"] if episode else "")

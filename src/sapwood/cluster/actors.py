@@ -38,7 +38,7 @@ class ActorWorker(Worker):
 
     def __init__(self, job: Job) -> None:
         self._config = config = job.config(self._root)
-        if not (config.output_dir and (config.output_dir / "run.json").exists()):
+        if not (config.output_dir and config.output_dir.is_dir()):
             raise InputError(f"{self._seat.label} can't see {config.output_dir}. It must be on shared storage.")
 
     def open(self, spaces: Spaces | None) -> None:

@@ -34,7 +34,7 @@ class Site:
 class Cluster:
     """`address` is `local`, which starts a Ray on this machine, or `auto` or `HOST:PORT`, which join one.
 
-    Workers get the named environment `variables` and a copy of `files`. `timeout_seconds` bounds every wait.
+    Workers get the named environment `variables` and a copy of `files`. `timeout_seconds` bounds each wait on a worker.
     """
 
     def __init__(

@@ -24,7 +24,7 @@ class Member:
 class Handle:
     """A call that is under way. `wait()` or `await` gives each rank's result, or raises as soon as one has failed."""
 
-    def __init__(self, members: Sequence[Member], method: str | None, *args: Any, **kwargs: Any) -> None:
+    def __init__(self, members: Sequence[Member], method: str | None, /, *args: Any, **kwargs: Any) -> None:
         import ray
 
         packed = pack((args, kwargs))

@@ -7,7 +7,15 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import BeforeValidator, ConfigDict, Field, create_model, model_serializer, model_validator
+from pydantic import (
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    SerializationInfo,
+    create_model,
+    model_serializer,
+    model_validator,
+)
 
 from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code
@@ -63,8 +71,9 @@ class Choice(Section):
                 raise ValueError(f"{name} must take ({', '.join(cls.arguments)}), and any options after a *") from None
 
     @model_serializer
-    def _as_written(self) -> dict[str, Any]:
-        return dict(self)
+    def _as_written(self, info: SerializationInfo) -> dict[str, Any]:
+        parameters = inspect.signature(self.entry).parameters if info.exclude_defaults else {}
+        return {key: value for key, value in self if key not in parameters or value != parameters[key].default}
 
     @property
     def options(self) -> dict[str, Any]:

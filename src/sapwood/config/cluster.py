@@ -26,14 +26,24 @@ class PlacementConfig(Section):
 
 class ClusterConfig(Section):
     address: str = "local"
+    """`local`, `auto` or `HOST:PORT`. Any key of this section turns on a [cluster](cluster.md), and `cluster=null`
+    turns it off."""
     component_placement: dict[str, PlacementConfig] = Field(default_factory=dict)
+    """[Where](cluster.md#placement) the `actor`, `rollout`, `env` and `reward` processes go. By default `per_node`."""
     node_groups: dict[str, dict[str, Text]] = Field(default_factory=dict)
+    """Names for sets of Ray labels."""
     fsdp: bool = False
+    """Shards the model over the actors."""
     tensor_parallel: PositiveInt = 1
+    """Cuts each layer over this many actors."""
     files: tuple[FilePath, ...] = ()
+    """Further files and folders for the workers."""
     variables: tuple[str, ...] = ()
+    """Names of environment variables for them."""
     timeout_seconds: PositiveFloat = 1800.0
+    """For any one call: loading, an update, or a batch together with those queued before it."""
     max_restarts: NonNegativeInt = 3
+    """How many lost workers a run replaces."""
 
     @property
     def placements(self) -> dict[str, PlacementConfig]:
@@ -60,11 +70,17 @@ class ClusterConfig(Section):
 
 class EngineConfig(Section):
     name: Literal["vllm", "sglang"]
+    """`vllm` or `sglang`: an [outside engine](engines.md) draws the samples."""
     url: Annotated[tuple[Url, ...], Field(min_length=1)]
+    """Its URL, or a list with one for each rollout process."""
     api_key: Text | None = None
+    """The key that it asks for."""
     collocated: bool = False
+    """It shares the trainer's GPU, and they take turns."""
     weights_dir: FilePath | None = None
+    """Where it reads each version of the weights. By default the run folder."""
     timeout_seconds: PositiveFloat = 600.0
+    """For any one request."""
 
     @field_validator("url", mode="before")
     @classmethod

@@ -16,7 +16,10 @@ from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, read_value
 from sapwood.config.synth import translate_synth
 from sapwood.errors import InputError
+from sapwood.limits import check_size
 
+MAX_CONFIG_SIZE = 1_500_000
+"""Small enough that a run's own copy, at up to four bytes a character, is within the limit on a file."""
 _SUFFIXES = (".yaml", ".yml", ".toml")
 _CHOICES = ("env", "env.reward", "loop.advantage", "loop.loss")
 
@@ -75,6 +78,7 @@ class _Draft:
     def add_layer(
         self, layer: Mapping[str, Any], origin: _Origin, section: str = "", chain: tuple[Path, ...] = ()
     ) -> None:
+        check_size(layer, MAX_CONFIG_SIZE, origin.name)
         parents = layer.get("extends") or []
         for parent in parents if isinstance(parents, list) else [parents]:
             permit_files("extend a file of the server's")
@@ -102,6 +106,7 @@ class _Draft:
     def set(self, key: str, value: Any, origin: _Origin) -> None:
         for part in reversed(key.split(".")):
             value = {part: value}
+        check_size(value, MAX_CONFIG_SIZE, f"{origin.name}: {key:.60}")
         self._merge(self.data, value, origin)
 
     def _merge(self, old: dict[str, Any], new: Mapping[str, Any], origin: _Origin, prefix: str = "") -> None:
@@ -144,6 +149,7 @@ class _Draft:
             else:
                 problem = rf"can't be filled in: {str(error).splitlines()[0]}. For a plain ${{, write \${{."
             raise InputError(f"{self.origin_of(key).name}: {key} {problem}") from None
+        check_size(resolved, MAX_CONFIG_SIZE, self.main.name)
         return map_text(resolved, self._written)
 
     def _written(self, path: str, text: str) -> Written:

@@ -35,9 +35,12 @@ def config_to_yaml(config: Config) -> str:
     return to_yaml(saved_form(config))
 
 
-def saved_form(config: Config) -> dict[str, Any]:
-    """A secret that can't be read back from the environment becomes `???`, which must be given again on resuming."""
-    return map_text(config.model_dump(mode="json"), _protect)
+def saved_form(config: Config, defaults: bool = True) -> dict[str, Any]:
+    """A secret that can't be read back from the environment becomes `???`, which must be given again on resuming.
+
+    Without its `defaults` it stays the same when a later version adds a key, as a fingerprint must.
+    """
+    return map_text(config.model_dump(mode="json", exclude_defaults=not defaults), _protect)
 
 
 def escaped(text: str) -> str:

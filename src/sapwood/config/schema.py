@@ -28,10 +28,15 @@ _ONLY_FOR_TEXT = (
 
 class Config(Section):
     seed: int = 0
+    """For the adapter's start, the order of tasks and sampling. The held-out split doesn't depend on it."""
     output_dir: FilePath | None = None
+    """The run folder, which must be new or empty. By default `runs/NAME-TIME`, after the config."""
     model: ModelConfig = Field(default_factory=ModelConfig)
     policy: PolicyChoice = Field(default_factory=lambda: PolicyChoice.parse({}))
+    """A simulator's [action policy](control.md#policies). Of `model`, only `init_from` and `device` then apply."""
     env: EnvChoice
+    """The tasks and their reward: see [Tasks and rewards](tasks.md) and [Task apps](task-apps.md); or a
+    [simulator](control.md), which changes some defaults and has no `sampling` or `scoring`."""
     loop: LoopConfig = Field(default_factory=LoopConfig)
     control: ControlConfig = ControlConfig()
     sampling: SamplingConfig = SamplingConfig()
@@ -79,6 +84,11 @@ class Config(Section):
         if (self.env.name == "supervised" or self.control.is_cloning) and not is_supervised:
             user = "cloning from demonstrations" if self.env.is_control else "the supervised environment"
             raise ValueError(f"{user} sets loop.advantage, loop.loss and loop.group_size itself")
+        if self.env.name in ("supervised", "task_app") and self.scoring != ScoringConfig():
+            raise ValueError(f"scoring would be ignored, because {self.env.name} has no reward function")
+        unused_sampling = self.sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
+        if self.env.name == "supervised" and unused_sampling:
+            raise ValueError(f"sampling.{min(unused_sampling)} would be ignored, because supervised samples nothing")
         if self.checkpoint.keep_best and not self.eval.every_steps:
             raise ValueError("checkpoint.keep_best needs held-out scores, and eval.every_steps is 0")
         if loop.num_substeps > loop.batch_size and not self.env.is_control:
@@ -104,6 +114,10 @@ class Config(Section):
             raise ValueError("control.world_model can't be used with demonstrations, loop.max_refills or kl_target")
         if control.expert_noise and not control.expert_episodes:
             raise ValueError("control.expert_noise would be ignored, because control.expert_episodes is 0")
+        if not control.scale_rewards and not loop.has_critic:
+            raise ValueError(f"control.scale_rewards would be ignored, because {loop.advantage.name} has no critic")
+        if self.env.is_control and self.policy.name == "flow" and loop.entropy_coef:
+            raise ValueError("loop.entropy_coef would be ignored, because a flow's noise is fixed at policy.std")
         if control.is_cloning and loop.beta_kl:
             raise ValueError("cloning from demonstrations takes no loop.beta_kl")
         if self.env.is_control and loop.advantage.name == "imitate" and not control.is_cloning:

@@ -1,4 +1,4 @@
-"""The sections of a config: every key, with its default. docs/configuration.md says what each one means."""
+"""The sections of a config: every key, with its default. `make docs` writes the reference from these docstrings."""
 
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -50,21 +50,40 @@ def _inspect_task(task: Any) -> Any:
 
 class ModelConfig(Section):
     name: ModelName = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    """A hub id or a folder. No code from it is run."""
     init_from: FilePath | None = None
+    """A run or checkpoint to [start from](algorithms.md#a-supervised-warm-start), which is then the KL reference."""
     lora_rank: NonNegativeInt = 16
+    """The adapter's rank, on every linear layer of the blocks, but not on a mixture's fused experts. 0 trains all
+    weights."""
     lora_alpha: PositiveFloat = 32.0
+    """The adapter's product is scaled by alpha / rank."""
     lora_attention: bool = True
+    """Adapts the attention layers."""
     lora_mlp: bool = True
+    """Adapts the rest of each block."""
     lora_head: bool = False
+    """Adapts the output head too."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    """`cuda`, else `mps`, else `cpu`; or one of those, or `cuda:N`."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """`bfloat16` on a CUDA device that has it, else `float32`. Trained weights and Adam's state are always fp32."""
     share_prefixes: bool = True
+    """False gives every call its own sequence, for comparison."""
     gradient_checkpointing: bool = False
+    """Recomputes each layer in backward, for less memory and more time."""
     token_budget: PositiveInt = 1536
+    """Distinct tokens in one pass. It bounds memory and changes no result beyond rounding. Raise it on a GPU, where
+    running out of memory halves it."""
     kv_cache_gb: PositiveFloat = 2.0
+    """The most that the sampler's cache may take. Requests that don't fit wait their turn."""
     max_seq_length: PositiveInt | None = None
+    """The most tokens in a prompt and its reply. By default the model's context."""
     image_size: PositiveInt | None = None
+    """The side, in pixels, that [images](images.md#resolution) are read at. By default the model's own."""
     cuda_graphs: bool = False
+    """On CUDA, runs Llama, Mistral and Qwen models through the tuned pass, and decodes with CUDA graphs. It [has never
+    run on a GPU](performance.md#on-a-gpu)."""
 
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:
@@ -76,29 +95,54 @@ class ModelConfig(Section):
 
 class LoopConfig(Section):
     iterations: PositiveInt = 30
+    """Steps; each collects one batch."""
     batch_size: PositiveInt = 8
+    """Groups a step."""
     group_size: PositiveInt = 8
+    """Episodes of one task in a group."""
     num_substeps: PositiveInt = 1
+    """Splits a batch, by whole groups, into this many optimizer steps."""
     epochs: PositiveInt = 1
+    """Passes over each batch."""
     advantage: AdvantageChoice = Field(default_factory=lambda: AdvantageChoice.parse({}))
+    """See [Algorithms](algorithms.md#advantages)."""
     loss: LossChoice = Field(default_factory=lambda: LossChoice.parse({}))
+    """See [Algorithms](algorithms.md#losses)."""
     normalize_advantages: bool = False
+    """Standardises the advantages over the batch."""
     aggregation: Literal["token_mean", "sequence_mean", "constant_length"] = "token_mean"
+    """`token_mean`, `sequence_mean` or `constant_length`."""
     entropy_coef: NonNegativeFloat = 0.0
+    """The weight of a bonus for each token's entropy."""
     value_coef: PositiveFloat = 0.5
+    """With a critic, the weight of its loss."""
     value_clip: PositiveFloat | None = 0.2
+    """How far a value may move from its old one and still lower that loss; `null` is any distance."""
     max_refills: NonNegativeInt = 0
+    """Dynamic sampling: groups with equal rewards are masked, and up to this many more batches are drawn to replace
+    them."""
     max_staleness: NonNegativeInt = 0
+    """On a cluster, how many batches are [played ahead](cluster.md#asynchronous-training) of the update."""
     mask_cut_off: bool = False
+    """Masks an episode if a reply hit the length limit."""
     length_penalty: NonNegativeFloat = 0.0
+    """Taken from the reward for each token that the model chose."""
     beta_kl: NonNegativeFloat = 0.0
+    """The weight of the [KL penalty](algorithms.md#kl) against the starting model."""
     kl_mode: Literal["reward", "loss"] = "reward"
+    """`reward` or `loss`: where that penalty goes."""
     kl_target: PositiveFloat | None = None
+    """Adapts `beta_kl` to hold the KL near this."""
     learning_rate: PositiveFloat = 3e-4
+    """For AdamW, with betas 0.9 and 0.95 and epsilon 1e-8. Training all weights needs far less, such as 1e-5."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
+    """`constant`; or `linear` or `cosine`, which fall towards 0 at the end of `iterations`."""
     warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate first rises."""
     max_grad_norm: NonNegativeFloat = 1.0
+    """Clips the gradient's norm. 0 turns that off."""
     weight_decay: NonNegativeFloat = 0.0
+    """AdamW's decoupled weight decay."""
 
     @property
     def has_critic(self) -> bool:
@@ -123,11 +167,17 @@ class LoopConfig(Section):
 
 class SamplingConfig(Section):
     max_new_tokens: PositiveInt = 256
+    """A reply also ends where the model's context does. Neither this nor `stop` cuts one of `choices` short."""
     temperature: float = 1.0
+    """Must be above 0."""
     top_k: NonNegativeInt = 0
+    """Keeps this many of the likeliest tokens. 0 turns it off."""
     top_p: Annotated[float, Field(gt=0, le=1)] = 1.0
+    """Applied after temperature and top-k."""
     stop: tuple[Annotated[Text, Field(min_length=1)], ...] = ()
+    """Strings that end a reply, besides the model's EOS tokens."""
     stop_token_ids: tuple[NonNegativeInt, ...] = ()
+    """Tokens that end a reply."""
 
     @field_validator("stop", mode="before")
     @classmethod
@@ -146,11 +196,17 @@ class SamplingConfig(Section):
 
 class EvalConfig(Section):
     every_steps: NonNegativeInt = 10
+    """Also before the first step and after the last. 0 turns evaluation off."""
     max_tasks: PositiveInt = 256
+    """The most held-out tasks to score; always the same ones."""
     temperature: NonNegativeFloat = 0.0
+    """0 is greedy. Above that, the run's top-k and top-p apply too."""
     samples: PositiveInt = 1
+    """Episodes of each held-out task. Above 1, it needs a temperature and gives pass@k."""
     gifs: NonNegativeInt = 0
+    """How many of a simulator's episodes to record in `eval/gifs/`."""
     inspect: tuple[Annotated[str, BeforeValidator(_inspect_task)], ...] = ()
+    """[Inspect tasks](evaluation.md#inspect-ai) to score as well."""
 
     @field_validator("inspect", mode="before")
     @classmethod
@@ -166,18 +222,25 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every_steps: NonNegativeInt = 10
+    """The last step is always saved. 0 saves only that."""
     keep_last: PositiveInt = 3
+    """Older checkpoints are deleted."""
     keep_best: bool = False
+    """Also saves and keeps the step with the highest held-out reward."""
 
 
 class RolloutsConfig(Section):
     max_mb: NonNegativeFloat = 200.0
+    """The size of the episode log, past which its oldest files go. 0 keeps none."""
 
 
 class LogConfig(Section):
     every_steps: PositiveInt = 1
+    """How often a line of progress is printed where there is no terminal. The run folder gets every step."""
     tensorboard: bool = False
+    """[Copies the metrics](evaluation.md#tensorboard-and-weights--biases) to TensorBoard."""
     wandb_project: str | None = None
+    """Copies them to this Weights & Biases project."""
 
     @model_validator(mode="after")
     def _require_extras(self) -> Self:
@@ -191,4 +254,6 @@ class LogConfig(Section):
 
 class ScoringConfig(Section):
     timeout_seconds: PositiveFloat = 30.0
+    """How long one call of your reward function may take."""
     workers: PositiveInt = 8
+    """How many may run at once, each in its own process. One does, while every call takes under 5 ms."""

@@ -9,6 +9,7 @@ import yaml
 
 from sapwood.errors import InputError
 from sapwood.files import read_text
+from sapwood.limits import too_deep
 
 _PLAIN_VALUES = {
     "null": r"~|null|Null|NULL|",
@@ -17,6 +18,8 @@ _PLAIN_VALUES = {
     "float": r"[-+]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?)",
     "merge": r"<<",
 }
+_UNREADABLE = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, RecursionError)
+"""PyYAML lets Python's own errors through, as for `!!int x`."""
 
 
 class _Float(float):
@@ -63,7 +66,9 @@ def read_config_file(path: Path) -> dict[str, Any]:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         advice = ". Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else ""
         raise InputError(f"{path}, line {line}: {error.problem}{advice}") from None
-    except (yaml.YAMLError, tomllib.TOMLDecodeError) as error:
+    except RecursionError:
+        raise InputError(too_deep(str(path))) from None
+    except _UNREADABLE as error:
         raise InputError(f"{path}: {error}") from None
     if data is not None and not isinstance(data, dict):
         raise InputError(f"{path}: a config is a set of keys and values, such as `env: arithmetic`")
@@ -74,7 +79,7 @@ def read_value(text: str) -> Any:
     """A value from the command line. It is text unless it is a number, a word of YAML's, quoted or in brackets."""
     try:
         value = yaml.load(text, _Loader)
-    except yaml.YAMLError:
+    except _UNREADABLE:
         return text
     if isinstance(value, dict):  # `{question}` is a template, and `Q: why` a sentence
         return value if text.startswith("{") and (not value or any(x is not None for x in value.values())) else text

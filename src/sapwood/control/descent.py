@@ -1,5 +1,6 @@
 """`Descent`: a batch's epochs of minibatch steps. With several peers, each takes some rows of every minibatch."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -60,7 +61,7 @@ class Descent:
             "grad_norm": sum(norms) / len(norms),
             "entropy": sum(entropies) / len(rows),
             "logprob_gap": max(gaps),
-            "updates": len(norms),
+            "updates": sum(map(math.isfinite, norms)),
         }
 
     def _minibatches(

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from sapwood.control.policy import BasePolicy
 from sapwood.control.spaces import Spaces
-from sapwood.engine.state import read_fields, write_fields
+from sapwood.engine.state import FORMAT_VERSION, read_fields, write_fields
 from sapwood.errors import InputError
 from sapwood.records import Unfinished
 
@@ -21,6 +21,8 @@ _WEIGHTS, _SPACES = "policy.safetensors", "spaces.json"
 @dataclass(frozen=True)
 class TrainerState:
     adam: dict[str, Tensor]
+    """Each moment is one vector, over the parameters in `order`."""
+    order: list[str]
     returns: dict[str, Any]
     unfinished: list[Unfinished]
     world_model: dict[str, Any] | None
@@ -33,7 +35,7 @@ def write_state(state: TrainerState, folder: Path) -> None:
 def read_state(folder: Path, device: torch.device) -> TrainerState:
     fields = read_fields(folder)
     unfinished = [Unfinished(**own | {"actions": own["actions"].to(device)}) for own in fields["unfinished"]]
-    return TrainerState(fields["adam"], fields["returns"], unfinished, fields.get("world_model"))
+    return TrainerState(fields["adam"], fields["order"], fields["returns"], unfinished, fields["world_model"])
 
 
 def save_policy(policy: BasePolicy, folder: Path) -> None:
@@ -43,11 +45,13 @@ def save_policy(policy: BasePolicy, folder: Path) -> None:
 
 
 def write_spaces(spaces: Spaces, folder: Path) -> None:
-    (folder / _SPACES).write_text(json.dumps(spaces.to_json()) + "\n")
+    (folder / _SPACES).write_text(json.dumps({"format_version": FORMAT_VERSION, **spaces.to_json()}) + "\n")
 
 
 def read_spaces(folder: Path) -> Spaces:
-    return Spaces.from_json(json.loads((folder / _SPACES).read_text()))
+    fields = json.loads((folder / _SPACES).read_text())
+    del fields["format_version"]  # the checkpoint's own has been checked
+    return Spaces.from_json(fields)
 
 
 def load_policy(policy: BasePolicy, folder: Path) -> None:

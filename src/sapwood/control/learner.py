@@ -62,12 +62,16 @@ class ControlLearner:
             return
         files.save_policy(self._policy, folder)
         model = self._world_model.state() if self._world_model else None
-        state = files.TrainerState(self._adam.state, self._returns.state_dict(), self._unfinished, model)
+        state = files.TrainerState(
+            self._adam.state, self._adam.order, self._returns.state_dict(), self._unfinished, model
+        )
         files.write_state(state, folder)
 
     def load(self, folder: Path) -> None:
         files.load_policy(self._policy, folder)
         state = files.read_state(folder, self._device)
+        if state.order != self._adam.order:
+            raise InputError(f"{folder} has the parameters in another order. Start from it with model.init_from.")
         self._adam.load(state.adam)
         self._returns.load_state_dict(state.returns)
         self._unfinished = state.unfinished

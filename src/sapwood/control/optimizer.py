@@ -10,13 +10,14 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 
 from sapwood.engine.peers import Peers
-from sapwood.errors import InputError, SapwoodError
+from sapwood.errors import InputError
 
 
 class FlatAdam:
     def __init__(self, policy: nn.Module, weight_decay: float, max_grad_norm: float, peers: Peers) -> None:
         self._peers = peers
-        self._parameters = [parameter for parameter in policy.parameters() if parameter.requires_grad]
+        trained = {name: parameter for name, parameter in policy.named_parameters() if parameter.requires_grad}
+        self.order, self._parameters = list(trained), list(trained.values())
         if {parameter.dtype for parameter in self._parameters} != {torch.float32}:
             raise InputError(f"{type(policy).__name__} needs parameters to train, all of them float32")
         self._flat = torch.cat([parameter.detach().flatten() for parameter in self._parameters])
@@ -36,7 +37,7 @@ class FlatAdam:
             own.copy_(state[name])
 
     def descend(self, loss: Tensor | None, learning_rate: float) -> float:
-        """Steps on the sum of the peers' losses. Returns the gradient's norm, before clipping."""
+        """Returns the norm of the gradient of the peers' summed losses, and takes a step if that is finite."""
         if loss is None:
             gradient = torch.zeros_like(self._flat)
         else:
@@ -44,7 +45,7 @@ class FlatAdam:
             gradient = _flatten_dense_tensors(parts)
         self._peers.add_up(gradient)
         if not math.isfinite(norm := torch.linalg.vector_norm(gradient).item()):
-            raise SapwoodError("the gradient is NaN or infinite. Resume from the last checkpoint with a lower rate.")
+            return norm
         if 0 < self._max_grad_norm < norm:
             gradient *= self._max_grad_norm / norm
         self.state["step"] += 1

@@ -28,6 +28,7 @@ from sapwood.engine.model import Model
 from sapwood.engine.request import Request
 from sapwood.engine.scheduler import Scheduler
 from sapwood.engine.scoring import Scored, score, split
+from sapwood.engine.state import FORMAT_VERSION
 from sapwood.engine.value_head import new_value_head
 from sapwood.engine.weights import Weights, write_weights
 from sapwood.errors import InputError
@@ -140,7 +141,7 @@ class TokenPolicy(BasePolicy):
     def write(self, folder: Path) -> None:
         """A PEFT adapter, and what is needed to prompt it and to read its replies."""
         write_weights(self._weights(), folder, self._name)
-        prompt = {"instruction": self._instruction, "image_size": self._image_size}
+        prompt = {"format_version": FORMAT_VERSION, "instruction": self._instruction, "image_size": self._image_size}
         if self.moments is not None:
             prompt |= {f"state_{key}": getattr(self.moments, key).tolist() for key in ("mean", "variance")}
         (folder / "actions.json").write_text(json.dumps(prompt | {"chunk": self.chunk, "bins": self._tokens}) + "\n")

@@ -31,7 +31,8 @@ class ControlWorld:
         self.env: BatchedEnv = env or config.env.bind()()
 
     def fingerprint(self) -> str:
-        env = {key: value for key, value in saved_form(self._config)["env"].items() if key not in _ONLY_WHERE_IT_RUNS}
+        saved = saved_form(self._config, defaults=False)["env"]
+        env = {key: value for key, value in saved.items() if key not in _ONLY_WHERE_IT_RUNS}
         digest = hashlib.sha256(json.dumps(env, sort_keys=True).encode())
         if path := self._config.control.demonstrations:
             try:

@@ -1,5 +1,6 @@
 """`WorldModel`: keeps the real transitions, and fits an ensemble to them, as in Kurutach et al. 2018, "ME-TRPO"."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -55,8 +56,8 @@ class WorldModel:
         self._longest = max(self._longest, *(int(trajectory.taken.sum()) for trajectory in real))
         self._ensemble.inputs.add(new.inputs)
         self._ensemble.outcomes.add(new.outcomes)
-        self._fit(self._data, torch.Generator().manual_seed(derive_seed(self._seed, "world model", step)))
-        return metrics
+        norms = self._fit(self._data, torch.Generator().manual_seed(derive_seed(self._seed, "world model", step)))
+        return metrics if math.isfinite(sum(norms)) else metrics | {"grad_norm": None}
 
     def _transitions(self, trajectory: Trajectory) -> Transitions:
         states, lengths = trajectory.observations["state"], trajectory.taken.sum(1)
@@ -67,13 +68,14 @@ class WorldModel:
         outcomes = torch.cat([changes, states.new_tensor(trajectory.rewards)[:, None]], dim=1)
         return Transitions(inputs_of(states, trajectory.actions, lengths, self._spaces), outcomes, ended)
 
-    def _fit(self, data: Transitions, generator: torch.Generator) -> None:
-        """Each member draws its own minibatches."""
-        config = self._config
+    def _fit(self, data: Transitions, generator: torch.Generator) -> list[float]:
+        """Each member draws its own minibatches. Returns the gradients' norms."""
+        config, norms = self._config, []
         for update in range(config.updates):
             rows = torch.randint(len(data.inputs), (config.members, MINIBATCH), generator=generator)
             outcomes, endings = self._ensemble.errors(Transitions(*(x[rows] for x in data)))
-            self._adam.descend(outcomes + endings, config.learning_rate * (1 - update / config.updates))
+            norms.append(self._adam.descend(outcomes + endings, config.learning_rate * (1 - update / config.updates)))
+        return norms
 
     def state(self) -> dict[str, Any] | None:
         if self._data is None:

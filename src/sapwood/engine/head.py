@@ -5,9 +5,11 @@ Nothing of size tokens by vocabulary is ever kept: a chunk gives its gradient at
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -33,6 +35,11 @@ class Choice:
         return self.allowed is not None and len(self.allowed) <= FEW_TOKENS
 
 
+def _beside(tensor: Tensor, array: NDArray[Any]) -> Tensor:
+    """A blocking copy would wait for all that a GPU has queued."""
+    return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)
+
+
 def allowed_logits(model: Model, hidden: Tensor, allowed: Sequence[TokenSet | None]) -> tuple[Tensor, Ints | None]:
     """Logits [rows, columns], at minus infinity outside each row's set, and the columns' ids if they are not all."""
     sets = {tokens: tokens.ids() for tokens in allowed if tokens is not None}
@@ -46,14 +53,14 @@ def allowed_logits(model: Model, hidden: Tensor, allowed: Sequence[TokenSet | No
         if tokens is not None:
             row[:] = True
             row[sets[tokens] if columns is None else np.searchsorted(columns, sets[tokens])] = False
-    logits = model.logits(hidden, None if columns is None else torch.from_numpy(columns).to(hidden.device))
-    return logits.masked_fill(torch.from_numpy(banned).to(hidden.device), -torch.inf), columns
+    logits = model.logits(hidden, None if columns is None else _beside(hidden, columns))
+    return logits.masked_fill(_beside(hidden, banned), -torch.inf), columns
 
 
 def tempered_logprobs(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     """The one definition of a token's log-prob, for sampler, policy and reference."""
     if any(temperature != 1 for temperature in temperatures):
-        logits = logits / logits.new_tensor(temperatures)[:, None]
+        logits = logits / _beside(logits, np.array(temperatures, np.float32))[:, None]
     return logits.log_softmax(-1)
 
 
@@ -71,7 +78,8 @@ def score_targets(model: Model, hidden: Tensor, choices: Sequence[Choice], targe
     states = hidden.index_select(0, torch.tensor([choice.node for choice in distinct], device=hidden.device))
 
     is_exact = hidden.is_cpu and hidden.dtype == torch.float32  # in half precision, a slope would cancel to noise
-    head = model.frozen_head if is_exact and hidden.requires_grad and not entropy else None
+    is_few = len(targets) <= 2 * len(hidden)  # a slope is kept for each target, and only nodes are within the budget
+    head = model.frozen_head if is_exact and is_few and hidden.requires_grad and not entropy else None
     parts, order = [], []
     for start, chunk in zip(range(0, len(distinct), size), states.split(size), strict=True):
         wanted = np.flatnonzero((rows >= start) & (rows < start + size))
@@ -83,7 +91,7 @@ def score_targets(model: Model, hidden: Tensor, choices: Sequence[Choice], targe
         else:
             parts.append(checkpoint(_score_chunk, *arguments, use_reentrant=False, preserve_rng_state=False))
         order.append(wanted)
-    return torch.cat(parts).index_select(0, torch.from_numpy(np.concatenate(order).argsort()).to(hidden.device))
+    return torch.cat(parts).index_select(0, _beside(hidden, np.concatenate(order).argsort()))
 
 
 def _score_chunk(
@@ -92,10 +100,10 @@ def _score_chunk(
     logits, columns = allowed_logits(model, hidden, [choice.allowed for choice in choices])
     logprobs = tempered_logprobs(logits, [choice.temperature for choice in choices])
     cells = rows * logprobs.shape[1] + (targets if columns is None else np.searchsorted(columns, targets))
-    scores = [logprobs.flatten().index_select(0, torch.from_numpy(cells).to(hidden.device))]
+    scores = [logprobs.flatten().index_select(0, _beside(hidden, cells))]
     if entropy:
         entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a banned token would give 0 times infinity
-        scores.append(entropies.index_select(0, torch.from_numpy(rows).to(hidden.device)))
+        scores.append(entropies.index_select(0, _beside(hidden, rows)))
     return torch.stack(scores, 1)
 
 
@@ -103,11 +111,8 @@ def _score_with_slopes(
     model: Model, hidden: Tensor, choices: Sequence[Choice], rows: Ints, targets: Ints, head: Tensor, scale: float
 ) -> Tensor:
     """A log-prob's gradient in the hidden state is its token's row of the head, less the mean row under the policy."""
-    temperatures, at, ids = (
-        [choice.temperature for choice in choices],
-        torch.from_numpy(rows),
-        torch.from_numpy(targets),
-    )
+    temperatures = [choice.temperature for choice in choices]
+    at, ids = torch.from_numpy(rows), torch.from_numpy(targets)
     with torch.no_grad():
         logprobs = tempered_logprobs(allowed_logits(model, hidden, [x.allowed for x in choices])[0], temperatures)
         mean = product(probabilities(logprobs), head.T)

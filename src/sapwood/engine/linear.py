@@ -1,6 +1,7 @@
 """The linear layer that the engine puts in a model: a shared base weight, plus whichever LoRA pair is in use."""
 
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,6 +30,12 @@ def product(x: Tensor, weight: Tensor) -> Tensor:
     return multiply(x, weight, None, "none", [], "")
 
 
+def remakeable(x: Tensor, remake: Callable[..., Tensor], *factors: Tensor) -> Tensor:
+    """Marks `x` as `remake(*factors)`. A layer then keeps those for backward, as something else already does."""
+    vars(x).update(remake=remake, factors=[factor.detach() for factor in factors])
+    return x
+
+
 class _Adapted(torch.autograd.Function):
     """The whole layer as one node, whose sums are made in place. A `known` result is not computed again."""
 
@@ -42,10 +49,12 @@ class _Adapted(torch.autograd.Function):
         up: Tensor | None,
         scale: float,
         known: Tensor | None,
+        *factors: Tensor,
     ) -> Tensor:
         narrow = None if down is None else product(x, down).mul_(scale)
-        ctx.save_for_backward(x if down is not None or weight.requires_grad else None, weight, down, up, narrow)
-        ctx.scale = scale
+        kept = (factors or [x]) if down is not None or weight.requires_grad else []
+        ctx.save_for_backward(weight, down, up, narrow, *kept)
+        ctx.scale, ctx.remake, ctx.factors = scale, getattr(x, "remake", None), len(factors)
         if known is not None:
             return known
         result = product(x, weight).contiguous()
@@ -55,7 +64,8 @@ class _Adapted(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, down, up, narrow = ctx.saved_tensors
+        weight, down, up, narrow, *kept = ctx.saved_tensors
+        x: Any = ctx.remake(*kept) if kept and ctx.remake else next(iter(kept), None)
         needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         grad, grad_down, grad_up = grad.contiguous(), None, None
         grad_x = product(grad, weight.T) if needs_x else None
@@ -65,7 +75,7 @@ class _Adapted(torch.autograd.Function):
             if grad_x is not None:
                 grad_x.addmm_(grad_narrow, down)
         grad_weight, grad_bias = grad.T @ x if needs_weight else None, grad.sum(0) if needs_bias else None
-        return grad_x, grad_weight, grad_bias, grad_down, grad_up, None, None
+        return grad_x, grad_weight, grad_bias, grad_down, grad_up, None, None, *[None] * ctx.factors
 
 
 class AdaptedLinear(nn.Module):
@@ -97,7 +107,7 @@ class AdaptedLinear(nn.Module):
         if not (x.is_cpu and x.dtype == torch.float32):
             result = linear(x, weight, bias)
         elif torch.is_grad_enabled():
-            return _Adapted.apply(x, weight, bias, down, up, scale, known)
+            return _Adapted.apply(x, weight, bias, down, up, scale, known, *getattr(x, "factors", ()))
         else:
             result = product(x, weight) if bias is None else product(x, weight).add_(bias)
         return result if down is None or up is None else result.addmm_(linear(x, down), up.T, alpha=scale)

@@ -12,7 +12,7 @@ from torch.nn.functional import silu
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from sapwood.engine.attention import Rule
-from sapwood.engine.linear import THIN, AdaptedLinear
+from sapwood.engine.linear import THIN, AdaptedLinear, remakeable
 from sapwood.engine.tree_forward import Pass
 
 FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
@@ -70,7 +70,7 @@ def _layer(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, tree: Pass) -> 
 
     normed = _norm(layer.post_attention_layernorm, hidden)
     gate, up = project(mlp.gate_proj, normed), project(mlp.up_proj, normed)
-    gated = _Gate.apply(gate, up) if torch.is_grad_enabled() else silu(gate).mul_(up)
+    gated = remakeable(_Gate.apply(gate, up), _gate, gate, up) if torch.is_grad_enabled() else _gate(gate, up)
     return hidden + project(mlp.down_proj, gated)
 
 
@@ -78,22 +78,26 @@ def _project(linear: AdaptedLinear, x: Tensor) -> Tensor:
     return linear(x) if linear._forward_hooks or linear._forward_pre_hooks else linear.project(x)
 
 
+def _gate(gate: Tensor, up: Tensor) -> Tensor:
+    return silu(gate).mul_(up)
+
+
 def _norm(norm: Any, x: Tensor) -> Tensor:
-    if torch.is_grad_enabled():
-        return _Norm.apply(x, norm.weight, norm.variance_epsilon)
-    return (x * _inverse_rms(x, norm.variance_epsilon)).to(x.dtype).mul_(norm.weight)
+    wide = x.detach().float()
+    scale = torch.linalg.vecdot(wide, wide).div_(x.shape[-1]).add_(norm.variance_epsilon).rsqrt_()[..., None]
+    factors = x, norm.weight, scale
+    return remakeable(_Norm.apply(*factors), _scaled, *factors) if torch.is_grad_enabled() else _scaled(*factors)
 
 
-def _inverse_rms(x: Tensor, epsilon: float) -> Tensor:
-    wide = x.float()
-    return torch.linalg.vecdot(wide, wide).div_(x.shape[-1]).add_(epsilon).rsqrt_()[..., None]
+def _scaled(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+    return (x * scale).to(x.dtype).mul_(weight)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        ctx.save_for_backward(x, weight, scale := _inverse_rms(x, epsilon))
-        return (x * scale).to(x.dtype).mul_(weight)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
+        ctx.save_for_backward(x, weight, scale)
+        return _scaled(x, weight, scale)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
@@ -108,7 +112,7 @@ class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return silu(gate).mul_(up)
+        return _gate(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:

@@ -1,5 +1,7 @@
 """Reads a pretrained model onto the best device, in the dtype that suits it."""
 
+import sys
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -9,6 +11,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils import logging as transformers_logging
 
 from sapwood.errors import InputError, suggest
+from sapwood.hub import loading
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
@@ -29,30 +32,21 @@ def is_vision_language(config: Any) -> bool:
 
 
 def load_processor(name: str) -> Any:
-    try:
-        return transformers.AutoProcessor.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError, ImportError) as error:
-        raise InputError(f"can't load the processor of {name}: {' '.join(str(error).split())[:300]}") from error
+    with loading(name, "the processor of") as source:
+        return transformers.AutoProcessor.from_pretrained(source, trust_remote_code=False)
 
 
 def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
     """The model and its tokenizer. No code from the model's folder is run."""
-    if Path(name).is_absolute() and not Path(name).is_dir():
-        raise InputError(f"there is no model folder {name}")
-    had_bars = transformers_logging.is_progress_bar_enabled()
-    if Path(name).is_dir():
-        transformers_logging.disable_progress_bar()  # there is no download to show
-    try:
-        sees = is_vision_language(AutoConfig.from_pretrained(name, trust_remote_code=False))
+    with loading(name) as source, ExitStack() as exits:
+        if transformers_logging.is_progress_bar_enabled() and (Path(source).is_dir() or not sys.stderr.isatty()):
+            transformers_logging.disable_progress_bar()  # there is no download to show, or nobody to show it to
+            exits.callback(transformers_logging.enable_progress_bar)
+        sees = is_vision_language(AutoConfig.from_pretrained(source, trust_remote_code=False))
         module, report = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
-            name, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"can't load the model {name}: {str(error).strip().splitlines()[0]}") from error
-    finally:
-        if had_bars:
-            transformers_logging.enable_progress_bar()
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} is not a whole causal language model: it has no weights for {missing[0]}")
     if not tokenizer.encode("a", add_special_tokens=False):

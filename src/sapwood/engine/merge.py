@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from torch import nn
 
 from sapwood.engine.loading import is_vision_language, load_pretrained, load_processor
@@ -26,6 +27,9 @@ def write_merged(base_model: str, weights: Weights, folder: Path) -> None:
                 module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
             is_transposed = not isinstance(layer, nn.Linear)
             layer.weight = nn.Parameter(layer.weight + (update.T if is_transposed else update))
-    module.save_pretrained(folder)
+    try:
+        module.save_pretrained(folder)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
     (load_processor(base_model) if is_vision_language(module.config) else tokenizer).save_pretrained(folder)
     match_permissions(folder)

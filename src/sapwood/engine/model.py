@@ -50,10 +50,11 @@ class Model(Vocabulary):
         max_seq_length: int | None = None,
         image_size: int | None = None,
         cuda_graphs: bool = False,
+        _may_tune: bool = True,
     ) -> None:
         if token_budget < 1 or kv_cache_gb <= 0:
             raise InputError("token_budget and kv_cache_gb must be above 0")
-        self.token_budget = token_budget
+        self.token_budget = self._given_budget = token_budget
         self.kv_cache_bytes = int(kv_cache_gb * 1e9)
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
@@ -82,9 +83,8 @@ class Model(Vocabulary):
         if obstacle:
             log.warning("%s runs without prefix sharing, which is correct but slower: %s.", name, obstacle)
         self.shares_prefixes = share_prefixes and not obstacle
-        self.is_tuned = (
-            self.shares_prefixes and (self.device.type == "cpu" or cuda_graphs) and probe.enable_tuned_pass()
-        )
+        may_tune = _may_tune and (self.device.type == "cpu" or cuda_graphs)
+        self.is_tuned = self.shares_prefixes and may_tune and probe.enable_tuned_pass()
         self.cuda_graphs = cuda_graphs
         if cuda_graphs and not (self.is_tuned and self.decoder.rotary_emb.rope_type not in ("dynamic", "longrope")):
             raise InputError(
@@ -187,6 +187,7 @@ class Model(Vocabulary):
     def halve_budget(self) -> bool:
         """After the device has run out of memory. Returns whether another try is worth making."""
         if self.token_budget < 2 * MIN_RETRIED_BUDGET:
+            self.token_budget = self._given_budget  # the budget was not the cause, and other callers share it
             return False
         self.token_budget //= 2
         log.warning("The device ran out of memory. Trying again with model.token_budget=%d.", self.token_budget)

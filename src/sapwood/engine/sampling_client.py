@@ -87,7 +87,7 @@ class SamplingClient:
         piece = [live[i] for i in split(self.model, [datum for datum, _ in live])[0]]
         try:
             with torch.no_grad(), self.model.using(self._weights):
-                logprobs = score(self.model, [datum for datum, _ in piece]).logprobs
+                logprobs = score(self.model, [datum for datum, _ in piece]).logprobs.cpu()
         except Exception as error:
             for _, scores in piece:
                 scores.set_exception(error)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood.engine.datum import Targets
-from sapwood.engine.head import CHUNK_LOGITS, Choice, score_targets
+from sapwood.engine.head import CHUNK_LOGITS, Choice, score_targets, tempered_logprobs
 from sapwood.engine.model import Model
 from sapwood.engine.replay import Replay
 from sapwood.engine.tree import build_tree, split_by_subtree
@@ -66,7 +66,7 @@ def rank(model: Model, tokens: Ints, top: int) -> list[Token]:
     for nodes, targets in zip(
         *(torch.from_numpy(x).to(hidden.device).split(size) for x in (path, tokens[1:])), strict=True
     ):
-        logprobs = model.logits(hidden[nodes]).log_softmax(-1)
+        logprobs = tempered_logprobs(model.logits(hidden[nodes]), ())
         best = logprobs.topk(min(top, model.vocab_size))
         columns = (x.tolist() for x in (targets, logprobs.gather(1, targets[:, None])[:, 0], best.indices, best.values))
         ranked += [Token(id, own, tuple(zip(*row, strict=True))) for id, own, *row in zip(*columns, strict=True)]

@@ -21,7 +21,7 @@ from sapwood.engine.sampling_client import SamplingClient
 from sapwood.engine.state import TrainerState, read_state, write_fields
 from sapwood.engine.value_head import new_value_head
 from sapwood.engine.weights import BASE, Weights, read_weights, write_weights
-from sapwood.errors import InputError, SapwoodError
+from sapwood.errors import GradientError, InputError
 from sapwood.records import derive_seed
 
 
@@ -123,7 +123,7 @@ class TrainingClient:
             return 0.0
         if not norm.isfinite():
             self._optimizer.zero_grad()
-            raise SapwoodError("the gradient is NaN or infinite. It was dropped, and the weights are unchanged.")
+            raise GradientError("the gradient is NaN or infinite. It was dropped, and the weights are unchanged.")
         if adam_params.grad_clip_norm:
             torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), adam_params.grad_clip_norm, norm)
         self._optimizer.param_groups[0].update(

@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from sapwood.engine.blocks import Block
+from sapwood.engine.fused import Fused
 from sapwood.engine.graphs import Graphs
 from sapwood.engine.model import Model
 from sapwood.engine.prefix_cache import Lease, PrefixCache
 from sapwood.engine.request import Request
 from sapwood.engine.tree import Branch
 from sapwood.engine.tree_forward import KeyStore, Pass, tree_forward
+from sapwood.engine.weights import Weights
 from sapwood.images import FIRST_IMAGE_ID
 
 
@@ -27,7 +29,7 @@ class TreeDecoder:
         self._leases: dict[Request, Lease] = {}
         self._pools: list[Tensor] = []
         """[slots, ...]: keys and values layer by layer, then final hidden states, so a cached prompt needs no pass."""
-        self._graphs = Graphs(model.device)
+        self._graphs, self._fused = Graphs(model.device), Fused(model)
 
     def admit(self, request: Request) -> bool:
         root = (request.weights.name, request.weights.version)
@@ -42,6 +44,7 @@ class TreeDecoder:
     def clear(self) -> None:
         self._cache, self._pools = PrefixCache(self.capacity), []
         self._graphs.clear()
+        self._fused.clear()
 
     def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
         planned: set[int] = set()
@@ -61,13 +64,15 @@ class TreeDecoder:
             if stop == lease.length:
                 ready.append(request)
         if branches:
-            self._fill(branches, owners, tokens)
+            self._fill(requests[0].weights, branches, owners, tokens)
             self._cache.filled |= planned
             self.tokens_computed += len(tokens)
         return ready, [self._pools[-1][self._leases[request].path[-1]] for request in ready]
 
-    def _fill(self, branches: Sequence[Branch], owners: Sequence[Request], tokens: Sequence[int]) -> None:
-        model, weights = self._model, owners[0].weights
+    def _fill(
+        self, weights: Weights, branches: Sequence[Branch], owners: Sequence[Request], tokens: Sequence[int]
+    ) -> None:
+        model = self._model
         self._grow()
         is_graphed = model.cuda_graphs and self._pools and max(tokens) < FIRST_IMAGE_ID
         if is_graphed and self._graphs.run(self._step, weights, branches, tokens):
@@ -79,7 +84,7 @@ class TreeDecoder:
             runs = [(x.tokens[: len(branch.path)], branch.start) for x, branch in zip(owners, branches, strict=True)]
             recorder = weights.replay.recorder(runs, self._cache.bound)
         store, finish = self._writers(slots)
-        finish(tree_forward(model.decoder, inputs, branches, store, recorder))
+        finish(tree_forward(model.decoder, inputs, branches, store, recorder or self._fused.projector(weights)))
 
     def _step(self, tokens: Tensor, positions: Tensor, slots: Tensor, block: Block) -> None:
         store, finish = self._writers(slots)

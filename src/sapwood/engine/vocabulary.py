@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from sapwood.engine.grammar import Grammars
 from sapwood.engine.image_tokenizer import ImageTokenizer
 from sapwood.errors import InputError
+from sapwood.hub import loading
 from sapwood.images import FIRST_IMAGE_ID, Image, ImageToken, image_tokens_in
 from sapwood.records import Ints
 
@@ -59,14 +60,12 @@ class Vocabulary:
 
 
 def load_vocabulary(name: str, max_seq_length: int | None) -> Vocabulary:
-    try:
-        config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
-    except (OSError, ValueError) as error:
-        raise InputError(f"can't load the model {name}: {str(error).strip().splitlines()[0]}") from error
+    with loading(name) as source:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     generation = None
     with suppress(OSError):
-        generation = GenerationConfig.from_pretrained(name)
+        generation = GenerationConfig.from_pretrained(source)
     return Vocabulary(name, tokenizer, config, generation, config.get_text_config().vocab_size, max_seq_length)
 
 

@@ -5,10 +5,8 @@ from collections.abc import Mapping
 from itertools import product
 from typing import Any
 
-from sapwood import Task
-from sapwood.config.choice import RewardChoice
+from sapwood import RewardChoice, SingleTurnEnv, Task
 from sapwood.examples import recipe
-from sapwood.text.env import SingleTurnEnv
 
 HELPFUL = {"sure", "help", "try", "first", "start", "step", "here", "can", "easy", "tips"}
 REFUSING = {"sorry", "cannot", "can't", "unable", "unfortunately", "apologize", "won't"}

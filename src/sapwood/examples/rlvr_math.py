@@ -2,10 +2,8 @@
 
 from itertools import product
 
-from sapwood import Task
-from sapwood.config.choice import RewardChoice
+from sapwood import RewardChoice, SingleTurnEnv, Task
 from sapwood.examples import recipe
-from sapwood.text.env import SingleTurnEnv
 
 PROBLEMS = {
     "{name} has a {things} and gets b more. How many now?": "a + b",

@@ -7,10 +7,9 @@ from random import Random
 
 from pydantic import PositiveInt
 
-from sapwood import Env, InputError, Task
+from sapwood import Env, InputError, Policy, Task
 from sapwood.config.permissions import Url
 from sapwood.examples import recipe
-from sapwood.inference.policy import Policy
 from sapwood.inference.scripted import Player
 from sapwood.records import Message
 from sapwood.rewards.matching import token_f1

@@ -6,9 +6,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from sapwood import Env, Task, tool
+from sapwood import Env, Policy, Task, tool
 from sapwood.examples import recipe
-from sapwood.inference.policy import Policy
 
 OPERATIONS = {"plus": operator.add, "minus": operator.sub, "times": operator.mul}
 Number = Annotated[int, Field(ge=0, le=9999)]

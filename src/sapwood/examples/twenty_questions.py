@@ -6,9 +6,8 @@ from itertools import combinations
 from random import Random
 from typing import Literal, get_args
 
-from sapwood import Env, Task
+from sapwood import Env, Policy, Task
 from sapwood.examples import recipe
-from sapwood.inference.policy import Policy
 from sapwood.inference.scripted import Player
 from sapwood.records import Message
 

@@ -5,10 +5,8 @@ from random import Random
 import PIL.Image
 from PIL import ImageDraw
 
-from sapwood import Image, Task
-from sapwood.config.choice import RewardChoice
+from sapwood import Image, RewardChoice, SingleTurnEnv, Task
 from sapwood.examples import recipe
-from sapwood.text.env import SingleTurnEnv
 
 MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 QUESTION = "How many circles are there? Answer with a number.<image>"  # text before the image is shared by all tasks

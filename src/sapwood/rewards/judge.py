@@ -11,7 +11,7 @@ from pydantic import PositiveInt
 
 from sapwood.config.permissions import Url
 from sapwood.errors import SapwoodError
-from sapwood.network import below
+from sapwood.network import below, checked_key, uses_proxy
 from sapwood.rewards.conversation import conversation
 
 RETRY_SECONDS = (0.5, 2.0)
@@ -47,11 +47,11 @@ def judge(
 
 def _ask(url: str, body: Mapping[str, Any], api_key: str | None) -> str:
     """An error names neither the URL nor the server's reply, since either may hold the key."""
-    headers = {"Authorization": f"Bearer {api_key}"} if api_key else {}
-    endpoint = below(url, "/chat/completions")
+    headers = {"Authorization": f"Bearer {checked_key(api_key, 'api_key')}"} if api_key else {}
+    endpoint, timeout = below(url, "/chat/completions"), httpx.Timeout(600, connect=5)
     for pause in (*RETRY_SECONDS, None):
         try:
-            response = httpx.post(endpoint, json=body, headers=headers, timeout=httpx.Timeout(600, connect=5))
+            response = httpx.post(endpoint, json=body, headers=headers, timeout=timeout, trust_env=uses_proxy(url))
         except httpx.TransportError as error:
             problem = f"can't be reached ({type(error).__name__})"
         else:

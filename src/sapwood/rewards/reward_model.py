@@ -7,6 +7,7 @@ from typing import Any
 
 from sapwood.config.sections import ModelName
 from sapwood.errors import InputError, suggest
+from sapwood.hub import loading
 from sapwood.rewards.conversation import as_text, conversation
 
 
@@ -31,6 +32,8 @@ def reward_model(
         return None
     logits = classifier(**inputs.convert_to_tensors("pt", prepend_batch_axis=True).to(device)).logits[0].float()
     if len(logits) == 1:
+        if output is not None:
+            raise InputError(f"`output` would be ignored, because {model} has one logit")
         return logits.item()
     labels = {str(name): int(index) for index, name in classifier.config.id2label.items()}
     if output not in labels:
@@ -43,13 +46,12 @@ def reward_model(
 def _load(name: str, device: str) -> tuple[Any, Any]:
     transformers = importlib.import_module("transformers")  # not at the top: a config is checked without it
     transformers.utils.logging.disable_progress_bar()
-    try:
+    with loading(name, "the reward model") as source:
         classifier, report = transformers.AutoModelForSequenceClassification.from_pretrained(
-            name, trust_remote_code=False, output_loading_info=True
+            source, trust_remote_code=False, output_loading_info=True
         )
-    except (OSError, ValueError) as error:
-        raise InputError(f"the reward model {name} can't be loaded: {str(error).splitlines()[0]}") from None
+        tokenizer = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if missing := sorted(report["missing_keys"]):
         raise InputError(f"{name} is not a trained classifier: it has no weights for {missing[0]}")
     classifier = classifier.float() if device == "cpu" else classifier.to(device)
-    return transformers.AutoTokenizer.from_pretrained(name, trust_remote_code=False), classifier.requires_grad_(False)
+    return tokenizer, classifier.requires_grad_(False)

@@ -23,6 +23,8 @@ from sapwood.rewards.weighted import combine
 
 START_SECONDS = 300.0
 """How long a worker may take to import the reward's file, which may load a model."""
+QUICK_SECONDS, STUCK_SECONDS = 0.005, 2.0
+"""One worker does for a reward whose calls are all quick. The others start when one is not, or has not come back."""
 
 
 class Scorer:
@@ -31,7 +33,8 @@ class Scorer:
     def __init__(self, reward: RewardChoice, config: ScoringConfig) -> None:
         self._config = config
         self._function = reward.bind()
-        self._places = asyncio.Semaphore(1 if reward.name in ONE_WORKER else config.workers)
+        self._places = asyncio.Semaphore(1)
+        self._spare = 0 if reward.name in ONE_WORKER else config.workers - 1
         self._idle: list[Process] = []
         self._parts = reward.options["parts"] if reward.name == "weighted" else []
         self._part_scorers = [Scorer(part, config) for part in self._parts]
@@ -48,14 +51,15 @@ class Scorer:
         async with self._places:
             process = self._idle.pop() if self._idle else None
             healthy, seconds = False, self._seconds + (0 if process else self._first_call_seconds)
+            timer = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._use_all_workers)
             try:
                 if process is None:
                     process = await _spawn()
                     settings = pickle.dumps(sys.path)
-                    if failure := await _exchange(process, [settings, self._recipe], START_SECONDS):
+                    if failure := (await _exchange(process, [settings, self._recipe], START_SECONDS))[0]:
                         return failure
-                score = await _exchange(process, [pickle.dumps((completion, row, seconds))], seconds)
-                healthy = True
+                score, taken = await _exchange(process, [pickle.dumps((completion, row, seconds))], seconds)
+                healthy, is_quick = True, taken < QUICK_SECONDS
                 return score
             except TimeoutError:
                 detail = f"the reward took over {self._seconds:g} s (scoring.timeout_seconds)"
@@ -63,10 +67,18 @@ class Scorer:
             except (asyncio.IncompleteReadError, ConnectionError):
                 return Score(None, failure="error", detail="the reward's process exited or crashed")
             finally:
+                timer.cancel()
+                if not (healthy and is_quick):
+                    self._use_all_workers()
                 if process and healthy:
                     self._idle.append(process)
                 elif process:
                     await _kill(process)
+
+    def _use_all_workers(self) -> None:
+        for _ in range(self._spare):
+            self._places.release()
+        self._spare = 0
 
     async def close(self) -> None:
         for scorer in self._part_scorers:

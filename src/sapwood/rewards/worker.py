@@ -6,6 +6,7 @@ import os
 import pickle
 import signal
 import sys
+import time
 import traceback
 from collections.abc import Awaitable
 from typing import Any, BinaryIO
@@ -37,8 +38,8 @@ def main() -> None:
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     os.dup2(2, 1)  # what the reward prints must not land in the replies
 
-    def send(score: Score | None) -> None:
-        replies.write(frame(pickle.dumps(score)))
+    def send(score: Score | None, seconds: float = 0.0) -> None:
+        replies.write(frame(pickle.dumps((score, seconds))))
         replies.flush()
 
     sys.path[:] = _receive(requests)
@@ -54,13 +55,14 @@ def main() -> None:
             completion, row, timeout = _receive(requests)
             # The parent kills us at the timeout. If it has died, this unhandled alarm does, even inside C code.
             signal.setitimer(signal.ITIMER_REAL, timeout + GRACE_SECONDS)
+            began = time.perf_counter()
             try:
                 result = reward(completion, row, **options)
                 score = Score.of(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
             except Exception:
                 score = Score(None, failure="error", detail=traceback.format_exc())
             signal.setitimer(signal.ITIMER_REAL, 0)
-            send(score)
+            send(score, time.perf_counter() - began)
 
 
 if __name__ == "__main__":

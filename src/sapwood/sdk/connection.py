@@ -17,6 +17,7 @@ from sapwood.network import checked_key, is_loopback, parse_url, setting, shown_
 from sapwood.sdk.home import KEY_VARIABLE, default_data_dir, new_key, stored_key
 from sapwood.sockets import listen, url_of
 
+Json = dict[str, Any]
 _starting = threading.Lock()
 
 
@@ -48,10 +49,12 @@ class Connection:
         headers = {"Authorization": f"Bearer {key}"}
         return {"base_url": url, "headers": headers, "timeout": timeout, "trust_env": uses_proxy(url)}
 
-    def request(self, method: str, path: str, **content: Any) -> httpx.Response:
+    def request(
+        self, method: str, path: str, json: Json | None = None, params: Json | None = None, headers: Json | None = None
+    ) -> httpx.Response:
         try:
             with httpx.Client(**self.client_settings()) as client:
-                return self.checked(client.request(method, path, **content))
+                return self.checked(client.request(method, path, json=json, params=params, headers=headers))
         except httpx.TransportError as error:
             raise self.unreachable(error) from None
 

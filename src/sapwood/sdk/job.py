@@ -10,10 +10,9 @@ from urllib.parse import quote
 from sapwood.config.saving import escaped
 from sapwood.errors import InputError
 from sapwood.network import APP_KEY_VARIABLE, setting
-from sapwood.sdk.connection import Connection, UnreachableError
+from sapwood.sdk.connection import Connection, Json, UnreachableError
 from sapwood.sdk.packing import pack
 
-Json = dict[str, Any]
 JOBS_ROUTE = "/api/rl/jobs"
 FINISHED = ("succeeded", "failed", "cancelled")
 OUTAGE_SECONDS = 120.0
@@ -80,9 +79,8 @@ class RLJob:
 
     def resume(self, task_app_url: str | None = None, task_app_api_key: str | None = None) -> Json:
         """Continues an interrupted, failed or cancelled job. Give `task_app_url` if its app has moved."""
-        key = task_app_api_key or setting(APP_KEY_VARIABLE) or ""
-        moved = {"task_app_url": task_app_url, "task_app_api_key": key} if task_app_url else {}
-        return self._request("POST", "/resume", json=moved).json()
+        key = task_app_api_key or (task_app_url and setting(APP_KEY_VARIABLE)) or ""
+        return self._request("POST", "/resume", json={"task_app_url": task_app_url, "task_app_api_key": key}).json()
 
     def poll_until_complete(
         self, timeout: float | None = None, interval: float = 2.0, on_status: Callable[[Json], object] | None = None
@@ -107,7 +105,7 @@ class RLJob:
                 raise TimeoutError(f"{self.job_id} has not finished after {timeout:g} s")
             time.sleep(min(interval, left))
 
-    def _request(self, method: str, route: str = "", **content: Any) -> Any:
+    def _request(self, method: str, route: str = "", json: Json | None = None, params: Json | None = None) -> Any:
         if not self.job_id:
             raise InputError("this job has not been submitted")
-        return self._connection.request(method, f"{JOBS_ROUTE}/{quote(self.job_id, safe='')}{route}", **content)
+        return self._connection.request(method, f"{JOBS_ROUTE}/{quote(self.job_id, safe='')}{route}", json, params)

@@ -17,9 +17,9 @@ from sapwood.config.permissions import permit_url, restricted_to
 from sapwood.errors import InputError
 from sapwood.files import try_lock
 from sapwood.service.job_folder import JobFolder
-from sapwood.service.runner import GRACE_SECONDS, Runner, checkpoints_of
+from sapwood.service.runner import GRACE_SECONDS, Runner
 from sapwood.service.settings import Settings
-from sapwood.service.store import ACTION_POLICY, Job, Store
+from sapwood.service.store import ACTION_POLICY, UNFINISHED, Job, Store
 from sapwood.service.submission import Submission, accept, check_app
 from sapwood.training.diagnosis import History, diagnose
 from sapwood.training.run import Run
@@ -119,7 +119,7 @@ class Jobs:
         if output_dir:
             Run(output_dir).require_empty()
             for job in self.store.newest():
-                if job.run_folder == str(output_dir) and self.status(job) in ("queued", "running"):
+                if job.run_folder == str(output_dir) and self.status(job) in UNFINISHED:
                     raise InputError(f"{job.id} will write to {output_dir}. Choose another output_dir.")
         return output_dir
 
@@ -135,6 +135,8 @@ class Jobs:
 
     def resume(self, job: Job, app_url: str | None, app_key: str) -> Job:
         """A job that is under way, or has succeeded, is left as it is."""
+        if app_key and not app_url:
+            raise InputError("task_app_api_key needs task_app_url: a key goes only to the app that it comes with")
         if self.status(job) not in _RESUMABLE:
             return job
         if job.trusted and self._settings.permissions:
@@ -164,8 +166,8 @@ class Jobs:
         return Run(self._settings.data_dir / job.run_folder)
 
     def checkpoints(self, job: Job) -> dict[int, Path]:
-        manager = checkpoints_of(self.run(job))
-        return {step: manager.path(step) for step in manager.steps()}
+        run = self.run(job)
+        return {step: run.checkpoint_path(step) for step in run.checkpoint_steps()}
 
     def status(self, job: Job) -> str:
         """An unfinished job is "interrupted" if the service that owns it has ended."""
@@ -180,11 +182,10 @@ class Jobs:
     def describe(self, job: Job) -> dict[str, Any]:
         run = self.run(job)
         try:
-            history = History.of(run)
+            history, evaluations = History.of(run), run.evaluations()
             lines, findings = history.lines, diagnose(history)
-        except (InputError, OSError):  # it has not begun, or failed at once and is removing its folder
-            lines, findings = run.metrics(), []
-        evaluations = run.evaluations()
+        except (InputError, OSError):  # it has not begun, is removing its folder, or is damaged
+            lines, evaluations, findings = [], [], []
         step = len(lines)
         latest = {n: next((x[n] for x in reversed(lines) if x.get(n) is not None), 0.0) for n in ("reward", "loss")}
         has_succeeded, can_chat = job.status == "succeeded", job.model != ACTION_POLICY

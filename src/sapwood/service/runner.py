@@ -11,22 +11,16 @@ from dataclasses import dataclass
 from sapwood.children import STOPPED_STATUS, start_sapwood
 from sapwood.config.permissions import Permissions
 from sapwood.config.saving import SECRET_VARIABLE
-from sapwood.config.sections import CheckpointConfig
 from sapwood.files import try_lock
 from sapwood.service.job_folder import JobFolder
 from sapwood.service.settings import Settings
 from sapwood.service.store import Job, Status, Store
-from sapwood.training.checkpoints import CheckpointManager
 from sapwood.training.run import Run
 
 GRACE_SECONDS = 10.0
 """How long a job that is told to stop has to save its step."""
 MAX_KILLS = 5
 """A job that is killed this often with no new checkpoint between, as for lack of memory, has failed."""
-
-
-def checkpoints_of(run: Run) -> CheckpointManager:
-    return CheckpointManager(CheckpointConfig(), run)
 
 
 @dataclass
@@ -131,6 +125,7 @@ class Runner:
                 self._finish(job, "failed", f"{cause}, {MAX_KILLS} times since step {step}. It may lack memory.")
 
     def _finish(self, job: Job, status: Status, error: str | None = None) -> None:
+        self._kills = Counter({key: count for key, count in self._kills.items() if key[0] != job.id})
         self._store.change(job.id, status, error or "", status=status, error=error, cancelling=False)
 
 
@@ -144,4 +139,4 @@ def _environment(job: Job, permissions: Permissions | None) -> dict[str, str]:
 
 
 def _newest_step(run: Run) -> int:
-    return max(checkpoints_of(run).steps(), default=0)
+    return max(run.checkpoint_steps(), default=0)

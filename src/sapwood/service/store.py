@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, TypedDict, Unpack
 
 from sapwood.errors import InputError
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
-_UNFINISHED = "status IN ('queued', 'running')"
+UNFINISHED = ("queued", "running")
 
 MIGRATIONS: tuple[tuple[str, ...], ...] = (
     (
@@ -51,7 +51,14 @@ class Job:
 
     @property
     def is_finished(self) -> bool:
-        return self.status not in ("queued", "running")
+        return self.status not in UNFINISHED
+
+
+class _Changes(TypedDict, total=False):
+    owner: str
+    status: Status
+    cancelling: bool
+    error: str | None
 
 
 class Store:
@@ -76,7 +83,7 @@ class Store:
             database.execute(f"INSERT INTO jobs ({', '.join(fields)}) VALUES (:{', :'.join(fields)})", fields)
             _log(database, job.id, "queued", "")
 
-    def change(self, job_id: str, event: str, message: str = "", **fields: Any) -> None:
+    def change(self, job_id: str, event: str, message: str = "", **fields: Unpack[_Changes]) -> None:
         """Sets some fields and records why, in one transaction."""
         with self._writing() as database:
             for name, value in fields.items():
@@ -94,7 +101,7 @@ class Store:
 
     def unfinished(self, owner: str) -> list[Job]:
         """Those that were running first, and then the oldest."""
-        return self._select(f"WHERE owner = ? AND {_UNFINISHED} ORDER BY status = 'queued', rowid", owner)
+        return self._select(f"WHERE owner = ? AND status IN {UNFINISHED} ORDER BY status = 'queued', rowid", owner)
 
     def events(self, job_id: str, after: int = 0) -> list[dict[str, Any]]:
         query = "SELECT seq, time, type, message FROM events WHERE job_id = ? AND seq > ? ORDER BY seq"
@@ -102,8 +109,9 @@ class Store:
             return [dict(row) for row in database.execute(query, (job_id, after))]
 
     def _select(self, clause: str, *values: object) -> list[Job]:
+        columns = ", ".join(Job.__annotations__)  # a newer Sapwood may add one while this one runs
         with self._connect() as database:
-            return [Job(**row) for row in database.execute(f"SELECT * FROM jobs {clause}", values)]
+            return [Job(**row) for row in database.execute(f"SELECT {columns} FROM jobs {clause}", values)]
 
     @contextmanager
     def _connect(self) -> Iterator[sqlite3.Connection]:

@@ -12,6 +12,7 @@ from pydantic import Field
 from sapwood.config.base import Text
 from sapwood.config.choice import RewardChoice
 from sapwood.errors import InputError
+from sapwood.limits import check_size
 from sapwood.records import Message
 from sapwood.rewards.matching import as_number, comparable
 from sapwood.rewards.traits import needs_answer
@@ -20,6 +21,8 @@ from sapwood.text.image_column import ImageColumn
 from sapwood.text.row import Row, Template
 from sapwood.text.sources import Source, chat_of, read_rows
 
+MAX_PROMPT_SIZE = 4_000_000
+"""A longer one fits no model, and tokenizing it to find that out would take seconds for each episode."""
 _EXACT_MATCH = RewardChoice(name="exact_match")
 
 
@@ -74,6 +77,7 @@ class DatasetEnv(SingleTurnEnv):
         if isinstance(prompt, str) and not prompt.strip():
             raise InputError("the prompt is empty")
         system = self._system.text(row) if self._system else None
+        check_size([system, prompt], MAX_PROMPT_SIZE, "the prompt")
         if re.search("[\\ud800-\\udfff]", json.dumps([system, prompt], ensure_ascii=False, default=str)):
             raise InputError("the prompt holds half of a character (a lone surrogate), as text cut in mid-emoji does")
         if system is not None and not isinstance(prompt, str) and prompt[0]["role"] == "system":

@@ -1,6 +1,7 @@
 """Turns episodes with advantages into optimizer steps on a `TrainingClient`."""
 
 import logging
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -18,6 +19,7 @@ from sapwood.engine.passes import ForwardOutput
 from sapwood.engine.sampling_client import SamplingClient
 from sapwood.engine.training_client import TrainingClient
 from sapwood.engine.weights import Weights
+from sapwood.errors import GradientError
 from sapwood.records import Actions, Call, Episode, Group, Metrics, derive_seed
 from sapwood.text.datums import action_rewards, sampled_logprobs, scoring_datum, training_data
 
@@ -126,7 +128,7 @@ class TextLearner:
             "grad_norm": fmean(result.grad_norm for result in done) if done else 0.0,
             "logprob_gap": done[0].logprob_gap if done else None,
             "float_bits": 8 * self._client.model.dtype.itemsize,
-            "updates": len(done),
+            "updates": sum(math.isfinite(result.grad_norm) for result in done),
             **_sampling_metrics([call for group in groups for episode in group for call in episode.calls]),
             "tokens_computed": sum(result.output.tokens_computed for result in done),
         }
@@ -159,7 +161,11 @@ class TextLearner:
             for (call, _), logprobs in zip(pairs, output.logprobs, strict=True)
             if call.version == self._client.version
         ]
-        return _Substep(output, sum(lengths), self._client.optim_step(adam), max(gaps, default=None))
+        try:
+            norm = self._client.optim_step(adam)
+        except GradientError:  # the loop stops, once the step is whole
+            norm = math.nan
+        return _Substep(output, sum(lengths), norm, max(gaps, default=None))
 
 
 def _sampling_metrics(calls: Sequence[Call]) -> Metrics:

@@ -1,6 +1,7 @@
 """Reads the rows of a data file or a hub data set, whatever its format."""
 
 import json
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
@@ -12,14 +13,19 @@ from sapwood.config.base import locate
 from sapwood.config.permissions import permit_files
 from sapwood.errors import InputError, suggest
 from sapwood.extras import import_extra
-from sapwood.files import read_text
+from sapwood.files import read_text, require_size
 from sapwood.images import PLACE
+from sapwood.limits import check_size, too_deep
 from sapwood.records import Message
 from sapwood.text.row import Row, column_key
 from sapwood.text.table import Columns, read_table
 
 HUB_PREFIX = "hf://"
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
+MAX_FILE_BYTES = 1_000_000_000
+"""Every row is held in memory."""
+MAX_ROW_SIZE = 32_000_000
+"""Room for an image's data URL."""
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ENCODING_ADVICE = "Save it as UTF-8, or set env.encoding (Excel on Western Windows writes cp1252)."
 
@@ -37,8 +43,9 @@ Source = Annotated[str, BeforeValidator(_locate_source)]
 def chat_of(value: Any, column: str) -> list[Message]:
     """A row's list of messages, which in a table is JSON in a cell."""
     if isinstance(value, str):
-        with suppress(ValueError):
+        with suppress(ValueError, RecursionError):
             value = json.loads(value)
+        check_size(value, MAX_ROW_SIZE, column)
     value = list(map(_without_parts, value)) if isinstance(value, list) else value
     if not (isinstance(value, list) and value and all(map(_is_message, value))):
         raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
@@ -63,6 +70,14 @@ def _is_message(value: Any) -> bool:
 
 def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
     """Each row, after a phrase that says where it is. `split` picks a hub data set's split."""
+    for place, row in _rows(source, needed, encoding, split):
+        check_size(row, MAX_ROW_SIZE, f"{source}, {place}: the row")
+        yield place, row
+
+
+def _rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
+    if encoding != "utf-8" and (source.startswith(HUB_PREFIX) or source.lower().endswith(".parquet")):
+        raise InputError("env.encoding would be ignored, because env.path is not a text file")
     if source.startswith(HUB_PREFIX):
         return _numbered(_hub_records(source, split), source)
     if split != "train":
@@ -73,7 +88,7 @@ def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterat
         return _numbered(_parquet_records(path), source)
     if suffix not in SUFFIXES:
         raise InputError(f"can't read {path}: the data must be a .csv, .tsv, .json, .jsonl or .parquet file")
-    text = read_text(path, encoding, _ENCODING_ADVICE)
+    text = read_text(path, encoding, _ENCODING_ADVICE, MAX_FILE_BYTES)
     if not text.strip():
         raise InputError(f"{path} is empty")
     return _json_rows(text, source) if "json" in suffix else read_table(text, source, needed)
@@ -112,7 +127,9 @@ def _json_values(text: str, source: str) -> Iterator[tuple[int, Any]]:
             except json.JSONDecodeError as error:
                 start = f", in the value that starts on line {line}" if error.lineno != line else ""
                 raise InputError(f"{source}, line {error.lineno}: this is not JSON: {error.msg}{start}") from None
-            except (ValueError, RecursionError) as error:
+            except RecursionError:
+                raise InputError(too_deep(f"{source}, line {line}: the value")) from None
+            except ValueError as error:
                 raise InputError(f"{source}, line {line}: {error}") from None
             yield line, value
         line += text.count("\n", position, end)
@@ -122,16 +139,21 @@ def _json_values(text: str, source: str) -> Iterator[tuple[int, Any]]:
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     record = dict(pairs)
     if len(record) < len(pairs):
-        names = [name for name, _ in pairs]
-        raise ValueError(f"an object has the field {next(name for name in names if names.count(name) > 1)!r} twice")
+        raise ValueError(f"an object has the field {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} twice")
     return record
 
 
 def _parquet_records(path: Path) -> list[Any]:
     parquet = import_extra("pyarrow.parquet", "data")
     try:
+        if path.is_file():
+            metadata = parquet.read_metadata(path)
+            unpacked = sum(metadata.row_group(number).total_byte_size for number in range(metadata.num_row_groups))
+            require_size(path, unpacked, MAX_FILE_BYTES)
         return parquet.read_table(path).to_pylist()
-    except (OSError, ValueError) as error:
+    except InputError:
+        raise
+    except (OSError, ValueError, NotImplementedError) as error:
         raise InputError(f"can't read {path} as Parquet: {error if path.exists() else 'no such file'}") from None
 
 

@@ -3,6 +3,7 @@
 import csv
 import io
 import re
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from typing import NamedTuple
@@ -24,8 +25,9 @@ def read_table(text: str, source: str, needed: Columns) -> Iterator[tuple[str, R
     records = _records(text, delimiter, source, header_line)
     header = [name.strip() for name in next(records)[1]]
     keys = [column_key(name) for name in header]
+    counts = Counter(keys)
     for name, key in zip(header, keys, strict=True):
-        if key and keys.count(key) > 1:
+        if key and counts[key] > 1:
             raise InputError(f"{source}, line {header_line}: the header has the column {name!r} twice")
     width = max(i for i, name in enumerate(header) if name) + 1
 

@@ -94,6 +94,8 @@ class TaskAppEnv(Env):
         others = [name for name in sizes if name != training]
         if self._eval_split and self._eval_split not in others:
             raise InputError(f"{self.app.name} has no split {self._eval_split}. {suggest(self._eval_split, others)}")
+        if self._eval_split and not self.holdout:
+            raise InputError("env.eval_split would be ignored, because env.holdout is 0")
         held_out = self._eval_split or next((name for name in _EVAL_SPLITS if name in others), None)
         if held_out is None or not self.holdout:  # by index below the size, since most apps wrap a higher seed round
             return [(training, size, None)]

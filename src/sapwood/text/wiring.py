@@ -8,6 +8,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.config.schema import Config
 from sapwood.config.sections import ModelConfig
 from sapwood.engine.allocator import keep_freed_memory
+from sapwood.engine.device import choose_device
 from sapwood.engine.layout import Layout
 from sapwood.engine.loading import choose_dtype
 from sapwood.engine.model import Model
@@ -23,7 +24,8 @@ from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.learner import TextLearner
 
 
-def load_model(config: ModelConfig) -> Model:
+def load_model(config: ModelConfig, bound_for: torch.device | None = None) -> Model:
+    """`bound_for` is the device that it will be moved to."""
     model = Model(
         config.name,
         device=config.device,
@@ -34,7 +36,8 @@ def load_model(config: ModelConfig) -> Model:
         kv_cache_gb=config.kv_cache_gb,
         max_seq_length=config.max_seq_length,
         image_size=config.image_size,
-        cuda_graphs=config.cuda_graphs,
+        cuda_graphs=config.cuda_graphs and choose_device(config.device).type == "cuda",
+        _may_tune=bound_for is None or bound_for.type == "cpu",
     )
     keep_freed_memory()
     return model
@@ -48,7 +51,7 @@ def load_spread(config: ModelConfig, device: torch.device, fsdp: bool, tensor_pa
     if not fsdp and tensor_parallel == 1:
         return load_model(config), Layout(Peers(torch.distributed.group.WORLD))
     dtype = str(choose_dtype(config.dtype, device)).removeprefix("torch.")
-    model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}))
+    model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
     if model.is_vision_language:  # peers encode different images, so they couldn't gather the encoder together
         raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't cut up {model.name}, which takes images")
     return model, FullySharded(device) if fsdp else TensorParallel(device, tensor_parallel)

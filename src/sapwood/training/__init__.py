@@ -1,1 +1,1 @@
-"""The loop and its run folder. It knows nothing of tokens."""
+"""The loop, which knows nothing of tokens or simulators, and its run folder."""

@@ -1,7 +1,6 @@
 """`CheckpointManager`: checkpoints that appear whole or not at all, and are checked before they are trusted."""
 
 import logging
-import re
 import shutil
 import time
 from collections.abc import Iterator, Sequence
@@ -24,12 +23,10 @@ class CheckpointManager:
         self._folder = run.checkpoints_folder
 
     def path(self, step: int) -> Path:
-        return self._folder / f"step_{step:06d}"
+        return self._run.checkpoint_path(step)
 
     def steps(self) -> list[int]:
-        """Oldest first."""
-        names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self._folder.glob("step_*"))
-        return sorted(int(name[1]) for name in names if name)
+        return self._run.checkpoint_steps()
 
     def is_due(self, step: int, last: bool) -> bool:
         every = self._config.every_steps
@@ -45,13 +42,13 @@ class CheckpointManager:
         periods = ([step for step in scores if (step < since) == earlier] for earlier in (True, False))
         return {max(period, key=scores.__getitem__) for period in periods if period}
 
-    def save(self, learner: Learner[Any], step: int) -> None:
+    def save(self, learner: Learner[Any], step: int, prune: bool = True) -> None:
         """Prunes only after the new one is whole. Step 0 is the starting model, which needs no saving or pruning."""
         if step == 0 or self.path(step).exists():
             return
         self.publish(learner, step)
         kept = {0, *self._best(self.steps()), *self.steps()[-self._config.keep_last :]}
-        for old in set(self.steps()) - kept:
+        for old in set(self.steps()) - kept if prune else ():
             # Renamed first, so that a kill leaves no half of a checkpoint.
             shutil.rmtree(self.path(old).rename(self._folder / ".partial"))
 
@@ -59,12 +56,12 @@ class CheckpointManager:
         publish(self.path(step), step, learner.save)
 
     @contextmanager
-    def saving_on_failure(self, learner: Learner[Any], step: int) -> Iterator[None]:
+    def saving_on_failure(self, learner: Learner[Any], step: int, prune: bool = True) -> Iterator[None]:
         """For work that leaves the weights of `step` alone. If it fails or is cancelled, they are saved."""
         try:
             yield
         except BaseException:
-            self.save(learner, step)
+            self.save(learner, step, prune)
             raise
 
     def newest_whole_step(self) -> int:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from sapwood.config.saving import hide_secrets
-from sapwood.errors import PromptTooLongError, SapwoodError
+from sapwood.errors import GradientError, PromptTooLongError, SapwoodError
 from sapwood.records import Group, Metrics
 from sapwood.training.diagnosis import History, diagnose
 
@@ -58,6 +58,13 @@ class Health:
         if metrics["episodes_masked"] == metrics["episodes"] != 0:
             cause = "every episode was masked, as cut off or as one of a constant group"
         self._report(cause, f"step {metrics['step']} has no learning signal and is skipped: {cause}.")
+
+    def check_gradient(self, metrics: Metrics) -> None:
+        if metrics["grad_norm"] is None:
+            raise GradientError(
+                f"a gradient of step {metrics['step']} was NaN or infinite, and was not applied. Look for very large "
+                "rewards or a loss that can divide by 0, or lower loop.learning_rate."
+            )
 
     def _report(self, kind: str, message: str) -> None:
         if kind not in self._reported:

@@ -1,5 +1,6 @@
 """The one loop: collect, compute advantages, update, evaluate, checkpoint."""
 
+import asyncio
 import time
 from collections.abc import Callable
 from typing import TypeVar
@@ -50,14 +51,17 @@ async def run_loop(
         began = time.perf_counter()
         rate, beta_kl = learning_rate(config, step), kl_coefficient(config, metrics)
         with checkpoints.saving_on_failure(learner, step - 1):
+            await asyncio.sleep(0)  # a collector may never wait, and a signal is heeded only at a wait
             groups = health.check(await collect_batch(config, collector, learner.snapshot(), step), step, training=True)
         groups = assign_advantages(learner.assess(groups), config, beta_kl)
         update = learner.update(groups, step, rate, beta_kl) | {"learning_rate": rate, "beta_kl": beta_kl}
 
         metrics = step_metrics(step, groups, update, time.perf_counter() - began)
-        health.check_signal(metrics)
         run.record_step(step, metrics, groups)
         history.lines.append(metrics)
         on_step(metrics)
+        with checkpoints.saving_on_failure(learner, step, prune=False):  # the weights may have diverged before this
+            health.check_gradient(metrics)
+        health.check_signal(metrics)
         await close_step(step)
         health.review(history)

@@ -18,7 +18,7 @@ from pydantic_core import from_json
 from sapwood.config.saving import config_to_yaml
 from sapwood.config.schema import Config
 from sapwood.errors import InputError
-from sapwood.files import try_lock, write_atomically
+from sapwood.files import try_lock, write_atomically, writing
 from sapwood.records import Group, Metrics
 from sapwood.training.rollouts import RolloutLog
 from sapwood.training.tables import write_table
@@ -74,6 +74,14 @@ class Run:
         since = self.identity().comparable_from
         return [row for row in self.evaluations() if (row["global_step"] or 0) >= since]
 
+    def checkpoint_path(self, step: int) -> Path:
+        return self.checkpoints_folder / f"step_{step:06d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first, whether whole or not."""
+        names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self.checkpoints_folder.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
     def gif_path(self, step: int, number: int) -> Path:
         return self.gifs_folder / f"step_{step:06d}_{number}.gif"
 
@@ -104,9 +112,12 @@ class Run:
         if not self.exists():
             raise InputError(f"{self.folder} is not a run folder: it needs both config.yaml and run.json")
         fields = _parse(self._identity_path.read_text(), str(self._identity_path))
-        if fields.pop("format_version") > FORMAT_VERSION:
-            raise InputError(f"{self.folder} was written by a newer Sapwood. Upgrade to open it.")
-        return Identity(**fields)
+        try:
+            if fields.pop("format_version") > FORMAT_VERSION:
+                raise InputError(f"{self.folder} was written by a newer Sapwood. Upgrade to open it.")
+            return Identity(**fields)
+        except (AttributeError, KeyError, TypeError):
+            raise InputError(f"{self._identity_path} is damaged: its fields are not those of a run") from None
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -127,8 +138,8 @@ class Run:
             self.require_empty()  # first without the lock, whose file doesn't belong in someone else's folder
         with self.locked():
             self.require_empty()
-            self._describe(config_to_yaml(config), identity)
             try:
+                self._describe(config_to_yaml(config), identity)
                 yield
             except Exception:
                 if not self._metrics_path.exists():
@@ -170,7 +181,7 @@ class Run:
         write_atomically(self.config_path, config)
 
     def record_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
-        with self._metrics_path.open("a") as file:
+        with writing(self._metrics_path), self._metrics_path.open("a") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
             file.flush()
             os.fsync(file.fileno())

@@ -142,7 +142,7 @@ def _turns(calls: Sequence[Json]) -> list[Json]:
 def _tokens(call: Json) -> list[tuple[str, float | None]]:
     """The stretch of the text that each token wrote. Those that stopped the reply wrote none."""
     text, tokens, start = call["text"], [], 0
-    for width, logprob in zip(call.get("widths", ()), call["logprobs"], strict=False):
+    for width, logprob in zip(call["widths"], call["logprobs"], strict=False):
         tokens.append((text[start : start + width], logprob))
         start += width
     return tokens + ([(text[start:], None)] if text[start:] else [])

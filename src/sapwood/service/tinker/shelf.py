@@ -1,10 +1,11 @@
 """`Shelf`: Tinker's runs and checkpoints on disk. `tinker://RUN/KIND/NAME` is the folder `tinker/RUN/KIND/NAME`."""
 
+import math
 import re
 import shutil
 import time
 from collections.abc import Callable, Mapping
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from sapwood.config.sections import ModelConfig
 from sapwood.errors import InputError, NotFoundError
-from sapwood.files import write_atomically
+from sapwood.files import try_lock, write_atomically
 from sapwood.saved import SavedModel, find_checkpoint
 from sapwood.service.engine import Source
 from sapwood.training.checkpoint_files import publish
@@ -126,8 +127,9 @@ class Shelf:
         if not overwrite and place in self.checkpoints(place.run):
             raise InputError(f"{place} already exists. Choose another name, or pass overwrite=True.")
         whole = self.folder(place).with_name(f".whole-{place.name}")
-        publish(whole, step, write, {_LABEL_FILE: label.model_dump_json(indent=2)})
-        _put_in_place(whole)
+        with try_lock(self._root / ".lock", shared=True, patience=math.inf) or nullcontext():
+            publish(whole, step, write, {_LABEL_FILE: label.model_dump_json(indent=2)})
+            _put_in_place(whole)
 
     def set_ttl(self, place: Place, seconds: int | None) -> None:
         label = self.label(place).model_copy(update={"expires": expiry(seconds)})
@@ -142,7 +144,12 @@ class Shelf:
         _remove(self._run_folder(run))
 
     def tidy(self) -> None:
-        """Finishes what a crash cut short, and deletes what has expired."""
+        """Finishes what a crash cut short, and deletes what has expired. Another service may be saving."""
+        if self._root.is_dir() and (lock := try_lock(self._root / ".lock")):
+            with lock:
+                self._tidy()
+
+    def _tidy(self) -> None:
         for pattern in (".removed-*", "*/*/.removed-*", "*/*/.partial-*"):
             for folder in list(self._root.glob(pattern)):
                 shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,64 @@
+"""A recipe's warm start: a supervised run on a scripted player's games."""
+
+import asyncio
+import json
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from random import Random
+
+from sapwood.assemble import train
+from sapwood.cli.progress import with_progress
+from sapwood.cli.terminal import err
+from sapwood.config.schema import Config
+from sapwood.files import write_atomically
+from sapwood.inference.scripted import Player, ScriptedPolicy
+from sapwood.records import Message
+from sapwood.text.env import Task
+from sapwood.text.groups import EnvGroupBuilder
+from sapwood.training.run import Run
+
+WARM_BATCH, WARM_RATE = 8, 1e-3
+
+Teacher = Callable[[Task, Random], Player]
+
+
+def warm_start(config: Config, teacher: Teacher, steps: int) -> Path:
+    """A run of its own, beside the other. It sees only training tasks."""
+    assert config.output_dir is not None
+    folder = config.output_dir.with_name(f"{config.output_dir.name}-warm-start")
+    for run_folder in (config.output_dir, folder / "run"):
+        Run(run_folder).require_empty()
+    chats = asyncio.run(_demonstrations(config, teacher, steps * WARM_BATCH))
+    write_atomically(folder / "chats.jsonl", "".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    keys = {
+        "seed": config.seed,
+        "output_dir": folder / "run",
+        "model": config.model,
+        "env": {"name": "supervised", "path": folder / "chats.jsonl", "holdout": 0},
+        "loop": {"iterations": steps, "batch_size": WARM_BATCH, "learning_rate": WARM_RATE},
+        "eval": {"every_steps": 0},
+    }
+    warm = Config.parse(keys)
+    err.print(f"Warm start: {steps} supervised steps on {len(chats)} chats.")
+    return with_progress(warm, lambda on_step: train(warm, on_step=on_step), f"To begin again, delete {folder}.").folder
+
+
+async def _demonstrations(config: Config, teacher: Teacher, count: int) -> list[list[Message]]:
+    builder = EnvGroupBuilder(config.env.bind()(), batch_size=count, group_size=1, seed=config.seed)
+    chats: list[list[Message]] = []
+    await builder.env.start(config.scoring)
+    try:
+        for group in builder.training_groups(1):
+            policy = ScriptedPolicy(teacher(group.task, Random(group.sampling_seeds[0])))
+            await builder.env.episode(group.task, policy, Random(group.start_seed))
+            chats += _whole_chats(policy)
+    finally:
+        await builder.env.close()
+    return chats
+
+
+def _whole_chats(policy: ScriptedPolicy) -> Iterator[list[Message]]:
+    """Each role's chats, leaving out those that a later one continues."""
+    for role in (policy, *policy.roles.values()):
+        chats = [[*call.messages, {"role": "assistant", "content": call.sample.text}] for call in role.calls]
+        yield from (chat for chat in chats if not any(other[: len(chat)] == chat != other for other in chats))
