@@ -113,16 +113,20 @@ def test_every_command_in_the_docs_has_real_flags_keys_and_configs():
         assert all((ROOT / word).exists() for word in words if word.startswith("configs/")), line
 
 
-def test_the_readme_runs_from_a_table_to_an_export():
+def test_the_readme_runs_from_a_table_to_a_served_model(monkeypatch, capsys):
     Path("triage.yaml").write_text(blocks("README.md", "yaml")[0].replace("iterations: 30", "iterations: 1"))
     Path("tickets.csv").write_text("subject,body,urgent\n" + "".join(f"Down,Rack {i},yes\n" for i in range(8)))
     lines = [x for block in blocks("README.md", "sh") for x in block.splitlines() if re.match("sapwood .*triage", x)]
-    for line in (
-        line.replace("iterations=60", "iterations=2") for line in lines if not re.match("sapwood (serve|ui)", line)
-    ):
+    *commands, serving = (line.replace("iterations=60", "iterations=2") for line in lines)
+    for line in commands:
         result = CliRunner().invoke(cli, shlex.split(line, comments=True)[1:], input="Hello\n")
         assert result.exit_code == 0, (line, result.exception)
-    assert Path("triage-model/model.safetensors").exists()
+    monkeypatch.setenv("SAPWOOD_API_KEY", "a-key-for-the-readme")
+    with server([*SAPWOOD, *shlex.split(serving, comments=True)[1:], "--port", 0]) as served:
+        exec(blocks("README.md")[1].replace("http://127.0.0.1:8000", served.url), {})
+        assert capsys.readouterr().out in ("yes\n", "no\n")
+        example = blocks("docs/inference.md")[0].replace("http://127.0.0.1:8000", served.url)
+        exec(re.sub(r"rl:job_\w+", "triage-model", example).replace("tml-...", "a-key-for-the-readme"), {})
 
 
 @pytest.mark.parametrize(("page", "number"), [("algorithms", 0), ("coming-from", 0), ("cluster", 0), ("robots", 0)])

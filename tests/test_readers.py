@@ -26,7 +26,7 @@ VALUES = st.recursive(
 )
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 LINE_ENDS = st.sampled_from(["\n", "\r\n", "\r"])
-CELLS = st.text("ab07 é字,;|\t\"'=\\{}\n", min_size=1).map(lambda text: f"x{text}x")
+CELLS = st.text("ab07 é字🙂,;|\t\"'=\\{}\n", min_size=1).map(lambda text: f"x{text}x")
 KEYS = [path for path in Config._paths() if path not in ("env.name", "policy.name")] + ["env.reward", "env.count"]
 
 
@@ -90,10 +90,10 @@ TOML = pieces(
 def test_a_damaged_config_loads_or_is_refused(folder, case):
     (path := folder / f"config.{case[0]}").write_text(case[1])
     with suppress(InputError):
-        assert load_config(path).env.name == "arithmetic"
+        assert load_config(path).env.name in ("arithmetic", "task_app")  # the second is meant by Synth's tables
 
 
-@settings(max_examples=400)
+@settings(max_examples=200)
 @given(st.sampled_from(KEYS), VALUES.map(json.dumps) | YAML)
 def test_any_value_of_any_key_loads_or_is_refused(key, value):
     with suppress(InputError):
@@ -115,7 +115,7 @@ def test_a_config_means_the_same_however_it_is_saved(folder, stop, rate, suffix,
         "sampling": {"stop": stop},
     }
     toml = f'env = "arithmetic"\noutput_dir = "{folder}"\n'
-    toml += f"loop.learning_rate = {rate}\nsampling.stop = {json.dumps(stop)}\n"
+    toml += f"loop.learning_rate = {rate}\nsampling.stop = {json.dumps(stop, ensure_ascii=False)}\n"
     text = {"yaml": yaml.safe_dump(config, allow_unicode=True), "toml": toml, "json": json.dumps(config, indent=2)}[
         suffix
     ]

@@ -1,7 +1,7 @@
 """Opens what a run left: given a run folder or one of its checkpoints, finds the weights and their model."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -39,6 +39,15 @@ def find_checkpoint(path: Path, step: int | None = None) -> Path:
 
 
 @dataclass(frozen=True)
+class Prompting:
+    """What all of a run's replies were sampled under. Outside that, the model was never trained."""
+
+    system: str | None = None
+    choices: Sequence[str] | None = None
+    stops: tuple[str | int, ...] = ()
+
+
+@dataclass(frozen=True)
 class SavedModel:
     """It reads only the config's `model`, so it opens where the run's data, reward and secrets are absent."""
 
@@ -51,6 +60,16 @@ class SavedModel:
     @property
     def kind(self) -> str:
         return "a language model" if self.policy is None else "an action policy"
+
+    @property
+    def prompting(self) -> Prompting:
+        if self.policy is not None or not self.run.exists():  # a Tinker checkpoint has no config
+            return Prompting()
+        saved = read_config_file(self.run.config_path)
+        system, stops = saved["env"].get("system"), (*saved["sampling"]["stop"], *saved["sampling"]["stop_token_ids"])
+        return Prompting(
+            system if isinstance(system, str) and "{" not in system else None, saved["env"].get("choices"), stops
+        )
 
     @classmethod
     def find(cls, path: str | Path, step: int | None = None) -> "SavedModel":

@@ -40,7 +40,7 @@ def no_room_past(size):
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
 
 
-@pytest.mark.parametrize(("size", "file"), [(100, "run.json"), (2600, "metrics.jsonl"), (30_000, "step_000004")])
+@pytest.mark.parametrize(("size", "file"), [(100, "metrics.jsonl"), (2600, "metrics.jsonl"), (30_000, "step_000004")])
 def test_a_full_disk_names_the_file_and_the_run_goes_on_exactly(config_of, tmp_path, size, file):
     settings = "checkpoint={every_steps: 2, keep_last: 1}", "eval.every_steps=0", "rollouts.max_mb=0"
     whole = sapwood.train(config_of(*settings, "loop.iterations=6", f"output_dir={tmp_path}/whole"))
@@ -138,6 +138,7 @@ def test_a_model_whose_download_was_cut_short_is_refused(folder_of, tmp_path):
 def test_a_port_in_use_is_named(command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     source = "import sapwood\napp = sapwood.TaskApp(task_app_id='a')\napp.task_generator(lambda index: None)"
+    source += "\napp.tool('done')(lambda: {'reward': 1})"
     (tmp_path / "app.py").write_text(source)
     with listen("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]

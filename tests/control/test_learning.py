@@ -165,7 +165,7 @@ def test_bad_demonstrations_are_refused(config_of, demonstrations, changes, mess
         (["policy.hiden=[4]"], "Did you mean policy.hidden"),
         (["env.id=CartPole-v1", "policy.std=0.5"], "the actions are discrete"),
         (["policy.name=cnn"], "Set env.pixels"),
-        (["control.expert_episodes=2"], "has no scripted expert"),
+        (["env.id=CartPole-v1", "control.expert_episodes=2"], "has no scripted expert"),
         (["env.id=CartPol-v1"], "Did you mean: `CartPole`"),
         ([f"policy.name={HERE}:Table"], "gives no values"),
     ],
@@ -177,6 +177,7 @@ def test_a_wrong_config_is_refused(config_of, tmp_path, overrides, message):
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_the_commands_train_score_and_export_a_policy_that_runs_without_sapwood(tmp_path):
     def run(*command):
         return subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=120)

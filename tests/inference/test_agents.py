@@ -118,7 +118,7 @@ def test_each_turn_continues_the_last_so_tokens_grow_linearly_and_sampler_and_tr
     from sapwood.engine.tree_decoder import TreeDecoder
 
     filled, fill = [], TreeDecoder._fill
-    monkeypatch.setattr(TreeDecoder, "_fill", lambda *arguments: (filled.append(len(arguments[2])), fill(*arguments)))
+    monkeypatch.setattr(TreeDecoder, "_fill", lambda *given: (filled.append(len(given[-1])), fill(*given)))
     trained, sampled = [], []
     for turns in (8, 16, 24):
         one = ["loop.group_size=1", "loop.advantage=raw", "sampling.max_new_tokens=20"]

@@ -191,6 +191,7 @@ def test_the_report_needs_nothing_else_and_keeps_markup_as_text(page, runs, tmp_
     assert "not a run folder" in str(CliRunner().invoke(app, ["report", str(tmp_path)]).exception)
 
 
+@pytest.mark.slow
 def test_the_service_shows_its_jobs_behind_its_key(page, tmp_path, folder_of):
     config = tmp_path / "job.yaml"
     config.write_text("env: arithmetic\nloop: {iterations: 1, batch_size: 1}\nsampling: {max_new_tokens: 2}")

@@ -102,6 +102,7 @@ def test_a_task_apps_job_gets_its_submitters_key_and_never_the_operators(served,
         RLJob.from_config(synth, served.url, KEY, task_app_url=app.url).submit()
 
 
+@pytest.mark.slow
 def test_a_job_that_is_told_to_stop_resumes_with_its_secrets_and_its_text_as_they_were(served):
     text = "a-secret\\${oc.env:HOME}"
     env = {"name": "task_app", "api_key": "a-secret\\", "env_config": {"note": escaped(text), "vendor.api_key": "k"}}
@@ -183,6 +184,7 @@ def test_every_route_but_health_needs_the_key(served):
     assert [httpx.get(served.url + path, auth=("", KEY)).status_code for path in ("/docs", JOBS)] == [200, 401]
 
 
+@pytest.mark.slow
 def test_a_generated_key_is_private_and_lasts(tmp_path):
     keys = []
     for _ in range(2):

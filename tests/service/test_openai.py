@@ -167,6 +167,7 @@ def test_64_clients_at_once_all_get_their_own_reply(served, chat):
     assert [reply.json()["choices"][0]["message"]["content"] for reply in asyncio.run(ask_all())] == expected * 32
 
 
+@pytest.mark.slow
 def test_a_full_queue_is_a_429_and_a_client_that_disconnects_frees_its_slot(folder_of, tmp_path):
     # The model can't end this reply, and would need minutes to reach the cap.
     endless = {"type": "json_schema", "json_schema": {"schema": {"type": "string", "minLength": 90_000}}}

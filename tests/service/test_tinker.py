@@ -382,7 +382,8 @@ def test_operations_run_in_order_and_a_retried_one_runs_once(served, client, bas
     raw, alone = Raw(served, base), trained(client.create_lora_training_client(base, rank=2, seed=1))
     last, step, *_ = raw.backward(3), raw.step(2), raw.step(2), raw.backward(1), raw.backward(1)
     output = response_conv.deserialize_forward_backward_output(raw.result(last).content)
-    assert torch.equal(output.loss_fn_outputs[0]["logprobs"].to_torch(), scores(alone))
+    expected = alone.forward_backward(supervised(), "cross_entropy").result()
+    assert torch.equal(*(each.loss_fn_outputs[0]["logprobs"].to_torch() for each in (output, expected)))
     assert raw.result(raw.step(2)).json() == raw.result(step).json()
     assert "already run" in raw.result(raw.step(0)).json()["error"]
     assert raw.result({"request_id": "unknown"}).status_code == 410

@@ -29,8 +29,12 @@ class Prompt:
     frame_tokens: int = 0
     """The length of the fixed text around a required call's arguments, which a cap on tokens doesn't count."""
     is_chat: bool = True
+    choices: Sequence[str] | None = None
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
+        if self.choices is not None:  # none is cut short: a token holds at least one byte, and the EOS follows
+            longest = max((len(choice.encode()) for choice in self.choices), default=0)
+            return replace(params, choices=self.choices, max_tokens=longest + 1, stop=None)
         if self.grammar is None:
             return params
         # With no stop string, which would cut the JSON short.
@@ -62,10 +66,13 @@ class ChatTemplate:
         is_thinking = text.rstrip().endswith(THINK)
         if is_thinking and thinking is False:  # the template has no switch for it
             text, is_thinking = f"{text}\n{END_THINK}\n\n", False
+        is_thinking &= not turn.choices
         reader = ReplyReader(True, is_thinking, calls if turn.tools else None, 1 if turn.parallel is False else None)
         frames = (self._tokenize(calls.write([ToolCall(tool.name, "")])) for tool in turn.tools if turn.required)
         frame_tokens = max((len(frame) + 1 for frame in frames), default=0)
-        return Prompt(tuple(turn.messages), self._prompt_tokens(text, images, previous), reader, grammar, frame_tokens)
+        choices = turn.choices and [self.gap + choice.removeprefix(self.gap) for choice in turn.choices]
+        tokens = self._prompt_tokens(text, images, previous)
+        return Prompt(tuple(turn.messages), tokens, reader, grammar, frame_tokens, choices=choices)
 
     def _as_shown(self, message: Message) -> Message:
         """The template adds the gap before a reply itself. And a reply that spells an image's mark has no image."""

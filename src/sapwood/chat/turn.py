@@ -47,6 +47,8 @@ class Turn:
     """What a reply that calls no tool must fit."""
     thinking: bool | None = None
     """By default, as the model's template has it."""
+    choices: Sequence[str] | None = None
+    """The only replies that may be given."""
 
 
 @dataclass(frozen=True)

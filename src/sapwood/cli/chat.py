@@ -5,24 +5,18 @@ import sys
 from dataclasses import replace
 
 from sapwood.chat.template import ChatTemplate
+from sapwood.chat.turn import Turn
 from sapwood.cli.terminal import err, out, plain, short_path
-from sapwood.config.syntax import read_config_file
 from sapwood.errors import PromptTooLongError
 from sapwood.records import Message, SamplingParams
 from sapwood.saved import SavedModel
 
 
 def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bool) -> None:
-    """Unless `free`, replies keep to the run's choices and stops: outside them, the model was never trained."""
-    sampler = saved.sampler()
-    config = read_config_file(saved.run.config_path) if saved.run.exists() else {}  # a Tinker checkpoint has none
-    if config and not free:
-        stops = [*config["sampling"]["stop"], *config["sampling"]["stop_token_ids"]]
-        choices = config["env"].get("choices")
-        params = replace(params, choices=choices, stop=None if choices else stops or None)
-    trained_with = config.get("env", {}).get("system")
-    if system is None and isinstance(trained_with, str) and "{" not in trained_with:
-        system = trained_with
+    """Unless `free`, replies keep to the run's choices and stops."""
+    sampler, trained = saved.sampler(), saved.prompting
+    choices, params = (None, params) if free else (trained.choices, replace(params, stop=trained.stops or None))
+    system = trained.system if system is None else system
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     template, messages = ChatTemplate(sampler.model.tokenizer), opening
     err.print(f"Talking to {short_path(saved.checkpoint)}. /new starts over, and Ctrl-D quits.")
@@ -36,7 +30,8 @@ def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bo
         elif line:
             asked = [*messages, {"role": "user", "content": line}]
             try:
-                (reply,) = asyncio.run(sampler.sample(template.encode(asked), 1, params))
+                prompt = template.prepare(Turn(asked, choices=choices))
+                (reply,) = asyncio.run(sampler.sample(prompt.tokens, 1, prompt.constrain(params)))
             except PromptTooLongError as error:
                 err.print(f"error: {error}. Type /new to start over.")
                 continue

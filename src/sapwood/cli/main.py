@@ -49,7 +49,8 @@ def init(
             print(f"{name:16}{templates.summary(path)}")
         return
     paths = list(map(str, templates.write_template(template, folder)))
-    print(f"Wrote {' and '.join(paths)}. To train:", *(command("train", path) for path in paths), sep="\n  ")
+    print(f"Wrote {' and '.join(paths)}. Change what you need, then:")
+    print(*(f"  {command('train', path)}" for path in paths), sep="\n")
 
 
 @app.command()
@@ -106,6 +107,7 @@ def preview(config: ConfigFile, overrides: Overrides = None) -> None:
         line = {**system, "prompt": task.prompt, "answer": task.answer, "held_out": index in held_out}
         print(json.dumps(line, ensure_ascii=ascii_only, default=str))
     sys.stdout.flush()
+    print(f"{len(builder.tasks)} tasks, of which {len(held_out)} are held out.", file=sys.stderr)
 
 
 @app.command()
@@ -170,6 +172,10 @@ def export(
 
     saved = _saved(run, step, data_dir)
     print(f"Exported {saved.checkpoint.name}. Load it with {export(saved, out, merge=merge)}")
+    if (trained := saved.prompting).system:
+        print(f"It was trained with the system message {json.dumps(trained.system)}.")
+    if trained.choices:
+        print(f'It was trained with "choices": {json.dumps(trained.choices)}. Send those, or it replies freely.')
 
 
 @app.command()

@@ -9,7 +9,7 @@ import typer
 from rich.table import Table
 
 from sapwood.cli.progress import with_progress
-from sapwood.cli.terminal import err, number, out, plain, short_path
+from sapwood.cli.terminal import command, err, number, out, plain, short_path
 from sapwood.config.saving import hide_secrets
 from sapwood.errors import InputError, SapwoodError
 from sapwood.sweep import plan_sweep
@@ -39,7 +39,7 @@ def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
     write_table(folder / "sweep.csv", rows)
     curves = {point.label: evaluations for point in points if (evaluations := point.run.evaluations())}
     headings = (key.replace(".", "\n.") for key in points[0].settings)
-    table = Table(*headings, "before", "after (95%)", "last batch", box=None, pad_edge=False)
+    table = Table(*headings, "held out\nbefore", "after (95%)", "last batch", box=None, pad_edge=False)
     for point, row in zip(points, rows, strict=True):
         after = number(row.get("reward_mean"), row.get("reward_low"), row.get("reward_high"))
         scores = (number(row.get("reward_before")), after if row["finished"] else "failed")
@@ -48,6 +48,14 @@ def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
     if curves:
         plot_held_out(curves, folder / "sweep.png")
     out.print(f"Wrote {short_path(folder / 'sweep.csv')}{' and sweep.png' * bool(curves)}", soft_wrap=True)
+    scored = {
+        point.run.folder: row["reward_mean"]
+        for point, row in zip(points, rows, strict=True)
+        if row["finished"] and row.get("reward_mean") is not None
+    }
+    if scored:
+        best = short_path(max(scored, key=scored.__getitem__))
+        out.print(f"To take the highest: {command('export', best, 'OUT')}", soft_wrap=True)
     if failures:
         kind = InputError if all(failures) else SapwoodError
         raise kind(f"{len(failures)} of {len(points)} runs failed")

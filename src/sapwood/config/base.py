@@ -99,6 +99,7 @@ def _describe(fault: ErrorDetails, schema: list[str]) -> tuple[str, str]:
 
 def _hint(key: str, prefix: str, known: list[str], schema: list[str]) -> str:
     """A key of this name in another section is likelier to be meant than a look-alike in this one."""
+    key = "learning_rate" if key == "lr" else key
     here = {name: prefix + name for name in known}
     elsewhere = {path.rpartition(".")[2]: path for path in reversed(schema)}
     if key in elsewhere:

@@ -184,6 +184,7 @@ class ChatRequest(SamplingRequest):
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: str | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
+    choices: Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=1000)] = []
 
     def turn(self) -> Turn:
         if self.functions:
@@ -193,6 +194,8 @@ class ChatRequest(SamplingRequest):
         offered, is_required = self._offered_tools()
         if is_required and not offered:
             raise InputError("tool_choice requires a call, and there are no tools")
+        if self.choices and (offered or self.response_format.type != "text"):
+            raise InputError("choices can't be used with tools or a response_format")
         return Turn(
             [message.plain() for message in self.messages],
             offered,
@@ -200,6 +203,7 @@ class ChatRequest(SamplingRequest):
             self.parallel_tool_calls,
             self.response_format.required_schema(),
             False if self.reasoning_effort == "none" else self.chat_template_kwargs.enable_thinking,
+            self.choices or None,
         )
 
     def _offered_tools(self) -> tuple[list[ToolSpec], bool]:

@@ -63,20 +63,16 @@ class Policy:
         """The assistant's next turn. Temperature, top-k and top-p are the run's, and `stop` adds to the run's."""
         asked = tuple(dict(message) for message in messages)  # the caller may go on changing its list
         stops = (*self.params.stops, *([stop] if isinstance(stop, str) else stop))
-        gap = self.template.gap
-        choices = choices and [gap + choice.removeprefix(gap) for choice in choices]
-        if choices:  # a choice is never cut short: a token holds at least one byte, and the EOS follows
-            max_tokens, stops = max(len(choice.encode()) for choice in choices) + 1, ()
         params = replace(
             self.params,
             max_tokens=self.params.max_tokens if max_tokens is None else max_tokens,
             stop=stops or None,
-            choices=choices,
             regex=regex,
             json_schema=json_schema,
         )
-        sample = await self.sample(self.template.prepare(Turn(asked), self._previous), params)
-        return replace(sample, text=sample.text.removeprefix(gap))
+        prompt = self.template.prepare(Turn(asked, choices=choices), self._previous)
+        sample = await self.sample(prompt, prompt.constrain(params))
+        return replace(sample, text=sample.text.removeprefix(self.template.gap))
 
     async def use_tools(
         self,

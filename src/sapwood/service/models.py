@@ -62,6 +62,9 @@ class Models:
     def __init__(self, settings: Settings, engine: Engine, jobs: Jobs, shelf: Shelf) -> None:
         self._settings, self._engine, self._jobs, self._shelf = settings, engine, jobs, shelf
         self._offered = engine.offered
+        short = {Path(name).name: name for name in reversed(self._offered or ()) if Path(name).is_absolute()}
+        self._bases = short | {name: name for name in self._offered or ()}
+        """A folder may be named by its last part."""
         self._samples = 0
         self._templates: dict[tuple[str, int | None], ChatTemplate] = {}
 
@@ -76,8 +79,8 @@ class Models:
         self._samples += samples
         try:
             name = model or (self._offered or [ModelConfig.model_fields["name"].default])[0]
-            is_base = name in (self._offered or ())
-            source = Source(name) if is_base else await asyncio.to_thread(self._find, name)
+            base = self._bases.get(name)
+            source = Source(base) if base else await asyncio.to_thread(self._find, name)
             yield await self._engine.call(self._open, name, source)
         finally:
             self._samples -= samples

@@ -1,6 +1,7 @@
 """The `dataset` environment: one task for each row of the user's file."""
 
 import json
+import logging
 import math
 import re
 from collections.abc import Sequence
@@ -20,6 +21,8 @@ from sapwood.text.env import Holdout, SingleTurnEnv, Task
 from sapwood.text.image_column import ImageColumn
 from sapwood.text.row import Row, Template
 from sapwood.text.sources import Source, chat_of, read_rows
+
+log = logging.getLogger(__name__)
 
 MAX_PROMPT_SIZE = 4_000_000
 """A longer one fits no model, and tokenizing it to find that out would take seconds for each episode."""
@@ -70,6 +73,8 @@ class DatasetEnv(SingleTurnEnv):
                 raise InputError(f"{self._source}, {place}: {error}") from None
         if not tasks:
             raise InputError(f"{self._source} has no rows")
+        if self._choices and self._answer and not self._needs_answer:
+            _warn_of_other_answers(tasks, self._choices)
         return tasks
 
     def _task(self, row: Row) -> Task:
@@ -105,6 +110,13 @@ class DatasetEnv(SingleTurnEnv):
             and not any(self._reward.bind()(c, {"answer": answer})["correct"] for c in self._choices)
         ):
             raise InputError(f"the answer {answer!r} is not one of env.choices ({', '.join(self._choices)})")
+
+
+def _warn_of_other_answers(tasks: Sequence[Task], choices: Sequence[str]) -> None:
+    """Only a warning, since a reward of the user's own may relate the two in any way."""
+    if others := [task.answer for task in tasks if str(task.answer) not in choices]:
+        message = "%d of %d answers, such as %.60r, are not among env.choices as typed. Does your reward allow for it?"
+        log.warning(message, len(others), len(tasks), others[0])
 
 
 def _own_prompt(row: Row) -> str | list[Message]:

@@ -29,7 +29,9 @@ class Row(dict[str, Any]):
 
     def __missing__(self, name: str) -> Any:
         if (key := self.find(name)) is None:
-            raise KeyError(name)
+            error = KeyError(name)
+            error.add_note(f"The row has no such column. {suggest(str(name), self)}")
+            raise error
         return self[key]
 
     def __contains__(self, name: object) -> bool:

@@ -15,7 +15,11 @@ def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
     cells: list[Sequence[object]] = [columns, *([row.get(name) for name in columns] for row in rows)]
-    csv.writer(text, lineterminator="\n").writerows(map(_as_text, line) for line in cells)
+    for line in cells:
+        csv.writer(text).writerow(map(_as_text, line))  # it quotes a cell's CR only if lines end with one
+        text.seek(text.tell() - 2)
+        text.write("\n")
+        text.truncate()
     write_atomically(path, text.getvalue())
 
 
