@@ -30,6 +30,8 @@ if __name__ == "__main__":
             "transformers and PEFT": ["step_plain.py", options.micro_batch],
             "Sapwood, `model.cuda_graphs`": ["step_sapwood.py", "model.cuda_graphs=true"],
         }
+        if options.trial:
+            runs.popitem()  # off CUDA, that key does nothing
         for workload in ("classify", "reason"):
             ours = None
             for name, (script, *others) in runs.items():

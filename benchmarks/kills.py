@@ -85,8 +85,9 @@ if __name__ == "__main__":
             seconds, exact, places, tries = time.perf_counter() - began, 0, Counter(), 0
             while places.total() < options.kills:
                 run = Run(folder / f"{kind}-{(tries := tries + 1)}")
-                if run_for(rng.uniform(0, seconds), config, run) == 0:
+                if (status := run_for(rng.uniform(0, seconds), config, run)) == 0:
                     continue  # it finished first
+                assert status == -9
                 steps, is_saving = len(run.metrics()), any(run.folder.rglob(".*partial*"))
                 places["writing" if is_saving else {0: "starting", STEPS: "finishing"}.get(steps, "training")] += 1
                 exact += run_for(None, config, run) == 0 and outcome(run) == outcome(whole)

@@ -14,6 +14,7 @@ import sapwood
 from sapwood.config.base import Section
 from sapwood.config.choice import Choice
 from sapwood.config.schema import Config
+from sapwood.inference.episode_host import EpisodeHost
 from sapwood.registry import REGISTRIES
 from sapwood.service import app
 from sapwood.service.settings import Settings
@@ -92,9 +93,14 @@ def routes() -> Iterator[str]:
         unused = dict.fromkeys(Settings.__annotations__, 1)
         settings = Settings(**unused | {"data_dir": Path(folder), "key": "key", "permissions": None})
         service = app._build(settings, app.Jobs(settings), app.Engine(settings))
-    for route in iter_route_contexts(service.routes):
-        if not re.match("/(ui/.|docs/)", route.path):  # only our own page uses those
-            yield from (f"{method} {re.sub('{.*?}', '*', route.path)}" for method in route.methods - {"HEAD"})
+    task_app = sapwood.TaskApp(task_app_id="any")
+    task_app.task_generator(lambda index: None)
+    task_app.tool("any")(lambda: None)
+    for server, own in {"service": service, "task app": task_app._asgi("127.0.0.1"), "run": EpisodeHost()._app}.items():
+        for route in iter_route_contexts(own.routes):
+            if not re.match("/(ui/.|docs/)", route.path):  # only our own page uses those
+                path = re.sub("{.*?}", "*", route.path)
+                yield from (f"{server}: {method} {path}" for method in route.methods - {"HEAD"})
 
 
 def surface() -> set[str]:

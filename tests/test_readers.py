@@ -227,7 +227,9 @@ def test_what_is_too_large_or_too_deep_is_refused(tmp_path, name, text, message)
 
 def test_parquet_is_measured_unpacked(tmp_path, monkeypatch):
     monkeypatch.setattr(sources, "MAX_FILE_BYTES", 50_000)
-    pyarrow.parquet.write_table(pyarrow.table({"prompt": ["a" * 10**5], "answer": ["b"]}), tmp_path / "rows.parquet")
+    pyarrow.parquet.write_table(
+        pyarrow.table({"prompt": ["a" * 1000] * 100, "answer": ["b"] * 100}), tmp_path / "rows.parquet"
+    )
     assert (tmp_path / "rows.parquet").stat().st_size < 50_000
     with pytest.raises(InputError, match="over the limit"):
         read(tmp_path / "rows.parquet")

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import cache
 from pathlib import Path
 
 from sapwood.errors import InputError
@@ -12,11 +11,8 @@ log = logging.getLogger(__name__)
 
 TIMEOUT_SECONDS = 10
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
-
-
-@cache
-def _warn_once(message: str) -> None:
-    log.warning("%s", message)
+_fallbacks: dict[str, str] = {}
+"""The cached folders in use, so that the hub is waited for once."""
 
 
 @contextmanager
@@ -38,6 +34,8 @@ def _source(name: str) -> str:
     """
     if Path(name).is_dir():
         return name
+    if name in _fallbacks:
+        return _fallbacks[name]
     if Path(name).is_absolute():
         raise InputError(f"there is no model folder {name}")
     import huggingface_hub as hub  # not at the top: a config is checked without it
@@ -63,5 +61,5 @@ def _source(name: str) -> str:
     if not isinstance(cached := hub.try_to_load_from_cache(name, "config.json"), str):
         raise InputError(f"can't load the model {name}{f': {cause}' if cause else ''}. {advice}")
     if cause:
-        _warn_once(f"Using the cached copy of {name}, because {cause}.")
-    return str(Path(cached).parent)
+        log.warning("Using the cached copy of %s, because %s.", name, cause)
+    return _fallbacks.setdefault(name, str(Path(cached).parent))

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import tinker
@@ -14,6 +15,7 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import sapwood
+from sapwood.assemble import _identity
 from sapwood.cli.main import app
 from sapwood.config.saving import saved_form
 from sapwood.text.arithmetic import ArithmeticEnv
@@ -82,3 +84,9 @@ def test_an_option_that_a_later_version_adds_changes_no_fingerprint():
         def __init__(self, *, size: int = 1, added: int = 2): ...
 
     assert fingerprint(Old, size=5) == fingerprint(New, size=5) != fingerprint(New, size=5, added=3)
+
+
+def test_a_text_runs_scores_stay_comparable(request):
+    (run,) = map(Run, request.path.with_name("format_1").glob("service/jobs/*/run"))
+    config = sapwood.load_config(run.config_path, ["model.name=owner/name"])  # its paths are as they were
+    assert _identity(config, SimpleNamespace(fingerprint=lambda: run.identity().tasks)) == run.identity()

@@ -43,6 +43,15 @@ def chat(client, folder_of):
     return lambda **request: client.chat.completions.create(**usual | request)
 
 
+def test_choices_are_the_only_replies_and_none_is_cut_short(chat):
+    choices = {"extra_body": {"choices": ["left hand", "right hand"]}, "max_tokens": 1}
+    assert {choice.message.content for choice in chat(**choices, n=16).choices} <= {"left hand", "right hand"}
+    streamed = "".join(chunk.choices[0].delta.content or "" for chunk in chat(**choices, stream=True))
+    assert streamed == chat(**choices).choices[0].message.content
+    with pytest.raises(openai.BadRequestError, match="choices can't be used with tools"):
+        chat(**choices, tools=[PICK])
+
+
 def test_a_greedy_reply_and_its_logprobs_are_those_of_transformers(chat, folder_of):
     tokenizer, model = tiny.make_tokenizer(), transformers.AutoModelForCausalLM.from_pretrained(folder_of("llama"))
     prompt = tokenizer.encode("user:Hello</s>assistant:")
@@ -218,6 +227,8 @@ def test_a_chat_takes_images_as_data_urls_within_limits_and_fetches_none(folder_
     with listener, service(tmp_path, "--model", name) as served:
         with openai.OpenAI(base_url=f"{served.url}/v1", api_key=KEY, max_retries=0) as client:
             assert ask(content) == pytest.approx(expected.max().item(), abs=1e-4)
+            picked = client.chat.completions.create(model=name, messages=HELLO, extra_body={"choices": ["yes", "no"]})
+            assert picked.choices[0].message.content in ("yes", "no")  # with no space, which this template leaves to it
             for pictures, message in [
                 ([f"http://127.0.0.1:{listener.getsockname()[1]}/a.png"], "fetches no URL"),
                 ([str(tmp_path / "a.png")], "fetches no URL"),

@@ -61,12 +61,11 @@ class ChatTemplate:
             messages, tools = for_own_template(chat), turn.tools
         else:
             messages, tools = for_fallback(chat, turn.tools, self._has_system_role), ()
-        thinking = False if grammar else turn.thinking
+        thinking = False if grammar or turn.choices else turn.thinking
         text = self._render(messages, tools, thinking=thinking)
         is_thinking = text.rstrip().endswith(THINK)
         if is_thinking and thinking is False:  # the template has no switch for it
             text, is_thinking = f"{text}\n{END_THINK}\n\n", False
-        is_thinking &= not turn.choices
         reader = ReplyReader(True, is_thinking, calls if turn.tools else None, 1 if turn.parallel is False else None)
         frames = (self._tokenize(calls.write([ToolCall(tool.name, "")])) for tool in turn.tools if turn.required)
         frame_tokens = max((len(frame) + 1 for frame in frames), default=0)

@@ -1,5 +1,6 @@
 """The linear layer that the engine puts in a model: a shared base weight, plus whichever LoRA pair is in use."""
 
+import os
 import platform
 from collections.abc import Callable
 from typing import Any
@@ -14,6 +15,10 @@ _HAS_ONEDNN = (
     and torch.backends.mkldnn.is_available()
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
+# It and torch each keep a kernel for the last 1,024 shapes. Ours change with every batch, and old kernels lie all over
+# the heap, which then grows by hundreds of MB. These are read at the first product.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "64")
 _ONEDNN_MIN_PRODUCTS = 2**20
 """Below this many multiplications, oneDNN's set-up costs more than it saves."""
 THIN = 64

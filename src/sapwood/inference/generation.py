@@ -57,6 +57,8 @@ class _Choice:
         if text and not self.prompt.is_chat:  # it continues the prompt, so its first token keeps any space
             first = sample.tokens[0] if sample else tokens[0].id
             text = self._template.piece(first).removesuffix(self._template.decode([first])) + text
+        if self.prompt.choices:
+            text = text.removeprefix(self._template.gap)
         reply = self.prompt.reader.read(text, whole=sample is not None)
         content, reasoning = reply.content[len(self._sent.content) :], reply.reasoning[len(self._sent.reasoning) :]
         fresh = [token for token in tokens[self.sent_tokens :] if token.id not in self._stop_ids]

@@ -124,7 +124,7 @@ class TextLearner:
         tokens = sum(result.tokens for result in done)
         return {
             **loss_metrics(logged, tokens),
-            "loss": fmean(result.output.loss for result in done) if done else 0.0,
+            "loss": sum(result.output.loss for result in done) / len(done) if done else 0.0,
             "grad_norm": fmean(result.grad_norm for result in done) if done else 0.0,
             "logprob_gap": done[0].logprob_gap if done else None,
             "float_bits": 8 * self._client.model.dtype.itemsize,

@@ -144,13 +144,14 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _parquet_records(path: Path) -> list[Any]:
-    parquet = import_extra("pyarrow.parquet", "data")
+    reader = import_extra("pyarrow.dataset", "data")
     try:
-        if path.is_file():
-            metadata = parquet.read_metadata(path)
-            unpacked = sum(metadata.row_group(number).total_byte_size for number in range(metadata.num_row_groups))
-            require_size(path, unpacked, MAX_FILE_BYTES)
-        return parquet.read_table(path).to_pylist()
+        require_size(path, path.stat().st_size, MAX_FILE_BYTES)
+        records, unpacked = [], 0
+        for batch in reader.dataset(path, partitioning="hive").to_batches(batch_size=256):
+            require_size(path, unpacked := unpacked + batch.nbytes, MAX_FILE_BYTES)  # the metadata counts a repeat once
+            records += batch.to_pylist()
+        return records
     except InputError:
         raise
     except (OSError, ValueError, NotImplementedError) as error:
