@@ -203,6 +203,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
+        ("web.toml", "env =\xa0'arithmetic'", "no-break space"),
         ("deep.yaml", "env: " + "[" * 70 + "]" * 70, "64 levels"),
         ("deeper.yaml", "env: " + "{a: " * 2000, "64 levels"),
         ("deep.toml", "env = " + "[" * 5000, "64 levels"),
@@ -218,7 +219,7 @@ BOMB = "a0: &a0 [x]\n" + "".join(f"a{i + 1}: &a{i + 1} [{f'*a{i}, ' * 9}]\n" for
     ],
     ids=lambda value: value if isinstance(value, str) and "." in value[:10] else "",
 )
-def test_what_is_too_large_or_too_deep_is_refused(tmp_path, name, text, message):
+def test_a_refusal_names_its_cause(tmp_path, name, text, message):
     with (path := tmp_path / name).open("w") as file:
         file.truncate(text) if isinstance(text, int) else file.write(text)
     with pytest.raises(InputError, match=message):

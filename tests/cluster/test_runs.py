@@ -43,8 +43,7 @@ def assert_same_run(run, alone):
 
 
 @slow
-def test_check_plays_a_batch_on_a_cluster(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
+def test_check_plays_a_batch_on_a_cluster():
     config = sapwood.load_config({"env": {"name": "gymnasium", "id": "CartPole-v1"}, "cluster": {"address": "local"}})
     assert check(config, 8).metrics["updates"] == 320
 

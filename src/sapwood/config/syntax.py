@@ -67,16 +67,17 @@ for _tag, _pattern in _PLAIN_VALUES.items():
 
 def read_config_file(path: Path) -> dict[str, Any]:
     text = read_text(path)
+    hint = ". It has a no-break space, as text from a web page may: use plain ones." if "\xa0" in text else ""
     try:
         data = tomllib.loads(text, parse_float=_Float) if path.suffix.lower() == ".toml" else yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
-        advice = ". Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else ""
+        advice = ". Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else hint
         raise InputError(f"{path}, line {line}: {error.problem}{advice}") from None
     except RecursionError:
         raise InputError(too_deep(str(path))) from None
     except _UNREADABLE as error:
-        raise InputError(f"{path}: {error}") from None
+        raise InputError(f"{path}: {error}{hint}") from None
     if data is not None and not isinstance(data, dict):
         raise InputError(f"{path}: a config is a set of keys and values, such as `env: arithmetic`")
     return data or {}
