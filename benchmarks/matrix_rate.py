@@ -6,7 +6,7 @@ import timeit
 import torch
 
 from sapwood.engine.allocator import keep_freed_memory
-from sapwood.engine.linear import product
+from sapwood.engine.product import product
 
 SIDE = 2048
 

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sapwood.engine.linear import AdaptedLinear, product
+from sapwood.engine.linear import AdaptedLinear
 from sapwood.engine.model import Model
+from sapwood.engine.product import product
 from sapwood.engine.tree_forward import Projector
 from sapwood.engine.weights import Weights
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from sapwood.engine.linear import product
 from sapwood.engine.model import Model
+from sapwood.engine.product import product
 from sapwood.records import Ints, TokenSet
 
 CHUNK_LOGITS = 2**23

@@ -1,7 +1,5 @@
 """The linear layer that the engine puts in a model: a shared base weight, plus whichever LoRA pair is in use."""
 
-import os
-import platform
 from collections.abc import Callable
 from typing import Any
 
@@ -9,30 +7,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear
 
-# torch.mm goes to MKL. oneDNN is a third faster on the thin matrices of decoding, and on AMD processors throughout.
-_HAS_ONEDNN = (
-    platform.machine().lower() in ("x86_64", "amd64")
-    and torch.backends.mkldnn.is_available()
-    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
-)
-# It and torch each keep a kernel for the last 1,024 shapes. Ours change with every batch, and old kernels lie all over
-# the heap, which then grows by hundreds of MB. These are read at the first product.
-for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_name, "64")
-_ONEDNN_MIN_PRODUCTS = 2**20
-"""Below this many multiplications, oneDNN's set-up costs more than it saves."""
-THIN = 64
-"""oneDNN repacks its second operand in every call. With up to this many rows, it pays to make that the rows."""
-
-
-def product(x: Tensor, weight: Tensor) -> Tensor:
-    """x [rows, in] times weight [out, in], transposed, with no gradient. A thin result is laid out by columns."""
-    if not (_HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= _ONEDNN_MIN_PRODUCTS):
-        return linear(x, weight)
-    multiply = torch.ops.mkldnn._linear_pointwise.default
-    if len(x) <= THIN and weight.is_contiguous():
-        return multiply(weight, x, None, "none", [], "").T
-    return multiply(x, weight, None, "none", [], "")
+from sapwood.engine.product import product
 
 
 def remakeable(x: Tensor, remake: Callable[..., Tensor], *factors: Tensor) -> Tensor:

@@ -12,7 +12,8 @@ from torch.nn.functional import silu
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from sapwood.engine.attention import Rule
-from sapwood.engine.linear import THIN, AdaptedLinear, remakeable
+from sapwood.engine.linear import AdaptedLinear, remakeable
+from sapwood.engine.product import THIN
 from sapwood.engine.tree_forward import Pass
 
 FAMILY = {"llama", "mistral", "qwen2", "qwen3"}

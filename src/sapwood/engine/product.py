@@ -1,0 +1,47 @@
+"""Matrix products on an x86 CPU, each through whichever of torch's two libraries is faster at its shape.
+
+The choice rests on the processor and the shape, never on a timing, so a run repeats exactly.
+"""
+
+import os
+import platform
+
+import torch
+from torch import Tensor
+from torch.nn.functional import linear
+
+_HAS_ONEDNN = (
+    platform.machine().lower() in ("x86_64", "amd64")
+    and torch.backends.mkldnn.is_available()
+    and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+)
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+# oneDNN and torch each keep a kernel for the last 1,024 shapes. Ours change with every batch, and old kernels lie all
+# over the heap, which then grows by hundreds of MB. These are read at the first product.
+for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+    os.environ.setdefault(_name, "64")
+MIN_PRODUCTS = 2**20
+"""Below this many multiplications, oneDNN's set-up costs more than it saves."""
+THIN = 64
+"""A library repacks its second operand in every call. With up to this many rows, it pays to make that the rows."""
+
+
+def product(x: Tensor, weight: Tensor) -> Tensor:
+    """x [rows, in] times weight [out, in], transposed, with no gradient. A thin result is laid out by columns."""
+    if not (_HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= MIN_PRODUCTS):
+        return linear(x, weight)
+    multiply = _onednn if _suits_onednn(len(x), len(weight)) else linear
+    return multiply(weight, x).T if len(x) <= THIN and weight.is_contiguous() else multiply(x, weight)
+
+
+def _suits_onednn(rows: int, outputs: int) -> bool:
+    """`linear` goes to MKL, which is far slower on an AMD processor with AVX-512, and a tenth faster on one without.
+
+    There oneDNN still wins with very few rows, or with few against many outputs. It shares outputs among threads in
+    blocks of 256, so it needs enough of them.
+    """
+    return _HAS_AVX512 or rows < 16 or outputs >= max(768, 16 * rows)
+
+
+def _onednn(x: Tensor, weight: Tensor) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise.default(x, weight, None, "none", [], "")
