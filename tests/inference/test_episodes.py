@@ -142,6 +142,34 @@ def test_episodes_that_share_a_semaphore_finish_with_a_warning(client, monkeypat
     assert caplog.text.count("can't be repeated exactly") == 1
 
 
+def test_free_episodes_start_sampling_together(client, monkeypatch):
+    monkeypatch.setattr(Scripted, "in_lockstep", False)
+    monkeypatch.setattr("sapwood.inference.lockstep.GATHER_SECONDS", 60)
+    events, delays = [], iter(range(8))
+
+    async def play(messages, policy, rng):
+        await asyncio.sleep(0.05 * next(delays))
+        events.append("asked")
+        await policy.chat(messages)
+        events.append("answered")
+        return 1
+
+    collect(client, play)
+    assert events == ["asked"] * 8 + ["answered"] * 8
+
+
+def test_free_episodes_may_queue(client, monkeypatch):
+    monkeypatch.setattr(Scripted, "in_lockstep", False)
+    sandboxes = asyncio.Semaphore(3)
+
+    async def play(messages, policy, rng):
+        async with sandboxes:
+            await policy.chat(messages)
+        return 1
+
+    assert [episode.score.reward for group in collect(client, play) for episode in group] == [1] * 8
+
+
 def test_a_choice_is_never_cut_short(client):
     choices = ["a positive review", "a negative review"]
 

@@ -21,6 +21,8 @@ STALL_SECONDS = 60.0
 """How long a round waits for an episode when nothing at all is happening. It may need a lock that a waiter holds."""
 STALLED_SECONDS = 0.1
 """The same, once a batch has stalled and has no exactness left to protect."""
+GATHER_SECONDS = 0.1
+"""How long the first call of free episodes waits for the others. Alone, it would cost a pass of its own."""
 
 Result = TypeVar("Result")
 Complete = Callable[[Sequence[int], SamplingParams, Watcher | None], Awaitable[Sample]]
@@ -78,8 +80,20 @@ async def run_in_lockstep(
 
 
 async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]) -> list[Result]:
-    """The same with no rounds: each call joins the sampler's batch as it comes."""
-    tasks = [asyncio.ensure_future(episode(sampler.submit)) for episode in episodes]
+    """The same with no rounds: the first calls start together, and each later one joins the batch as it comes."""
+    gathered, calls = asyncio.Event(), 0
+
+    async def complete(prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
+        nonlocal calls
+        calls += 1
+        if calls == len(episodes):
+            gathered.set()
+        elif calls == 1:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, gathered.set)
+        await gathered.wait()
+        return await sampler.submit(prompt, params, watcher)
+
+    tasks = [asyncio.ensure_future(episode(complete)) for episode in episodes]
     try:
         return await asyncio.gather(*tasks)
     finally:
