@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from functools import partial
 
 import pytest
 import tiny
@@ -10,6 +11,7 @@ from sapwood import Env, EnvGroupBuilder, LoopConfig, Task, TrainingClient
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.chat.template import ChatTemplate
 from sapwood.config.sections import EvalConfig, SamplingConfig
+from sapwood.inference.lockstep import run_freely
 from sapwood.text.collector import TextCollector
 from sapwood.text.learner import TextLearner
 
@@ -142,20 +144,22 @@ def test_episodes_that_share_a_semaphore_finish_with_a_warning(client, monkeypat
     assert caplog.text.count("can't be repeated exactly") == 1
 
 
-def test_free_episodes_start_sampling_together(client, monkeypatch):
-    monkeypatch.setattr(Scripted, "in_lockstep", False)
-    monkeypatch.setattr("sapwood.inference.lockstep.GATHER_SECONDS", 60)
-    events, delays = [], iter(range(8))
+def test_free_episodes_start_sampling_together(monkeypatch):
+    monkeypatch.setattr("sapwood.inference.lockstep.GATHER_SECONDS", 3600)
+    events = []
 
-    async def play(messages, policy, rng):
-        await asyncio.sleep(0.05 * next(delays))
+    class Sampler:
+        async def submit(self, prompt, params, watcher):
+            events.append("sampled")
+
+    async def play(delay, complete):
+        await asyncio.sleep(delay)
         events.append("asked")
-        await policy.chat(messages)
-        events.append("answered")
-        return 1
+        await complete([1], None, None)
 
-    collect(client, play)
-    assert events == ["asked"] * 8 + ["answered"] * 8
+    episodes = [partial(play, 0.01 * i) for i in range(8)]
+    asyncio.run(asyncio.wait_for(run_freely(Sampler(), episodes), 60))
+    assert events == ["asked"] * 8 + ["sampled"] * 8
 
 
 def test_free_episodes_may_queue(client, monkeypatch):
@@ -163,7 +167,7 @@ def test_free_episodes_may_queue(client, monkeypatch):
     sandboxes = asyncio.Semaphore(3)
 
     async def play(messages, policy, rng):
-        async with sandboxes:
+        async with asyncio.timeout(60), sandboxes:
             await policy.chat(messages)
         return 1
 
