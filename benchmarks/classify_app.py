@@ -7,9 +7,9 @@ import httpx
 import workloads
 from fastapi import FastAPI
 
-from sapwood.network import below
-from sapwood.sockets import listen, url_of
-from sapwood.web import serve_until_signalled
+from sapwood.net.addresses import below
+from sapwood.net.server import serve_until_signalled
+from sapwood.net.sockets import listen, url_of
 
 app, chats = FastAPI(), workloads.prompts("classify", int(sys.argv[1]))
 client = httpx.AsyncClient(timeout=None, trust_env=False, limits=httpx.Limits(max_keepalive_connections=None))

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 CONFIGS = Path(__file__).resolve().parents[1] / "configs/control"
 PAGES = {

@@ -10,9 +10,9 @@ import time
 from pathlib import Path
 from statistics import median
 
+from sapwood.runs.run_folder import Run
+from sapwood.runs.tables import write_table
 from sapwood.service.dashboard.report import write_report
-from sapwood.training.run import Run
-from sapwood.training.tables import write_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 

@@ -14,7 +14,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 from sapwood.examples.heart_disease.patients import Patient, read_patients, split
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 CONFIG = Path(__file__).parents[1] / "configs/rl_cpu.toml"
 SAPWOOD = [sys.executable, "-m", "sapwood"]

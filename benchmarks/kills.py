@@ -13,15 +13,15 @@ from pathlib import Path
 
 from sapwood.cli.main import main
 from sapwood.config.syntax import to_yaml
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 STEPS = 12
 SHAPE = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "head_dim": 8}
 # Commands are forked from a process that has made the slow imports, so that kills fall on work and not on those.
 IMPORTED = [
-    "sapwood.text.wiring",
-    "sapwood.control.wiring",
-    "sapwood.training.plot",
+    "sapwood.text.factories",
+    "sapwood.control.factories",
+    "sapwood.runs.plot",
     "transformers.models.qwen3.modeling_qwen3",
     "gymnasium",
 ]

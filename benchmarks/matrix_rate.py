@@ -5,8 +5,8 @@ import timeit
 
 import torch
 
-from sapwood.engine.allocator import keep_freed_memory
-from sapwood.engine.product import product
+from sapwood.engine.backends.cpu.matmul import product
+from sapwood.system.memory import keep_freed_memory
 
 SIDE = 2048
 

@@ -9,7 +9,7 @@ import sys
 from pathlib import Path
 from statistics import median
 
-from sapwood.engine.allocator import MMAP_BYTES, TRIM_BYTES
+from sapwood.system.memory import MMAP_BYTES, TRIM_BYTES
 
 # A peer gets the allocator settings that `sapwood train` gives itself.
 PEER_ENVIRONMENT = {

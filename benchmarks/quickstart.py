@@ -10,7 +10,7 @@ from statistics import fmean
 
 import sapwood
 from sapwood.chat.template import ChatTemplate
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 CONFIG = Path(__file__).parents[1] / "configs/rl/first_run.yaml"
 SEEDS = (0, 1, 2)

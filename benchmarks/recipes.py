@@ -10,7 +10,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 COMMANDS = {
     "rlvr_math": "rlvr_math",

@@ -11,7 +11,7 @@ from workloads import GROUP_SIZE, MODEL, PROMPTS_PER_STEP
 
 def sapwood(max_tokens: int):
     from sapwood import SamplingClient, SamplingParams
-    from sapwood.engine.allocator import keep_freed_memory
+    from sapwood.system.memory import keep_freed_memory
 
     client, params = SamplingClient(MODEL), SamplingParams(max_tokens=max_tokens)
     keep_freed_memory()

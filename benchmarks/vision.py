@@ -6,7 +6,7 @@ import tempfile
 
 from measuring import processor, spread
 
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 PICTURES = 53
 """That leaves 32 to train on, in batches of 8. So steps 2 to 4 meet new pictures, and steps 5 to 7 meet them again."""

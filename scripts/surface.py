@@ -14,11 +14,11 @@ import sapwood
 from sapwood.config.base import Section
 from sapwood.config.choice import Choice
 from sapwood.config.schema import Config
-from sapwood.inference.episode_host import EpisodeHost
-from sapwood.registry import REGISTRIES
+from sapwood.core.registry import REGISTRIES
+from sapwood.runs.run_folder import Run
 from sapwood.service import app
 from sapwood.service.settings import Settings
-from sapwood.training.run import Run
+from sapwood.text.rollout.episode_host import EpisodeHost
 
 _PLAYING = ("chat", "use_tools", "role", "reward", "imitate")
 ONLY = {

@@ -42,7 +42,7 @@ class Napper(sapwood.Worker):
 
 def train_once(model, settings, start, batches, end, layout=None):
     """Each batch's reference and trained outputs, then the summed gradient and its norm. It steps, and saves."""
-    from sapwood.engine.training_client import TrainingClient
+    from sapwood.engine.trainer.training_client import TrainingClient
 
     client = TrainingClient(model, **settings, _layout=layout)
     client.load_state(start)
@@ -63,7 +63,7 @@ def loss(batch):
 def train_spread(worker, config, fsdp, tensor_parallel, *arguments):
     import torch
 
-    from sapwood.text.wiring import load_spread
+    from sapwood.text.factories import load_spread
 
     assert worker.process_group.size() == worker.world_size
     model, layout = load_spread(config, torch.device(worker.device), fsdp, tensor_parallel)
@@ -117,7 +117,7 @@ def assert_all_end(processes, seconds=20):
 _NODES = """
 import sys
 from ray.cluster_utils import Cluster
-from sapwood.cluster.connection import local_only
+from sapwood.cluster.runtime.ray_session import local_only
 
 with local_only():
     cluster = Cluster(initialize_head=True, head_node_args={"num_cpus": 1, "include_dashboard": False})

@@ -20,10 +20,10 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.main import app as cli
+from sapwood.commands.export import export
 from sapwood.config.schema import Config
-from sapwood.export import export
-from sapwood.saved import SavedModel
-from sapwood.sockets import listen
+from sapwood.net.sockets import listen
+from sapwood.runs.saved_model import SavedModel
 
 ROOT = Path(__file__).parents[1]
 PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]

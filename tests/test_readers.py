@@ -13,12 +13,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sapwood import InputError, PlacementStrategy, load_config
-from sapwood.chat.call_format import FALLBACK
+from sapwood.chat.formats import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.config.schema import Config
-from sapwood.text import sources
-from sapwood.text.dataset import DatasetEnv
-from sapwood.training.tables import write_table
+from sapwood.runs.tables import write_table
+from sapwood.text.data import readers as sources
+from sapwood.text.envs.dataset import DatasetEnv
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
 VALUES = st.recursive(

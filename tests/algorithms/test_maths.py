@@ -17,7 +17,7 @@ from sapwood.algorithms.losses import (
     kl_k3,
     ppo,
 )
-from sapwood.records import Actions, Episode, Score
+from sapwood.core.records import Actions, Episode, Score
 
 
 def advantages(*groups, kl=None, **loop):

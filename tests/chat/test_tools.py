@@ -11,7 +11,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sapwood import Model, SamplingClient
-from sapwood.chat.call_format import FALLBACK
+from sapwood.chat.formats import FALLBACK
 from sapwood.chat.reply import ReplyReader
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Reply, Schema, ToolCall, ToolSpec, Turn

@@ -15,14 +15,15 @@ import transformers
 from peft import PeftModel
 from typer.testing import CliRunner
 
-from sapwood import InputError, Model, OfflineEvaluator, TrainingClient, assemble, train
+from sapwood import InputError, Model, OfflineEvaluator, TrainingClient, train
 from sapwood.cli.main import app
+from sapwood.commands import launch as assemble
 from sapwood.config.saving import config_to_yaml
-from sapwood.engine.tree import build_tree
-from sapwood.engine.tree_forward import tree_forward
-from sapwood.records import Episode, Score
-from sapwood.training.run import Run
-from sapwood.training.scores import paired_gain, summarise
+from sapwood.core.records import Episode, Score
+from sapwood.engine.backends.generic.tree_forward import tree_forward
+from sapwood.engine.tree.prefix_tree import build_tree
+from sapwood.runs.run_folder import Run
+from sapwood.runs.scores import paired_gain, summarise
 
 LEARNED = ("loop={iterations: 12, learning_rate: 3e-3}", "checkpoint.every_steps=4", "eval.every_steps=4")
 INSPECT_TASK = """

@@ -13,7 +13,7 @@ import pytest
 
 from sapwood.config.loading import load_config
 from sapwood.config.saving import config_to_yaml
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 SAPWOOD = [sys.executable, "-m", "sapwood"]
 CONFIGS = Path(__file__).parents[2] / "configs"

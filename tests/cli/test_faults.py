@@ -18,11 +18,11 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.main import app
+from sapwood.commands.export import export
 from sapwood.config.saving import config_to_yaml
-from sapwood.export import export
-from sapwood.saved import SavedModel
-from sapwood.sockets import listen
-from sapwood.training.run import Run
+from sapwood.net.sockets import listen
+from sapwood.runs.run_folder import Run
+from sapwood.runs.saved_model import SavedModel
 
 
 def weights(run, step):
@@ -92,7 +92,8 @@ def load_each(url, cache, *names):
     """In a process of its own, since the hub's library reads its settings once."""
     script = """if True:
         import sys
-        from sapwood import InputError, hub
+        from sapwood import InputError
+        from sapwood.system import hub
         for name in sys.argv[1:]:
             try:
                 with hub.loading(name):

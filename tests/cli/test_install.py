@@ -12,7 +12,7 @@ from typer.testing import CliRunner
 
 from sapwood import InputError, load_config
 from sapwood.cli.main import app
-from sapwood.templates import templates, write_template
+from sapwood.commands.starters import templates, write_template
 
 ROOT = Path(__file__).parents[2]
 EXTRAS = "datasets pyarrow math_verify jsonschema bm25s gymnasium mujoco metaworld ray psutil inspect_ai wandb peft"

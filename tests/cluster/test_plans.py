@@ -13,14 +13,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import sapwood
-from sapwood.cluster import parcel
-from sapwood.cluster.job import Job
-from sapwood.cluster.packing import pack
+from sapwood.cluster.run_ahead import RunAhead
+from sapwood.cluster.runtime import code_bundle as parcel
+from sapwood.cluster.runtime.serialization import pack
+from sapwood.cluster.worker_config import Job
 from sapwood.config.permissions import Permissions, restricted_to
 from sapwood.config.saving import config_to_yaml
-from sapwood.engine.tree import balance_by_subtree
-from sapwood.records import Episode, Score
-from sapwood.training.ahead import RunAhead
+from sapwood.core.records import Episode, Score
+from sapwood.engine.tree.prefix_tree import balance_by_subtree
 
 
 @pytest.mark.parametrize(

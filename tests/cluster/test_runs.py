@@ -14,10 +14,10 @@ from servers import SAPWOOD
 from toys import toy
 
 import sapwood
-from sapwood.check import check
+from sapwood.commands.check import check
+from sapwood.commands.export import export
 from sapwood.config.saving import config_to_yaml
-from sapwood.export import export
-from sapwood.saved import SavedModel
+from sapwood.runs.saved_model import SavedModel
 
 slow = pytest.mark.slow
 

@@ -13,9 +13,9 @@ from safetensors.torch import load_file
 
 import sapwood
 from sapwood.config.sections import ModelConfig
-from sapwood.engine.state import read_fields
-from sapwood.network import is_loopback
-from sapwood.text.wiring import load_model
+from sapwood.engine.trainer.trainer_state import read_fields
+from sapwood.net.addresses import is_loopback
+from sapwood.text.factories import load_model
 
 
 @pytest.fixture(scope="module")

@@ -5,7 +5,7 @@ from toys import toy
 
 import sapwood
 from sapwood.algorithms.credit import assign_advantages
-from sapwood.assemble import world_of
+from sapwood.commands.launch import world_of
 
 
 @pytest.fixture

@@ -12,10 +12,10 @@ from safetensors.torch import load_file
 from toys import toy
 
 import sapwood
+from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
-from sapwood.control.wiring import new_policy
-from sapwood.export import export
-from sapwood.saved import SavedModel
+from sapwood.control.factories import new_policy
+from sapwood.runs.saved_model import SavedModel
 
 PENDULUM = {"name": "gymnasium", "id": "Pendulum-v1"}
 GRPO = ("loop.advantage=grpo", "loop.batch_size=4", "loop.group_size=4", "loop.epochs=1", "eval.max_tasks=16")

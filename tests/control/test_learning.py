@@ -11,12 +11,12 @@ from servers import SAPWOOD
 from toys import HERE, toy
 
 import sapwood
+from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
-from sapwood.control.driver import Driver
-from sapwood.control.moments import Moments
-from sapwood.control.wiring import new_policy
-from sapwood.export import export
-from sapwood.saved import SavedModel
+from sapwood.control.envs.driver import Driver
+from sapwood.control.factories import new_policy
+from sapwood.control.policies.moments import Moments
+from sapwood.runs.saved_model import SavedModel
 
 CARTPOLE = {"name": "gymnasium", "id": "CartPole-v1"}
 QUICK = ("loop.iterations=8", "loop.learning_rate=3e-3", "loop.epochs=4", "eval.max_tasks=16")

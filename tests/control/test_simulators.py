@@ -9,7 +9,7 @@ from servers import SAPWOOD
 from toys import HERE
 
 import sapwood
-from sapwood.control.maniskill import NO_VULKAN, BatchedManiSkill
+from sapwood.control.envs.maniskill import NO_VULKAN, BatchedManiSkill
 
 CONFIGS = HERE.parents[1] / "configs/control"
 

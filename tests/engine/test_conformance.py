@@ -17,8 +17,8 @@ from engines import MockEngine
 import sapwood
 from sapwood import AdamParams, InputError, SamplingParams
 from sapwood.config.cluster import EngineConfig
-from sapwood.engine.outside import OutsideEngine
-from sapwood.engine.vocabulary import load_vocabulary
+from sapwood.engine.model.vocabulary import load_vocabulary
+from sapwood.engine.remote.remote_engine import OutsideEngine
 
 model_named = cache(lambda name: sapwood.Model(name, device="cpu"))
 

@@ -108,7 +108,7 @@ def test_the_unshared_path_comes_with_a_notice(model_of, architecture, caplog):
 
 
 def test_a_model_that_hides_its_recurrent_layers_is_caught_by_trial(model_of, monkeypatch, caplog):
-    monkeypatch.setattr("sapwood.engine.probe._TREE_LAYERS", {"conv", "full_attention"})
+    monkeypatch.setattr("sapwood.engine.model.probe._TREE_LAYERS", {"conv", "full_attention"})
     monkeypatch.setattr("transformers.Lfm2ForCausalLM._is_stateful", False, raising=False)
     assert not model_of("hybrid").shares_prefixes
     assert "a trial on a small tree" in caplog.text

@@ -8,9 +8,11 @@ import tiny
 import torch
 
 from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
-from sapwood.engine import fused, graphs, linear
-from sapwood.engine.blocks import plan_blocks
-from sapwood.engine.tree import Branch
+from sapwood.engine.backends.cpu import merged_lora as fused
+from sapwood.engine.backends.cuda import graphs
+from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood.engine.model import linear
+from sapwood.engine.tree.prefix_tree import Branch
 
 STEM = list(range(3, 40))
 PROMPTS = [[*STEM, 7, 8], [*STEM, 7, 8], [*STEM, 9], [5, 6]]
@@ -42,7 +44,7 @@ def test_the_llama_family_takes_the_tuned_pass(model_of, architecture, is_tuned)
 
 
 def test_a_tuned_pass_that_disagrees_with_the_model_is_not_used(model_of, monkeypatch, tmp_path):
-    monkeypatch.setattr("sapwood.engine.llama.silu", torch.tanh)
+    monkeypatch.setattr("sapwood.engine.backends.generic.llama_forward.silu", torch.tanh)
     client = tiny.perturb(TrainingClient(model_of()))
     assert client.model.shares_prefixes and not client.model.is_tuned
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), [tiny.next_token_datum(STEM)])
@@ -175,7 +177,7 @@ def test_drawing_reads_from_the_device_as_often_for_many_rows_as_for_one(model_o
 
 def fail_above(monkeypatch, model, nodes):
     """Stands for a GPU that has room for so many nodes in a pass."""
-    monkeypatch.setattr("sapwood.engine.passes.RETRIED_DEVICES", {"cpu"})
+    monkeypatch.setattr("sapwood.engine.trainer.passes.RETRIED_DEVICES", {"cpu"})
 
     def check(layer, inputs):
         if len(inputs[0]) > nodes:

@@ -13,9 +13,9 @@ import torch
 import transformers
 
 from sapwood import Datum, Image, InputError, Model, SamplingClient, TrainingClient
-from sapwood.chat.images import blanked
+from sapwood.chat.image_parts import blanked
 from sapwood.chat.template import ChatTemplate
-from sapwood.records import Call
+from sapwood.core.records import Call
 
 CHATS = [
     ("<image>What is it?", [0]),

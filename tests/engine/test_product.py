@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from sapwood.engine import product
+from sapwood.engine.backends.cpu import matmul as product
 
 
 def laid_out(matrix, by_columns):

@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from sapwood import AdamParams, Datum, InputError, Model, SamplingClient, SamplingParams, SapwoodError, TrainingClient
-from sapwood.records import TokenSet
+from sapwood.core.records import TokenSet
 
 PROMPT = list(range(10, 40))
 
@@ -56,7 +56,7 @@ def test_tokens_are_drawn_as_often_as_their_probability(model_of, params, expect
 
 
 def test_top_p_looks_past_its_first_guess(model_of, monkeypatch):
-    monkeypatch.setattr("sapwood.engine.draw.NUCLEUS_GUESS", 4)
+    monkeypatch.setattr("sapwood.engine.sampler.token_sampling.NUCLEUS_GUESS", 4)
     (sample,) = tiny.sample(SamplingClient(with_logits(model_of(), [0.0] * 100)), [5], top_p=0.505, max_tokens=1)
     assert len(sample.allowed[0]) == 51
 

@@ -66,8 +66,8 @@ def test_no_tokens_by_vocabulary_tensor_is_kept_for_backward(tmp_path, monkeypat
 
 
 def test_logits_in_many_chunks_equal_plain(client, tmp_path, monkeypatch):
-    monkeypatch.setattr("sapwood.engine.head.CHUNK_LOGITS", 2 * tiny.VOCAB)
-    monkeypatch.setattr("sapwood.engine.head.FEW_TOKENS", 3)
+    monkeypatch.setattr("sapwood.engine.backends.logprobs.CHUNK_LOGITS", 2 * tiny.VOCAB)
+    monkeypatch.setattr("sapwood.engine.backends.logprobs.FEW_TOKENS", 3)
     data = [replace(DATA[0], allowed=[[6, 9], None, range(50), [9, 1]]), DATA[1]]
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
 

@@ -3,9 +3,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from sapwood.engine.blocks import plan_blocks
-from sapwood.engine.prefix_cache import PrefixCache
-from sapwood.engine.tree import build_tree, split_by_subtree
+from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood.engine.tree.prefix_cache import PrefixCache
+from sapwood.engine.tree.prefix_tree import build_tree, split_by_subtree
 
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=9)
 batches = st.lists(tokens, min_size=1, max_size=14)

@@ -12,14 +12,14 @@ import pytest
 from fastapi import FastAPI
 
 from sapwood import EnvGroupBuilder, InProcessTaskApp, InputError, SapwoodError, ScriptedPolicy
-from sapwood.chat.call_format import FALLBACK
+from sapwood.chat.formats import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.config.sections import ScoringConfig
+from sapwood.core.records import Score
 from sapwood.examples import rlhf_toy, rlvr_math, search_agent, tool_agent, twenty_questions
-from sapwood.records import Score
-from sapwood.text.corpus import Question, read_corpus
-from sapwood.text.retrieval import Bm25
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
+from sapwood.text.data.corpus import Question, read_corpus
+from sapwood.text.data.retrieval import Bm25
 
 
 def play(env, player_for, tasks=None):

@@ -15,11 +15,11 @@ from transformers import AutoModelForCausalLM
 from typer.testing import CliRunner
 
 import sapwood
-from sapwood.assemble import _identity
 from sapwood.cli.main import app
+from sapwood.commands.launch import _identity
 from sapwood.config.saving import saved_form
-from sapwood.text.arithmetic import ArithmeticEnv
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
+from sapwood.text.envs.arithmetic import ArithmeticEnv
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name)

@@ -14,9 +14,9 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.main import app
+from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard import episodes, overview
 from sapwood.service.dashboard.catalog import Entry, runs_under
-from sapwood.training.run import Run
 
 expect.set_options(timeout=30_000)
 STEPS = 3

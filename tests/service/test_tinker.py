@@ -24,9 +24,9 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.main import app
+from sapwood.net.server import ApiError
 from sapwood.service.tinker import futures, sessions, wire
-from sapwood.service.tinker.shelf import Label, Place, Shelf
-from sapwood.web import ApiError
+from sapwood.service.tinker.checkpoint_store import Label, Place, Shelf
 
 # As existing scripts do, these use a future as its client, which the SDK still allows.
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated.*:FutureWarning")

@@ -10,9 +10,9 @@ import tiny
 import transformers
 
 import sapwood
-from sapwood.cluster.job import Job
-from sapwood.export import export
-from sapwood.saved import SavedModel
+from sapwood.cluster.worker_config import Job
+from sapwood.commands.export import export
+from sapwood.runs.saved_model import SavedModel
 
 
 @pytest.fixture

@@ -5,7 +5,7 @@ import tiny
 import torch
 
 from sapwood import LoopConfig, TrainingClient, register_policy_loss
-from sapwood.records import Call, Episode, Sample, Score, TokenSet
+from sapwood.core.records import Call, Episode, Sample, Score, TokenSet
 from sapwood.text.learner import TextLearner
 
 

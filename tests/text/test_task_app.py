@@ -15,14 +15,14 @@ from servers import PICK, MockApp, ask, pick_a
 
 import sapwood
 from sapwood import EnvGroupBuilder, InputError, SapwoodError
-from sapwood.text.app_contract import score_of, scrub, split_sizes
+from sapwood.text.envs.app_contract import score_of, scrub, split_sizes
 
 APP_KEY = "Zq7rT2-vXw9LpK4m"
 
 
 @pytest.fixture(autouse=True)
 def quick_backoff(monkeypatch):
-    monkeypatch.setattr("sapwood.text.task_app.BACKOFF_SECONDS", 0.01)
+    monkeypatch.setattr("sapwood.text.envs.task_app.BACKOFF_SECONDS", 0.01)
 
 
 @pytest.fixture
@@ -239,7 +239,7 @@ def test_a_transport_fault_is_retried_and_leaves_no_trace(train, tmp_path, fault
 def test_an_app_that_gives_up_during_a_long_step_is_retried_and_never_believed(
     train, caplog, monkeypatch, verdict, turn
 ):
-    from sapwood.engine.scheduler import Scheduler
+    from sapwood.engine.sampler.scheduler import Scheduler
 
     attempts, stall, gave_up, step = iter(range(100)), threading.Event(), threading.Event(), Scheduler._step
     monkeypatch.setattr(Scheduler, "_step", lambda self: (stall.is_set() and gave_up.wait(), step(self)))

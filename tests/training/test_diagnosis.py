@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood.cli.main import app
 from sapwood.config.saving import config_to_yaml
-from sapwood.training.diagnosis import RULES, History, diagnose
+from sapwood.runs.diagnosis import RULES, History, diagnose
 
 ROOT = Path(__file__).parents[2]
 FAULTS = {

@@ -9,9 +9,9 @@ import torch
 from safetensors.torch import load_file
 
 from sapwood import InputError, LoopConfig, SapwoodError, register_advantage, register_reward, train
-from sapwood.records import Episode, Score
+from sapwood.core.records import Episode, Score
+from sapwood.runs.scores import summarise
 from sapwood.training.schedules import learning_rate
-from sapwood.training.scores import summarise
 
 FREE = "env.choices=null"
 

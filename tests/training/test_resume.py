@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from sapwood import InputError, SapwoodError, TrainingClient, register_reward, resume, train
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 EVERY_STEP = ("loop.iterations=4", "checkpoint.every_steps=1", "eval.every_steps=2")
 

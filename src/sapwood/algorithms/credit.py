@@ -7,8 +7,8 @@ import numpy as np
 
 from sapwood.algorithms.advantages import Estimator, Floats, GroupRewards, standardise
 from sapwood.config.sections import LoopConfig
-from sapwood.errors import InputError
-from sapwood.records import Actions, Episode, Group
+from sapwood.core.errors import InputError
+from sapwood.core.records import Actions, Episode, Group
 
 
 def assign_advantages(groups: Sequence[Group], config: LoopConfig, beta_kl: float) -> list[Group]:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field
 
-from sapwood.errors import InputError
+from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor

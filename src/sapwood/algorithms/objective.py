@@ -14,7 +14,7 @@ from sapwood.algorithms.losses import (
     per_token,
 )
 from sapwood.config.sections import LoopConfig
-from sapwood.records import Metrics
+from sapwood.core.records import Metrics
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -4,9 +4,9 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from sapwood.chat.call_format import FALLBACK
+from sapwood.chat.formats import FALLBACK
 from sapwood.chat.turn import ToolCall, ToolSpec
-from sapwood.records import Message
+from sapwood.core.records import Message
 
 
 def calls_of(message: Message) -> tuple[ToolCall, ...]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from sapwood.chat.call_format import CallFormat
+from sapwood.chat.formats import CallFormat
 from sapwood.chat.turn import Reply
 
 THINK, END_THINK = "<think>", "</think>"

@@ -7,15 +7,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from sapwood.chat.call_format import FALLBACK, CallFormat, learn_call_format
-from sapwood.chat.grammar import turn_grammar
+from sapwood.chat.formats import FALLBACK, CallFormat, learn_call_format
 from sapwood.chat.history import for_fallback, for_own_template
-from sapwood.chat.images import ImageTokens, as_parts, blanked, expanded, filled, images_of
+from sapwood.chat.image_parts import ImageTokens, as_parts, blanked, expanded, filled, images_of
 from sapwood.chat.reply import END_THINK, THINK, ReplyReader
 from sapwood.chat.turn import ToolCall, ToolSpec, Turn
-from sapwood.errors import InputError
-from sapwood.images import PLACE, Image
-from sapwood.records import Call, Message, SamplingParams
+from sapwood.chat.turn_grammar import turn_grammar
+from sapwood.core.errors import InputError
+from sapwood.core.images import PLACE, Image
+from sapwood.core.records import Call, Message, SamplingParams
 
 
 @dataclass(frozen=True)

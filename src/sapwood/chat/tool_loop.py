@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from sapwood.chat.tools import Tool, call
-from sapwood.errors import InputError, suggest
-from sapwood.records import Message
+from sapwood.core.errors import InputError, suggest
+from sapwood.core.records import Message
 
 Ask = Callable[[Sequence[Message]], Awaitable[Message]]
 """From a chat to the assistant's next message, in OpenAI's shape."""

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sapwood.records import Message
+from sapwood.core.records import Message
 
 
 @dataclass(frozen=True)

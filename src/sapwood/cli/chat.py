@@ -7,9 +7,9 @@ from dataclasses import replace
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Turn
 from sapwood.cli.terminal import err, out, plain, short_path
-from sapwood.errors import PromptTooLongError
-from sapwood.records import Message, SamplingParams
-from sapwood.saved import SavedModel
+from sapwood.core.errors import PromptTooLongError
+from sapwood.core.records import Message, SamplingParams
+from sapwood.runs.saved_model import SavedModel
 
 
 def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bool) -> None:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from sapwood.errors import SapwoodError
+from sapwood.core.errors import SapwoodError
 
 if TYPE_CHECKING:
     from sapwood.sdk.job import RLJob

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from sapwood.children import follow_parent
 from sapwood.cli import jobs, serving
 from sapwood.cli.process import as_command
-from sapwood.errors import InputError
+from sapwood.core.errors import InputError
+from sapwood.system.children import follow_parent
 
 if TYPE_CHECKING:
-    from sapwood.saved import SavedModel
+    from sapwood.runs.saved_model import SavedModel
 
 app = typer.Typer(
     help="Improve a model by reinforcement learning against your own reward.",
@@ -41,8 +41,8 @@ def init(
     show: Annotated[bool, typer.Option("--list", help="Show the templates, and write nothing.")] = False,
 ) -> None:
     """Write a starter config: by default first_run.yaml, here."""
-    from sapwood import templates
     from sapwood.cli.terminal import command
+    from sapwood.commands import starters as templates
 
     if show:
         for name, path in templates.templates().items():
@@ -66,8 +66,8 @@ def train(
     if poll or server is not None:
         raise InputError("--server needs a URL, and --poll needs --server")
 
-    from sapwood import assemble
     from sapwood.cli.progress import show_training
+    from sapwood.commands import launch as assemble
     from sapwood.config.loading import load_config
 
     loaded = load_config(config, overrides or [])
@@ -83,8 +83,8 @@ def resume(
     ] = False,
 ) -> None:
     """Continue a run from its newest whole checkpoint."""
-    from sapwood import assemble
     from sapwood.cli.progress import show_training
+    from sapwood.commands import launch as assemble
 
     config = assemble.resumed_config(run, overrides or [])
     show_training(config, lambda on_step: assemble.continue_run(config, allow_changed_tasks, on_step))
@@ -117,9 +117,9 @@ def check(
     groups: Annotated[int, typer.Option(min=1, help="At most how many groups a language model plays.")] = 8,
 ) -> None:
     """Play one batch: is there a learning signal, and how long will the run take? Nothing is kept."""
-    from sapwood.check import check
-    from sapwood.cli.check import print_checkup
+    from sapwood.cli.checkup import print_checkup
     from sapwood.cli.terminal import err
+    from sapwood.commands.check import check
     from sapwood.config.loading import load_config
 
     loaded = load_config(config, overrides or [])
@@ -142,7 +142,7 @@ def evaluate(
     plot: Annotated[Path | None, typer.Option(help="Where to write the PNG that overlays the runs.")] = None,
 ) -> None:
     """Score every checkpoint on the held-out tasks. Several runs are overlaid."""
-    from sapwood.cli.evaluate import evaluate_runs
+    from sapwood.cli.comparison import evaluate_runs
 
     evaluate_runs(runs, plot)
 
@@ -168,7 +168,7 @@ def export(
     data_dir: DataDir = None,
 ) -> None:
     """Write a PEFT adapter, a plain transformers folder, or an action policy as a torch program."""
-    from sapwood.export import export
+    from sapwood.commands.export import export
 
     saved = _saved(run, step, data_dir)
     print(f"Exported {saved.checkpoint.name}. Load it with {export(saved, out, merge=merge)}")
@@ -190,15 +190,15 @@ def chat(
 ) -> None:
     """Talk to the trained model."""
     from sapwood.cli.chat import chat
-    from sapwood.records import SamplingParams
+    from sapwood.core.records import SamplingParams
 
     chat(_saved(run, step, data_dir), system, SamplingParams(max_tokens=max_tokens, temperature=temperature), free)
 
 
 def _saved(run: str, step: int | None, data_dir: Path | None) -> "SavedModel":
-    from sapwood.saved import SavedModel
+    from sapwood.runs.saved_model import SavedModel
     from sapwood.sdk.home import default_data_dir
-    from sapwood.service.tinker.shelf import SCHEME, Place, Shelf
+    from sapwood.service.tinker.checkpoint_store import SCHEME, Place, Shelf
 
     if not run.startswith(SCHEME):
         if data_dir:

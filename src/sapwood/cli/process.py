@@ -9,8 +9,8 @@ from contextlib import contextmanager
 
 import typer
 
-from sapwood.errors import InputError, SapwoodError
-from sapwood.network import load_env_file
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.net.addresses import load_env_file
 
 
 class _Warnings(logging.Handler):

@@ -8,13 +8,13 @@ from datetime import timedelta
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
-from sapwood.assemble import OnStep
-from sapwood.children import STOPPED_STATUS, is_child
 from sapwood.cli.summary import print_summary
 from sapwood.cli.terminal import command, err, number, short_path
+from sapwood.commands.launch import OnStep
 from sapwood.config.schema import Config
-from sapwood.records import Metrics
-from sapwood.training.run import Run
+from sapwood.core.records import Metrics
+from sapwood.runs.run_folder import Run
+from sapwood.system.children import STOPPED_STATUS, is_child
 
 
 def show_training(config: Config, train: Callable[[OnStep], Run]) -> None:

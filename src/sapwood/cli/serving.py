@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from sapwood.errors import InputError
+from sapwood.core.errors import InputError
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
 Port = Annotated[int, typer.Option(help="0 takes any free one.")]
@@ -42,11 +42,11 @@ def serve(
     """Serve jobs, and OpenAI's and Tinker's APIs. The key is SAPWOOD_API_KEY, or is generated."""
     from sapwood.config.permissions import Permissions
     from sapwood.config.sections import ModelConfig
-    from sapwood.network import checked_key, setting
+    from sapwood.net.addresses import checked_key, setting
+    from sapwood.net.sockets import listen, url_of
     from sapwood.sdk import home
     from sapwood.service import app
     from sapwood.service.settings import Settings
-    from sapwood.sockets import listen, url_of
 
     folder = (data_dir or home.default_data_dir()).resolve()
     models = [ModelConfig.parse({"name": name}).name for name in model or [ModelConfig().name]]
@@ -86,10 +86,10 @@ def ui(
     port: Port = 8300,
 ) -> None:
     """Serve the dashboard: live curves, diagnosis, comparisons and episodes."""
-    from sapwood.network import checked_key, is_loopback, setting
+    from sapwood.net.addresses import checked_key, is_loopback, setting
+    from sapwood.net.sockets import listen, url_of
     from sapwood.sdk.home import KEY_VARIABLE
     from sapwood.service.dashboard import standalone
-    from sapwood.sockets import listen, url_of
 
     if not runs.is_dir():
         raise InputError(f"there is no folder {runs}. Give a run folder, or one that holds runs.")
@@ -109,7 +109,7 @@ def task_app(
     split_seed: Annotated[int | None, typer.Option(help="For heartdisease: which rows it holds out.")] = None,
 ) -> None:
     """Serve a task app. Callers must send ENVIRONMENT_API_KEY, if it is set."""
-    from sapwood.registry import import_reference, import_source
+    from sapwood.core.registry import import_reference, import_source
     from sapwood.sdk.task_app import TaskApp
 
     if name == "heartdisease":

@@ -8,10 +8,10 @@ from typing import Any
 from rich.table import Table
 
 from sapwood.cli.terminal import command, number, out, plain, print_findings, short_path, shown_prompt, shown_reply
-from sapwood.records import Metrics
-from sapwood.training.diagnosis import History, diagnose
-from sapwood.training.run import Run
-from sapwood.training.scores import mean_gain
+from sapwood.core.records import Metrics
+from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.run_folder import Run
+from sapwood.runs.scores import mean_gain
 
 SAMPLES = 4
 _NOT_SCORES = ("global_step", "episodes", "reward_mean", "reward_std", "reward_low", "reward_high")

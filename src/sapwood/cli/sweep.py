@@ -10,10 +10,10 @@ from rich.table import Table
 
 from sapwood.cli.progress import with_progress
 from sapwood.cli.terminal import command, err, number, out, plain, short_path
+from sapwood.commands.sweep import plan_sweep
 from sapwood.config.saving import hide_secrets
-from sapwood.errors import InputError, SapwoodError
-from sapwood.sweep import plan_sweep
-from sapwood.training.tables import write_table
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.runs.tables import write_table
 
 
 def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
@@ -33,7 +33,7 @@ def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
             failures.append(isinstance(error, InputError))
         gc.collect()  # the last model is held by reference cycles
 
-    from sapwood.training.plot import plot_held_out
+    from sapwood.runs.plot import plot_held_out
 
     rows = [point.result() for point in points]
     write_table(folder / "sweep.csv", rows)

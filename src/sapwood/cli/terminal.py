@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.padding import Padding
 
-from sapwood.chat.call_format import FALLBACK
-from sapwood.records import Message
+from sapwood.chat.formats import FALLBACK
+from sapwood.core.records import Message
 
 if TYPE_CHECKING:
-    from sapwood.training.diagnosis import Finding
+    from sapwood.runs.diagnosis import Finding
 
 out = Console(markup=False, highlight=False, emoji=False)
 err = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)

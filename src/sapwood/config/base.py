@@ -9,7 +9,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, mo
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from sapwood.config.permissions import permit_files
-from sapwood.errors import InputError, suggest
+from sapwood.core.errors import InputError, suggest
 
 
 class Written(str):

@@ -19,8 +19,8 @@ from pydantic import (
 
 from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code
-from sapwood.extras import require_extra
-from sapwood.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
+from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
+from sapwood.system.extras import require_extra
 
 
 class Choice(Section):

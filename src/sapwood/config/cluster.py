@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from sapwood.config.base import FilePath, Section, Text
 from sapwood.config.permissions import Url, permit_code
-from sapwood.errors import suggest
+from sapwood.core.errors import suggest
 
 COMPONENTS = ("actor", "rollout", "env", "reward")
 

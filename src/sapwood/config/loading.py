@@ -15,8 +15,8 @@ from sapwood.config.permissions import permit_files, permit_interpolations
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, read_value
 from sapwood.config.synth import translate_synth
-from sapwood.errors import InputError
-from sapwood.limits import check_size
+from sapwood.core.errors import InputError
+from sapwood.core.limits import check_size
 
 MAX_CONFIG_SIZE = 1_500_000
 """Small enough that a run's own copy, at up to four bytes a character, is within the limit on a file."""

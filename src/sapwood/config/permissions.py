@@ -13,8 +13,8 @@ from typing import Annotated
 
 from pydantic import AfterValidator
 
-from sapwood.errors import InputError
-from sapwood.network import is_loopback, parse_url
+from sapwood.core.errors import InputError
+from sapwood.net.addresses import is_loopback, parse_url
 
 
 @dataclass(frozen=True)

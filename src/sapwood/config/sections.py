@@ -17,7 +17,7 @@ from pydantic import (
 from sapwood.config.base import FilePath, Section, Text, locate
 from sapwood.config.choice import AdvantageChoice, LossChoice
 from sapwood.config.permissions import is_offered_model, permit_code, permit_files
-from sapwood.extras import require_extra
+from sapwood.system.extras import require_extra
 
 
 def _model_name(name: Any) -> Any:

@@ -7,9 +7,9 @@ from typing import Any
 
 import yaml
 
-from sapwood.errors import InputError
-from sapwood.files import read_text
-from sapwood.limits import too_deep
+from sapwood.core.errors import InputError
+from sapwood.core.limits import too_deep
+from sapwood.system.files import read_text
 
 _PLAIN_VALUES = {
     "null": r"~|null|Null|NULL|",

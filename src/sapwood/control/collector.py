@@ -10,10 +10,10 @@ from random import Random
 import torch
 
 from sapwood.config.schema import Config
-from sapwood.control.imagined import Dreamer, ImaginedEnv
-from sapwood.control.player import Player, unfinished_of
-from sapwood.control.policy import BasePolicy, Prediction
-from sapwood.records import Episode, Group, Share, Unfinished, derive_seed
+from sapwood.control.policies.base_policy import BasePolicy, Prediction
+from sapwood.control.rollout.rollout_runner import Player, unfinished_of
+from sapwood.control.world_model.imagined_env import Dreamer, ImaginedEnv
+from sapwood.core.records import Episode, Group, Share, Unfinished, derive_seed
 
 log = logging.getLogger(__name__)
 

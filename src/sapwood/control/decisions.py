@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING
 import torch
 from torch import Tensor
 
-from sapwood.control.policy import BasePolicy, Evaluation
-from sapwood.errors import InputError
-from sapwood.records import Trajectory
+from sapwood.control.policies.base_policy import BasePolicy, Evaluation
+from sapwood.core.errors import InputError
+from sapwood.core.records import Trajectory
 
 if TYPE_CHECKING:
-    from sapwood.control.env import Observations
+    from sapwood.control.envs.batched_env import Observations
 
 PASS_ROWS = 1024
 """Bounds the memory of a pass that keeps no gradients."""

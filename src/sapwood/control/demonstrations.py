@@ -14,16 +14,16 @@ from torch import Tensor
 
 from sapwood.config.control import ControlConfig
 from sapwood.control.collector import start_seed
-from sapwood.control.distributions import Units
-from sapwood.control.env import BatchedEnv
-from sapwood.control.player import Player
-from sapwood.control.policy import Prediction
-from sapwood.control.spaces import Spaces
-from sapwood.errors import InputError
-from sapwood.records import Episode, Score, Trajectory, derive_seed
+from sapwood.control.envs.batched_env import BatchedEnv
+from sapwood.control.envs.spaces import Spaces
+from sapwood.control.policies.base_policy import Prediction
+from sapwood.control.policies.distributions import Units
+from sapwood.control.rollout.rollout_runner import Player
+from sapwood.core.errors import InputError
+from sapwood.core.records import Episode, Score, Trajectory, derive_seed
 
 if TYPE_CHECKING:
-    from sapwood.control.env import Observations
+    from sapwood.control.envs.batched_env import Observations
 
     Demonstration = tuple[Observations, Tensor]
     """An observation and an action [steps, action size] for every step."""

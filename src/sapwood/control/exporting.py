@@ -6,11 +6,11 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.config.choice import PolicyChoice
-from sapwood.control import files
-from sapwood.control.policy import BasePolicy
-from sapwood.control.token_actions import TokenPolicy
-from sapwood.control.wiring import new_policy
-from sapwood.errors import InputError
+from sapwood.control import policy_files as files
+from sapwood.control.factories import new_policy
+from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.control.policies.token_policy import TokenPolicy
+from sapwood.core.errors import InputError
 
 
 class _Deployed(nn.Module):

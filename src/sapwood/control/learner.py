@@ -14,18 +14,18 @@ from torch import Tensor
 from sapwood.algorithms.advantages import discounted
 from sapwood.algorithms.objective import divisors, needs_every_action, total_loss
 from sapwood.config.schema import Config
-from sapwood.control import files
+from sapwood.control import policy_files as files
 from sapwood.control.collector import Snapshot
 from sapwood.control.decisions import Decisions
-from sapwood.control.descent import Descent
-from sapwood.control.moments import Moments
+from sapwood.control.minibatch_trainer import Descent
 from sapwood.control.optimizer import FlatAdam
-from sapwood.control.player import unfinished_of
-from sapwood.control.policy import BasePolicy
-from sapwood.control.world_model import WorldModel
-from sapwood.engine.peers import Peers
-from sapwood.errors import InputError
-from sapwood.records import Actions, Episode, Group, Metrics, Trajectory, Unfinished, derive_seed
+from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.control.policies.moments import Moments
+from sapwood.control.rollout.rollout_runner import unfinished_of
+from sapwood.control.world_model.dynamics import WorldModel
+from sapwood.core.errors import InputError
+from sapwood.core.records import Actions, Episode, Group, Metrics, Trajectory, Unfinished, derive_seed
+from sapwood.engine.parallel.process_group import Peers
 
 MAX_SCALED_REWARD = 10.0
 

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 
-from sapwood.engine.peers import Peers
-from sapwood.errors import InputError
+from sapwood.core.errors import InputError
+from sapwood.engine.parallel.process_group import Peers
 
 
 class FlatAdam:

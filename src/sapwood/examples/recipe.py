@@ -4,14 +4,14 @@ from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
-from sapwood.assemble import train
 from sapwood.cli.process import as_command
 from sapwood.cli.progress import show_training
+from sapwood.commands.launch import train
 from sapwood.config.loading import compose, unused_run_folder
 from sapwood.config.schema import Config
-from sapwood.errors import InputError
+from sapwood.core.errors import InputError
 from sapwood.examples.warm_start import Teacher, warm_start
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
 
 FLAGS: dict[str, tuple[str, type, str]] = {
     "iterations": ("loop.iterations", int, "steps"),

@@ -9,12 +9,12 @@ from pydantic import PositiveInt
 
 from sapwood import Env, InputError, Policy, Task
 from sapwood.config.permissions import Url
+from sapwood.core.records import Message
 from sapwood.examples import recipe
-from sapwood.inference.scripted import Player
-from sapwood.records import Message
 from sapwood.rewards.matching import token_f1
-from sapwood.text.corpus import Corpus, Question, read_corpus
-from sapwood.text.retrieval import Bm25, RemoteRetriever
+from sapwood.text.data.corpus import Corpus, Question, read_corpus
+from sapwood.text.data.retrieval import Bm25, RemoteRetriever
+from sapwood.text.rollout.scripted import Player
 
 SYSTEM = "Think, then search or answer."
 _THOUGHT = "Think: [^\n]{1,60}\n"

@@ -7,9 +7,9 @@ from random import Random
 from typing import Literal, get_args
 
 from sapwood import Env, Policy, Task
+from sapwood.core.records import Message
 from sapwood.examples import recipe
-from sapwood.inference.scripted import Player
-from sapwood.records import Message
+from sapwood.text.rollout.scripted import Player
 
 FACTS = {
     "Can it fly?": {"bee", "eagle", "duck", "swan"},

@@ -6,16 +6,16 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from random import Random
 
-from sapwood.assemble import train
 from sapwood.cli.progress import with_progress
 from sapwood.cli.terminal import err
+from sapwood.commands.launch import train
 from sapwood.config.schema import Config
-from sapwood.files import write_atomically
-from sapwood.inference.scripted import Player, ScriptedPolicy
-from sapwood.records import Message
-from sapwood.text.env import Task
+from sapwood.core.records import Message
+from sapwood.runs.run_folder import Run
+from sapwood.system.files import write_atomically
+from sapwood.text.envs.env import Task
 from sapwood.text.groups import EnvGroupBuilder
-from sapwood.training.run import Run
+from sapwood.text.rollout.scripted import Player, ScriptedPolicy
 
 WARM_BATCH, WARM_RATE = 8, 1e-3
 

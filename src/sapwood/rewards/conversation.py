@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from sapwood.records import Message
+from sapwood.core.records import Message
 
 
 def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:

@@ -6,7 +6,7 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import AfterValidator
 
-from sapwood.extras import import_extra
+from sapwood.system.extras import import_extra
 
 
 def _checked(schema: dict[str, Any]) -> dict[str, Any]:

@@ -10,8 +10,8 @@ import httpx
 from pydantic import PositiveInt
 
 from sapwood.config.permissions import Url
-from sapwood.errors import SapwoodError
-from sapwood.network import below, checked_key, uses_proxy
+from sapwood.core.errors import SapwoodError
+from sapwood.net.addresses import below, checked_key, uses_proxy
 from sapwood.rewards.conversation import conversation
 
 RETRY_SECONDS = (0.5, 2.0)

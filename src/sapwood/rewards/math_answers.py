@@ -6,9 +6,9 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from sapwood.extras import import_extra
 from sapwood.rewards.final_answer import TEXT_COMMAND, WORD, boxes, final_answers, formulas
 from sapwood.rewards.matching import as_number
+from sapwood.system.extras import import_extra
 
 VERIFY_SECONDS = 5
 

@@ -6,9 +6,9 @@ from functools import cache
 from typing import Any
 
 from sapwood.config.sections import ModelName
-from sapwood.errors import InputError, suggest
-from sapwood.hub import loading
+from sapwood.core.errors import InputError, suggest
 from sapwood.rewards.conversation import as_text, conversation
+from sapwood.system.hub import loading
 
 
 def reward_model(

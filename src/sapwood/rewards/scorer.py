@@ -15,9 +15,9 @@ import cloudpickle
 
 from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
-from sapwood.errors import InputError
-from sapwood.records import Score
-from sapwood.rewards import worker
+from sapwood.core.errors import InputError
+from sapwood.core.records import Score
+from sapwood.rewards import reward_process as worker
 from sapwood.rewards.traits import INLINE, ONE_WORKER, own_seconds
 from sapwood.rewards.weighted import combine
 

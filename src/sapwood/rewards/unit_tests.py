@@ -15,7 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from sapwood.errors import InputError, SapwoodError
+from sapwood.core.errors import InputError, SapwoodError
 from sapwood.rewards.sandbox import bubblewrap, sandboxed
 
 _CHILD = Path(__file__).with_name("unit_test_child.py").read_text()

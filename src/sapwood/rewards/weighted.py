@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import AfterValidator, Field
 
 from sapwood.config.choice import RewardChoice
-from sapwood.records import Score
+from sapwood.core.records import Score
 
 
 class Part(RewardChoice):

@@ -11,11 +11,11 @@ from typing import Any
 
 import httpx
 
-from sapwood.children import start_sapwood
-from sapwood.errors import InputError, SapwoodError
-from sapwood.network import checked_key, is_loopback, parse_url, setting, shown_url, uses_proxy
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.net.addresses import checked_key, is_loopback, parse_url, setting, shown_url, uses_proxy
+from sapwood.net.sockets import listen, url_of
 from sapwood.sdk.home import KEY_VARIABLE, default_data_dir, new_key, stored_key
-from sapwood.sockets import listen, url_of
+from sapwood.system.children import start_sapwood
 
 Json = dict[str, Any]
 _starting = threading.Lock()

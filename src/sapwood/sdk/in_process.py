@@ -6,9 +6,9 @@ from typing import Self
 
 from starlette.types import ASGIApp
 
+from sapwood.net.server import serving
+from sapwood.net.sockets import listen, url_of
 from sapwood.sdk.task_app import TaskApp
-from sapwood.sockets import listen, url_of
-from sapwood.web import serving
 
 
 class InProcessTaskApp:

@@ -5,7 +5,7 @@ from typing import Any
 
 import httpx
 
-from sapwood.errors import InputError
+from sapwood.core.errors import InputError
 from sapwood.sdk.connection import Connection
 
 

@@ -8,8 +8,8 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from sapwood.config.saving import escaped
-from sapwood.errors import InputError
-from sapwood.network import APP_KEY_VARIABLE, setting
+from sapwood.core.errors import InputError
+from sapwood.net.addresses import APP_KEY_VARIABLE, setting
 from sapwood.sdk.connection import Connection, Json, UnreachableError
 from sapwood.sdk.packing import pack
 

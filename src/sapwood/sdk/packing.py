@@ -10,8 +10,8 @@ from sapwood.config.base import locate
 from sapwood.config.loading import compose, map_text
 from sapwood.config.saving import escaped, secrets_of
 from sapwood.config.schema import Config
-from sapwood.errors import InputError
-from sapwood.network import APP_KEY_VARIABLE, setting
+from sapwood.core.errors import InputError
+from sapwood.net.addresses import APP_KEY_VARIABLE, setting
 
 log = logging.getLogger(__name__)
 

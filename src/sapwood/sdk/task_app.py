@@ -14,10 +14,10 @@ from starlette.datastructures import Headers
 
 from sapwood.chat.tool_loop import run_tool_loop
 from sapwood.chat.tools import Handler, Tool, call, tool
-from sapwood.errors import InputError, suggest
-from sapwood.network import APP_KEY_VARIABLE, below, is_loopback, same_key, setting, uses_proxy
-from sapwood.sockets import listen, url_of
-from sapwood.web import MAX_BODY_BYTES, ApiError, new_app, serve_until_signalled
+from sapwood.core.errors import InputError, suggest
+from sapwood.net.addresses import APP_KEY_VARIABLE, below, is_loopback, same_key, setting, uses_proxy
+from sapwood.net.server import MAX_BODY_BYTES, ApiError, new_app, serve_until_signalled
+from sapwood.net.sockets import listen, url_of
 
 Json = dict[str, Any]
 DEFAULT_PORT = 8114

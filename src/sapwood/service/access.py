@@ -5,8 +5,8 @@ from contextlib import suppress
 
 from starlette.datastructures import Headers
 
-from sapwood.network import same_key
-from sapwood.web import ApiError
+from sapwood.net.addresses import same_key
+from sapwood.net.server import ApiError
 
 
 def require_key(key: str, headers: Headers, from_browser: bool, how: str = "`Authorization: Bearer KEY`") -> None:

@@ -10,18 +10,18 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
 
-from sapwood.inference.endpoint import openai_routes
+from sapwood.api.openai_routes import openai_routes
+from sapwood.net.server import new_app, serve_until_signalled
 from sapwood.service import job_routes
 from sapwood.service.access import require_key
 from sapwood.service.dashboard import routes as dashboard
 from sapwood.service.dashboard.catalog import runs_of
-from sapwood.service.engine import Engine
-from sapwood.service.jobs import Jobs
+from sapwood.service.engine_thread import Engine
+from sapwood.service.job_queue import Jobs
 from sapwood.service.models import Models
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import routes as tinker
-from sapwood.service.tinker.shelf import Shelf
-from sapwood.web import new_app, serve_until_signalled
+from sapwood.service.tinker.checkpoint_store import Shelf
 
 MAX_BODY_BYTES = 1_000_000
 OPEN_FILES = 8192

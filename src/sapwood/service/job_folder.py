@@ -8,9 +8,9 @@ from sapwood.config.loading import compose, map_text
 from sapwood.config.saving import escaped, saved_form, secrets_of, texts_of
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, to_yaml
-from sapwood.errors import InputError
-from sapwood.files import flush_to_disk, write_atomically
-from sapwood.training.run import Run
+from sapwood.core.errors import InputError
+from sapwood.runs.run_folder import Run
+from sapwood.system.files import flush_to_disk, write_atomically
 
 
 class JobFolder:

@@ -6,7 +6,7 @@ from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict
 
-from sapwood.service.jobs import Jobs
+from sapwood.service.job_queue import Jobs
 from sapwood.service.store import Job
 from sapwood.service.submission import Submission
 

@@ -10,22 +10,22 @@ from typing import TYPE_CHECKING
 
 from fastapi import Request
 
+from sapwood.api.openai_requests import ChatRequest, SamplingRequest
 from sapwood.chat.template import ChatTemplate, Prompt
 from sapwood.chat.turn import Turn
 from sapwood.config.sections import ModelConfig
-from sapwood.errors import suggest
-from sapwood.inference.openai_requests import ChatRequest, SamplingRequest
-from sapwood.records import Sample, SamplingParams, Watcher
-from sapwood.saved import SavedModel
-from sapwood.service.engine import COLDEST, DEFAULT_MAX_TOKENS, Engine, Source
-from sapwood.service.jobs import Jobs, model_id
+from sapwood.core.errors import suggest
+from sapwood.core.records import Sample, SamplingParams, Watcher
+from sapwood.net.server import ApiError
+from sapwood.runs.saved_model import SavedModel
+from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, Engine, Source
+from sapwood.service.job_queue import Jobs, model_id
 from sapwood.service.settings import Settings
 from sapwood.service.store import ACTION_POLICY
-from sapwood.service.tinker.shelf import SCHEME, Place, Shelf
-from sapwood.web import ApiError
+from sapwood.service.tinker.checkpoint_store import SCHEME, Place, Shelf
 
 if TYPE_CHECKING:
-    from sapwood.engine.sampling_client import SamplingClient
+    from sapwood.engine.sampler.sampling_client import SamplingClient
 
 
 @dataclass

@@ -8,14 +8,14 @@ from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
-from sapwood.children import STOPPED_STATUS, start_sapwood
 from sapwood.config.permissions import Permissions
 from sapwood.config.saving import SECRET_VARIABLE
-from sapwood.files import try_lock
+from sapwood.runs.run_folder import Run
 from sapwood.service.job_folder import JobFolder
 from sapwood.service.settings import Settings
 from sapwood.service.store import Job, Status, Store
-from sapwood.training.run import Run
+from sapwood.system.children import STOPPED_STATUS, start_sapwood
+from sapwood.system.files import try_lock
 
 GRACE_SECONDS = 10.0
 """How long a job that is told to stop has to save its step."""

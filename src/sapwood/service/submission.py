@@ -8,17 +8,17 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sapwood.assemble import pin_start
+from sapwood.commands.launch import pin_start
 from sapwood.config.control import names_control_env
 from sapwood.config.loading import compose
 from sapwood.config.permissions import Permissions, restricted_to
 from sapwood.config.saving import escaped
 from sapwood.config.schema import Config
 from sapwood.config.sections import ModelConfig
-from sapwood.errors import InputError
-from sapwood.files import write_atomically
-from sapwood.text.sources import SUFFIXES
-from sapwood.web import ApiError
+from sapwood.core.errors import InputError
+from sapwood.net.server import ApiError
+from sapwood.system.files import write_atomically
+from sapwood.text.data.readers import SUFFIXES
 
 MAX_EPISODES = 2**53
 """In a job. It keeps every count exact in JSON and in SQLite."""

@@ -11,12 +11,12 @@ from typing import Any
 from sapwood.chat.template import ChatTemplate
 from sapwood.config.saving import hide_secrets
 from sapwood.config.sections import EvalConfig, SamplingConfig
-from sapwood.errors import InputError, PromptTooLongError, SapwoodError, WorkerLostError
-from sapwood.inference.lockstep import Complete, run_freely, run_in_lockstep
-from sapwood.inference.policy import Policy
-from sapwood.protocols import Sampler
-from sapwood.records import WHOLE, Call, Episode, Group, SamplingParams, Score, Share
+from sapwood.core.errors import InputError, PromptTooLongError, SapwoodError, WorkerLostError
+from sapwood.core.protocols import Sampler
+from sapwood.core.records import WHOLE, Call, Episode, Group, SamplingParams, Score, Share
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
+from sapwood.text.rollout.lockstep import Complete, run_freely, run_in_lockstep
+from sapwood.text.rollout.policy import Policy
 
 
 class TextCollector:

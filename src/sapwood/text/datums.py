@@ -3,8 +3,8 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from sapwood.engine.datum import Datum
-from sapwood.records import Call, Episode
+from sapwood.core.records import Call, Episode
+from sapwood.engine.scoring.datum import Datum
 
 
 def sampled_logprobs(call: Call) -> list[float]:

@@ -9,9 +9,9 @@ from random import Random
 from typing import Self
 
 from sapwood.config.schema import Config
-from sapwood.errors import InputError
-from sapwood.records import derive_seed
-from sapwood.text.env import Env, Task
+from sapwood.core.errors import InputError
+from sapwood.core.records import derive_seed
+from sapwood.text.envs.env import Env, Task
 
 
 @dataclass(frozen=True)

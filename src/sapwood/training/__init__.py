@@ -1,1 +1,1 @@
-"""The loop, which knows nothing of tokens or simulators, and its run folder."""
+"""The one loop, with its batches, schedules, evaluation and health checks."""

@@ -7,8 +7,8 @@ import numpy as np
 
 from sapwood.algorithms.advantages import is_constant
 from sapwood.config.sections import LoopConfig
-from sapwood.protocols import Collector
-from sapwood.records import Group
+from sapwood.core.protocols import Collector
+from sapwood.core.records import Group
 
 Snapshot = TypeVar("Snapshot")
 

@@ -4,9 +4,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from sapwood.config.sections import EvalConfig
-from sapwood.records import Group, Metrics
-from sapwood.training.run import Run
-from sapwood.training.scores import summarise
+from sapwood.core.records import Group, Metrics
+from sapwood.runs.run_folder import Run
+from sapwood.runs.scores import summarise
 
 
 class InlineEvaluator:

@@ -5,9 +5,9 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from sapwood.config.saving import hide_secrets
-from sapwood.errors import GradientError, PromptTooLongError, SapwoodError
-from sapwood.records import Group, Metrics
-from sapwood.training.diagnosis import History, diagnose
+from sapwood.core.errors import GradientError, PromptTooLongError, SapwoodError
+from sapwood.core.records import Group, Metrics
+from sapwood.runs.diagnosis import History, diagnose
 
 log = logging.getLogger(__name__)
 

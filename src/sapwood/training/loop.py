@@ -7,15 +7,15 @@ from typing import TypeVar
 
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.config.sections import LoopConfig
-from sapwood.protocols import Collector, Learner
-from sapwood.records import Metrics
+from sapwood.core.protocols import Collector, Learner
+from sapwood.core.records import Metrics
+from sapwood.runs.checkpoints import CheckpointManager
+from sapwood.runs.diagnosis import History
+from sapwood.runs.metrics import step_metrics
+from sapwood.runs.run_folder import Run
 from sapwood.training.batch import collect_batch
-from sapwood.training.checkpoints import CheckpointManager
-from sapwood.training.diagnosis import History
 from sapwood.training.evaluation import InlineEvaluator
 from sapwood.training.health import Health
-from sapwood.training.metrics import step_metrics
-from sapwood.training.run import Run
 from sapwood.training.schedules import kl_coefficient, learning_rate
 
 Snapshot = TypeVar("Snapshot")

@@ -3,7 +3,7 @@
 import math
 
 from sapwood.config.sections import LoopConfig
-from sapwood.records import Metrics
+from sapwood.core.records import Metrics
 
 KL_GAIN = 0.5
 KL_MAX_ERROR = 0.2

@@ -8,7 +8,7 @@ from typing import Annotated, Any
 import typer
 
 from sapwood.cli.process import as_command
-from sapwood.errors import SapwoodError
+from sapwood.core.errors import SapwoodError
 from sapwood.examples.heart_disease.app import build_app, classify, messages_for
 from sapwood.examples.heart_disease.patients import Patient, read_patients, split
 from sapwood.sdk.in_process import InProcessTaskApp

@@ -8,10 +8,10 @@ from pathlib import Path
 from random import Random
 from typing import Any
 
-from sapwood.errors import InputError
-from sapwood.files import read_text
-from sapwood.text.sources import HUB_PREFIX, read_rows
-from sapwood.text.table import read_table
+from sapwood.core.errors import InputError
+from sapwood.system.files import read_text
+from sapwood.text.data.csv_reader import read_table
+from sapwood.text.data.readers import HUB_PREFIX, read_rows
 
 HUB_DATA = f"{HUB_PREFIX}buio/heart-disease"
 TEST_SHARE = 0.25

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from sapwood.service.jobs import Jobs
-from sapwood.training.run import Run
+from sapwood.runs.run_folder import Run
+from sapwood.service.job_queue import Jobs
 
 MAX_DEPTH = 3
 

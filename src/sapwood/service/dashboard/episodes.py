@@ -7,11 +7,11 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from sapwood.chat.call_format import FALLBACK
-from sapwood.errors import NotFoundError
-from sapwood.records import Message
-from sapwood.training.rollouts import Kind
-from sapwood.training.run import Run
+from sapwood.chat.formats import FALLBACK
+from sapwood.core.errors import NotFoundError
+from sapwood.core.records import Message
+from sapwood.runs.rollouts import Kind
+from sapwood.runs.run_folder import Run
 
 Json = dict[str, Any]
 PAGE = 50

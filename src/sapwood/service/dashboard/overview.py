@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from sapwood.errors import InputError
-from sapwood.records import Metrics
+from sapwood.core.errors import InputError
+from sapwood.core.records import Metrics
+from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.catalog import Entry
-from sapwood.training.diagnosis import History, diagnose
-from sapwood.training.run import Run
 
 Json = dict[str, Any]
 MAX_POINTS = 400

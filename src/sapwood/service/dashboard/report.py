@@ -6,14 +6,14 @@ import json
 from collections.abc import Iterator
 from pathlib import Path
 
-from sapwood.errors import InputError
-from sapwood.files import write_atomically
+from sapwood.core.errors import InputError
+from sapwood.runs.rollouts import Kind
+from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard import assets
 from sapwood.service.dashboard.catalog import Entry
 from sapwood.service.dashboard.episodes import Json, group
 from sapwood.service.dashboard.overview import overview
-from sapwood.training.rollouts import Kind
-from sapwood.training.run import Run
+from sapwood.system.files import write_atomically
 
 GROUPS = 4
 

@@ -7,11 +7,11 @@ from typing import Annotated
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
 
-from sapwood.errors import NotFoundError
+from sapwood.core.errors import NotFoundError
+from sapwood.runs.rollouts import Kind
 from sapwood.service.dashboard import assets, episodes
 from sapwood.service.dashboard.catalog import Entry
 from sapwood.service.dashboard.overview import overview, summary
-from sapwood.training.rollouts import Kind
 
 PREFIX = "/ui/"
 

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 
 from starlette.datastructures import Headers
 
-from sapwood.network import is_loopback
+from sapwood.net.addresses import is_loopback
+from sapwood.net.server import ApiError, new_app, serve_until_signalled
 from sapwood.service.access import require_key
 from sapwood.service.dashboard.catalog import runs_under
 from sapwood.service.dashboard.routes import dashboard_routes
-from sapwood.web import ApiError, new_app, serve_until_signalled
 
 
 def serve(folder: Path, listener: socket.socket, key: str | None) -> None:

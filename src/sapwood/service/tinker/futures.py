@@ -12,8 +12,8 @@ from typing import Any
 
 from fastapi import Response
 
-from sapwood.errors import InputError, SapwoodError
-from sapwood.web import ApiError
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.net.server import ApiError
 
 log = logging.getLogger(__name__)
 

@@ -11,18 +11,18 @@ from functools import partial
 from typing import TYPE_CHECKING, Any
 
 from sapwood.config.sections import ModelConfig
-from sapwood.engine.adam import AdamParams
-from sapwood.errors import InputError, suggest
-from sapwood.service.engine import Engine, Source
+from sapwood.core.errors import InputError, suggest
+from sapwood.engine.trainer.adam import AdamParams
+from sapwood.service.engine_thread import Engine, Source
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import bodies
+from sapwood.service.tinker.checkpoint_store import SAMPLER, STATE, Label, Place, Shelf, expiry
 from sapwood.service.tinker.futures import Result
 from sapwood.service.tinker.sampling import sampler_id
 from sapwood.service.tinker.sessions import Sampler, Sessions, Trainer
-from sapwood.service.tinker.shelf import SAMPLER, STATE, Label, Place, Shelf, expiry
 
 if TYPE_CHECKING:
-    from sapwood.engine.training_client import TrainingClient
+    from sapwood.engine.trainer.training_client import TrainingClient
 
 MAX_RANK = 512
 LORA_ALPHA = 32.0
@@ -92,7 +92,7 @@ class Operations:
             raise InputError(f"the optimizer {body.optimizer_config.type!r} is not supported. Use adamw.")
 
         def make() -> TrainingClient:
-            from sapwood.text.wiring import new_client
+            from sapwood.text.factories import new_client
 
             restore(client := new_client(self._engine.sampler(Source(config.name)).model, config, seed=seed))
             self._shelf.add_run(body.model_id, section, body.user_metadata)
@@ -118,7 +118,7 @@ class Operations:
             return await operation(trainer, body)
 
     async def run_pass(self, trainer: Trainer, request: Any) -> Result:
-        from sapwood.service.tinker.passes import run_pass  # which imports torch
+        from sapwood.service.tinker.forward_backward import run_pass  # which imports torch
 
         return await self._engine.call(run_pass, self._engine, trainer.client, request)
 

@@ -10,16 +10,16 @@ from typing import Any
 
 from fastapi import APIRouter, FastAPI, Request, Response
 
-from sapwood.errors import InputError
-from sapwood.service.engine import Engine
+from sapwood.core.errors import InputError
+from sapwood.net.server import ApiError
+from sapwood.service.engine_thread import Engine
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import bodies, sampling, wire
+from sapwood.service.tinker.checkpoint_store import Shelf
 from sapwood.service.tinker.futures import Futures, Result
 from sapwood.service.tinker.operations import Operations
 from sapwood.service.tinker.run_routes import Json, run_routes
 from sapwood.service.tinker.sessions import Sessions, Trainer
-from sapwood.service.tinker.shelf import Shelf
-from sapwood.web import ApiError
 
 log = logging.getLogger(__name__)
 

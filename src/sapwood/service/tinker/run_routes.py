@@ -7,11 +7,11 @@ from typing import Annotated, Any, TypeVar
 
 from fastapi import APIRouter, Query
 
-from sapwood.errors import InputError
-from sapwood.service.engine import Engine
+from sapwood.core.errors import InputError
+from sapwood.service.engine_thread import Engine
 from sapwood.service.tinker import bodies
+from sapwood.service.tinker.checkpoint_store import SAMPLER, STATE, Label, Place, Shelf
 from sapwood.service.tinker.sessions import Sessions
-from sapwood.service.tinker.shelf import SAMPLER, STATE, Label, Place, Shelf
 
 Json = dict[str, Any]
 Count = Annotated[int, Query(ge=0)]

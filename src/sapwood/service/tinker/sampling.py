@@ -3,9 +3,9 @@
 import asyncio
 from dataclasses import replace
 
-from sapwood.errors import InputError
-from sapwood.records import Sample, SamplingParams, Token, Watcher, derive_seed
-from sapwood.service.engine import COLDEST, DEFAULT_MAX_TOKENS, Engine
+from sapwood.core.errors import InputError
+from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
+from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, Engine
 from sapwood.service.tinker import bodies, wire
 from sapwood.service.tinker.sessions import Sampler, Sessions
 

@@ -9,14 +9,14 @@ from dataclasses import dataclass, field, replace
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from sapwood.errors import InputError
-from sapwood.service.engine import Source
+from sapwood.core.errors import InputError
+from sapwood.service.engine_thread import Source
 from sapwood.service.settings import Settings
 from sapwood.service.tinker.futures import Lane
 
 if TYPE_CHECKING:
-    from sapwood.engine.sampling_client import SamplingClient
-    from sapwood.engine.training_client import TrainingClient
+    from sapwood.engine.sampler.sampling_client import SamplingClient
+    from sapwood.engine.trainer.training_client import TrainingClient
 
 MAX_SNAPSHOTS = 32
 """Of one trainer."""

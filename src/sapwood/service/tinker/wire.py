@@ -10,8 +10,8 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory
 from google.protobuf.message import DecodeError
 from numpy.typing import NDArray
 
-from sapwood.errors import InputError
-from sapwood.records import Sample
+from sapwood.core.errors import InputError
+from sapwood.core.records import Sample
 
 Array = NDArray[Any]
 Ranked = Sequence[Sequence[tuple[int, float]]]

@@ -1,0 +1,1 @@
+"""The OpenAI-compatible routes, for served models and for training episodes alike."""

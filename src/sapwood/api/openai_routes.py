@@ -1,0 +1,137 @@
+"""The OpenAI-compatible routes. The service mounts them over its models, and a run over its episodes."""
+
+import asyncio
+import json
+import secrets
+import time
+from collections.abc import AsyncGenerator, Sequence
+from contextlib import AbstractAsyncContextManager, aclosing
+from typing import Protocol
+
+from fastapi import APIRouter, Request, Response
+from starlette.types import Receive, Scope, Send
+
+from sapwood.api.generation import Responder, generate
+from sapwood.api.openai_replies import Json, chat_choice, text_choice
+from sapwood.api.openai_requests import MAX_N, ChatRequest, CompletionRequest
+from sapwood.chat.template import Prompt
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.net.server import ApiError
+
+
+class Host(Protocol):
+    def model_names(self, request: Request) -> Sequence[str]: ...
+
+    def responder(self, request: Request, model: str | None, samples: int) -> AbstractAsyncContextManager[Responder]:
+        """Open for as long as the request lasts. If the client hangs up, it is left by cancellation."""
+
+
+def openai_routes(host: Host) -> APIRouter:
+    router = APIRouter(tags=["inference"])
+
+    @router.post("/v1/chat/completions")
+    async def create_chat_completion(body: ChatRequest, request: Request) -> Response:
+        return _Completion(_replies(host, request, body), body.stream)
+
+    @router.post("/v1/completions")
+    async def create_completion(body: CompletionRequest, request: Request) -> Response:
+        return _Completion(_replies(host, request, body), body.stream)
+
+    @router.get("/v1/models")
+    def list_models(request: Request) -> Json:
+        return {"object": "list", "data": [_model(name) for name in host.model_names(request)]}
+
+    @router.get("/v1/models/{name:path}")
+    def get_model(name: str, request: Request) -> Json:
+        if name not in host.model_names(request):
+            raise ApiError(404, f"there is no model {name!r}", "model_not_found")
+        return _model(name)
+
+    return router
+
+
+def _model(name: str) -> Json:
+    return {"id": name, "object": "model", "created": 0, "owned_by": "sapwood"}
+
+
+async def _replies(host: Host, request: Request, body: ChatRequest | CompletionRequest) -> AsyncGenerator[Json]:
+    """The chunks of a stream, or else one whole reply."""
+    is_chat = isinstance(body, ChatRequest)
+    samples = body.n * (1 if isinstance(body, ChatRequest) else len(body.prompts()))
+    async with host.responder(request, body.model, samples) as responder:
+        if samples > MAX_N:
+            raise InputError(f"n times the number of prompts is {samples}, and the limit is {MAX_N}")
+        prompts, top = await _prompts(responder, body)
+        head = {
+            "id": f"{'chatcmpl' if is_chat else 'cmpl'}-{secrets.token_hex(12)}",
+            "object": "chat.completion" + ".chunk" * body.stream if is_chat else "text_completion",
+            "created": int(time.time()),
+            "model": responder.name,
+        }
+        choices, sent, sampled = list[Json](), dict[int, int](), 0
+        async with aclosing(generate(responder, prompts, body, top)) as deltas:
+            async for delta in deltas:
+                if is_chat:
+                    first = delta.index not in sent
+                    choice = chat_choice(delta, responder.template, stream=body.stream, first=first, top=top)
+                else:
+                    choice = text_choice(delta, responder.template, offset=sent.get(delta.index, 0), top=top)
+                sent[delta.index] = sent.get(delta.index, 0) + len(delta.reply.content)
+                sampled += len(delta.sample.tokens) if delta.sample else 0
+                if body.stream:
+                    yield head | {"choices": [choice]}
+                else:
+                    choices.append(choice)
+    read = sum(len(prompt.tokens) for prompt in prompts)
+    if not body.stream or body.stream_options.include_usage:
+        usage = {"prompt_tokens": read, "completion_tokens": sampled, "total_tokens": read + sampled}
+        yield head | {"choices": sorted(choices, key=lambda choice: choice["index"]), "usage": usage}
+
+
+async def _prompts(responder: Responder, body: ChatRequest | CompletionRequest) -> tuple[list[Prompt], int | None]:
+    """With how many alternatives to give for each token, or None for no log-probs."""
+    if isinstance(body, ChatRequest):
+        return [await responder.prepare(body.turn())], body.top_logprobs if body.logprobs else None
+    prompts = []
+    for given in body.prompts():
+        tokens = await asyncio.to_thread(responder.template.encode_text, given) if isinstance(given, str) else given
+        prompts.append(Prompt(({"role": "user", "content": str(given)},), tokens, is_chat=False))
+    return prompts, body.logprobs
+
+
+class _Completion(Response):
+    """Its status waits for the first token, so that a refusal is a 400 even in a stream. A hang-up stops it."""
+
+    def __init__(self, replies: AsyncGenerator[Json], stream: bool) -> None:
+        super().__init__()
+        self._replies, self._stream = replies, stream
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        work = asyncio.create_task(self._answer(scope, receive, send))
+        hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        try:
+            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            work.cancel()
+            hang_up.cancel()
+            await asyncio.wait([work, hang_up])
+        if not work.cancelled():
+            work.result()
+
+    async def _answer(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async def event(data: str, more: bool = True) -> None:
+            await send({"type": "http.response.body", "body": f"data: {data}\n\n".encode(), "more_body": more})
+
+        async with aclosing(self._replies) as replies:
+            first = json.dumps(await anext(replies))
+            if not self._stream:
+                return await Response(first, media_type="application/json")(scope, receive, send)
+            headers = [(b"content-type", b"text/event-stream"), (b"cache-control", b"no-cache")]
+            await send({"type": "http.response.start", "status": 200, "headers": headers})
+            await event(first)
+            try:
+                async for reply in replies:
+                    await event(json.dumps(reply))
+            except SapwoodError as error:
+                await event(json.dumps(ApiError.of(error).body))
+            return await event("[DONE]", more=False)

@@ -1,0 +1,112 @@
+"""How a model writes tool calls: learnt by showing its chat template two, or else the fallback."""
+
+import json
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from sapwood.chat.turn import ToolCall, ToolSpec
+from sapwood.core.errors import InputError
+from sapwood.core.records import Message
+
+_PROBE = ToolSpec("probe_tool")
+_PROBE_ARGUMENTS = {"probe_key": "probe_value"}
+_PROBE_ID = "probe0id0"  # Mistral's template wants nine letters and digits
+_ID_FIELD = r',\s*"id":\s*"\w*"'
+"""Some models write one after the arguments. It is no part of the format, since the endpoint gives out the ids."""
+
+
+@dataclass(frozen=True)
+class CallFormat:
+    """Calls are written `open NAME middle ARGUMENTS (joint NAME middle ARGUMENTS)* close`."""
+
+    open: str
+    middle: str
+    joint: str | None
+    """None where a turn holds one call at most."""
+    close: str
+
+    def write(self, calls: Sequence[ToolCall]) -> str:
+        joint = self.joint or f"{self.close}\n{self.open}"
+        return self.open + joint.join(call.name + self.middle + call.arguments for call in calls) + self.close
+
+    def before_calls(self, text: str) -> str:
+        """Of a reply that is still growing, the part that can't turn out to belong to a call."""
+        opening = "".join(self.open.split())
+        for found in re.finditer(re.escape(opening[0]), text):
+            if opening.startswith("".join(text[found.start() :].split())[: len(opening)]):
+                return text[: found.start()]
+        return text
+
+    def read(self, text: str) -> tuple[str, list[ToolCall]]:
+        """The whole calls, and the text around them. One that is cut off or malformed stays text."""
+        calls, rest = list[ToolCall](), ""
+        named = rf"\s*([\w.-]+)\s*{_loosely(self.middle)}\s*"
+        start = re.compile(_loosely(self.open) + named)
+        further = re.compile(rf"\s*{_loosely(self.joint or self.close + self.open)}{named}")
+        while head := start.search(text):
+            end = None
+            cursor: re.Match[str] | None = head
+            while cursor and (found := _json_at(text, cursor.end())):
+                calls.append(ToolCall(cursor[1], found))
+                end = cursor.end() + len(found)
+                end += len(own_id[0]) if (own_id := re.match(_ID_FIELD, text[end:])) else 0
+                cursor = further.match(text, end)
+            if end is None:
+                rest, text = rest + text[: head.end()], text[head.end() :]
+            else:
+                closed = re.compile(rf"\s*{_loosely(self.close)}").match(text, end)
+                is_cut_in_close = self.close.startswith(text[end:])
+                rest, text = (
+                    rest + text[: head.start()],
+                    "" if is_cut_in_close else text[closed.end() if closed else end :],
+                )
+        return rest + text, calls
+
+
+FALLBACK = CallFormat(
+    '<tool_call>\n{"name": "', '", "arguments": ', '}\n</tool_call>\n<tool_call>\n{"name": "', "}\n</tool_call>"
+)
+
+Render = Callable[[Sequence[Message], Sequence[ToolSpec]], str]
+
+
+def learn_call_format(render: Render) -> CallFormat | None:
+    """None if the template ignores tools, or writes their arguments as anything but JSON."""
+    question = {"role": "user", "content": "probe question"}
+    function = {"name": _PROBE.name, "arguments": _PROBE_ARGUMENTS}
+    call = {"id": _PROBE_ID, "type": "function", "function": function}
+
+    def pieces(count: int) -> list[str]:
+        try:
+            plain = render([question, {"role": "assistant", "content": "\N{SNOWMAN}"}], [_PROBE])
+            text = render([question, {"role": "assistant", "content": "", "tool_calls": [call] * count}], [_PROBE])
+        except InputError:
+            return []
+        before, _, after = plain.rpartition("\N{SNOWMAN}")
+        if _PROBE.name not in before:
+            return []
+        text = text[_shared_length(before, text) :]
+        text = text[: len(text) - _shared_length(after[::-1], text[::-1])]
+        return re.split(f"{_PROBE.name}|{re.escape(json.dumps(_PROBE_ARGUMENTS))}", re.sub(_ID_FIELD, "", text))
+
+    one, two = pieces(1), pieces(2)
+    if len(one) != 3 or not one[0].strip():
+        return None
+    return CallFormat(one[0], one[1], two[2] if len(two) == 5 else None, one[2])
+
+
+def _shared_length(one: str, other: str) -> int:
+    return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
+
+
+def _loosely(literal: str) -> str:
+    """A pattern for `literal` with any spacing between its words and signs, and any call id."""
+    return r"\s*".join(r"\w+" if part == _PROBE_ID else re.escape(part) for part in re.findall(r"\w+|\S", literal))
+
+
+def _json_at(text: str, start: int) -> str | None:
+    try:
+        return text[start : json.JSONDecoder().raw_decode(text, start)[1]]
+    except (ValueError, RecursionError):
+        return None

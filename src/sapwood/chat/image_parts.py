@@ -1,0 +1,56 @@
+"""A chat's images: where a template is to show them, and how their tokens get into the prompt."""
+
+from collections.abc import Sequence
+from typing import Any, Protocol
+
+from sapwood.core.errors import InputError
+from sapwood.core.images import PLACE, Image, ImageToken
+from sapwood.core.records import Message
+
+
+class ImageTokens(Protocol):
+    @property
+    def placeholder(self) -> int: ...
+
+    def tokens(self, image: Image) -> list[int]: ...
+
+
+def images_of(messages: Sequence[Message]) -> list[Image]:
+    images = [image for message in messages for image in message.get("images") or ()]
+    if not all(isinstance(image, Image) for image in images):
+        raise InputError("a message's `images` must be a list of sapwood.Image")
+    return images
+
+
+def as_parts(message: Message) -> Message:
+    """The list of parts that a vision-language model's template takes. With no marks in the text, images come first."""
+    text, count = str(message.get("content") or ""), len(message.get("images") or ())
+    pieces = (text if PLACE in text else PLACE * count + text).split(PLACE) if count else [text]
+    if len(pieces) != count + 1:
+        raise InputError(f"a message has {count} images, and {len(pieces) - 1} {PLACE} marks in its text")
+    parts: list[dict[str, Any]] = []
+    for number, piece in enumerate(pieces):
+        parts += [{"type": "image"}] * bool(number) + [{"type": "text", "text": piece}] * bool(piece or not count)
+    return {key: value for key, value in message.items() if key != "images"} | {"content": parts}
+
+
+def expanded(tokens: Sequence[int], images: Sequence[Image], reader: ImageTokens) -> list[int]:
+    """Each placeholder that the template left gives way to its image's tokens."""
+    if (places := tokens.count(reader.placeholder)) != len(images):
+        raise InputError(
+            f"the chat has {len(images)} images, and its prompt has {places} places for one. Either a message spells "
+            "out the model's image token, or the template shows no image in that role."
+        )
+    runs = map(reader.tokens, images)
+    return [own for token in tokens for own in (next(runs) if token == reader.placeholder else [token])]
+
+
+def blanked(tokens: Sequence[int], placeholder: int) -> list[int]:
+    """Ids that a tokenizer can decode."""
+    return [placeholder if isinstance(token, ImageToken) else token for token in tokens]
+
+
+def filled(tokens: Sequence[int], placeholder: int, source: Sequence[int]) -> list[int]:
+    """The inverse, with the images of `source`."""
+    own = (token for token in source if isinstance(token, ImageToken))
+    return [next(own) if token == placeholder else token for token in tokens]

@@ -1,0 +1,74 @@
+"""What `sapwood check` prints."""
+
+from rich.table import Table
+
+from sapwood.cli.terminal import excerpt, number, out, print_findings, shown_prompt, shown_reply
+from sapwood.commands.check import Checkup
+from sapwood.config.schema import Config
+from sapwood.runs.metrics import group_rewards
+
+GROUPS_SHOWN, EPISODES_SHOWN = 3, 4
+
+
+def print_checkup(checkup: Checkup, config: Config) -> None:
+    if any(episode.calls for group in checkup.groups for episode in group):
+        out.print(_episodes(checkup), "", sep="")
+    rows = Table(box=None, pad_edge=False, show_header=False)
+    for name, text in (_scores(checkup, config) | _costs(checkup, config)).items():
+        rows.add_row(name, text)
+    out.print(rows)
+    print_findings(checkup.findings)
+    if not checkup.findings:
+        out.print("\nNo fault shows in this batch.")
+
+
+def _episodes(checkup: Checkup) -> Table:
+    """Of each group, distinct replies, with the best and the worst among them."""
+    table = Table("Prompt", "reply", "reward", box=None, pad_edge=False)
+    for group in [group for group in checkup.groups if group[0].calls][:GROUPS_SHOWN]:
+        replies = {episode.calls[-1].sample.text: episode.score for episode in group if episode.calls}
+        ranked = sorted(replies.items(), key=lambda pair: (pair[1].reward is None, -(pair[1].reward or 0)))
+        for place, (text, score) in enumerate(ranked[:-1][: EPISODES_SHOWN - 1] + ranked[-1:]):
+            reward = excerpt(str(score.failure), 20) if score.reward is None else f"{score.reward:.3g}"
+            table.add_row("" if place else shown_prompt(group[0].calls[0].messages), shown_reply(text), reward)
+    return table
+
+
+def _scores(checkup: Checkup, config: Config) -> dict[str, str]:
+    rows, metrics = {}, checkup.metrics
+    groups = group_rewards([group for group in checkup.groups if group[0].role is None and group[0].is_reported])
+    if rewards := [reward for group in groups for reward in group]:
+        rows["Reward"] = (
+            f"{number(metrics['reward'])}, with a spread of {number(metrics['reward_std'])}, "
+            f"from {min(rewards):.3g} to {max(rewards):.3g} in {len(rewards)} episodes"
+        )
+    if groups and config.loop.group_size > 1:
+        varied = len(groups) - (metrics["groups_constant"] or 0) - (metrics["groups_single"] or 0)
+        rows["Signal"] = f"{varied} of {len(groups)} groups ({varied / len(groups):.0%}) have rewards that differ"
+    if row := checkup.held_out:
+        score = number(row["reward_mean"], row["reward_low"], row["reward_high"])
+        rows["Held out"] = f"{score} before training, in {row['episodes']} episodes"
+    if checkup.constant_reward is not None:
+        rows["Constant answer"] = f"{number(checkup.constant_reward)} on the same tasks, for the best of those tried"
+    elif checkup.held_out and not config.env.is_control:
+        rows["Constant answer"] = "not measured: that takes episodes of one turn, and the model in this process"
+    return rows
+
+
+def _costs(checkup: Checkup, config: Config) -> dict[str, str]:
+    time = (
+        f"about {_duration(checkup.run_seconds)}: {config.loop.iterations} steps of {_duration(checkup.step_seconds)}"
+    )
+    if checkup.held_out and config.eval.every_steps:
+        time += f", and {_duration(checkup.evaluation_seconds)} for each evaluation"
+    if config.eval.inspect:
+        time += ". Inspect's tasks are not counted"
+    memory = f"about {checkup.peak_gb:.1f} GB at the peak of this step"
+    if checkup.device_gb is not None:
+        memory += f", and {checkup.device_gb:.1f} GB on the GPU"
+    return {"Time": time, "Memory": memory + (". The cluster's workers are not counted" if config.cluster else "")}
+
+
+def _duration(seconds: float) -> str:
+    size, unit = (3600, "h") if seconds >= 5400 else (60, "min") if seconds >= 90 else (1, "s")
+    return f"{seconds / size:.{0 if seconds / size >= 10 else 1}f} {unit}"

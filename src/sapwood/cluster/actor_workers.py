@@ -1,0 +1,122 @@
+"""The `actor` component: ranks that each run the run's learner on the whole batch, and share out its passes."""
+
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.cluster.runtime.handle import Handle
+from sapwood.cluster.runtime.serialization import pack
+from sapwood.cluster.runtime.worker import Worker
+from sapwood.cluster.supervisor import Crew
+from sapwood.cluster.worker_config import Job
+from sapwood.control.envs.spaces import Spaces
+from sapwood.core.errors import InputError, WorkerLostError
+from sapwood.core.protocols import Learner
+from sapwood.core.records import Group, Metrics
+
+
+@dataclass(frozen=True)
+class Published:
+    """One version of the trained tensors in Ray's object store. Rollout workers fetch it from its owner's node."""
+
+    reference: Any
+    owner: str
+
+    def fetch(self, device: str, seconds: float) -> Any:
+        import ray
+
+        try:
+            return ray.get(self.reference, timeout=seconds).open(device)
+        except ray.exceptions.RayError:
+            raise WorkerLostError("actor worker 0 has died", self.owner) from None
+
+
+class ActorWorker(Worker):
+    _learner: Learner[Any]
+
+    def __init__(self, job: Job) -> None:
+        self._config = config = job.config(self._root)
+        if not (config.output_dir and config.output_dir.is_dir()):
+            raise InputError(f"{self._seat.label} can't see {config.output_dir}. It must be on shared storage.")
+
+    def open(self, spaces: Spaces | None) -> None:
+        from sapwood.engine.model.device import choose_device
+        from sapwood.engine.parallel.process_group import Peers
+
+        config, peers, device = self._config, Peers(self.process_group), choose_device(self._config.model.device)
+        assert config.cluster is not None
+        self.device = device.type
+        if spaces:
+            from sapwood.control.factories import new_learner
+
+            self._learner = new_learner(spaces, config, peers)
+        else:
+            from sapwood.text import factories as wiring
+
+            model, layout = wiring.load_spread(
+                config.model, device, config.cluster.fsdp, config.cluster.tensor_parallel
+            )
+            self._learner = wiring.new_learner(model, config, layout)
+
+    def publish(self) -> Published | None:
+        import ray
+
+        snapshot = self._learner.snapshot()
+        if self._config.env.is_control:  # a class from the user's file has another module name in each process
+            snapshot = snapshot.policy.state_dict(), snapshot.unfinished, snapshot.dreamer
+        lend_cached_memory()
+        return None if self.rank else Published(ray.put(pack(snapshot)), self._seat.id)
+
+    def run(self, method: str, *arguments: Any) -> Any:
+        """Every rank has the same result."""
+        result = getattr(self._learner, method)(*arguments)
+        return None if self.rank else result
+
+
+def lend_cached_memory() -> None:
+    """Another worker may be on the same GPU."""
+    sys.modules["torch"].cuda.empty_cache()
+
+
+class ClusterLearner:
+    def __init__(self, crew: Crew, spaces: Spaces | None) -> None:
+        self._crew, self._members = crew, crew.members("actor")
+        self._opening: Handle | None = Handle(self._members, "open", spaces)
+        self._published: Published | None = None
+
+    def _call(self, method: str, *arguments: Any) -> Any:
+        if not self._crew.members("actor"):
+            raise self._crew.lose_learner(WorkerLostError("an actor worker has been lost"))
+        try:
+            if self._opening:
+                self._opening.wait()
+                self._opening = None
+            return Handle(self._members, method, *arguments).wait()[0]
+        except WorkerLostError as lost:
+            raise self._crew.lose_learner(lost) from None
+
+    def _change(self, method: str, *arguments: Any) -> Any:
+        self._published = None
+        return self._call("run", method, *arguments)
+
+    def snapshot(self) -> Published:
+        self._published = self._published or self._call("publish")
+        assert self._published is not None
+        return self._published
+
+    def assess(self, groups: Sequence[Group]) -> list[Group]:
+        return self._call("run", "assess", groups)
+
+    def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
+        return self._change("update", groups, step, learning_rate, beta_kl)
+
+    def start_from(self, folder: Path) -> None:
+        self._change("start_from", folder)
+
+    def save(self, folder: Path) -> None:
+        self._call("run", "save", folder)
+
+    def load(self, folder: Path) -> None:
+        self._change("load", folder)

@@ -1,0 +1,1 @@
+"""Workers, groups, placement and channels on Ray. It knows nothing of RL."""

@@ -1,0 +1,69 @@
+"""`Parcel`: the user's code and data files, for workers on machines that don't have them."""
+
+import hashlib
+import os
+import site
+import sys
+import sysconfig
+import uuid
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood.core.errors import InputError
+
+
+@dataclass(frozen=True)
+class Parcel:
+    files: dict[Path, bytes]
+    search_path: list[str]
+
+    @classmethod
+    def of(cls, paths: Iterable[Path]) -> "Parcel":
+        """These files and folders, the `.py` files beside each one that is code, and every module of the user's own."""
+        wanted = set(_own_modules())
+        for path in paths:
+            if not path.exists():
+                raise InputError(f"there is no {path} to send to the workers")
+            wanted |= {path, *path.rglob("*"), *(path.parent.glob("*.py") if path.suffix == ".py" else ())}
+        files = sorted(path for path in wanted if path.is_file() and "__pycache__" not in path.parts)
+        return cls({path: path.read_bytes() for path in files}, [os.path.abspath(entry) for entry in sys.path])
+
+    def unwrap(self) -> Path:
+        """Returns the folder that stands for `/` in its paths. That is `/` itself where the files are already here."""
+        unlike = [path for path, x in self.files.items() if not os.access(path, os.R_OK) or path.read_bytes() != x]
+        digest = hashlib.sha256(repr({path: hashlib.sha256(x).hexdigest() for path, x in self.files.items()}).encode())
+        root = Path(_scratch(), f"sapwood-{digest.hexdigest()[:16]}") if unlike else Path("/")
+        for path, content in self.files.items():
+            if not (copy := root / path.relative_to("/")).exists():
+                copy.parent.mkdir(parents=True, exist_ok=True)
+                (partial := copy.with_name(uuid.uuid4().hex)).write_bytes(content)  # other workers write it too
+                partial.replace(copy)
+        # Code that differs here must lose to its copy. Code that doesn't may need files beside it that were not sent.
+        stale = [
+            entry for entry in self.search_path if any(p.suffix == ".py" and p.is_relative_to(entry) for p in unlike)
+        ]
+        found = [*(str(root / entry.lstrip("/")) for entry in stale), *self.search_path, *sys.path]
+        sys.path[:] = filter(os.path.exists, dict.fromkeys(found))
+        return root
+
+
+def _scratch() -> str:
+    """Ray's folder for this session, which whoever runs the node clears."""
+    import ray
+
+    return ray._private.worker._global_node.get_session_dir_path()
+
+
+def _own_modules() -> Iterable[Path]:
+    installed = [
+        *site.getsitepackages(),
+        site.getusersitepackages(),
+        sysconfig.get_path("stdlib"),
+        Path(__file__).parents[2],
+    ]
+    folders = tuple(os.path.join(str(folder), "") for folder in installed)
+    for module in list(sys.modules.values()):
+        file = getattr(module, "__dict__", {}).get("__file__")
+        if isinstance(file, str) and file.endswith(".py") and os.path.isabs(file) and not file.startswith(folders):
+            yield Path(file)

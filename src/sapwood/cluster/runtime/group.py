@@ -1,0 +1,123 @@
+"""`WorkerGroup`: the processes of one `Worker` class, called as one."""
+
+import inspect
+import sys
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any, Self
+
+from sapwood.cluster.runtime.code_bundle import Parcel
+from sapwood.cluster.runtime.handle import Handle, Member
+from sapwood.cluster.runtime.host import AsyncHost, Host, Seat
+from sapwood.cluster.runtime.placement import PlacementStrategy
+from sapwood.cluster.runtime.ray_cluster import Cluster, Site
+from sapwood.cluster.runtime.serialization import pack
+from sapwood.core.errors import InputError, SapwoodError, suggest
+from sapwood.net.addresses import is_loopback
+
+CLOSE_SECONDS = 5.0
+_SLIVER = 0.001
+"""What a process claims of its resource, so that any number can share one."""
+
+
+class Ranks:
+    """Calling a method of the workers' class calls it on each of these ranks, and returns a `Handle`."""
+
+    def __init__(self, kind: type, members: list[Member]) -> None:
+        self._kind, self._members = kind, members
+
+    def __getattr__(self, method: str) -> Callable[..., Handle]:
+        if method.startswith("_") or not callable(getattr(self._kind, method, None)):
+            known = [] if method.startswith("_") else [name for name in dir(self._kind) if not name.startswith("_")]
+            raise AttributeError(f"the workers have no public method {method}. {suggest(method, known)}")
+        if not self._members:
+            raise InputError(f"this group of {self._kind.__name__} is not running")
+        return partial(Handle, list(self._members), method)
+
+    def __len__(self) -> int:
+        return len(self._members)
+
+
+class WorkerGroup(Ranks):
+    def __init__(self, kind: type, args: Sequence[Any], kwargs: dict[str, Any]) -> None:
+        super().__init__(kind, [])
+        self._recipe = pack((kind, args, kwargs))
+
+    def launch(
+        self, cluster: Cluster, placement: PlacementStrategy | str = "per_node", name: str | None = None
+    ) -> Self:
+        """Starts the processes and waits until each has made its worker. `name` is by default the class's."""
+        strategy = PlacementStrategy.parse(placement) if isinstance(placement, str) else placement
+        self._start(cluster, cluster._locate(strategy), name or self._kind.__name__)
+        try:
+            for member in self._members:
+                cluster._store.set(f"worker/{self._name}/{member.seat.rank}", member.seat.id)
+            Handle(self._members, None).wait()
+        except BaseException:
+            self._kill()
+            raise
+        return self
+
+    def on(self, *ranks: int) -> Ranks:
+        """Some of the ranks: `group.on(0, 2).method()`."""
+        if not ranks or not all(0 <= rank < len(self) for rank in ranks):
+            raise InputError(f"name some of this group's {len(self)} ranks, and not {list(ranks)}")
+        return Ranks(self._kind, [self._members[rank] for rank in ranks])
+
+    def close(self) -> None:
+        """Calls each worker's `close`, and ends its process."""
+        try:
+            if self._members:
+                with suppress(SapwoodError):
+                    Handle(self._members, "close").wait(CLOSE_SECONDS)
+        finally:
+            self._kill()
+
+    def _start(self, cluster: Cluster, sites: list[Site], name: str) -> None:
+        if self._members or name in cluster._groups:
+            raise InputError(f"a group named {name} is already running. Give `launch` another name.")
+        self._cluster, self._sites, self._name, self._id = cluster, sites, name, uuid.uuid4().hex
+        self._parcel = Parcel.of(cluster._files)
+        self._members = [self._spawn(rank, reserved) for rank, reserved in enumerate(cluster._reserve(sites))]
+        cluster._groups[name] = self.close
+
+    def _spawn(self, rank: int, reserved: Any) -> Member:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        cluster, site = self._cluster, self._sites[rank]
+        device, store = "cuda" if site.kind == "gpu" else "cpu", cluster._store_address
+        seat = Seat(
+            uuid.uuid4().hex, self._name, self._id, rank, len(self._sites), device, store, cluster.timeout_seconds
+        )
+        variables = {"OMP_NUM_THREADS": str(site.threads)} | (
+            {} if site.kind == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
+        )
+        if is_loopback(store[0]):
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        is_async = bool(inspect.getmembers(self._kind, inspect.iscoroutinefunction))
+        host: Any = ray.remote(type(f"{self._name}_{rank}", (AsyncHost if is_async else Host,), {}))  # as `ps` shows it
+        actor = host.options(
+            num_cpus=_SLIVER * (site.kind == "cpu"),
+            num_gpus=_SLIVER * (site.kind == "gpu"),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(reserved),
+        ).remote(seat, variables | cluster._variables, self._parcel, self._recipe)
+        return Member(actor, seat)
+
+    def _replace(self, rank: int) -> None:
+        """For workers that send each other nothing."""
+        import ray
+
+        ray.kill(self._members[rank].actor)
+        self._members[rank] = self._spawn(rank, *self._cluster._reserve([self._sites[rank]]))
+
+    def _kill(self) -> None:
+        import ray
+
+        if self._members:
+            del self._cluster._groups[self._name]
+        while self._members:
+            ray.kill(self._members.pop().actor)

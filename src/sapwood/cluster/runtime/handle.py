@@ -1,0 +1,84 @@
+"""Calls to workers. Every wait has a deadline, and an error names the worker that caused it."""
+
+import asyncio
+from collections.abc import Generator, Sequence
+from concurrent.futures import Future, InvalidStateError, wait
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.cluster.runtime.host import Failure, Seat
+from sapwood.cluster.runtime.serialization import pack
+from sapwood.config.saving import hide_secrets
+from sapwood.core.errors import WorkerLostError, WorkerTimeoutError
+
+
+@dataclass(frozen=True)
+class Member:
+    """One process of a group. It can be sent to another worker, which may then call it."""
+
+    actor: Any
+    seat: Seat
+
+
+class Handle:
+    """A call that is under way. `wait()` or `await` gives each rank's result, or raises as soon as one has failed."""
+
+    def __init__(self, members: Sequence[Member], method: str | None, /, *args: Any, **kwargs: Any) -> None:
+        import ray
+
+        packed = pack((args, kwargs))
+        shared = ray.put(packed) if len(members) > 1 else packed
+        self._members = list(members)
+        self._settled: Future[None] = Future()
+        self._settled.set_running_or_notify_cancel()  # so that a waiter who gives up can't cancel it
+        self._outcomes: dict[int, Any] = {}
+        self._references = [member.actor.call.remote(method, shared) for member in members]
+        for place, reference in enumerate(self._references):
+            reference.future().add_done_callback(lambda done, place=place: self._take(place, done))
+
+    def _take(self, place: int, done: Future[Any]) -> None:
+        """Runs on a thread of Ray's."""
+        seat = self._members[place].seat
+        outcome = (
+            Failure(WorkerLostError(f"{seat.label} has died", seat.id), False) if done.exception() else done.result()
+        )
+        self._outcomes[place] = outcome
+        if len(self._outcomes) == len(self._members) or (isinstance(outcome, Failure) and not outcome.is_echo):
+            with suppress(InvalidStateError):
+                self._settled.set_result(None)
+
+    def _cancel(self) -> None:
+        """A call that has begun ends only if it looks for this."""
+        import ray
+
+        for reference in () if self.done() else self._references:
+            ray.cancel(reference, recursive=False)
+
+    def done(self) -> bool:
+        return self._settled.done()
+
+    def wait(self, timeout: float | None = None) -> list[Any]:
+        """After a `TimeoutError` the call goes on, and may be waited for again."""
+        seconds = self._members[0].seat.timeout if timeout is None else timeout
+        wait([self._settled], seconds)
+        return self._results(seconds)
+
+    def __await__(self) -> Generator[Any, None, list[Any]]:
+        return self._within(self._members[0].seat.timeout).__await__()
+
+    async def _within(self, seconds: float) -> list[Any]:
+        await asyncio.wait([asyncio.wrap_future(self._settled)], timeout=seconds)
+        return self._results(seconds)
+
+    def _results(self, seconds: float) -> list[Any]:
+        outcomes = dict(self._outcomes)
+        failures = sorted((x for x in outcomes.values() if isinstance(x, Failure)), key=lambda x: x.is_echo)
+        silent = [member.seat for place, member in enumerate(self._members) if place not in outcomes]
+        if failures and not (failures[0].is_echo and silent):
+            error = failures[0].error  # a worker knows only its own environment's secrets
+            error.args = tuple(hide_secrets(part) if isinstance(part, str) else part for part in error.args)
+            raise error
+        if silent:
+            raise WorkerTimeoutError(f"{silent[0].label} has not answered in {seconds:g} s", silent[0].id)
+        return [outcomes[place].open() for place in range(len(self._members))]

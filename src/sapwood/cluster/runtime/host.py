@@ -1,0 +1,87 @@
+"""The Ray actor in which a `Worker` lives. It sets the process up before any of the worker's code is imported."""
+
+import inspect
+import os
+import traceback
+from dataclasses import dataclass
+from typing import Any
+
+from sapwood.cluster.runtime.code_bundle import Parcel
+from sapwood.cluster.runtime.serialization import Packed, pack
+from sapwood.config.saving import hide_secrets
+from sapwood.core.errors import InputError, SapwoodError
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A worker's place in its group and its cluster."""
+
+    id: str
+    group_name: str
+    group_id: str
+    rank: int
+    world_size: int
+    device: str
+    store: tuple[str, int]
+    timeout: float
+
+    @property
+    def label(self) -> str:
+        return f"{self.group_name} worker {self.rank}"
+
+
+@dataclass(frozen=True)
+class Failure:
+    error: Exception
+    is_echo: bool
+    """It came from torch.distributed, so the cause is likely in another worker."""
+
+
+class _Host:
+    def __init__(self, seat: Seat, variables: dict[str, str], parcel: Parcel, recipe: Packed) -> None:
+        self._seat = seat
+        self._failure: Failure | None = None
+        os.environ.update(variables)
+        try:
+            root = parcel.unwrap()
+            kind, args, kwargs = recipe.open(seat.device)
+            self._worker = worker = kind.__new__(kind)
+            worker._seat, worker._root, worker.device = seat, root, seat.device
+            worker.rank, worker.world_size, worker.group_name = seat.rank, seat.world_size, seat.group_name
+            worker.__init__(*args, **kwargs)
+        except Exception as error:
+            self._failure = self._describe(error)
+
+    def _begin(self, method: str | None, arguments: Packed) -> Any:
+        """With no method, it only tells whether the worker was made."""
+        if method is None:
+            return None
+        args, kwargs = arguments.open(self._worker.device)
+        return getattr(self._worker, method)(*args, **kwargs)
+
+    def _describe(self, error: Exception) -> Failure:
+        """Only our own errors and the system's travel as they are: the other side may lack any other's class."""
+        is_plain = type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno is not None
+        if is_plain or type(error).__module__ == SapwoodError.__module__:
+            return Failure(error, False)
+        text = hide_secrets("".join(traceback.format_exception(error)))
+        kind = InputError if isinstance(error, InputError) else SapwoodError
+        is_echo = any(sign in str(error).lower() for sign in ("gloo", "nccl"))
+        return Failure(kind(f"{self._seat.label} failed:\n{text}"), is_echo)
+
+
+class Host(_Host):
+    def call(self, method: str | None, arguments: Packed) -> Packed | Failure:
+        try:
+            return self._failure or pack(self._begin(method, arguments))
+        except Exception as error:
+            return self._describe(error)
+
+
+class AsyncHost(_Host):
+    async def call(self, method: str | None, arguments: Packed) -> Packed | Failure:
+        try:
+            result = None if self._failure else self._begin(method, arguments)
+            return self._failure or pack(await result if inspect.isawaitable(result) else result)
+        except Exception as error:
+            return self._describe(error)

@@ -1,0 +1,158 @@
+"""`Cluster`: a connection to Ray, the resources that have been reserved on it, and where workers find each other."""
+
+import os
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from sapwood.cluster.runtime.placement import Kind, PlacementStrategy
+from sapwood.cluster.runtime.ray_session import connected
+from sapwood.core.errors import InputError
+from sapwood.net.sockets import listen
+
+RESERVE_SECONDS = 5.0
+PROBE_SECONDS = 120.0
+_NAMES = {"gpu": "GPUs", "cpu": "CPU slots"}
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where one process runs."""
+
+    node: str
+    kind: Kind
+    resources: tuple[int, ...]
+    """Numbered within the node."""
+    threads: int
+    labels: Mapping[str, str]
+
+
+class Cluster:
+    """`address` is `local`, which starts a Ray on this machine, or `auto` or `HOST:PORT`, which join one.
+
+    Workers get the named environment `variables` and a copy of `files`. `timeout_seconds` bounds each wait on a worker.
+    """
+
+    def __init__(
+        self,
+        address: str = "local",
+        *,
+        files: Sequence[str | Path] = (),
+        variables: Sequence[str] = (),
+        timeout_seconds: float = 1800.0,
+    ) -> None:
+        self.timeout_seconds = timeout_seconds
+        self._files = [Path(path).resolve() for path in files]
+        if unset := [name for name in variables if name not in os.environ]:
+            raise InputError(f"the workers are to get the variable {unset[0]}, and it is not set")
+        self._variables = {name: os.environ[name] for name in variables}
+        self._reserved: dict[tuple[str, Kind, int], Any] = {}
+        self._moved: set[tuple[str, Kind, int]] = set()
+        self._groups: dict[str, Callable[[], None]] = {}
+        with ExitStack() as exits:
+            exits.enter_context(connected(address))
+            self._listener = exits.enter_context(listen(self._nodes()[0]["NodeManagerAddress"], 0))
+            self._store_address: tuple[str, int] = self._listener.getsockname()[:2]
+            self._exits = exits.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Ends every worker, and a local Ray."""
+        from ray.util import remove_placement_group
+
+        with self._exits:
+            for close in reversed(list(self._groups.values())):
+                close()
+            while self._reserved:
+                remove_placement_group(self._reserved.popitem()[1])
+            vars(self).pop("_store", None)
+
+    @cached_property
+    def _store(self) -> Any:
+        """Where torch.distributed's groups meet. It is in this process, so that it outlives any worker."""
+        from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+        timeout, descriptor = timedelta(seconds=self.timeout_seconds), self._listener.detach()
+        host, port = self._store_address
+        return TCPStore(
+            host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=descriptor
+        )
+
+    def _nodes(self) -> list[dict[str, Any]]:
+        """This process's node first, and the others by address."""
+        import ray
+
+        here = ray.get_runtime_context().get_node_id()
+        alive = (node for node in ray.nodes() if node["Alive"])
+        return sorted(alive, key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"], node["NodeID"]))
+
+    def _locate(self, strategy: PlacementStrategy) -> list[Site]:
+        nodes = [node for node in self._nodes() if dict(strategy.labels).items() <= node["Labels"].items()]
+        where = f"the nodes labelled {dict(strategy.labels)}" if strategy.labels else "the cluster's nodes"
+        if not nodes:
+            raise InputError(f"no node has the labels {dict(strategy.labels)}")
+        kind = strategy.resource or ("gpu" if any(node["Resources"].get("GPU") for node in nodes) else "cpu")
+        nodes = [node for node in nodes if node["Resources"].get(kind.upper(), 0) >= 1]
+        counts = [int(node["Resources"][kind.upper()]) for node in nodes]
+        numbered = [(node, index) for node, count in zip(nodes, counts, strict=True) for index in range(count)]
+        if not numbered:
+            raise InputError(f"{where} have no {_NAMES[kind]}")
+        sites = []
+        for own in strategy.place(counts, kind):
+            if not own or not 0 <= min(own) <= max(own) < len(numbered):
+                raise InputError(
+                    f"a process asks for {list(own)}, and {where} have {_NAMES[kind]} 0-{len(numbered) - 1}"
+                )
+            node = numbered[own[0]][0]
+            if any(numbered[number][0] is not node for number in own) or (kind == "gpu" and len(own) > 1):
+                raise InputError(f"a process takes one GPU, or CPU slots of one node, and not {list(own)}")
+            threads = len(own) if kind == "cpu" else int(node["Resources"].get("CPU", 1) // node["Resources"]["GPU"])
+            indices = tuple(numbered[number][1] for number in own)
+            sites.append(Site(node["NodeID"], kind, indices, max(1, threads), strategy.labels))
+        if not sites:
+            raise InputError("a placement needs at least one process")
+        return sites
+
+    def _probe(self, sites: Sequence[Site]) -> None:
+        """Waits until each site's node has answered or been declared dead, well after its workers' end."""
+        import ray
+        from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+        ping, nodes = ray.remote(lambda: None), {site.node for site in sites}
+        options = ({"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} for node in nodes)
+        ray.wait(
+            [ping.options(num_cpus=0, **own).remote() for own in options], num_returns=len(nodes), timeout=PROBE_SECONDS
+        )
+
+    def _reserve(self, sites: Sequence[Site]) -> list[Any]:
+        """A placement group for each site. Each resource has its own, which all the processes on it share.
+
+        A resource whose node has died is taken from any other node that has the site's labels.
+        """
+        from ray.util import placement_group, remove_placement_group
+
+        alive, new = {node["NodeID"] for node in self._nodes()}, {}
+        for site in sites:
+            for key in ((site.node, site.kind, index) for index in site.resources):
+                if site.node not in alive and key in self._reserved and key not in self._moved:
+                    remove_placement_group(self._reserved.pop(key))
+                    self._moved.add(key)
+                if key not in self._reserved:
+                    labels = {"ray.io/node-id": site.node} if site.node in alive else dict(site.labels)
+                    group = placement_group([{site.kind.upper(): 1}], bundle_label_selector=[labels])
+                    new[key] = self._reserved[key] = group
+        for (_, kind, _), group in new.items():
+            if not group.wait(RESERVE_SECONDS):
+                for key in new:
+                    remove_placement_group(self._reserved.pop(key))
+                raise InputError(f"some of the {_NAMES[kind]} that the placement needs are in use by other work on Ray")
+        return [self._reserved[site.node, site.kind, site.resources[0]] for site in sites]

@@ -1,0 +1,98 @@
+"""Starts a Ray of this process's own, or joins one."""
+
+import logging
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest.mock import patch
+
+from sapwood.core.errors import InputError
+from sapwood.system.extras import import_extra
+
+LOCAL_SETTINGS = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
+"""On every system, the second is what keeps Ray's servers on loopback."""
+CONNECT_SECONDS = 5.0
+
+
+@contextmanager
+def connected(address: str) -> Iterator[None]:
+    """A connection that the program has already made is used as it is, and left open."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        yield
+        return
+    with _environment({"RAY_USAGE_STATS_ENABLED": "0"} | (LOCAL_SETTINGS if address == "local" else {})):
+        ray, psutil = import_extra("ray", "ray"), import_extra("psutil", "ray")
+        before = set(psutil.Process().children())
+        with _signals_kept(), local_only() if address == "local" else _reachable(address):
+            options = {"include_dashboard": False} if address == "local" else {}
+            ray.init(address, logging_level=logging.ERROR, configure_logging=True, **options)
+    started = set(psutil.Process().children()) - before
+
+    def family() -> list[Any]:
+        processes = [*started]
+        for process in started:
+            with suppress(psutil.Error):
+                processes += process.children(recursive=True)
+        return processes
+
+    reaper = [sys.executable, "-P", "-m", "sapwood.cluster.runtime.reaper", *(str(process.pid) for process in family())]
+    with subprocess.Popen(reaper, stdin=subprocess.PIPE, start_new_session=True):
+        try:
+            yield
+        finally:
+            processes = family()
+            with _signals_kept():
+                ray.shutdown()
+            for process in processes:  # Ray leaves its agents and workers to notice by themselves
+                with suppress(psutil.Error):
+                    process.kill()
+
+
+@contextmanager
+def local_only() -> Iterator[None]:
+    """Even with its dashboard and statistics off, Ray starts a process that asks cloud metadata servers where it is."""
+    from ray._private import node, ray_constants
+
+    with patch.object(node.Node, "start_api_server"), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+        yield
+
+
+@contextmanager
+def _reachable(address: str) -> Iterator[None]:
+    """Ray itself tries for minutes."""
+    host, _, port = address.rpartition(":")
+    if address != "auto" and ("://" in address or not host or not port.isdecimal()):
+        raise InputError(f"a cluster's address is local, auto or HOST:PORT of its head node, not {address}")
+    try:
+        if address != "auto":
+            socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
+        yield
+    except (OSError, OverflowError) as error:
+        raise InputError(f"can't join a Ray cluster at {address}: {str(error).splitlines()[0]}") from None
+
+
+@contextmanager
+def _environment(settings: dict[str, str]) -> Iterator[None]:
+    previous = {name: os.environ.get(name) for name in settings}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name, value in previous.items():
+            os.environ.pop(name) if value is None else os.environ.update({name: value})
+
+
+@contextmanager
+def _signals_kept() -> Iterator[None]:
+    """Ray's own handler exits at once, and ours saves first."""
+    with ExitStack() as exits:
+        handler: Any = signal.getsignal(signal.SIGTERM)
+        if threading.current_thread() is threading.main_thread() and handler is not None:
+            exits.callback(signal.signal, signal.SIGTERM, handler)
+        yield

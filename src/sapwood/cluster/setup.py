@@ -1,0 +1,131 @@
+"""`ClusterWorld`: a config's world, played and trained by workers. This process keeps the loop and the run folder."""
+
+import asyncio
+from contextlib import ExitStack
+
+from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner, Published
+from sapwood.cluster.env_workers import EnvWorker
+from sapwood.cluster.reward_workers import RewardWorker
+from sapwood.cluster.rollout_workers import ClusterCollector, RolloutWorker
+from sapwood.cluster.run_ahead import RunAhead
+from sapwood.cluster.runtime.placement import PlacementStrategy
+from sapwood.cluster.runtime.ray_cluster import Cluster, Site
+from sapwood.cluster.supervisor import Crew
+from sapwood.cluster.worker_config import Job
+from sapwood.config.cluster import PlacementConfig
+from sapwood.config.schema import Config
+from sapwood.core.errors import InputError
+from sapwood.core.protocols import World
+from sapwood.system.extras import require_extra
+from sapwood.text.envs.env import SingleTurnEnv
+
+TURNS_TO_CANCEL = 8
+"""Of the event loop, for a cancellation to get from a batch to its workers."""
+
+
+class ClusterWorld:
+    """`local` is the same world in this process. It is never opened."""
+
+    def __init__(self, config: Config, local: World) -> None:
+        assert config.cluster is not None
+        require_extra("ray", "ray")
+        self._config, self._settings, self._local = config, config.cluster, local
+        self.held_out_tasks = local.held_out_tasks
+        self._strategies = {name: self._strategy(name, own) for name, own in config.cluster.placements.items()}
+        self._reward = None
+        if "reward" in self._strategies:
+            if not isinstance(env := getattr(local, "env", None), SingleTurnEnv):
+                raise InputError(
+                    f"the environment {config.env.name} scores its own episodes, so it has no reward component"
+                )
+            self._reward = env._reward
+        self._exits = ExitStack()
+        self._ahead: RunAhead[Published] | None = None
+
+    def _strategy(self, component: str, own: PlacementConfig) -> PlacementStrategy:
+        holds_model = component == "actor" or (component == "rollout" and not self._config.engine)
+        resource = own.resource or (None if holds_model and self._config.model.device != "cpu" else "cpu")
+        labels = self._settings.node_groups[own.node_group] if own.node_group else {}
+        return PlacementStrategy.parse(own.placement, labels=labels, resource=resource)
+
+    def fingerprint(self) -> str:
+        return self._local.fingerprint()
+
+    async def open(self) -> RunAhead[Published]:
+        config, settings = self._config, self._settings
+        self._job = job = Job.of(config, self._reward)
+        cluster = self._exits.enter_context(
+            Cluster(
+                settings.address,
+                files=job.files,
+                variables=settings.variables,
+                timeout_seconds=settings.timeout_seconds,
+            )
+        )
+        sites = self._locate(cluster)
+        cluster._reserve([site for own in sites.values() for site in own])
+        self._crew = crew = Crew(cluster, settings, sites)
+        helpers = {name: kind for name, kind in (("env", EnvWorker), ("reward", RewardWorker)) if name in sites}
+        for name, kind in helpers.items():
+            crew.start(name, kind.create_group(job))
+        crew.start("rollout", RolloutWorker.create_group(job, self.fingerprint(), bool(helpers)))
+        crew.start("actor", ActorWorker.create_group(job))
+        cluster._store  # noqa: B018 (starts it)
+
+        # An actor needs a simulator's spaces first, and the memory that a collocated engine gives up.
+        waits = config.env.is_control or (config.engine and config.engine.collocated)
+        self._first = None if waits else ClusterLearner(crew, None)
+        self._is_first = True
+        collector = ClusterCollector(crew, getattr(getattr(self._local, "env", None), "max_failure_rate", 1.0))
+        self._spaces = await collector.open()
+        self._ahead = RunAhead(collector, config.loop)
+        return self._ahead
+
+    def _locate(self, cluster: Cluster) -> dict[str, list[Site]]:
+        config, sites = self._config, {}
+        for component, strategy in self._strategies.items():
+            try:
+                sites[component] = cluster._locate(strategy)
+            except InputError as error:
+                raise InputError(f"can't place {component}: {error}") from None
+        counts = {component: len(own) for component, own in sites.items()}
+        actors, rollouts = counts["actor"], counts["rollout"]
+        if actors % self._settings.tensor_parallel:
+            raise InputError(
+                f"{actors} actors can't be divided into sets of {self._settings.tensor_parallel} (tensor_parallel)"
+            )
+        if sites["actor"][0].kind == "gpu" and len({(site.node, site.resources) for site in sites["actor"]}) < actors:
+            raise InputError("each actor needs a GPU of its own, as NCCL does")
+        if counts.get("env", rollouts) < rollouts:
+            raise InputError(
+                f"each of the {rollouts} rollout workers needs an env worker, and there are {counts['env']}"
+            )
+        if config.env.name == "remote" and counts.get("env", rollouts) > 1:
+            raise InputError(
+                "one process drives all of `remote`'s robots, so place one rollout and at most one env worker"
+            )
+        if config.env.name == "task_app" and config.env.options["listen_port"] and rollouts > 1:
+            raise InputError("a task app can call only one process at env.listen_port, so place one rollout worker")
+        if config.control.horizon and rollouts > config.loop.batch_size:
+            raise InputError(
+                f"{rollouts} rollout workers can't share {config.loop.batch_size} environments (batch_size)"
+            )
+        return sites
+
+    def new_learner(self) -> ClusterLearner:
+        """After the first, it starts new actors, and drops the batches that the old ones' weights were playing."""
+        if self._ahead and not self._is_first:
+            self._ahead.forget()
+            self._crew.restart_actors(ActorWorker.create_group(self._job))
+        learner, self._first, self._is_first = self._first, None, False
+        return learner or ClusterLearner(self._crew, self._spaces)
+
+    async def best_constant_reward(self) -> None:
+        return None
+
+    async def close(self) -> None:
+        with self._exits:
+            if self._ahead:
+                self._ahead.forget()
+                for _ in range(TURNS_TO_CANCEL):
+                    await asyncio.sleep(0)

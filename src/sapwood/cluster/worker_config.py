@@ -1,0 +1,64 @@
+"""`Job`: a run's config as its workers get it, with the files that it names and the names that were registered."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.choice import RewardChoice
+from sapwood.config.loading import map_text
+from sapwood.config.saving import texts_of
+from sapwood.config.schema import Config
+from sapwood.core.registry import REGISTRIES
+
+_SENT = ("env", "reward", "policy", "loop", "control")
+"""The sections whose files travel. A model's folder and the run's are on shared storage."""
+MAX_BYTES = 2**28
+"""A larger file must be on shared storage too."""
+
+
+@dataclass(frozen=True)
+class Job:
+    fields: dict[str, Any]
+    files: list[Path]
+    entries: list[tuple[str, str, Callable[..., Any]]]
+
+    @classmethod
+    def of(cls, config: Config, reward: RewardChoice | None) -> "Job":
+        assert config.cluster is not None
+        fields = config.model_dump(mode="json", exclude={"log": True, "cluster": {"files"}})
+        fields |= {"reward": reward.model_dump(mode="json")} if reward else {}
+        if (env := fields["env"]).get("image") and os.path.isabs(env.get("path", "")):  # a copy has no images beside it
+            env["image_folder"] = env.get("image_folder") or os.path.dirname(env["path"])
+        texts = set(texts_of({name: fields.get(name) for name in _SENT}).values())
+        named = {path for text in texts if os.path.isabs(path := _file_in(text)) and os.path.isfile(path)}
+        files = [Path(path) for path in sorted(named) if os.path.getsize(path) <= MAX_BYTES]
+        entries = [
+            (kind, name, entry)
+            for kind, registry in REGISTRIES.items()
+            for name, entry in registry.registered.items()
+            # One from a file that the config names is registered when a worker imports that file.
+            if name in texts and not getattr(entry, "__module__", "").startswith("_sapwood_")
+        ]
+        return cls(fields, [*files, *config.cluster.files], entries)
+
+    def opened(self, root: Path) -> dict[str, Any]:
+        """In a worker whose copies of the files are under `root`."""
+        for kind, name, entry in self.entries:
+            REGISTRIES[kind].register(name)(entry)
+
+        def moved(_: str, text: str) -> str:
+            is_sent = os.path.isabs(text) and any(Path(_file_in(text)).is_relative_to(path) for path in self.files)
+            copy = f"{str(root).rstrip('/')}{text}"
+            return copy if is_sent and os.path.exists(_file_in(copy)) else text
+
+        return self.fields | map_text({name: self.fields[name] for name in _SENT if name in self.fields}, moved)
+
+    def config(self, root: Path) -> Config:
+        return Config.parse({name: value for name, value in self.opened(root).items() if name != "reward"})
+
+
+def _file_in(text: str) -> str:
+    source = text.rpartition(":")[0]
+    return source if source.endswith(".py") else text

@@ -1,0 +1,1 @@
+"""What the command line and Python both call: launch, check, evaluate, sweep and export."""

@@ -1,0 +1,164 @@
+"""A look before training: one batch and a short evaluation, timed. Nothing is kept."""
+
+import asyncio
+import resource
+import sys
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from sapwood.algorithms.credit import assign_advantages
+from sapwood.commands.launch import pin_start, world_of
+from sapwood.config.saving import saved_form
+from sapwood.config.schema import Config
+from sapwood.core.errors import SapwoodError
+from sapwood.core.protocols import Collector, Learner, World
+from sapwood.core.records import Group, Metrics, Sample, SamplingParams, Watcher
+from sapwood.runs.diagnosis import Finding, History, diagnose
+from sapwood.runs.metrics import step_metrics
+from sapwood.runs.scores import summarise
+from sapwood.system.signals import run_until_signalled
+from sapwood.training.batch import collect_batch
+from sapwood.training.health import Health
+
+HELD_OUT_TASKS = 64
+CONSTANT_REPLIES = 3
+
+
+@dataclass(frozen=True)
+class Checkup:
+    groups: list[Group]
+    metrics: Metrics
+    held_out: Metrics | None
+    constant_reward: float | None
+    """The best that one fixed reply earned on those held-out tasks."""
+    step_seconds: float
+    evaluation_seconds: float
+    run_seconds: float
+    peak_gb: float
+    device_gb: float | None
+    findings: list[Finding]
+
+
+def check(config: Config, groups: int) -> Checkup:
+    done: list[Checkup] = []
+
+    async def main(trial: Config) -> None:
+        began, world = time.perf_counter(), world_of(trial)
+        try:
+            collector, learner = await world.open(), world.new_learner()
+            if trial.model.init_from:
+                learner.start_from(trial.model.init_from)
+            done.append(await _measure(config, trial, world, collector, learner, time.perf_counter() - began))
+        finally:
+            await world.close()
+
+    shared = Path.cwd() if config.engine or config.cluster else None  # an engine or an actor must be able to read it
+    shared = (config.engine and config.engine.weights_dir) or shared
+    if shared:
+        shared.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(prefix=".check-", dir=shared) as folder:
+        run_until_signalled(main(_trial(pin_start(config), groups, Path(folder))))
+    return done[0]
+
+
+def _trial(config: Config, groups: int, folder: Path) -> Config:
+    """A simulator's batch is played whole, since its cost is far from linear in its size."""
+    size = config.loop.batch_size if config.env.is_control else min(groups, config.loop.batch_size)
+    loop = config.loop.model_copy(update={"iterations": 1, "batch_size": size, "max_staleness": 0})
+    evaluation = config.eval.model_copy(update={"max_tasks": min(config.eval.max_tasks, HELD_OUT_TASKS), "gifs": 0})
+    engine = config.engine and config.engine.model_copy(update={"weights_dir": folder})
+    return config.model_copy(update={"loop": loop, "eval": evaluation, "engine": engine, "output_dir": folder})
+
+
+async def _measure(
+    config: Config, trial: Config, world: World, collector: Collector[Any], learner: Learner[Any], starting: float
+) -> Checkup:
+    loop, health, clock = trial.loop, Health(), time.perf_counter
+    began = clock()
+    evaluated = health.check(await collector.evaluate(learner.snapshot()), 0, training=False)
+    tasks = min(config.eval.max_tasks, world.held_out_tasks)
+    evaluating, began = (clock() - began) * tasks / max(1, len(evaluated)), clock()
+    played = health.check(await collect_batch(loop, collector, learner.snapshot(), 1), 1, training=True)
+    playing = clock() - began
+
+    # Episodes of advantage 0 cost nothing, and later steps may have fewer. So this is the mean of both cases.
+    groups = assign_advantages(learner.assess(played), loop, loop.beta_kl)
+    began = clock()
+    update = learner.update(groups, 1, loop.learning_rate, loop.beta_kl)
+    learner.update([_with_signal(group) for group in groups], 1, loop.learning_rate, loop.beta_kl)
+    updating, began = (clock() - began) / 2, clock()
+    learner.assess(played)  # now with the reference pass, which a first step skips
+    learning = updating + clock() - began
+
+    metrics = step_metrics(1, groups, update, playing + learning)
+    health.check_gradient(metrics)
+    step = max(playing, learning) if config.loop.max_staleness else playing + learning
+    step *= config.loop.batch_size / loop.batch_size
+    every, steps = config.eval.every_steps, config.loop.iterations
+    evaluations = 1 + -(-steps // every) if every else 0
+    return Checkup(
+        groups,
+        metrics,
+        summarise(0, evaluated) if evaluated else None,
+        await _constant_reward(trial, world, collector, groups) if evaluated else None,
+        step,
+        evaluating,
+        starting + steps * step + evaluations * evaluating,
+        resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
+        _device_gb(),
+        diagnose(History(saved_form(trial), [metrics], [])),
+    )
+
+
+def _with_signal(group: Group) -> Group:
+    return tuple(replace(e, advantages=e.advantages and (1.0,) * len(e.advantages)) for e in group)
+
+
+def _device_gb() -> float | None:
+    import torch
+
+    return torch.cuda.max_memory_reserved() / 1e9 if torch.cuda.is_initialized() else None
+
+
+async def _constant_reward(
+    config: Config, world: World, collector: Collector[Any], groups: list[Group]
+) -> float | None:
+    """Where the replies can't be listed, the model's commonest are played in its place."""
+    if (listed := await world.best_constant_reward()) is not None:
+        return listed
+    episodes = [episode for group in groups for episode in group if episode.calls]
+    if config.cluster or config.engine or config.env.name == "supervised" or any(len(e.calls) != 1 for e in episodes):
+        return None
+    samples, rewards = {e.calls[0].sample.text: e.calls[0].sample for e in episodes}, []
+    for text, _ in Counter(e.calls[0].sample.text for e in episodes).most_common(CONSTANT_REPLIES):
+        with suppress(SapwoodError):  # a reply may break every episode
+            rewards.append(summarise(0, await collector.evaluate(_Constant(samples[text])))["reward_mean"])
+    return max((reward for reward in rewards if reward is not None), default=None)
+
+
+@dataclass(frozen=True)
+class _Constant:
+    """A sampler with one reply."""
+
+    sample: Sample
+    version: int = 0
+    model_name: str = "constant"
+
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None = None
+    ) -> asyncio.Future[Sample]:
+        future: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+        future.set_result(self.sample)
+        return future
+
+    async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
+        raise SapwoodError("a constant answer has no log-probs")
+
+    def clear_cache(self) -> None:
+        pass

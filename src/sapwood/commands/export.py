@@ -1,0 +1,51 @@
+"""Takes a trained model out of its run, in a form that needs no Sapwood."""
+
+import shutil
+import tempfile
+from pathlib import Path
+
+from sapwood.config.choice import PolicyChoice
+from sapwood.core.errors import InputError
+from sapwood.runs.saved_model import SavedModel
+from sapwood.system.files import require_writable, writing
+
+
+def export(saved: SavedModel, out: Path, *, merge: bool) -> str:
+    """Writes a PEFT adapter, a whole model or an action policy, atomically. Returns the Python that loads it."""
+    if out.exists() and (not out.is_dir() or any(out.iterdir())):
+        raise InputError(f"{out} already exists. Choose a new or empty folder.")
+    if merge and saved.policy is not None:
+        raise InputError(f"--merge is for a language model's adapter, and {saved.run.folder} holds an action policy")
+    given, out = out, out.resolve()
+    require_writable(out.parent)
+    with writing(given), tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
+        folder = Path(scratch, "model")
+        folder.mkdir()
+        if saved.policy is not None:
+            from sapwood.control.exporting import export_policy
+
+            base = export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder)
+            program = f"torch.export.load({str(given / 'policy.pt2')!r}).module()"
+            loader = _adapter_loader(given, base) if base else program
+        elif merge or saved.config.lora_rank == 0:
+            loader = f"transformers.{_write_whole(saved, folder)}.from_pretrained({str(given)!r})"
+        else:
+            for name in ("adapter_model.safetensors", "adapter_config.json"):
+                shutil.copyfile(saved.checkpoint / name, folder / name)
+            loader = _adapter_loader(given, saved.config.name)
+        folder.rename(out)
+    return loader
+
+
+def _adapter_loader(folder: Path, base: str) -> str:
+    return f"peft.PeftModel.from_pretrained(base, {str(folder)!r}), where base is {base}"
+
+
+def _write_whole(saved: SavedModel, folder: Path) -> str:
+    """Returns the name of the class that loads it."""
+    from sapwood.text.factories import load_model, new_client
+
+    client = new_client(load_model(saved.config.model_copy(update={"device": "cpu"})), saved.config)
+    client.load_state(saved.checkpoint)
+    client.save_merged(folder)
+    return "AutoModelForImageTextToText" if client.model.is_vision_language else "AutoModelForCausalLM"

@@ -1,0 +1,190 @@
+"""`train` and `resume`: check all that can be checked quickly, then hand a collector and a learner to the loop."""
+
+import asyncio
+import hashlib
+import json
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from sapwood.cluster.setup import ClusterWorld
+from sapwood.config.loading import load_config, unused_run_folder
+from sapwood.config.saving import saved_form
+from sapwood.config.schema import Config
+from sapwood.config.syntax import read_config_file
+from sapwood.control.setup import ControlWorld
+from sapwood.core.errors import InputError, LearnerLostError
+from sapwood.core.protocols import World
+from sapwood.core.records import Metrics
+from sapwood.runs.checkpoints import CheckpointManager
+from sapwood.runs.run_folder import Identity, Run
+from sapwood.runs.saved_model import SavedModel, find_checkpoint
+from sapwood.runs.sinks import copying_to_sinks
+from sapwood.system.signals import run_until_signalled
+from sapwood.text.setup import TextWorld
+from sapwood.training.evaluation import InlineEvaluator
+from sapwood.training.loop import run_loop
+
+log = logging.getLogger(__name__)
+
+_FIXED_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head", "image_size", "init_from"}
+
+OnStep = Callable[[Metrics], None]
+
+
+def world_of(config: Config) -> World:
+    local: World = ControlWorld(config) if config.env.is_control else TextWorld(config)
+    return ClusterWorld(config, local) if config.cluster else local
+
+
+def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | None = None) -> Run:
+    """Trains into a new run folder. On Ctrl-C or SIGTERM it saves, and then raises `KeyboardInterrupt`."""
+    if not isinstance(config, Config):
+        config = load_config(config)
+    config = pin_start(config)
+    folder = config.output_dir or unused_run_folder("run").resolve()
+    config = config.model_copy(update={"output_dir": folder})
+    world, run = world_of(config), Run(folder, config.rollouts.max_mb)
+    identity = _identity(config, world)
+    with run.created(config, identity):
+        run_until_signalled(_train(config, world, run, identity, on_step))
+    return run
+
+
+def resume(
+    folder: str | Path,
+    overrides: Sequence[str] = (),
+    *,
+    allow_changed_tasks: bool = False,
+    on_step: OnStep | None = None,
+) -> Run:
+    """Continues a run from its newest whole checkpoint. The overrides become part of its config."""
+    return continue_run(resumed_config(folder, overrides), allow_changed_tasks, on_step)
+
+
+def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | None) -> Run:
+    assert config.output_dir is not None
+    world = world_of(config)
+    run = Run(config.output_dir, config.rollouts.max_mb)
+    identity = _identity(config, world)
+    if identity.tasks != run.identity().tasks and not allow_changed_tasks:
+        source = config.env.options.get("path", f"the environment {config.env.name}")
+        raise InputError(
+            f"the tasks from {source} have changed since this run began, so it can't continue exactly and its held-out "
+            "scores would not be comparable. Put them back, or pass --allow-changed-tasks."
+        )
+    with run.locked():
+        run_until_signalled(_train(config, world, run, identity, on_step))
+    return run
+
+
+def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
+    run = Run(folder)
+    run.identity()
+    if any(override.startswith("output_dir=") for override in overrides):
+        raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
+    config = load_config(run.config_path, overrides)
+    saved, given = read_config_file(run.config_path), config.model_dump(mode="json")
+    for key in sorted(_FIXED_KEYS):
+        if given["model"].get(key) != saved["model"].get(key):
+            raise InputError(f"model.{key} can't change within a run, and this one has {saved['model'].get(key)}")
+    if any(override.startswith("policy") for override in overrides) and given.get("policy") != saved.get("policy"):
+        raise InputError("the policy can't change within a run. Start another from this one, with model.init_from.")
+    is_adapted = config.loop.kl_target and saved["loop"]["beta_kl"]
+    if is_adapted and config.loop.beta_kl != saved["loop"]["beta_kl"] and run.checkpoint_steps():
+        raise InputError("loop.beta_kl would be ignored, because kl_target adapts it. Change that, or set it to null.")
+    return config.model_copy(update={"output_dir": run.folder.resolve()})  # the folder may have been moved
+
+
+def pin_start(config: Config) -> Config:
+    """Turns `model.init_from` into one checkpoint, since a run's newest may later be another."""
+    if config.model.init_from is None:
+        return config
+    saved = SavedModel.find(config.model.init_from)
+    if (saved.policy is not None) != config.env.is_control:
+        raise InputError(f"model.init_from holds {saved.kind}, which can't play the environment {config.env.name}")
+    for key in sorted(_FIXED_KEYS - {"init_from", "image_size"}):
+        if getattr(config.model, key) != getattr(saved.config, key):
+            raise InputError(
+                f"model.init_from has {key} {getattr(saved.config, key)}, so this run must too. To start from it with "
+                "another shape, export it with --merge and use that folder as model.name."
+            )
+    return config.model_copy(update={"model": config.model.model_copy(update={"init_from": saved.checkpoint})})
+
+
+def further_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metrics]] | None:
+    if not config.eval.inspect:
+        return None
+    from sapwood.commands.inspect_provider import inspect_scores
+
+    return partial(inspect_scores, config.eval.inspect, run.folder / "eval" / "inspect")
+
+
+def _identity(config: Config, world: World) -> Identity:
+    tasks = world.fingerprint()
+    saved = saved_form(config, defaults=False)  # and without its secrets, so that a new key is no change
+    evaluation = config.eval.max_tasks, config.eval.temperature, config.eval.samples
+    if config.env.is_control:
+        scoring: list[object] = [config.control.reward, config.control.max_episode_steps]
+    else:
+        scoring = [saved["env"], saved.get("sampling")]
+    settings = json.dumps([scoring, evaluation], sort_keys=True)
+    return Identity(tasks, hashlib.sha256((tasks + settings).encode()).hexdigest())
+
+
+def _continued(old: Identity, new: Identity, start: int) -> Identity:
+    if not start:
+        return new
+    unchanged = new.evaluation == old.evaluation
+    return replace(new, comparable_from=min(old.comparable_from, start + 1) if unchanged else start + 1)
+
+
+async def _train(config: Config, world: World, run: Run, identity: Identity, on_step: OnStep | None) -> None:
+    checkpoints = CheckpointManager(config.checkpoint, run)
+    start = checkpoints.newest_whole_step()
+    if start > config.loop.iterations:
+        raise InputError(f"loop.iterations is {config.loop.iterations}, and the run is already at step {start}")
+    if config.eval.every_steps and not world.held_out_tasks and not config.eval.inspect:
+        log.warning("No task is held out, so there is no evaluation. That takes env.holdout and two distinct prompts.")
+    if config.checkpoint.keep_best and not world.held_out_tasks:
+        raise InputError("checkpoint.keep_best needs held-out tasks, and there are none")
+
+    async def train_from(start: int) -> None:
+        learner = world.new_learner()
+        if config.model.init_from:  # the run keeps its own copy, because its KL reference must outlast the other run
+            has_copy = checkpoints.is_whole(0)
+            learner.start_from(checkpoints.path(0) if has_copy else find_checkpoint(config.model.init_from))
+            if not has_copy:
+                checkpoints.publish(learner, 0)
+        if start:
+            learner.load(checkpoints.path(start))
+        run.forget_after(start or -1)  # with no checkpoint, the first evaluation is redone too
+        with (
+            run.reconfigured(config, _continued(run.identity(), identity, start)),
+            copying_to_sinks(config, run, start),
+        ):
+            evaluator = InlineEvaluator(config.eval, run, further_scores(config, run))
+            await run_loop(
+                config.loop, collector, learner, evaluator, checkpoints, run, start, on_step or (lambda _: None)
+            )
+
+    try:
+        collector = await world.open()
+        while True:
+            try:
+                await train_from(start)
+                break
+            except LearnerLostError as error:
+                if (task := asyncio.current_task()) and task.cancelling():  # it was to save, and stop
+                    raise asyncio.CancelledError from None
+                start = checkpoints.newest_whole_step()
+                log.warning("%s. Training goes on from step %d.", error, start)
+    finally:
+        await world.close()
+
+    from sapwood.runs.plot import plot_rewards
+
+    plot_rewards(run)

@@ -1,0 +1,114 @@
+"""A grid of runs in one folder. Run again, it takes up whatever is unfinished."""
+
+import hashlib
+import itertools
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from sapwood.commands import launch as assemble
+from sapwood.config.loading import load_config
+from sapwood.config.saving import escaped, hide_secrets, saved_form, secrets_of
+from sapwood.config.schema import Config
+from sapwood.config.syntax import read_config_file, read_value
+from sapwood.core.errors import InputError
+from sapwood.runs.run_folder import Run
+
+
+@dataclass(frozen=True)
+class Point:
+    settings: dict[str, str]
+    """The keys that vary, as they were typed."""
+    config: Config
+    run: Run
+
+    @property
+    def label(self) -> str:
+        return " ".join(f"{key}={value}" for key, value in self.settings.items())
+
+    @property
+    def is_finished(self) -> bool:
+        return self.run.checkpoint_path(self.config.loop.iterations).exists() and self.run.plot_path.exists()
+
+    def train(self, on_step: assemble.OnStep) -> Run:
+        if self.run.config_path.exists():
+            return assemble.continue_run(assemble.pin_start(self.config), False, on_step)
+        return assemble.train(self.config, on_step=on_step)
+
+    def result(self) -> dict[str, Any]:
+        """The settings, then the last held-out scores, or with no evaluation the last batch's reward."""
+        evaluations, metrics = self.run.evaluations(), self.run.metrics()
+        row: dict[str, Any] = {key: _number_or_text(value) for key, value in self.settings.items()}
+        row |= {"run": self.run.folder.name, "finished": self.is_finished}
+        row |= {"training_reward": metrics[-1]["reward"] if metrics else None}
+        return row | ({"reward_before": evaluations[0]["reward_mean"], **evaluations[-1]} if evaluations else {})
+
+
+def plan_sweep(config_file: Path, arguments: Sequence[str], folder: Path) -> list[Point]:
+    """Every point's config is checked before any is trained."""
+    grid = {}
+    for argument in arguments:
+        key, equals, values = argument.partition("=")
+        if not equals or key == "output_dir" or key in grid:
+            raise InputError(f"can't sweep {argument!r}. Write each key once, as key=a,b; the folder is --output-dir.")
+        grid[key] = list(dict.fromkeys(_split_values(values)))
+    if all(len(values) == 1 for values in grid.values()):
+        raise InputError("give at least one key several values, such as loop.learning_rate=1e-4,3e-4")
+
+    points = []
+    for combination in itertools.product(*grid.values()):
+        chosen = dict(zip(grid, combination, strict=True))
+        settings = {key: value for key, value in chosen.items() if len(grid[key]) > 1}
+        overrides = tuple(f"{key}={value}" for key, value in chosen.items())
+        run = Run(folder.resolve() / _folder_name(settings))
+        config = load_config(config_file, overrides).model_copy(update={"output_dir": run.folder})
+        if secret := next((key for key, value in settings.items() if _shows_a_secret(value, config)), None):
+            raise InputError(f"the values of {secret} would name folders, so they can't hold a secret")
+        if run.config_path.exists() and not _is_same(read_config_file(run.config_path), config):
+            raise InputError(f"{run.folder} holds a run with other settings. Choose another --output-dir.")
+        points.append(Point(settings, config, run))
+    return points
+
+
+def _shows_a_secret(value: str, config: Config) -> bool:
+    return hide_secrets(value) != value or any(secret in value for secret in secrets_of(config).values())
+
+
+def _is_same(saved: dict[str, Any], config: Config) -> bool:
+    """A key that was added since the run began makes no difference, so long as it has its default."""
+    pinned, saved = assemble.pin_start(config), saved | {"output_dir": escaped(str(config.output_dir))}
+    return _is_within(saved, saved_form(pinned)) and _is_within(saved_form(pinned, defaults=False), saved)
+
+
+def _is_within(part: object, whole: object) -> bool:
+    if isinstance(part, dict) and isinstance(whole, dict):
+        return all(key in whole and _is_within(value, whole[key]) for key, value in part.items())
+    if isinstance(part, list) and isinstance(whole, list):
+        return len(part) == len(whole) and all(map(_is_within, part, whole))
+    return part == whole
+
+
+def _split_values(text: str) -> list[str]:
+    """At the commas that are outside brackets and quotes."""
+    values, depth = [""], 0
+    for part in re.findall(r""""[^"]*"|'[^']*'|.""", text, re.DOTALL):
+        depth += (part in ("[", "{")) - (part in ("]", "}"))
+        if part == "," and depth == 0:
+            values.append("")
+        else:
+            values[-1] += part
+    return values
+
+
+def _folder_name(settings: dict[str, str]) -> str:
+    """Readable, with a hash wherever making it so could give two points one name."""
+    name = ",".join(f"{key}={value}" for key, value in settings.items())
+    safe = re.sub(r"[^a-z0-9_.,=+-]+", "_", name.lower())[:100]
+    return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
+
+
+def _number_or_text(text: str) -> object:
+    value = read_value(text)
+    return value if isinstance(value, int | float) else text

@@ -1,0 +1,83 @@
+"""`BatchedEnv`: several simulators or robots, stepped together in chunks of actions. A collector sees only this."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from sapwood.core.errors import InputError
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
+    from torch import Tensor
+
+    from sapwood.control.envs.spaces import Spaces
+
+    Observations = dict[str, Tensor]
+    """`state` is float32 [rows, numbers], and `image` is uint8 [rows, height, width, channels]."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """What one chunk did. Each tensor is [rows]. Those of a row that took no step mean nothing."""
+
+    observations: Observations
+    """After each row's last step. Where an episode ended, this is its final observation, never the next one's first."""
+    rewards: Tensor
+    """Summed over the steps taken."""
+    steps: Tensor
+    terminated: Tensor
+    """A true end, after which nothing more could be earned."""
+    truncated: Tensor
+    """A time limit. The episode's future is estimated by the critic."""
+    success: Tensor | None = None
+    """At any step of the chunk. None where the environment doesn't say."""
+    success_now: Tensor | None = None
+    """At its last step."""
+
+
+class BatchedEnv(ABC):
+    """The parameters of a subclass's constructor are its options in a config. It starts nothing until `open`."""
+
+    is_control = True
+    is_repeatable = True
+    """The same seed and actions give the same episode, so an unfinished one can be restored by playing it again."""
+
+    spaces: Spaces
+    count: int
+    """How many rows it has. `open` sets both."""
+
+    @abstractmethod
+    def open(self, count: int, renders: bool) -> None:
+        """Starts at most `count` rows. With fewer, episodes take turns."""
+
+    @abstractmethod
+    def reset(self, seeds: Mapping[int, int]) -> Observations:
+        """Starts an episode in each of these rows, leaves the others as they are, and returns every row's observation.
+
+        A seed is below 2**31, and must decide the start state: that is how a group comes to share one.
+        """
+
+    @abstractmethod
+    def step(self, actions: Tensor, lengths: list[int]) -> Steps:
+        """Each row takes the first of its `actions` [rows, chunk, action size], up to its length or its episode's end.
+
+        Actions may be out of bounds. A row of length 0 has no episode.
+        """
+
+    def render(self, row: int, size: int) -> NDArray[np.uint8]:
+        """A frame [height, width, 3], with neither side over `size`."""
+        raise InputError(f"{type(self).__name__} can't draw frames, so eval.gifs must be 0")
+
+    def expert_actions(self) -> Tensor:
+        """What a scripted player would do now in each row, [rows, action size]. It may know more than is observed."""
+        raise InputError(f"{type(self).__name__} has no scripted expert. Give control.demonstrations a file.")
+
+    def pause(self) -> None:  # noqa: B027 (optional)
+        """Called when a batch has been played. No step will come for a while."""
+
+    def close(self) -> None:  # noqa: B027 (optional)
+        """Called when the run ends, however it ends, and even if `open` failed."""

@@ -1,0 +1,64 @@
+"""The `metaworld` environment: one task of Meta-World (Yu et al. 2019), with a new goal for every seed."""
+
+import warnings
+from functools import partial
+from typing import Any
+
+from pydantic import NonNegativeInt, PositiveInt
+
+from sapwood.control.envs.gym_env import Copies
+from sapwood.core.errors import InputError, suggest
+
+FRAME_SIZE = 256
+
+
+class MetaWorldEnv(Copies):
+    needs_extra = ("metaworld", "metaworld")
+
+    def __init__(
+        self,
+        *,
+        task: str,
+        workers: NonNegativeInt = 0,
+        pixels: PositiveInt | None = None,
+        kept_state: NonNegativeInt = 0,
+        camera: str = "corner2",
+    ) -> None:
+        super().__init__(partial(_make, task, camera, pixels or FRAME_SIZE), workers, pixels, kept_state)
+
+
+def _make(task: str, camera: str, size: int, renders: bool) -> Any:
+    import gymnasium
+    from metaworld.env_dict import ALL_V3_ENVIRONMENTS
+    from metaworld.policies import ENV_POLICY_MAP
+
+    class GoalFromSeed(gymnasium.Wrapper[Any, Any, Any, Any]):
+        """Meta-World's own `reset` ignores its seed, and its benchmarks reuse 50 goals."""
+
+        def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+            env.seed(seed)
+            return self._noted(env.reset())
+
+        def step(self, action: Any) -> Any:
+            return self._noted(env.step(action))
+
+        def _noted(self, result: Any) -> Any:
+            self._state = result[0].copy()
+            return result
+
+        def expert_action(self) -> Any:
+            with warnings.catch_warnings(action="ignore"):  # it says so whenever an action will be clipped
+                return ENV_POLICY_MAP[task]().get_action(self._state.astype("float32").astype(float))
+
+        def render(self) -> Any:
+            return env.render()[::-1] if camera.startswith("corner") else env.render()  # those are mounted upside down
+
+    if task not in ALL_V3_ENVIRONMENTS:
+        raise InputError(f"unknown Meta-World task {task!r}. {suggest(task, list(ALL_V3_ENVIRONMENTS))}")
+    drawing = {"render_mode": "rgb_array", "camera_name": camera, "width": size, "height": size} if renders else {}
+    env = ALL_V3_ENVIRONMENTS[task](**drawing)
+    env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0  # with no GPU, three quarters of a frame's time
+    env._partially_observable = env._freeze_rand_vec = False
+    env._set_task_called = env.seeded_rand_vec = True
+    vars(env).pop("sawyer_observation_space", None)  # cached while the goal was hidden, it would clip the goal to 0
+    return GoalFromSeed(env)

@@ -1,0 +1,153 @@
+"""The `remote` environment: robots, or simulators in other Python environments, each at its own address."""
+
+from __future__ import annotations
+
+import socket
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Annotated, Any
+from urllib.parse import urlsplit
+
+from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
+
+from sapwood.config.permissions import permit_host, permit_variable
+from sapwood.control.envs.driver import Outcome
+from sapwood.control.envs.robot_protocol import KEY_VARIABLE, PROTOCOL, Wire, decode
+from sapwood.control.envs.spaces import Spaces
+from sapwood.control.envs.vector_env import LinkedRows
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.net.addresses import setting
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from sapwood.control.envs.batched_env import Observations, Steps
+
+MAX_REPLY_BYTES = 1 << 26
+
+
+def _host_and_port(address: str) -> tuple[str, int]:
+    with suppress(ValueError):
+        parts = urlsplit(f"//{address}")
+        if parts.hostname and parts.port and parts.netloc == address and "@" not in address:
+            return parts.hostname, parts.port
+    raise InputError("a robot's address is written like localhost:8115")
+
+
+def _checked(addresses: tuple[str, ...]) -> tuple[str, ...]:
+    permit_variable(KEY_VARIABLE)
+    for address in addresses:
+        permit_host(_host_and_port(address)[0])
+    if len(set(addresses)) < len(addresses):
+        raise InputError("an address serves one environment, so it can be given only once")
+    return addresses
+
+
+Addresses = Annotated[
+    tuple[str, ...],
+    Field(min_length=1),
+    BeforeValidator(lambda given: [given] if isinstance(given, str) else given),
+    AfterValidator(_checked),
+]
+
+
+class RemoteEnv(LinkedRows):
+    is_repeatable = False
+
+    def __init__(self, *, address: Addresses, timeout_seconds: PositiveFloat = 60.0) -> None:
+        super().__init__()
+        self._addresses, self._timeout = address, timeout_seconds
+        self._moved: list[int] = []
+
+    def open(self, count: int, renders: bool) -> None:
+        if not (key := setting(KEY_VARIABLE)):
+            raise InputError(f"set {KEY_VARIABLE} to the key that the robot was started with")
+        for address in self._addresses[:count]:
+            self._links.append(_RobotLink(address, key, self._timeout))
+        self._connect()
+
+    def reset(self, seeds: Mapping[int, int]) -> Observations:
+        """A reset may take long, and the other robots must not run on meanwhile."""
+        self._call("stop", dict.fromkeys(range(self.count)))
+        return super().reset(seeds)
+
+    def step(self, actions: Tensor, lengths: list[int]) -> Steps:
+        """A robot doesn't know when the trainer ends its episode, at a success or a step limit."""
+        self._call("stop", {row: None for row in self._moved if not lengths[row]})
+        self._moved = [row for row, length in enumerate(lengths) if length]
+        return super().step(actions, lengths)
+
+    def pause(self) -> None:
+        for link in self._links:
+            with suppress(SapwoodError):  # its own watchdog has stopped a robot that can't be reached
+                link.ask("stop", {0: None})
+                link.hear()
+
+
+class _RobotLink:
+    size = 1
+
+    def __init__(self, address: str, key: str, timeout: float) -> None:
+        self._address, self._timeout = address, timeout
+        try:
+            self._wire = Wire(socket.create_connection(_host_and_port(address), timeout))
+        except OSError as error:
+            raise InputError(f"can't reach the robot at {address}: {error.strerror or error}") from None
+        try:
+            with self._talking():
+                self._wire.send({"protocol": PROTOCOL, "key": key}, timeout)
+                self._spaces = Spaces.from_json(self._reply()["spaces"])
+        except SapwoodError as error:
+            raise InputError(str(error)) from None
+
+    @contextmanager
+    def _talking(self) -> Iterator[None]:
+        """After any fault it hangs up, which stops the robot."""
+        try:
+            yield
+        except (OSError, ValueError, KeyError, TypeError, AttributeError, SapwoodError) as error:
+            self.close()
+            if isinstance(error, TimeoutError):
+                fault = f"has not replied in {self._timeout:g} s (env.timeout_seconds). Another trainer may have it."
+            elif isinstance(error, SapwoodError):
+                fault = f"refused: {error}"
+            else:
+                fault = f"{'has gone' if isinstance(error, OSError) else 'sent a malformed reply'}: {error!r}"
+            raise SapwoodError(f"the robot at {self._address} {fault}") from None
+
+    def _reply(self) -> dict[str, Any]:
+        reply = self._wire.receive(self._timeout, MAX_REPLY_BYTES)
+        if "error" in reply:
+            raise SapwoodError(str(reply["error"]))
+        return reply
+
+    def ask(self, method: str, arguments: Mapping[int, Any]) -> None:
+        self._method, argument = method, arguments[0]
+        if method != "describe":
+            name = {"reset": "seed", "step": "actions", "render": "size"}.get(method)
+            fields = {name: argument.tolist() if method == "step" else argument} if name else {}
+            with self._talking():
+                self._wire.send({"op": method, **fields}, self._timeout)
+
+    def hear(self) -> Sequence[Any]:
+        if self._method == "describe":
+            return [self._spaces]
+        with self._talking():
+            return [self._read(self._reply())]
+
+    def _read(self, reply: dict[str, Any]) -> Any:
+        if self._method == "stop":
+            return None
+        if self._method == "render":
+            return decode(reply, Spaces({"image": tuple(reply["shape"])}, (0,), (0,)))["image"]
+        observation = decode(reply["observation"], self._spaces)
+        if self._method == "reset":
+            return observation
+        ends = bool(reply["terminated"]), bool(reply["truncated"])
+        success = None if reply.get("success") is None else bool(reply["success"])
+        if (steps := int(reply["steps"])) < 1:
+            raise ValueError("steps must be at least 1")
+        return Outcome(observation, float(reply["reward"]), steps, *ends, success, bool(reply.get("success_now")))
+
+    def close(self) -> None:
+        self._wire.close()

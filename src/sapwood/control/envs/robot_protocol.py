@@ -1,0 +1,78 @@
+"""The messages of the `remote` protocol: a line of JSON each, over TCP. docs/robots.md describes them."""
+
+import base64
+import json
+import socket
+import time
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from sapwood.control.envs.driver import Arrays
+from sapwood.control.envs.spaces import Spaces
+
+PROTOCOL = 1
+KEY_VARIABLE = "SAPWOOD_ROBOT_KEY"
+
+
+class Wire:
+    def __init__(self, connection: socket.socket) -> None:
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._connection = connection
+        self._received = bytearray()
+
+    def send(self, message: Mapping[str, Any], seconds: float) -> None:
+        self._connection.settimeout(seconds)
+        self._connection.sendall(json.dumps(message).encode() + b"\n")
+
+    def receive(self, seconds: float, max_bytes: int) -> dict[str, Any]:
+        """The whole line must come in time, so a trickle of bytes is silence too. What has come stays for a retry."""
+        deadline = time.monotonic() + seconds
+        while (end := self._received.find(b"\n")) < 0:
+            if len(self._received) > max_bytes:
+                raise ValueError(f"a message is over {max_bytes} bytes")
+            if (left := deadline - time.monotonic()) <= 0:
+                raise TimeoutError("timed out")
+            self._connection.settimeout(left)
+            self._received += self._more()
+        line, self._received = self._received[:end], self._received[end + 1 :]
+        try:
+            message = json.loads(line)
+        except RecursionError:
+            message = None
+        if not isinstance(message, dict):
+            raise ValueError("a message must be a JSON object")
+        return message
+
+    def _more(self) -> bytes:
+        if part := self._connection.recv(1 << 16):
+            return part
+        raise ConnectionError("the other side closed the connection")
+
+    def is_closed(self) -> bool:
+        """Without waiting."""
+        self._connection.settimeout(0)
+        try:
+            self._received += self._more()
+        except OSError as error:
+            return not isinstance(error, BlockingIOError)
+        return False
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def encode(observation: Arrays) -> dict[str, Any]:
+    return {
+        name: base64.b64encode(part.tobytes()).decode() if name == "image" else part.tolist()
+        for name, part in observation.items()
+    }
+
+
+def decode(observation: Mapping[str, Any], spaces: Spaces) -> Arrays:
+    def array(name: str) -> Any:
+        part = observation[name]
+        return np.frombuffer(base64.b64decode(part), np.uint8) if name == "image" else np.array(part, np.float32)
+
+    return {name: array(name).reshape(shape) for name, shape in spaces.observations.items()}

@@ -1,0 +1,82 @@
+"""`Descent`: a batch's epochs of minibatch steps. With several peers, each takes some rows of every minibatch."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from sapwood.algorithms.losses import TokenBatch, TokenLoss
+from sapwood.algorithms.objective import loss_metrics
+from sapwood.config.sections import LoopConfig
+from sapwood.control.decisions import Decisions
+from sapwood.control.optimizer import FlatAdam
+from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.core.records import Metrics, derive_seed
+from sapwood.engine.parallel.process_group import Peers
+
+
+@dataclass(frozen=True)
+class Descent:
+    policy: BasePolicy
+    adam: FlatAdam
+    config: LoopConfig
+    peers: Peers
+
+    def run(
+        self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, loss_fn: TokenLoss, rate: float, seed: int
+    ) -> Metrics:
+        """Trains on these `rows`. `inputs` are what a loss may read, and `scale`: each row's share of the loss."""
+        parts = min(self.config.num_substeps, len(rows))
+        inputs = inputs | {"scale": inputs["scale"] * parts}
+        places = torch.arange(len(rows), device=rows.device)
+        batches: dict[int, TokenBatch] = {}
+        losses, norms, imitating = [], [], None
+        if self.config.advantage.name == "imitate":
+            imitating = torch.Generator(rows.device).manual_seed(derive_seed(seed, self.peers.share.index))
+        for number, (part, given) in enumerate(self._minibatches(decisions, inputs, rows, parts, seed)):
+            loss = None
+            if len(part.actions):
+                scores = part.score(self.policy, imitating)
+                given |= {"entropy": scores.entropy} | ({} if scores.values is None else {"values": scores.values})
+                batches[number] = batch = TokenBatch(scores.logprobs, places[: len(part.actions)], given)
+                loss = loss_fn(batch) @ given["scale"]
+                losses.append(loss.detach())
+            norms.append(self.adam.descend(loss, rate))
+
+        names = dict.fromkeys(name for batch in batches.values() for name in batch.logged)
+        own_logged = {name: _total([batch.logged[name] for batch in batches.values()]) for name in names}
+        entropy = _total([batch.entropy.detach() for number, batch in batches.items() if number < parts])
+        gap = (batches[0].logprobs - batches[0].sampled_logprobs).abs().max().item() if 0 in batches else 0.0
+        own = own_logged, _total([loss[None] for loss in losses]), entropy, gap
+        all_logged, all_losses, entropies, gaps = zip(*self.peers.gather(own), strict=True)
+        logged: Counter[str] = Counter()
+        for sums in all_logged:
+            logged.update(sums)
+        return {
+            **loss_metrics(logged, self.config.epochs * len(decisions.actions)),
+            "loss": sum(all_losses) / len(norms),
+            "grad_norm": sum(norms) / len(norms),
+            "entropy": sum(entropies) / len(rows),
+            "logprob_gap": max(gaps),
+            "updates": sum(map(math.isfinite, norms)),
+        }
+
+    def _minibatches(
+        self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, parts: int, seed: int
+    ) -> Iterator[tuple[Decisions, dict[str, Tensor]]]:
+        generator, share = torch.Generator().manual_seed(seed), self.peers.share
+        for _ in range(self.config.epochs):
+            order = rows[torch.randperm(len(rows), generator=generator)]
+            columns = (column[order].tensor_split(parts) for column in inputs.values())
+            for part, *given in zip(decisions[order].split(parts), *columns, strict=True):
+                if share.count > 1:
+                    own = slice(share.index, None, share.count)
+                    part, given = part[own], [column[own] for column in given]
+                yield part, dict(zip(inputs, given, strict=True))
+
+
+def _total(tensors: list[Tensor]) -> float:
+    return torch.cat(tensors).sum().item() if tensors else 0.0

@@ -1,0 +1,1 @@
+"""Action policies, behind `BasePolicy`."""

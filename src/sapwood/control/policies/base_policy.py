@@ -1,0 +1,60 @@
+"""`BasePolicy`: what the collector and the learner ask of an action policy."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from typing import TYPE_CHECKING, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from sapwood.control.envs.spaces import Spaces
+
+if TYPE_CHECKING:
+    from sapwood.control.envs.batched_env import Observations
+
+
+class Prediction(NamedTuple):
+    actions: Tensor
+    """[rows, chunk, action size], as drawn. The environment clips them, and the policy is trained on them unclipped.
+
+    Any further numbers after an action's own are the policy's notes. Only `default_forward` gets them.
+    """
+    logprobs: Tensor
+    """[rows, chunk]: of each action, given the observation and the chunk's earlier actions."""
+
+
+class Evaluation(NamedTuple):
+    logprobs: Tensor
+    """[rows, chunk]"""
+    entropy: Tensor
+    """[rows, chunk]"""
+    values: Tensor | None = None
+    """[rows]. Only an advantage with a critic needs them."""
+
+
+class BasePolicy(nn.Module, ABC):
+    """All that must survive a checkpoint is a parameter or a buffer. It stays in `eval` mode, so dropout is off."""
+
+    def __init__(self, spaces: Spaces, chunk: int = 1) -> None:
+        super().__init__()
+        self.spaces = spaces
+        self.chunk = chunk
+        """How many actions it gives for one observation."""
+
+    @abstractmethod
+    def predict_action_batch(
+        self, observations: Observations, temperature: float = 1.0, generator: torch.Generator | None = None
+    ) -> Prediction:
+        """At temperature 0 it gives its likeliest actions. All its randomness must come from `generator`."""
+
+    @abstractmethod
+    def default_forward(self, observations: Observations, actions: Tensor) -> Evaluation:
+        """Scores `actions` [rows, chunk, action size] at temperature 1, with gradients."""
+
+    def imitate(self, observations: Observations, actions: Tensor, generator: torch.Generator) -> Evaluation:
+        """Scores demonstrated actions, which have no notes. Cloning raises whatever it gives as their log-probs."""
+        return self.default_forward(observations, actions)
+
+    def observe(self, observations: Observations) -> None:
+        """Updates any statistics of observations. It is never called between a batch's sampling and its update."""

@@ -1,0 +1,82 @@
+"""The built-in policies and their options. A config is checked against these without importing torch."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Annotated
+
+from pydantic import Field, PositiveFloat, PositiveInt
+
+from sapwood.config.base import Text
+from sapwood.config.sections import ModelName
+from sapwood.core.errors import InputError
+
+if TYPE_CHECKING:
+    from sapwood.control.envs.spaces import Spaces
+    from sapwood.control.policies.base_policy import BasePolicy
+
+
+def mlp(
+    spaces: Spaces,
+    *,
+    hidden: tuple[PositiveInt, ...] = (64, 64),
+    chunk: PositiveInt = 1,
+    std: PositiveFloat = 1.0,
+    learn_std: bool = True,
+    normalize: bool = True,
+) -> BasePolicy:
+    from sapwood.control.policies.actor_critic import ActorCritic
+
+    if "image" in spaces.observations:
+        raise InputError(f"the environment gives {spaces}. An image needs policy.name=cnn.")
+    return ActorCritic(spaces, hidden, chunk, std, learn_std, normalize)
+
+
+def cnn(
+    spaces: Spaces,
+    *,
+    hidden: tuple[PositiveInt, ...] = (64,),
+    chunk: PositiveInt = 1,
+    std: PositiveFloat = 1.0,
+    learn_std: bool = True,
+    normalize: bool = True,
+) -> BasePolicy:
+    from sapwood.control.policies.actor_critic import ActorCritic
+
+    if "image" not in spaces.observations:
+        raise InputError(f"the environment gives {spaces}, and no image. Set env.pixels, or policy.name=mlp.")
+    return ActorCritic(spaces, hidden, chunk, std, learn_std, normalize)
+
+
+def flow(
+    spaces: Spaces,
+    *,
+    hidden: tuple[PositiveInt, ...] = (128, 128),
+    chunk: PositiveInt = 4,
+    steps: PositiveInt = 4,
+    std: PositiveFloat = 0.3,
+    normalize: bool = True,
+) -> BasePolicy:
+    from sapwood.control.policies.flow import FlowPolicy
+
+    if spaces.is_discrete:
+        raise InputError(f"the environment gives {spaces}, and the flow policy needs continuous ones")
+    return FlowPolicy(spaces, hidden, chunk, steps, std, normalize)
+
+
+def tokens(
+    spaces: Spaces,
+    *,
+    instruction: Text,
+    model: ModelName = "HuggingFaceTB/SmolVLM-256M-Instruct",
+    image_size: PositiveInt | None = None,
+    chunk: PositiveInt = 4,
+    bins: Annotated[int, Field(ge=2, le=256)] = 9,
+    lora_rank: PositiveInt = 16,
+) -> BasePolicy:
+    from sapwood.control.policies.token_policy import TokenPolicy
+
+    if "image" not in spaces.observations:
+        raise InputError(f"the environment gives {spaces}, and no image. Set env.pixels.")
+    if spaces.is_discrete or not all(0 < high - low < 1e9 for low, high in zip(spaces.low, spaces.high, strict=True)):
+        raise InputError("the tokens policy cuts each action's range into bins, so it must be continuous and bounded")
+    return TokenPolicy(spaces, model, instruction, image_size, chunk, bins, lora_rank)

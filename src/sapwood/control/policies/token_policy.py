@@ -1,0 +1,168 @@
+"""`TokenPolicy`: a vision-language model that says its actions, in the manner of Kim et al. 2024, "OpenVLA".
+
+The prompt is the instruction, the image and any state. The reply has a token for each number of each action.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+import string
+from functools import cache, lru_cache
+from itertools import chain, islice
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Generator, Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from sapwood.chat.template import ChatTemplate
+from sapwood.control.envs.spaces import Spaces
+from sapwood.control.policies.base_policy import BasePolicy, Evaluation, Prediction
+from sapwood.control.policies.distributions import Units
+from sapwood.control.policies.moments import Moments
+from sapwood.core.errors import InputError
+from sapwood.core.images import PLACE, Image
+from sapwood.core.records import SamplingParams, TokenSet, derive_seed
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.weights import Weights, write_weights
+from sapwood.engine.sampler.request import Request
+from sapwood.engine.sampler.scheduler import Scheduler
+from sapwood.engine.scoring.datum import Datum, check_data
+from sapwood.engine.scoring.score import Scored, score, split
+from sapwood.engine.scoring.value_head import new_value_head
+from sapwood.engine.trainer.trainer_state import FORMAT_VERSION
+from sapwood.system.memory import keep_freed_memory
+
+if TYPE_CHECKING:
+    from sapwood.control.envs.batched_env import Observations
+
+STATE_DEVIATIONS = 2.5
+"""The bins of a number of the state cover this many standard deviations either side of its mean."""
+LORA_SCALE = 2.0
+
+
+class _Engine:
+    def __init__(self, name: str, device: str) -> None:
+        self.model = Model(name, device=device)
+        self.scheduler = Scheduler(self.model)
+        self.template = cache(self._template)
+        keep_freed_memory()
+
+    def _template(self, image_size: int | None) -> ChatTemplate:
+        images = self.model.image_tokenizer(image_size)
+        return ChatTemplate(self.model.tokenizer, self.model.eos_ids, lambda: images)
+
+
+_engine = lru_cache(maxsize=2)(_Engine)  # a policy is made on the CPU, and may then move
+"""The frozen model is no part of a policy, so that copies share it and checkpoints hold only the adapter."""
+
+
+class TokenPolicy(BasePolicy):
+    def __init__(
+        self, spaces: Spaces, name: str, instruction: str, image_size: int | None, chunk: int, bins: int, rank: int
+    ) -> None:
+        super().__init__(spaces, chunk)
+        self._name, self._instruction, self.units = name, instruction, Units(spaces)
+        model, side = self._engine.model, max(spaces.observations["image"][:2])
+        self._image_size = model.image_tokenizer(image_size).size or model.image_tokenizer().size_for(side)
+        self._tokens = _bin_tokens(model, bins)
+        self._allowed = TokenSet.of(self._tokens)
+        seed = int(torch.randint(2**62, ()))
+        start = model.trainable_weights(rank, LORA_SCALE * rank, model.lora_layers(True, True, True), seed)
+        head = new_value_head(model.hidden_size, model.device)
+        self._lora, self._names, self._head_names = start.lora, list(start.tensors), list(head)
+        self.adapter = nn.ParameterList(tensor.detach() for tensor in start.tensors.values())
+        self.value_head = nn.ParameterList(tensor.detach() for tensor in head.values())
+        state = spaces.observations.get("state")
+        self.moments = Moments(state) if state else None
+        meaning = derive_seed(model.fingerprint, str(self._image_size), bins) % 2**62
+        self.register_buffer("meaning", torch.tensor(meaning))
+        self.register_load_state_dict_pre_hook(_require_same_meaning)
+
+    @property
+    def _engine(self) -> _Engine:
+        return _engine(self._name, str(self.units.centre.device))
+
+    def _weights(self) -> Weights:
+        return Weights("policy", 0, dict(zip(self._names, self.adapter, strict=True)), self._lora)
+
+    def observe(self, observations: Observations) -> None:
+        if self.moments is not None:
+            self.moments.add(observations["state"])
+
+    def _said(self, numbers: Tensor) -> list[list[int]]:
+        """numbers [rows, count], as the tokens of their nearest bins. Those are spaced evenly from -1 to 1."""
+        bins = ((numbers.clamp(-1, 1) + 1) / 2 * (len(self._tokens) - 1)).round().long()
+        return [[self._tokens[number] for number in row] for row in bins.tolist()]
+
+    def _prompts(self, observations: Observations) -> list[list[int]]:
+        """The instruction comes first, so that all rows share it. The state opens the reply."""
+        images, template = observations["image"].cpu().numpy(), self._engine.template(self._image_size)
+        states: list[list[int]] = [[] for _ in images]
+        if self.moments is not None:
+            states = self._said(self.moments.standardised(observations["state"]) / STATE_DEVIATIONS)
+        chats = ([{"role": "user", "content": self._instruction + PLACE, "images": [Image(x)]}] for x in images)
+        return [[*template.encode(chat), *state] for chat, state in zip(chats, states, strict=True)]
+
+    def predict_action_batch(
+        self, observations: Observations, temperature: float = 1.0, generator: Generator | None = None
+    ) -> Prediction:
+        engine, weights, device = self._engine, self._weights(), self.units.centre.device
+        prompts, length = self._prompts(observations), self.chunk * self.spaces.action_size
+        seeds = torch.randint(2**62, (len(prompts),), generator=generator, device=device).tolist()
+        settings = (SamplingParams(max_tokens=length, temperature=temperature, stop=(), seed=seed) for seed in seeds)
+        pairs = zip(prompts, settings, strict=True)
+        samples = engine.scheduler.complete([Request(engine.model, weights, *x, None, self._allowed) for x in pairs])
+        shape = len(samples), self.chunk, -1
+        bins = torch.tensor([list(map(self._tokens.index, sample.tokens)) for sample in samples], device=device)
+        logprobs = torch.tensor([sample.logprobs for sample in samples], device=device)
+        actions = self.units.actions((2 * bins / (len(self._tokens) - 1) - 1).view(shape))
+        return Prediction(actions, logprobs.view(shape).sum(2))
+
+    def default_forward(self, observations: Observations, actions: Tensor) -> Evaluation:
+        model, replies = self._engine.model, self._said(self.units.of(actions).flatten(1))
+        data = check_data([self._datum(*x) for x in zip(self._prompts(observations), replies, strict=True)], model)
+        pieces, head = split(model, data), dict(zip(self._head_names, self.value_head, strict=True))
+
+        def scored(piece: list[int]) -> Scored:
+            with model.using(self._weights()):
+                return score(model, [data[i] for i in piece], True, head)
+
+        # Backward computes all but the last piece again, so that the token budget bounds memory.
+        scores = [*(checkpoint(scored, piece, use_reentrant=False) for piece in pieces[:-1]), scored(pieces[-1])]
+        order = torch.tensor(list(chain(*pieces)), device=actions.device).argsort()
+        columns = zip(*((s.logprobs, s.others["entropy"], s.others["values"]) for s in scores), strict=True)
+        logprobs, entropy, values = (torch.cat(column).view(actions.shape)[order] for column in columns)
+        width = math.log(2 / (len(self._tokens) - 1))  # as a density, so that it compares with a Gaussian's
+        return Evaluation(logprobs.sum(2), (entropy + width).sum(2), values[:, 0, 0])
+
+    def write(self, folder: Path) -> None:
+        """A PEFT adapter, and what is needed to prompt it and to read its replies."""
+        write_weights(self._weights(), folder, self._name)
+        prompt = {"format_version": FORMAT_VERSION, "instruction": self._instruction, "image_size": self._image_size}
+        if self.moments is not None:
+            prompt |= {f"state_{key}": getattr(self.moments, key).tolist() for key in ("mean", "variance")}
+        (folder / "actions.json").write_text(json.dumps(prompt | {"chunk": self.chunk, "bins": self._tokens}) + "\n")
+
+    def _datum(self, prompt: list[int], reply: list[int]) -> Datum:
+        positions = range(len(prompt) - 1, len(prompt) + len(reply) - 1)
+        return Datum(prompt + reply[:-1], reply, positions=positions, allowed=[self._allowed] * len(reply))
+
+
+def _require_same_meaning(policy: nn.Module, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """An adapter has the same shapes whatever these are."""
+    if saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
+        raise InputError("the saved policy has another policy.model, image_size or bins. Give those of its run.")
+
+
+def _bin_tokens(model: Model, bins: int) -> list[int]:
+    """Digits and letters, whose order the model knows, and then the last of its ordinary tokens, as OpenVLA takes."""
+    vocabulary, special = model.tokenizer.get_vocab(), {*model.tokenizer.get_added_vocab().values(), *model.eos_ids}
+    known = (vocabulary[character] for character in string.digits + string.ascii_letters if character in vocabulary)
+    ordered = dict.fromkeys(chain(known, sorted(vocabulary.values(), reverse=True)))
+    found = list(islice((token for token in ordered if token not in special and token < model.vocab_size), bins))
+    if len(found) < bins:
+        raise InputError(f"{model.name} has only {len(found)} ordinary tokens, and policy.bins is {bins}")
+    return found

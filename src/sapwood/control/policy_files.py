@@ -1,0 +1,68 @@
+"""The files of an action policy's checkpoint."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from sapwood.control.envs.spaces import Spaces
+from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.core.errors import InputError
+from sapwood.core.records import Unfinished
+from sapwood.engine.trainer.trainer_state import FORMAT_VERSION, read_fields, write_fields
+
+_WEIGHTS, _SPACES = "policy.safetensors", "spaces.json"
+
+
+@dataclass(frozen=True)
+class TrainerState:
+    adam: dict[str, Tensor]
+    """Each moment is one vector, over the parameters in `order`."""
+    order: list[str]
+    returns: dict[str, Any]
+    unfinished: list[Unfinished]
+    world_model: dict[str, Any] | None
+
+
+def write_state(state: TrainerState, folder: Path) -> None:
+    write_fields(vars(state) | {"unfinished": list(map(vars, state.unfinished))}, folder)
+
+
+def read_state(folder: Path, device: torch.device) -> TrainerState:
+    fields = read_fields(folder)
+    unfinished = [Unfinished(**own | {"actions": own["actions"].to(device)}) for own in fields["unfinished"]]
+    return TrainerState(fields["adam"], fields["order"], fields["returns"], unfinished, fields["world_model"])
+
+
+def save_policy(policy: BasePolicy, folder: Path) -> None:
+    tensors = {name: tensor.to("cpu", copy=True).contiguous() for name, tensor in policy.state_dict().items()}
+    (folder / _WEIGHTS).write_bytes(safetensors.torch.save(tensors))
+    write_spaces(policy.spaces, folder)
+
+
+def write_spaces(spaces: Spaces, folder: Path) -> None:
+    (folder / _SPACES).write_text(json.dumps({"format_version": FORMAT_VERSION, **spaces.to_json()}) + "\n")
+
+
+def read_spaces(folder: Path) -> Spaces:
+    fields = json.loads((folder / _SPACES).read_text())
+    del fields["format_version"]  # the checkpoint's own has been checked
+    return Spaces.from_json(fields)
+
+
+def load_policy(policy: BasePolicy, folder: Path) -> None:
+    if (spaces := read_spaces(folder)) != policy.spaces:
+        bounds = " and other bounds" if str(spaces) == str(policy.spaces) else ""
+        raise InputError(f"{folder} was trained on {spaces}. This environment has {policy.spaces}{bounds}.")
+    tensors = safetensors.torch.load_file(folder / _WEIGHTS)
+    saved, own = ({name: list(x.shape) for name, x in source.items()} for source in (tensors, policy.state_dict()))
+    if name := next((name for name in saved | own if saved.get(name) != own.get(name)), None):
+        raise InputError(
+            f"{folder} holds another policy: its {name} is {saved.get(name, 'absent')}, and here it is "
+            f"{own.get(name, 'absent')}. Give the `policy` section of that run."
+        )
+    policy.load_state_dict(tensors)

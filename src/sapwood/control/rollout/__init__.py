@@ -1,0 +1,1 @@
+"""Plays an action policy's episodes in a batched environment."""

@@ -1,0 +1,71 @@
+"""`ControlWorld`: a config's simulators, and the collector and learner that go with them."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+from typing import TYPE_CHECKING
+
+from sapwood.config.saving import saved_form
+from sapwood.config.schema import Config
+from sapwood.control.envs.batched_env import BatchedEnv
+from sapwood.core.errors import InputError
+from sapwood.core.records import WHOLE, Share
+
+if TYPE_CHECKING:
+    from sapwood.control.collector import ControlCollector
+    from sapwood.control.learner import ControlLearner
+
+USUAL_ROWS = 16
+_ONLY_WHERE_IT_RUNS = ("workers", "address", "timeout_seconds")
+
+
+class ControlWorld:
+    """Its collector plays a `share` of each batch, in `env` if the simulators are not to be started here."""
+
+    held_out_tasks = 2**30
+    """Every odd seed."""
+
+    def __init__(self, config: Config, share: Share = WHOLE, env: BatchedEnv | None = None) -> None:
+        self._config, self._share = config, share
+        self.env: BatchedEnv = env or config.env.bind()()
+
+    def fingerprint(self) -> str:
+        saved = saved_form(self._config, defaults=False)["env"]
+        env = {key: value for key, value in saved.items() if key not in _ONLY_WHERE_IT_RUNS}
+        digest = hashlib.sha256(json.dumps(env, sort_keys=True).encode())
+        if path := self._config.control.demonstrations:
+            try:
+                with path.open("rb") as file:
+                    digest.update(hashlib.file_digest(file, "sha256").digest())
+            except OSError as error:
+                raise InputError(f"can't read {path}: {error.strerror}") from None
+        return digest.hexdigest()
+
+    async def open(self) -> ControlCollector:
+        loop, control = self._config.loop, self._config.control
+        is_cut = control.horizon and not control.world_model
+        rows = loop.batch_size if is_cut else control.num_envs or USUAL_ROWS
+        episodes = max(loop.batch_size * loop.group_size, self._config.eval.max_tasks * self._config.eval.samples)
+        rows = max(1, len(self._share.of(range(min(rows, episodes)))))
+        self.env.open(rows, renders=bool(self._config.eval.gifs))
+        if is_cut and self.env.count < rows:
+            raise InputError(
+                f"with control.horizon, loop.batch_size counts environments. This process needs {rows}, and "
+                f"there are {self.env.count}."
+            )
+
+        from sapwood.control import factories as wiring
+
+        return await wiring.new_collector(self.env, self._config, self._share)
+
+    def new_learner(self) -> ControlLearner:
+        from sapwood.control import factories as wiring
+
+        return wiring.new_learner(self.env.spaces, self._config)
+
+    async def best_constant_reward(self) -> None:
+        return None
+
+    async def close(self) -> None:
+        self.env.close()

@@ -1,0 +1,1 @@
+"""A learnt simulator to train in."""

@@ -1,0 +1,134 @@
+"""`Image`: a picture in a chat, and the tokens that stand for it in a prompt."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import hashlib
+import io
+import re
+import warnings
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import PIL.Image
+from PIL import ImageOps
+
+from sapwood.core.errors import InputError
+
+MAX_BYTES = 20_000_000
+MAX_PIXELS = 25_000_000
+PLACE = "<image>"
+"""Marks where in a message's text an image goes."""
+FIRST_IMAGE_ID = 2**62
+_FORMATS = ("PNG", "JPEG", "WEBP", "GIF", "BMP")
+
+
+class Image:
+    """Made from a path, a file's bytes, a data URL, a Pillow image or a uint8 array. No URL is ever fetched."""
+
+    def __init__(self, source: Any) -> None:
+        self._content = _content_of(source)
+        if len(self._content) > MAX_BYTES and isinstance(source, str | bytes | Path):
+            raise InputError(f"an image file may have {MAX_BYTES / 1e6:g} MB, and this one has more")
+        with self._opened() as picture:
+            width, height = picture.size
+        if width * height > MAX_PIXELS:
+            raise InputError(f"an image may have {MAX_PIXELS:,} pixels, and this is {width} by {height}")
+        self.size = self.pixels().size
+        """Width and height, when upright. Decoding for them also finds any damage, while its source can be named."""
+        self.digest = hashlib.sha256(self._content).hexdigest()
+
+    @contextmanager
+    def _opened(self) -> Iterator[PIL.Image.Image]:
+        try:
+            with warnings.catch_warnings(action="ignore"):  # of large ones, for which there is a lower limit here
+                yield PIL.Image.open(io.BytesIO(self._content), formats=_FORMATS)
+        except PIL.UnidentifiedImageError:
+            raise InputError(f"this is not an image in one of the formats {', '.join(_FORMATS)}") from None
+        except Exception as error:  # each decoder has its own
+            raise InputError(f"the image can't be read: {error}") from None
+
+    def pixels(self) -> PIL.Image.Image:
+        """In RGB, as a viewer shows it: turned upright, with any transparency over white."""
+        with self._opened() as stored:
+            picture = ImageOps.exif_transpose(stored)
+            if picture.mode.startswith("I"):  # Pillow would clip 16 bits to 8
+                picture = PIL.Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+            if picture.has_transparency_data:
+                white = PIL.Image.new("RGBA", picture.size, "white")
+                picture = PIL.Image.alpha_composite(white, picture.convert("RGBA"))
+            return picture.convert("RGB")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Image) and other.digest == self.digest
+
+    def __hash__(self) -> int:
+        return hash(self.digest)
+
+    def __repr__(self) -> str:
+        return f"[image {self.size[0]}x{self.size[1]} {self.digest[:16]}]"
+
+
+def _content_of(source: Any) -> bytes:
+    if isinstance(source, bytes):
+        return source
+    if isinstance(source, str) and re.match(r"(?i)data:|[a-z]{2,10}://", source):
+        return _data_of(source)
+    if isinstance(source, str | Path):
+        try:
+            with open(source, "rb") as file:
+                return file.read(MAX_BYTES + 1)
+        except (OSError, ValueError) as error:
+            raise InputError(f"can't read the image {source!s:.200}: {getattr(error, 'strerror', error)}") from None
+    if isinstance(source, np.ndarray) and source.dtype == np.uint8 and source.shape[2:] in ((), (1,), (3,), (4,)):
+        source = PIL.Image.fromarray(source[..., 0] if source.shape[2:] == (1,) else source)
+    if not isinstance(source, PIL.Image.Image):
+        raise InputError(f"an image is a path, bytes, a data URL, a Pillow image or a uint8 array, not {source!r:.60}")
+    upright = ImageOps.exif_transpose(source)
+    upright = upright if upright.mode in ("1", "L", "LA", "P", "RGBA", "I;16") else upright.convert("RGB")
+    upright.save(written := io.BytesIO(), "PNG", compress_level=1)
+    return written.getvalue()
+
+
+def from_data_url(url: str) -> Image:
+    """For text from outside, which must never be taken for a path."""
+    return Image(_data_of(url))
+
+
+def _data_of(url: str) -> bytes:
+    if not (header := re.match(r"(?i)data:[^,]{0,100};base64,", url)):
+        raise InputError("an image's URL must be data:image/...;base64,... Sapwood fetches no URL.")
+    try:
+        return base64.b64decode("".join(url[header.end() :].split()), validate=True)
+    except (binascii.Error, ValueError):
+        raise InputError("the image's data URL is not Base64") from None
+
+
+class ImageToken(int):
+    """One position of an image in a prompt. Its number is far above any vocabulary, and comes from the image's hash.
+
+    So the tree and the KV cache share an image's nodes as they do any others, and never those of two images.
+    """
+
+    image: Image
+    size: int | None
+    """The resolution that it is read at."""
+    place: int
+
+    @classmethod
+    def run(cls, image: Image, size: int | None, count: int) -> list[ImageToken]:
+        digest = hashlib.sha256(f"{image.digest} {size}".encode()).digest()
+        first = FIRST_IMAGE_ID + int.from_bytes(digest, "big") % (FIRST_IMAGE_ID - count)
+        tokens = [cls(first + place) for place in range(count)]
+        for place, token in enumerate(tokens):
+            token.image, token.size, token.place = image, size, place
+        return tokens
+
+
+def image_tokens_in(tokens: Iterable[int]) -> dict[int, ImageToken]:
+    """By their numbers, which are all that is left of them in an array."""
+    return {int(token): token for token in tokens if isinstance(token, ImageToken)}

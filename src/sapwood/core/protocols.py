@@ -1,0 +1,90 @@
+"""The seams: what the loop asks of a collector and a learner, and what an episode's policy asks of a sampler."""
+
+import asyncio
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Protocol, TypeVar
+
+from sapwood.core.records import Group, Metrics, Sample, SamplingParams, Score, Watcher
+
+Snapshot_co = TypeVar("Snapshot_co", covariant=True)
+Snapshot_contra = TypeVar("Snapshot_contra", contravariant=True)
+
+
+class Sampler(Protocol):
+    """Completes token ids from one frozen version of the weights."""
+
+    @property
+    def version(self) -> int: ...
+
+    @property
+    def model_name(self) -> str: ...
+
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None = None
+    ) -> asyncio.Future[Sample]:
+        """Queues a request at once, so the order of calls is the order of the batch."""
+
+    async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
+        """Each token's log-prob given those before it. The first has none."""
+
+    def clear_cache(self) -> None:
+        """Forgets every key that no request is using."""
+
+
+class Scoring(Protocol):
+    """Runs a reward function."""
+
+    async def score(self, completion: str, row: Mapping[str, Any]) -> Score: ...
+
+    async def close(self) -> None: ...
+
+
+class Collector(Protocol[Snapshot_contra]):
+    """Plays episodes. What it returns depends only on its arguments."""
+
+    async def collect(self, policy: Snapshot_contra, step: int, draw: int) -> list[Group]:
+        """A batch of training groups. A step may ask for further ones, with `draw` counting up from 0."""
+
+    async def evaluate(self, policy: Snapshot_contra) -> list[Group]:
+        """Plays the held-out tasks, of which there may be none."""
+
+
+class Learner(Protocol[Snapshot_co]):
+    """Owns the weights and the optimizer."""
+
+    def snapshot(self) -> Snapshot_co: ...
+
+    def assess(self, groups: Sequence[Group]) -> list[Group]:
+        """The same episodes, with `actions` set on those that are to be trained on."""
+
+    def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
+        """Learns from the episodes that have advantages."""
+
+    def start_from(self, folder: Path) -> None:
+        """Takes a checkpoint's weights as the start of training, and as the KL reference."""
+
+    def save(self, folder: Path) -> None: ...
+
+    def load(self, folder: Path) -> None: ...
+
+
+class World(Protocol):
+    """All that a config's environment brings. Making one is quick, and loads no model."""
+
+    held_out_tasks: int
+
+    def fingerprint(self) -> str:
+        """Changes when the tasks do."""
+
+    async def open(self) -> Collector[Any]:
+        """Starts the environment and loads the model."""
+
+    def new_learner(self) -> Learner[Any]:
+        """With the starting weights. The world must be open."""
+
+    async def best_constant_reward(self) -> float | None:
+        """What always giving one reply would earn on the held-out tasks at best, if the replies can be listed."""
+
+    async def close(self) -> None:
+        """Called however `open` ended."""

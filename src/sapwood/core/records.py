@@ -1,0 +1,300 @@
+"""The vocabulary that every layer shares: what is asked of a sampler, what it returns, and what an episode leaves."""
+
+from __future__ import annotations
+
+import hashlib
+import math
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.core.errors import InputError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+Ints = NDArray[np.int64]
+Items = TypeVar("Items", bound=Sequence[Any])
+Message = Mapping[str, Any]
+Metrics = dict[str, float | None]
+Failure = Literal["unscored", "timeout", "too_long", "error", "floored"]
+
+JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+"""For constrained JSON. Free whitespace would spend samples and gradient on choices that mean nothing."""
+
+
+def derive_seed(*parts: int | str) -> int:
+    """An independent seed for each distinct `parts`. No random state is carried between steps, so none is saved."""
+    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
+
+
+@dataclass(frozen=True)
+class Share:
+    """One of `count` processes' part of some work."""
+
+    index: int = 0
+    count: int = 1
+
+    def of(self, items: Items) -> Items:
+        """The parts are runs of neighbours, and as even as can be. Some may be empty."""
+        start, stop = (-(-len(items) * index // self.count) for index in (self.index, self.index + 1))
+        return cast(Items, items[start:stop])
+
+
+WHOLE = Share()
+
+
+@dataclass(frozen=True)
+class TokenSet(Collection[int]):
+    """The tokens that one position could choose from. A set may span most of a vocabulary, so it is packed."""
+
+    _size: int
+    _is_bitmask: bool
+    _packed: bytes = field(repr=False)
+
+    @classmethod
+    def of(cls, tokens: Collection[int]) -> Self:
+        if isinstance(tokens, cls):
+            return tokens
+        ids = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
+        if len(ids) == 0 or ids.min() < 0:
+            raise InputError("an allowed set needs at least one token id, and none below 0")
+        if not (ids[1:] > ids[:-1]).all():  # a grammar's are in order, and `unique` takes 10 ms for a vocabulary
+            ids = np.unique(ids)
+        if len(ids) * 32 < ids[-1]:
+            return cls(len(ids), False, ids.astype(np.int32).tobytes())
+        return cls(len(ids), True, np.packbits(np.bincount(ids)).tobytes())
+
+    def ids(self) -> Ints:
+        """In rising order."""
+        if self._is_bitmask:
+            return np.flatnonzero(np.unpackbits(np.frombuffer(self._packed, np.uint8)))
+        return np.frombuffer(self._packed, np.int32).astype(np.int64)
+
+    def __len__(self) -> int:
+        return self._size
+
+    def __iter__(self) -> Iterator[int]:
+        return iter(self.ids().tolist())
+
+    def __contains__(self, token: object) -> bool:
+        return token in self.ids()
+
+
+@dataclass(frozen=True, kw_only=True)
+class SamplingParams:
+    """How to draw one completion. Nothing is taken from a model's `generation_config.json` but its EOS ids.
+
+    Temperature 0 is greedy. `stop` adds strings or token ids to the EOS ids; an empty `stop` ignores even those.
+    At most one of `choices`, `regex`, `json_schema` and `grammar` (llguidance's Lark) constrains the text.
+    """
+
+    max_tokens: int = 256
+    temperature: float = 1.0
+    top_k: int = -1
+    top_p: float = 1.0
+    stop: str | Sequence[str | int] | None = None
+    seed: int | None = None
+    choices: Sequence[str] | None = None
+    regex: str | None = None
+    json_schema: Mapping[str, Any] | None = None
+    grammar: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("max_tokens", "top_k"):
+            if not isinstance(getattr(self, name), Integral):
+                raise InputError(f"{name} must be a whole number, not {getattr(self, name)!r}")
+        if not isinstance(self.stop, Sequence | None):
+            raise InputError(f"stop must be a string, or a list of strings and token ids, not {self.stop!r}")
+        if self.max_tokens < 1:
+            raise InputError(f"max_tokens must be at least 1, not {self.max_tokens}")
+        if not 0 <= self.temperature <= 1e6:
+            raise InputError(f"temperature must be from 0 to a million, not {self.temperature}")
+        if not 0 < self.top_p <= 1:
+            raise InputError(f"top_p must be above 0 and at most 1, not {self.top_p}")
+        if sum(rule is not None for rule in (self.choices, self.regex, self.json_schema, self.grammar)) > 1:
+            raise InputError("give only one of choices, regex, json_schema and grammar")
+        if self.choices is not None and (isinstance(self.choices, str) or not self.choices):
+            raise InputError("choices must be a list of at least one string")
+        if "" in self.stops:
+            raise InputError("a stop string can't be empty")
+
+    @property
+    def stops(self) -> tuple[str | int, ...]:
+        return (self.stop,) if isinstance(self.stop, str) else tuple(self.stop or ())
+
+
+@dataclass(frozen=True)
+class Sample:
+    """One completion. `tokens` include whatever stopped it, and `text` doesn't.
+
+    Each log-prob is under the distribution that the token was drawn from: after temperature, and over its `allowed`
+    set, where None is the whole vocabulary.
+    """
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    allowed: tuple[TokenSet | None, ...]
+    text: str
+    stop_reason: Literal["stop", "length"]
+
+
+@dataclass(frozen=True)
+class Token:
+    """One token of a completion that is still in progress."""
+
+    id: int
+    logprob: float
+    top: tuple[tuple[int, float], ...] = ()
+    """The likeliest ids at its position, with their log-probs."""
+
+
+@dataclass(frozen=True)
+class Watcher:
+    """Is told each token as it joins a completion, with as many as `top` alternatives."""
+
+    on_token: Callable[[Token], None]
+    top: int = 0
+
+
+@dataclass(frozen=True)
+class Call:
+    """One use of the policy, exactly as the sampler saw it."""
+
+    messages: tuple[Message, ...]
+    prompt: tuple[int, ...]
+    sample: Sample
+    temperature: float
+    version: int
+    reference_logprobs: tuple[float, ...] | None = None
+    """The starting model's, at the `free` tokens."""
+    reward: float = 0.0
+    """What this turn earned by itself. It is part of its episode's reward."""
+    widths: tuple[int, ...] = ()
+    """How many characters each sampled token wrote, so that a log can be shaded without the tokenizer."""
+
+    @property
+    def free(self) -> list[int]:
+        """Where in the sample the model had a choice. Forced tokens carry no loss."""
+        return [i for i, allowed in enumerate(self.sample.allowed) if allowed is None or len(allowed) > 1]
+
+
+@dataclass(frozen=True)
+class Score:
+    """How an episode went. With no `reward` it is left out of training; `failure` and `detail` then say why.
+
+    A "floored" episode failed because of what the model said, and is trained on with a low reward.
+    """
+
+    reward: float | None
+    metrics: Mapping[str, float] = field(default_factory=dict)
+    failure: Failure | None = None
+    detail: str = ""
+
+    @classmethod
+    def of(cls, result: object) -> Score:
+        """Reads what a reward function or an episode returned."""
+        if isinstance(result, Score):
+            return result
+        if not isinstance(result, Mapping):
+            result = {"reward": result}
+        if "reward" not in result:
+            raise TypeError(f"a reward given as a dict needs the key 'reward', and this has {list(result)}")
+        numbers = {str(name): _finite(name, value) for name, value in result.items()}
+        reward = numbers.pop("reward")
+        if reward is None:
+            return cls(None, failure="unscored", detail=f"the reward was {result['reward']}")
+        return cls(reward, {name: value for name, value in numbers.items() if value is not None})
+
+
+def _finite(name: object, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be a number or None, not {value!r}")
+    return float(value) if math.isfinite(value) else None
+
+
+@dataclass(frozen=True)
+class Actions:
+    """An episode as the learner sees it, with one entry for each choice that the policy made."""
+
+    rewards: tuple[float, ...]
+    kl: tuple[float, ...] | None = None
+    """Sampled minus reference log-prob."""
+    values: tuple[float, ...] | None = None
+    final_value: float = 0.0
+    """The critic's estimate after the last action. It is 0 at a true end, and not at a time limit."""
+
+
+@dataclass(frozen=True, eq=False)
+class Unfinished:
+    """A simulator's episode that the next batch goes on with. Its seed and actions are enough to restore it."""
+
+    row: int
+    seed: int
+    actions: Tensor
+    reward: float
+    steps: int
+    success: bool
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """What an action policy saw and did. Each tensor's first dimension is its decisions: one chunk of actions each."""
+
+    observations: Mapping[str, Tensor]
+    actions: Tensor
+    """[decisions, chunk, action size]"""
+    taken: Tensor
+    """[decisions, chunk]. False after an end in mid-chunk."""
+    logprobs: Tensor
+    """[decisions], of the actions taken."""
+    rewards: tuple[float, ...]
+    final: Mapping[str, Tensor] | None = None
+    """The one observation after the last decision, unless that was a true end."""
+    unfinished: Unfinished | None = None
+    is_imagined: bool = False
+    """It was played in a world model."""
+
+
+@dataclass(frozen=True)
+class Episode:
+    """One attempt at a task. The learner adds `actions`, and the loop then `advantages` and the critic's `returns`."""
+
+    task: int
+    score: Score
+    calls: tuple[Call, ...] = ()
+    masked: bool = False
+    """Logged, but neither trained on nor part of its group's baseline."""
+    actions: Actions | None = None
+    advantages: tuple[float, ...] | None = None
+    returns: tuple[float, ...] | None = None
+    role: str | None = None
+    """Set on a further player's part in an episode. It is trained on, but the reported reward is the first player's."""
+    trajectory: Trajectory | None = None
+    is_reported: bool = True
+    """False for a demonstration, an imagined episode, or a part of one that has yet to end. Those are not logged."""
+    gif: bytes | None = None
+    staleness: int = 0
+    """How many steps were taken between the weights that played it and those that train on it."""
+
+    @property
+    def is_trained(self) -> bool:
+        return self.score.reward is not None and not self.masked
+
+    @property
+    def cut_off(self) -> bool:
+        return any(call.sample.stop_reason == "length" for call in self.calls)
+
+    @property
+    def kl(self) -> float | None:
+        return None if self.actions is None or self.actions.kl is None else float(sum(self.actions.kl))
+
+
+Group = tuple[Episode, ...]
+"""Attempts at one task from one start state."""

@@ -1,0 +1,69 @@
+"""`Replay`: the sampler's matrix products, kept so that an update of the same weights needn't compute them again.
+
+The trainer's forward pass then does only the cheap work between them, which builds the graph for backward.
+"""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from sapwood.engine.backends.generic.tree_forward import Projector
+from sapwood.engine.model.linear import AdaptedLinear
+from sapwood.engine.tree.prefix_tree import Tree
+
+_ROOT = -1
+
+
+class Replay:
+    """For one version of the weights. It holds no more than the activations of a pass that uses all of it would."""
+
+    def __init__(self, max_nodes: int) -> None:
+        self._max_nodes = max_nodes
+        self._rows: dict[tuple[int, int], int] = {}
+        """By the row of a node's parent, and its token."""
+        self._count = 0
+        self._products: dict[AdaptedLinear, list[Tensor]] = {}
+
+    @property
+    def is_open(self) -> bool:
+        return bool(self._max_nodes)
+
+    def recorder(self, runs: Sequence[tuple[Sequence[int], int]], bound: int) -> Projector | None:
+        """For a pass over each sequence's tokens from its start on, in a batch that may grow to `bound` nodes."""
+        if max(bound, self._count + sum(len(tokens) - start for tokens, start in runs)) > self._max_nodes:
+            self.close()
+            return None
+        for tokens, start in runs:
+            row = _ROOT
+            for depth, token in enumerate(tokens):
+                if depth >= start:
+                    self._rows.setdefault((row, token), self._count)
+                    self._count += 1
+                if (row, token) not in self._rows:  # it was cached by a pass that wasn't recorded
+                    self.close()
+                    return None
+                row = self._rows[row, token]
+
+        def record(linear: AdaptedLinear, x: Tensor) -> Tensor:
+            self._products.setdefault(linear, []).append(result := linear.project(x))
+            return result
+
+        return record
+
+    def player(self, tree: Tree) -> Projector | None:
+        """For one pass with a gradient, if every node was recorded. Each product is freed as it is used."""
+        rows: list[int | None] = []
+        for branch in tree.branches:
+            row = rows[branch.path[branch.start - 1]] if branch.start else _ROOT
+            for token in tree.tokens[branch.path[branch.start :]].tolist():
+                rows.append(row := None if row is None else self._rows.get((row, token)))
+        products, count = self._products, self._count
+        self.close()
+        if None in rows or any(sum(map(len, parts)) != count for parts in products.values()):  # as after a failed pass
+            return None
+        order = torch.tensor(rows)
+        return lambda linear, x: linear.project(x, known=torch.cat(products.pop(linear)).index_select(0, order))
+
+    def close(self) -> None:
+        self._max_nodes, self._rows, self._products = 0, {}, {}

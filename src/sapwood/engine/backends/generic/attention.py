@@ -1,0 +1,121 @@
+"""Attention over a prefix tree, for the trainer and the sampler alike: one fused kernel for each block."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.functional import scaled_dot_product_attention
+
+from sapwood.engine.backends.generic.blocks import Block
+
+FEW_QUERIES = 16
+_CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""Not cuDNN's, which builds a plan for each new shape. A tree's blocks hardly ever repeat one."""
+# Called directly, the CPU's kernel gives the log-sum-exp that spares its backward a second forward.
+_cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+_cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
+
+
+@dataclass(frozen=True)
+class Rule:
+    """How one layer attends."""
+
+    scale: float
+    window: int | None
+    softcap: float | None
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule) -> Tensor:
+    """query [nodes, heads, dim]; key and value [keys, kv_heads, dim]. Returns [nodes, heads, dim]."""
+    if torch.is_grad_enabled():
+        return _TreeAttention.apply(query, key, value, blocks, rule)
+    return _forward(query, key, value, blocks, rule)[0]
+
+
+class _Gathered:
+    """A block's tensors as a kernel takes them, [lanes, heads, queries or keys, dim].
+
+    Query heads that share a key head are folded into its queries, so the keys are read once and never repeated. The
+    CPU's kernel needs no help with that, except when the queries are few.
+    """
+
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, block: Block, rule: Rule) -> None:
+        self._block, self._rule = block, rule
+        self.is_direct = query.is_cpu and rule.softcap is None and key.shape[2] == value.shape[2]
+        is_folded = not self.is_direct or block.visible.shape[1] <= FEW_QUERIES
+        self._fold = query.shape[1] // key.shape[1] if is_folded else 1
+        self.query, self.bias = self.rows(query), block.bias(rule.window, self._fold, query.dtype)
+        self.key, self.value = (
+            x.index_select(0, block.keys.flatten()).unflatten(0, block.keys.shape).transpose(1, 2) for x in (key, value)
+        )
+
+    def rows(self, nodes: Tensor) -> Tensor:
+        own = nodes[self._block.rows].contiguous()
+        own = own.view(*self._block.visible.shape[:2], -1, self._fold, nodes.shape[2])
+        return own.transpose(1, 2).flatten(2, 3)
+
+    def nodes(self, rows: Tensor) -> Tensor:
+        """The inverse of `rows`."""
+        return rows.unflatten(2, (-1, self._fold)).transpose(1, 2).flatten(0, 1).flatten(1, 2)
+
+    def output(self) -> Tensor:
+        scale, cap = self._rule.scale, self._rule.softcap
+        if cap is not None:
+            scores = (self.query @ self.key.mT * (scale / cap)).tanh() * cap + self.bias
+            return scores.softmax(-1, torch.float32).to(self.value.dtype) @ self.value
+        with sdpa_kernel(_CUDA_KERNELS) if self.query.is_cuda else nullcontext():
+            return scaled_dot_product_attention(self.query, self.key, self.value, attn_mask=self.bias, scale=scale)
+
+
+def _forward(
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule
+) -> tuple[Tensor, list[Tensor | None]]:
+    outputs, sums = [], []
+    for block in blocks:
+        own = _Gathered(query, key, value, block, rule)
+        if own.is_direct:
+            output, total = _cpu_forward(own.query, own.key, own.value, attn_mask=own.bias, scale=rule.scale)
+        else:
+            output, total = own.output(), None
+        outputs.append(own.nodes(output))
+        sums.append(total)
+    return torch.cat(outputs), sums
+
+
+class _TreeAttention(torch.autograd.Function):
+    """Backward gathers each block's keys again. Keeping them would take memory quadratic in the prompt's length."""
+
+    @staticmethod
+    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule) -> Tensor:
+        output, sums = _forward(query, key, value, blocks, rule)
+        ctx.save_for_backward(query, key, value, output, *sums)
+        ctx.blocks, ctx.rule = blocks, rule
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        query, key, value, output, *sums = ctx.saved_tensors
+        grad_query = torch.empty_like(query)
+        # A shared key sums gradients from many blocks, which half precision would round away.
+        wide = torch.promote_types(key.dtype, torch.float32)
+        grad_key, grad_value = (torch.zeros(x.shape, dtype=wide, device=x.device) for x in (key, value))
+        for block, total in zip(ctx.blocks, sums, strict=True):
+            own = _Gathered(query, key, value, block, ctx.rule)
+            inputs = own.query, own.key, own.value
+            if own.is_direct:
+                given = own.rows(grad), *inputs, own.rows(output), total, 0.0, False
+                grad_q, grad_k, grad_v = _cpu_backward(*given, attn_mask=own.bias, scale=ctx.rule.scale)
+            else:
+                own.query, own.key, own.value = leaves = [x.detach().requires_grad_() for x in inputs]
+                with torch.enable_grad():
+                    grad_q, grad_k, grad_v = torch.autograd.grad(own.output(), leaves, own.rows(grad))
+            grad_query[block.rows] = own.nodes(grad_q)
+            for summed, part in (grad_key, grad_k), (grad_value, grad_v):
+                summed.flatten(1).index_add_(
+                    0, block.keys.flatten(), part.transpose(1, 2).flatten(0, 1).flatten(1).to(wide)
+                )
+        return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), None, None

@@ -1,0 +1,1 @@
+"""Right-padded rows with no prefix sharing, for any architecture."""

@@ -1,0 +1,86 @@
+"""Constrained decoding: which tokens a choice list, a regex, a JSON schema or a Lark grammar allows next."""
+
+import json
+import re
+from functools import cached_property, lru_cache
+from itertools import takewhile
+from typing import Any
+
+import numpy as np
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.hf import from_tokenizer
+
+from sapwood.core.errors import InputError
+from sapwood.core.records import JSON_LAYOUT, SamplingParams, TokenSet
+
+
+class Constraint:
+    """One completion's place in its grammar. A finished text is allowed only `eos`."""
+
+    def __init__(self, matcher: LLMatcher, vocab_size: int, eos: int) -> None:
+        self._matcher = matcher
+        self._vocab_size = vocab_size
+        self.eos = eos
+        self._forced: list[int] = []
+
+    def allowed(self) -> TokenSet:
+        self._forced = self._forced or self._matcher.compute_ff_tokens()  # fixed text is tokenized once, as a whole
+        if self._forced:
+            return _only(self._forced[0])
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        if self._matcher.is_error():
+            raise InputError(f"the constraint failed in mid-text: {self._matcher.get_error()}")
+        words = np.flatnonzero(mask != 0)  # most masks are nearly empty, so only these are unpacked
+        bits = np.flatnonzero(np.unpackbits(mask[words].view(np.uint8), bitorder="little").view(bool))
+        ids = words[bits // 32] * 32 + bits % 32
+        return TokenSet.of(ids[ids < self._vocab_size])
+
+    def consume(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        del self._forced[:1]
+
+
+@lru_cache(maxsize=4096)
+def _only(token: int) -> TokenSet:
+    return TokenSet.of([token])
+
+
+class Grammars:
+    """Compiles constraints for one tokenizer."""
+
+    def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
+        self._tokenizer = tokenizer
+        self._vocab_size = vocab_size
+        self._eos_ids = eos_ids
+        self._compiled = lru_cache(maxsize=64)(self._compile)
+
+    def start(self, params: SamplingParams) -> Constraint | None:
+        grammar = _grammar(params)
+        if grammar is None:
+            return None
+        return Constraint(self._compiled(grammar).deep_copy(), self._vocab_size, self._eos_ids[0])
+
+    def _compile(self, grammar: str) -> LLMatcher:
+        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+        if matcher.is_error():
+            lines = takewhile(lambda line: not re.match(r"\s*\d+ \|", line), matcher.get_error().splitlines())
+            raise InputError(f"the constraint is not valid: {' '.join(lines)}")  # without the grammar that it quotes
+        return matcher
+
+    @cached_property
+    def _vocabulary(self) -> LLTokenizer:
+        if not self._eos_ids:
+            raise InputError("constrained decoding needs a model with an EOS token")
+        size = max(self._vocab_size, len(self._tokenizer))
+        return from_tokenizer(self._tokenizer, n_vocab=size, eos_token=self._eos_ids[0])
+
+
+def _grammar(params: SamplingParams) -> str | None:
+    if params.choices is not None:
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in params.choices)
+        return LLMatcher.grammar_from_lark("start: " + " | ".join(literals))
+    if params.regex is not None:
+        return LLMatcher.grammar_from_regex(params.regex)
+    if params.json_schema is not None:
+        return LLMatcher.grammar_from_json_schema(dict(params.json_schema), defaults=JSON_LAYOUT)  # type: ignore[arg-type]
+    return None if params.grammar is None else LLMatcher.grammar_from_lark(params.grammar)

@@ -1,0 +1,73 @@
+"""`Vision`: a model's frozen image encoder. Its output takes the place of an image's tokens' embeddings."""
+
+from collections import OrderedDict
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import PIL.Image
+import torch
+from torch import Tensor, nn
+
+from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken, image_tokens_in
+from sapwood.core.records import Ints
+from sapwood.engine.model.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.probe import agree
+
+CACHE_BYTES = 500_000_000
+_OWN_POSITIONS = {"image_grid_thw", "token_type_ids"}
+"""A processor that gives these belongs to a model that places an image's tokens, or masks them, in its own way."""
+
+
+class Vision:
+    """Each image is encoded alone, so its features are the same floats whether or not they were cached."""
+
+    def __init__(self, module: Any, tokenizer: ImageTokenizer) -> None:
+        self._module, self._tokenizer = module, tokenizer
+        self._features: OrderedDict[int, Tensor] = OrderedDict()
+        """[tokens, hidden], by the number of an image's first token. The least recently used come first."""
+        self._bytes = 0
+        self.images_encoded = 0
+
+    def embed(self, tokens: Ints, images: Mapping[int, ImageToken]) -> Tensor:
+        """tokens of any shape, to [*shape, hidden]. `images` has every image token among them."""
+        is_image, device = tokens >= FIRST_IMAGE_ID, self._module.device
+        embedded = self._module.get_input_embeddings()(torch.from_numpy(np.where(is_image, 0, tokens)).to(device))
+        rows = [self._encoded(token)[token.place] for token in map(images.__getitem__, tokens[is_image].tolist())]
+        return embedded.index_put((torch.from_numpy(is_image).to(device),), torch.stack(rows).to(embedded))
+
+    @torch.no_grad()
+    def _encoded(self, token: ImageToken) -> Tensor:
+        if (key := token - token.place) not in self._features:
+            inputs = self._inputs(replace(self._tokenizer, size=token.size), token.image.pixels())
+            output = self._module.get_image_features(**inputs, return_dict=True).pooler_output
+            self._features[key] = features = torch.cat([part.flatten(0, -2) for part in output])
+            self._bytes, self.images_encoded = self._bytes + features.nbytes, self.images_encoded + 1
+            while self._bytes > CACHE_BYTES and len(self._features) > 1:
+                self._bytes -= self._features.popitem(last=False)[1].nbytes
+        self._features.move_to_end(key)
+        return self._features[key]
+
+    def _inputs(self, tokenizer: ImageTokenizer, pixels: PIL.Image.Image) -> dict[str, Tensor]:
+        given = {name: x.to(self._module.device) for name, x in tokenizer.process(pixels).items()}
+        given["pixel_values"] = given["pixel_values"].to(self._module.dtype)
+        return {name: x for name, x in given.items() if name not in ("input_ids", "attention_mask")}
+
+    @torch.no_grad()
+    def obstacle(self, decoder: nn.Module) -> str | None:
+        """Tries an image both here and through the model's own code, and says why if they differ."""
+        tokenizer = replace(self._tokenizer, size=self._tokenizer.pixels_per_token)
+        image = Image(np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8))
+        try:
+            tokens, inputs = [*tokenizer.tokens(image), 0], self._inputs(tokenizer, image.pixels())
+            if _OWN_POSITIONS & inputs.keys():
+                return "it gives an image's tokens positions or masks of their own"
+            plain = torch.tensor([[tokenizer.placeholder if token >= FIRST_IMAGE_ID else token for token in tokens]])
+            expected = self._module.base_model(input_ids=plain.to(self._module.device), use_cache=False, **inputs)
+            ours = decoder(inputs_embeds=self.embed(np.array([tokens]), image_tokens_in(tokens)), use_cache=False)
+        except Exception as error:  # the model's own code may fail in any way
+            return f"a trial with an image failed: {error}"
+        self.images_encoded = 0
+        is_same = agree(ours.last_hidden_state, expected.last_hidden_state, 0.1)
+        return None if is_same else "a trial with an image gave other numbers than the model's own code"

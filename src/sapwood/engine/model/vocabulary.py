@@ -1,0 +1,77 @@
+"""`Vocabulary`: what must be known of a model to sample from it, short of its weights."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from sapwood.core.errors import InputError
+from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken, image_tokens_in
+from sapwood.core.records import Ints
+from sapwood.engine.model.grammars import Grammars
+from sapwood.engine.model.image_tokenizer import ImageTokenizer
+from sapwood.system.hub import loading
+
+
+class Vocabulary:
+    _images: ImageTokenizer | None = None
+    _why_blind = "an outside engine is sent only text"
+
+    def __init__(
+        self, name: str, tokenizer: Any, config: Any, generation: Any, vocab_size: int, max_seq_length: int | None
+    ) -> None:
+        self.name, self.tokenizer, self.config, self.vocab_size = name, tokenizer, config, vocab_size
+        self.context: int = min(_context(config.get_text_config()), max_seq_length or 2**31)
+        listed = (getattr(source, "eos_token_id", None) for source in (tokenizer, generation, config.get_text_config()))
+        self.eos_ids = tuple(dict.fromkeys(int(id) for ids in listed if ids is not None for id in np.atleast_1d(ids)))
+        self.grammars = Grammars(tokenizer, vocab_size, self.eos_ids)
+
+    def image_tokens(self, image: Image) -> list[int]:
+        """What stands for an image in a prompt. Keep them in a list or a tuple: an array would lose the image."""
+        return self.image_tokenizer().tokens(image)
+
+    def image_tokenizer(self, size: int | None = None) -> ImageTokenizer:
+        """At `size`, or else at the model's own setting."""
+        if self._images is None:
+            raise InputError(f"{self.name} can't be given images: {self._why_blind}")
+        return replace(self._images, size=size) if size else self._images
+
+    def prompt_array(self, tokens: Sequence[int], what: str) -> tuple[Ints, dict[int, ImageToken]]:
+        """As `token_array`, for tokens among which there may be images."""
+        images = image_tokens_in(tokens) if self._images and isinstance(tokens, Sequence) else {}
+        if not images:
+            return self.token_array(tokens, what), images
+        self.token_array([token for token in tokens if not isinstance(token, ImageToken)], what)
+        return np.array(tokens, np.int64), images
+
+    def token_array(self, tokens: Sequence[int] | Ints, what: str) -> Ints:
+        """Checks ids where they enter, since a bad one would fail the whole batch that it joins."""
+        ids = np.asarray(tokens)
+        if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
+            raise InputError(f"{what} must be a list of token ids")
+        if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
+            if outside[0] >= FIRST_IMAGE_ID:
+                raise InputError(f"{what} has an image's token, which can only be in a prompt's list, as it was made")
+            raise InputError(f"{what} has the token id {outside[0]}, and the vocabulary has {self.vocab_size} tokens")
+        return ids.astype(np.int64)
+
+
+def load_vocabulary(name: str, max_seq_length: int | None) -> Vocabulary:
+    with loading(name) as source:
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    generation = None
+    with suppress(OSError):
+        generation = GenerationConfig.from_pretrained(source)
+    return Vocabulary(name, tokenizer, config, generation, config.get_text_config().vocab_size, max_seq_length)
+
+
+def _context(config: Any) -> int:
+    """LongRoPE re-encodes a whole batch once any row passes its original length, so no row is allowed to."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        return rope["original_max_position_embeddings"]
+    return getattr(config, "max_position_embeddings", None) or getattr(config, "max_seq_len", None) or 2**31

@@ -1,0 +1,97 @@
+"""One version of what is trained, a LoRA adapter or every parameter, and its files."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save_file
+from torch import Tensor
+
+from sapwood.core.errors import InputError
+from sapwood.engine.backends.cpu.activation_reuse import Replay
+
+_PEFT_PREFIX = "base_model.model."
+
+
+@dataclass(frozen=True)
+class Lora:
+    rank: int
+    alpha: float
+    layers: tuple[str, ...]
+    transposed: bool
+    """Whether the base layers store their weights as [in, out]."""
+
+
+@dataclass(frozen=True)
+class Weights:
+    """Tensors to use over a base model. With none, it is the base model itself."""
+
+    name: str
+    version: int
+    tensors: Mapping[str, Tensor]
+    lora: Lora | None = None
+    replay: Replay | None = None
+    """Where a sampler of these weights leaves its products for the trainer."""
+
+    def frozen(self, dtype: torch.dtype) -> "Weights":
+        return replace(self, tensors={name: x.detach().to(dtype, copy=True) for name, x in self.tensors.items()})
+
+
+BASE = Weights("base", 0, {})
+
+
+def lora_names(layer: str) -> tuple[str, str]:
+    return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
+
+
+def _layout(weights: Weights) -> tuple[str, str]:
+    """The file's name, and the prefix of the tensors' names in it."""
+    return ("adapter_model.safetensors", _PEFT_PREFIX) if weights.lora else ("model.safetensors", "")
+
+
+def write_weights(weights: Weights, folder: Path, base_model: str) -> None:
+    """An adapter is written in PEFT's format."""
+    file, prefix = _layout(weights)
+    tensors = {prefix + name: x.detach().cpu().contiguous() for name, x in weights.tensors.items()}
+    try:
+        save_file(tensors, folder / file, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(f"{folder / file}: {error}") from error
+    match_permissions(folder)
+    if weights.lora:
+        config = {
+            "peft_type": "LORA",
+            "task_type": "CAUSAL_LM",
+            "base_model_name_or_path": base_model,
+            "r": weights.lora.rank,
+            "lora_alpha": weights.lora.alpha,
+            "target_modules": list(weights.lora.layers),
+            "fan_in_fan_out": weights.lora.transposed,
+        }
+        (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
+
+
+def match_permissions(folder: Path) -> None:
+    """safetensors writes files that only their owner can read, which stops a server that runs as another user."""
+    for path in folder.glob("*.safetensors"):
+        path.chmod(folder.stat().st_mode & 0o666)
+
+
+def read_weights(folder: Path, like: Weights, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
+    """The saved tensors, once they are known to be of the kind of `like`, and of these shapes."""
+    file, prefix = _layout(like)
+    if not (folder / file).is_file():
+        raise InputError(f"{folder} has no {file}. Was it saved with another lora_rank?")
+    tensors = {name.removeprefix(prefix): x for name, x in load_file(folder / file).items()}
+    for name in sorted(tensors.keys() | shapes.keys()):
+        saved, wanted = tuple(tensors[name].shape) if name in tensors else "absent", shapes.get(name, "absent")
+        if saved != wanted:
+            raise InputError(f"{folder} doesn't fit this model: {name} is {saved} there and {wanted} here")
+    if like.lora:
+        alpha = json.loads((folder / "adapter_config.json").read_text())["lora_alpha"]
+        if alpha != like.lora.alpha:
+            raise InputError(f"{folder} was trained with lora_alpha {alpha:g}, not {like.lora.alpha:g}")
+    return tensors

@@ -1,0 +1,1 @@
+"""Parallelism strategies, applied to a model from outside: data, FSDP and tensor."""

@@ -1,0 +1,102 @@
+"""Tensor parallelism, applied from outside, as in Shoeybi et al. 2019, "Megatron-LM".
+
+In an attention or MLP block, each process computes some of the heads or hidden units: the first layers are cut by
+column and the last by row. DTensor sums the block's output going forward, and its input's gradient going back.
+"""
+
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import DTensor, Partial, Replicate
+
+from sapwood.core.errors import InputError
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.linear import AdaptedLinear
+from sapwood.engine.model.weights import Weights, lora_names
+from sapwood.engine.parallel.plan import Cut, Layout
+from sapwood.engine.parallel.process_group import Peers
+
+_HEAD_NORMS = ("q_norm", "k_norm")
+
+
+class TensorParallel(Layout):
+    """Each run of `size` neighbouring processes holds one model, and the runs share out the batch."""
+
+    def __init__(self, device: torch.device, size: int) -> None:
+        mesh = init_device_mesh(device.type, (dist.get_world_size() // size, size), mesh_dim_names=("data", "tensor"))
+        super().__init__(Peers(mesh.get_group("data")))
+        self._mesh, self._holders, self._device = mesh["tensor"], Peers(mesh.get_group("tensor")), device
+        self.is_first = dist.get_rank() == 0
+        self._partial: set[str] = set()
+        """Whole tensors inside a block, of whose gradient each process has only a term."""
+
+    def adopt(self, model: Model, weights: Weights) -> Weights:
+        blocks = list(_blocks(model))
+        if not blocks:
+            raise InputError(f"{model.name} has no layers that can be cut for tensor parallelism. Use cluster.fsdp.")
+        heads = getattr(model.module.config.get_text_config(), "num_key_value_heads", None)
+        for prefix, block, styles in blocks:
+            units = heads if hasattr(block, "head_dim") else None
+            if units and units < self._holders.share.count:
+                raise InputError(f"cluster.tensor_parallel can't exceed the {units} key-value heads of {model.name}")
+            for name, style in styles.items():
+                self._cut_layer(f"{prefix}.{name}", block.get_submodule(name), style == "colwise", units)
+            self._partial |= {
+                f"{prefix}.{name}" for name, _ in block.named_parameters() if name.startswith(_HEAD_NORMS)
+            }
+        for name, parameter in model.module.named_parameters():
+            parameter.data = self.part(name, parameter.data)
+        model.module.to(self._device)
+        model.device, self._model = self._device, model
+        return replace(weights, tensors=self._parts_on(self._device, weights))
+
+    def _cut_layer(self, name: str, layer: Any, by_column: bool, units: int | None) -> None:
+        """A head stays whole, so the parts need not be equal."""
+        size = layer.out_features if by_column else layer.in_features
+        own = self._holders.share.of(range(units or size))
+        start, stop = (unit * size // (units or size) for unit in (own.start, own.stop))
+        cut, (down, up) = Cut(0 if by_column else 1, start, stop, size), lora_names(name)
+        if by_column:
+            self._cuts |= dict.fromkeys((f"{name}.weight", f"{name}.bias", up), cut)
+            layer.out_features = stop - start
+            layer.register_forward_pre_hook(self._enter)
+        else:
+            self._cuts |= dict.fromkeys((f"{name}.weight", down), cut)
+            layer.in_features = stop - start
+            layer.register_forward_hook(self._leave)
+        self._partial.add(down if by_column else up)
+
+    def _enter(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return DTensor.from_local(inputs[0], self._mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+
+    def _leave(self, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        term = output if layer.bias is None else output - layer.bias  # or every process would add it
+        total = DTensor.from_local(term, self._mesh, [Partial()]).full_tensor()
+        return total if layer.bias is None else total + layer.bias
+
+    def _add_up(self, gradients: Mapping[str, Tensor]) -> None:
+        """A gradient that all compute alike is averaged, so that rounding can't part the copies."""
+        whole = {name: x for name, x in gradients.items() if name not in self._cuts}
+        for name in whole.keys() - self._partial:
+            whole[name] /= self._holders.share.count
+        self._holders.add_up_all(list(whole.values()))
+        super()._add_up(gradients)
+
+
+def _blocks(model: Model) -> Iterator[tuple[str, nn.Module, dict[str, str]]]:
+    """By the plan that `transformers` has for the architecture. A block with anything else in it stays whole."""
+    plan = getattr(model.module.config.get_text_config(), "base_model_tp_plan", None) or {}
+    root = next(name for name, module in model.module.named_modules() if module is model.decoder)
+    for prefix, block in model.decoder.named_modules():
+        pattern = re.sub(r"\b\d+\b", "*", prefix)
+        layers = (name for name, child in block.named_children() if isinstance(child, AdaptedLinear))
+        styles = {name: plan.get(f"{pattern}.{name}", "") for name in layers}
+        others = {name.partition(".")[0] for name, _ in block.named_parameters()} - {*styles, *_HEAD_NORMS}
+        if set(styles.values()) == {"colwise", "rowwise"} and not others:
+            yield f"{root}.{prefix}", block, styles

@@ -1,0 +1,161 @@
+"""An outside engine as a `Sampler`. It draws the tokens; when to stop and what a grammar allows are decided here."""
+
+import asyncio
+import shutil
+import uuid
+from collections.abc import AsyncIterator, Sequence
+from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from sapwood.config.cluster import EngineConfig
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.core.records import Sample, SamplingParams, Watcher
+from sapwood.engine.model.vocabulary import Vocabulary
+from sapwood.engine.model.weights import Weights, write_weights
+from sapwood.engine.remote.servers import SERVERS, Ask, Server
+from sapwood.engine.sampler.request import Request
+
+COLDEST = 0.01
+"""vLLM raises any lower temperature but 0 to this."""
+
+
+@dataclass(frozen=True)
+class OutsideSampler:
+    server: Server
+    vocabulary: Vocabulary
+    weights: Weights
+    adapter: str | None
+    is_tempered: bool
+    """Whether its log-probs are those of the distribution that it draws from."""
+
+    @property
+    def version(self) -> int:
+        return self.weights.version
+
+    @property
+    def model_name(self) -> str:
+        return self.vocabulary.name
+
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None = None
+    ) -> asyncio.Future[Sample]:
+        request, server = Request(self.vocabulary, self.weights, prompt, params, watcher), self.server
+        if (params.temperature and (params.top_k > 0 or params.top_p < 1)) or (watcher and watcher.top):
+            raise InputError(f"top_k, top_p and top_logprobs can't be used with {server.name}")
+        if 0 < params.temperature < COLDEST:
+            raise InputError(f"{server.name} takes a temperature of 0, or of {COLDEST} or more")
+        if not self.is_tempered and (params.temperature not in (0, 1) or request.allowed):
+            raise InputError(
+                f"the log-probs of {server.name} ignore temperature and constraints. Start it "
+                f"{server.for_tempered_logprobs}."
+            )
+        return asyncio.ensure_future(self._complete(request))
+
+    async def _complete(self, request: Request) -> Sample:
+        """Under a constraint it asks for a token at a time, since the trainer needs each one's allowed set."""
+        while not request.stop_reason:
+            allowed, most = request.allowed, self.server.max_allowed
+            if allowed and len(allowed) > most:
+                raise InputError(
+                    f"a constraint allows {len(allowed)} tokens at one place, and {self.server.name} can be limited to "
+                    f"{f'at most {most}' if most else 'no set'}. Drop the constraint, or the engine section."
+                )
+            ask = Ask(
+                request.tokens,
+                1 if allowed else request.max_length - len(request.tokens),
+                request.params.temperature,
+                request.random.getrandbits(31),
+                sorted(request.stop_ids),
+                request.stop_strings,
+                list(allowed) if allowed else None,
+                self.adapter,
+            )
+            if not (tokens := await self.server.generate(ask)):
+                raise SapwoodError(
+                    f"{self.server.name} gave no token. Is its context shorter than model.max_seq_length?"
+                )
+            for token in tokens:
+                if not request.stop_reason:
+                    request.accept(token, allowed)
+        return request.sample()
+
+    async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
+        tokens = self.vocabulary.token_array(prompt, "the prompt").tolist()
+        return [None, *await self.server.score(tokens, self.adapter)] if len(tokens) > 1 else [None] * len(tokens)
+
+    def clear_cache(self) -> None:
+        """The engine's own is keyed by the adapter's name, which each version has to itself."""
+
+
+class OutsideEngine:
+    """One server, which holds one version of the weights at a time. They reach it as files in `folder`."""
+
+    def __init__(self, config: EngineConfig, url: str, vocabulary: Vocabulary, folder: Path) -> None:
+        self._server, self._vocabulary, self._folder = SERVERS[config.name](url, config), vocabulary, folder
+        self._takes_turns, self._is_asleep = config.collocated, False
+        self._loaded: OutsideSampler | None = None
+
+    async def start(self) -> None:
+        await self._server.connect()
+        # Cooling makes the likeliest token nearly certain, unless the log-probs are taken before the temperature.
+        prompt = self._vocabulary.tokenizer.encode("The", add_special_tokens=False)
+        (plain,), (cooled,) = [await self._server.generate(Ask(prompt, 1, heat)) for heat in (0, COLDEST)]
+        self._is_tempered = cooled.logprob > 0.98 * plain.logprob
+        await self._sleep()
+
+    @asynccontextmanager
+    async def serving(self, weights: Weights) -> AsyncIterator[OutsideSampler]:
+        await self._wake()
+        loaded = self._loaded
+        if not loaded or (loaded.weights.name, loaded.version) != (weights.name, weights.version):
+            await self._unload()
+            self._loaded = loaded = await self._load(weights)
+        yield loaded
+        await self._sleep()
+
+    async def _load(self, weights: Weights) -> OutsideSampler:
+        name = f"sapwood-{weights.version}-{uuid.uuid4().hex[:12]}"
+        self._files = self._folder / name
+        self._files.mkdir(parents=True)
+        try:
+            write_weights(weights, self._files, self._vocabulary.name)
+            if weights.lora:
+                await self._server.load_adapter(name, self._files)
+            else:
+                self._vocabulary.config.save_pretrained(self._files)
+                await self._server.load_weights(self._files)
+        except BaseException:
+            self._remove_files()
+            raise
+        adapter, label = name if weights.lora else None, Weights(weights.name, weights.version, {})
+        return OutsideSampler(self._server, self._vocabulary, label, adapter, self._is_tempered)
+
+    async def _unload(self) -> None:
+        loaded, self._loaded = self._loaded, None
+        if loaded:
+            self._remove_files()
+            if loaded.adapter:
+                await self._server.unload_adapter(loaded.adapter)
+
+    def _remove_files(self) -> None:
+        shutil.rmtree(self._files, ignore_errors=True)
+        with suppress(OSError):
+            self._folder.rmdir()
+
+    async def _sleep(self) -> None:
+        if self._takes_turns:
+            await self._server.release_memory()
+            self._is_asleep = True
+
+    async def _wake(self) -> None:
+        if self._is_asleep:
+            await self._server.resume_memory()
+            self._is_asleep = False
+
+    async def close(self) -> None:
+        """Leaves the server awake, with no adapter of ours. Full weights stay as they were last loaded."""
+        for tidy in (self._wake, self._unload):
+            with suppress(SapwoodError):  # it may be why the run is ending
+                await tidy()
+        await self._server.close()

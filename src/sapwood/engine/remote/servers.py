@@ -1,0 +1,204 @@
+"""The HTTP routes of vLLM and SGLang. Token ids go in and come out, so no text is tokenized twice."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import httpx
+
+from sapwood.config.cluster import EngineConfig
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.core.records import Token
+from sapwood.net.addresses import below, checked_key, shown_url, uses_proxy
+
+MAX_CONNECTIONS = 512
+
+
+@dataclass(frozen=True)
+class Ask:
+    tokens: Sequence[int]
+    max_tokens: int
+    temperature: float
+    seed: int = 0
+    stop_ids: Sequence[int] = ()
+    stop_strings: Sequence[str] = ()
+    allowed: Sequence[int] | None = None
+    adapter: str | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """What both engines name alike. Each filter is turned off, or the model's own defaults would apply."""
+        return {
+            "temperature": self.temperature,
+            "top_p": 1.0,
+            "top_k": -1,
+            "min_p": 0.0,
+            "repetition_penalty": 1.0,
+            "stop": list(self.stop_strings),
+            "stop_token_ids": list(self.stop_ids),
+            "ignore_eos": not self.stop_ids,
+        }
+
+
+class Server(ABC):
+    max_allowed: ClassVar[int]
+    """The largest set of tokens that it can be told to choose from."""
+    for_tempered_logprobs: ClassVar[str]
+    for_key: ClassVar[str] = "Give its key as engine.api_key."
+    flags: ClassVar[dict[str, str]]
+    """What a server must be started with for a route to work."""
+
+    def __init__(self, url: str, config: EngineConfig) -> None:
+        self.name, self._url = f"{config.name} at {shown_url(url)}", url
+        self._takes_turns = config.collocated
+        self._key = checked_key(config.api_key, "engine.api_key")
+        self._client = httpx.AsyncClient(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(config.timeout_seconds, pool=None),
+            limits=httpx.Limits(max_connections=MAX_CONNECTIONS, max_keepalive_connections=0),  # idle ones go stale
+            trust_env=uses_proxy(url),
+        )
+
+    async def _call(self, route: str, body: Any = None, method: str = "POST", query: str = "") -> Any:
+        url = below(self._url, route)
+        try:
+            reply = await self._client.request(method, url.copy_merge_params(query), json=body)
+        except httpx.TimeoutException:
+            raise SapwoodError(f"{self.name} has not answered {route} within engine.timeout_seconds") from None
+        except httpx.HTTPError as error:
+            kind = InputError if method == "GET" else SapwoodError  # which only the first contact is
+            raise kind(f"can't reach {self.name}: {type(error).__name__} {error}") from None
+        if reply.is_error:
+            advice = f" It must be started with {self.flags[route]}." if route in self.flags else ""
+            advice = f" {self.for_key}" if reply.status_code in (401, 403) else advice
+            said = reply.text.replace(self._key, "...") if self._key else reply.text
+            kind = InputError if reply.status_code < 500 else SapwoodError
+            raise kind(f"{self.name} answered {route} with {reply.status_code} {said[:400]}.{advice}")
+        return reply.json() if "json" in reply.headers.get("content-type", "") else None
+
+    async def close(self) -> None:
+        await self._client.aclose()
+
+    @abstractmethod
+    async def connect(self) -> None: ...
+
+    @abstractmethod
+    async def generate(self, ask: Ask) -> list[Token]: ...
+
+    @abstractmethod
+    async def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
+        """The log-prob of each token after the first."""
+
+    @abstractmethod
+    async def load_adapter(self, name: str, folder: Path) -> None: ...
+
+    @abstractmethod
+    async def unload_adapter(self, name: str) -> None: ...
+
+    @abstractmethod
+    async def load_weights(self, folder: Path) -> None:
+        """Also empties its prefix cache."""
+
+    @abstractmethod
+    async def release_memory(self) -> None: ...
+
+    @abstractmethod
+    async def resume_memory(self) -> None: ...
+
+
+class Vllm(Server):
+    max_allowed = 1024
+    for_tempered_logprobs = "with --logprobs-mode processed_logprobs"
+    flags: ClassVar[dict[str, str]] = {
+        "/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank that fits",
+        "/collective_rpc": "VLLM_SERVER_DEV_MODE=1",
+        "/sleep": "VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode",
+        "/wake_up": "VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode",
+    }
+
+    async def connect(self) -> None:
+        self._base = (await self._call("/v1/models", method="GET"))["data"][0]["id"]
+        if self._takes_turns:  # a run that was killed leaves it asleep
+            await self.resume_memory()
+
+    async def _complete(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any]) -> Any:
+        body = {"model": adapter or self._base, "prompt": list(tokens), **options}
+        return (await self._call("/v1/completions", body))["choices"][0]
+
+    async def generate(self, ask: Ask) -> list[Token]:
+        options = {"max_tokens": ask.max_tokens, "seed": ask.seed, "allowed_token_ids": ask.allowed, "logprobs": 0}
+        options |= {"return_token_ids": True, "watermarking": False}
+        choice = await self._complete(ask.tokens, ask.adapter, ask.options | options)
+        return [Token(*pair) for pair in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)]
+
+    async def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
+        found = (await self._complete(tokens, adapter, {"max_tokens": 1, "prompt_logprobs": 0}))["prompt_logprobs"]
+        return [entry[str(token)]["logprob"] for token, entry in zip(tokens[1:], found[1:], strict=True)]
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self._call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call("/v1/unload_lora_adapter", {"lora_name": name})
+
+    async def load_weights(self, folder: Path) -> None:
+        await self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        if not (await self._call("/reset_prefix_cache") or {}).get("success", True):
+            raise SapwoodError(f"{self.name} kept keys from its old weights. Is something else using it?")
+
+    async def release_memory(self) -> None:
+        await self._call("/sleep", query="level=1")
+
+    async def resume_memory(self) -> None:
+        await self._call("/wake_up")
+
+
+class Sglang(Server):
+    max_allowed = 0
+    for_tempered_logprobs = "without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    for_key = "It must be started with --admin-api-key, and that key given as engine.api_key."
+    flags: ClassVar[dict[str, str]] = {
+        "/load_lora_adapter": "--enable-lora, --lora-target-modules all and a --max-lora-rank that fits",
+    }
+
+    async def connect(self) -> None:
+        info = await self._call("/server_info", method="GET")
+        # Without the first it would silently keep its memory, and without the second it would lose its weights.
+        if self._takes_turns and not (info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")):
+            raise InputError(f"{self.name} must be started with --enable-memory-saver --enable-weights-cpu-backup")
+        await self.resume_memory()  # harmless when it is awake, and so a trial of the admin key
+
+    async def _generate(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any], start: int) -> Any:
+        body = {"input_ids": list(tokens), "sampling_params": options, "lora_path": adapter}
+        return (await self._call("/generate", body | {"return_logprob": True, "logprob_start_len": start}))["meta_info"]
+
+    async def generate(self, ask: Ask) -> list[Token]:
+        options = ask.options | {"max_new_tokens": ask.max_tokens, "sampling_seed": ask.seed}
+        stops = list(ask.stop_strings)[:32]  # we check every stop ourselves
+        options |= {"stop": stops, "watermark": {"enabled": False}}
+        found = await self._generate(ask.tokens, ask.adapter, options, -1)
+        return [Token(token, logprob) for logprob, token, _ in found["output_token_logprobs"]]
+
+    async def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
+        found = await self._generate(tokens, adapter, {"max_new_tokens": 0, "temperature": 1.0}, 0)
+        return [logprob for logprob, *_ in found["input_token_logprobs"][1:]]
+
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self._call("/unload_lora_adapter", {"lora_name": name})
+
+    async def load_weights(self, folder: Path) -> None:
+        await self._call("/update_weights_from_disk", {"model_path": str(folder)})
+
+    async def release_memory(self) -> None:
+        await self._call("/release_memory_occupation", {})
+
+    async def resume_memory(self) -> None:
+        await self._call("/resume_memory_occupation", {})
+
+
+SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}

@@ -1,0 +1,1 @@
+"""`SamplingClient`, and the continuous batching behind it."""

@@ -1,0 +1,97 @@
+"""One completion in progress: its tokens so far, its random stream, its grammar, and when it stops."""
+
+import random
+from collections.abc import Sequence
+from typing import Literal
+
+from sapwood.core.errors import InputError, PromptTooLongError
+from sapwood.core.records import Sample, SamplingParams, Token, TokenSet, Watcher
+from sapwood.engine.model.vocabulary import Vocabulary
+from sapwood.engine.model.weights import Weights
+
+
+class Request:
+    def __init__(
+        self,
+        model: Vocabulary,
+        weights: Weights,
+        prompt: Sequence[int],
+        params: SamplingParams,
+        watcher: Watcher | None,
+        among: TokenSet | None = None,
+    ) -> None:
+        """`among` is a fixed set to draw every token from."""
+        tokens, self.images = model.prompt_array(prompt, "the prompt")
+        self.tokens: list[int] = tokens.tolist()
+        if not self.tokens:
+            raise InputError("the prompt is empty")
+        if len(self.tokens) >= model.context:
+            raise PromptTooLongError(
+                f"the prompt has {len(self.tokens)} tokens, and the model's context holds {model.context} "
+                "with the reply"
+            )
+        self.weights = weights
+        self.params = params
+        self.watcher = watcher
+        self.random = random.Random(params.seed)
+        self.prompt_length = len(self.tokens)
+        self.max_length = min(self.prompt_length + params.max_tokens, model.context)
+        self.allowed = among
+        """What the grammar allows next. It is never a single token: those are appended without asking the model."""
+        self.stop_reason: Literal["stop", "length"] | None = None
+
+        self._tokenizer = model.tokenizer
+        self._constraint = model.grammars.start(params)
+        self.stop_strings = [stop for stop in params.stops if isinstance(stop, str)]
+        self.stop_ids = set(
+            model.token_array([stop for stop in params.stops if not isinstance(stop, str)], "stop").tolist()
+        )
+        if params.stop is None or params.stops:
+            self.stop_ids.update(model.eos_ids)
+        if self._constraint:
+            self.stop_ids.add(self._constraint.eos)
+        self._logprobs: list[float] = []
+        self._sets: list[TokenSet | None] = []
+        self._append_forced()
+
+    def accept(self, token: Token, allowed: TokenSet | None) -> None:
+        self._append(token, allowed)
+        self._append_forced()
+
+    def _append_forced(self) -> None:
+        while self._constraint and not self.stop_reason:
+            self.allowed = self._constraint.allowed()
+            if len(self.allowed) > 1:
+                return
+            (forced,) = self.allowed
+            self._append(Token(forced, 0.0, ((forced, 0.0),)), self.allowed)
+
+    def _append(self, token: Token, allowed: TokenSet | None) -> None:
+        self.tokens.append(token.id)
+        self._logprobs.append(token.logprob)
+        self._sets.append(allowed)
+        if self.watcher:
+            self.watcher.on_token(token)
+        if token.id in self.stop_ids or self._reached_stop_string():
+            self.stop_reason = "stop"
+        elif len(self.tokens) == self.max_length:
+            self.stop_reason = "length"
+        elif self._constraint:
+            self._constraint.consume(token.id)
+
+    def _reached_stop_string(self) -> bool:
+        if not self.stop_strings:
+            return False
+        reach = max(len(stop.encode()) for stop in self.stop_strings) + 1  # a token holds at least one byte
+        tail = self._decode(self.tokens[max(self.prompt_length, len(self.tokens) - reach) :])
+        return any(stop in tail for stop in self.stop_strings)
+
+    def _decode(self, tokens: list[int]) -> str:
+        return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+    def sample(self) -> Sample:
+        assert self.stop_reason is not None
+        tokens = self.tokens[self.prompt_length :]
+        text = self._decode(tokens[:-1] if tokens[-1] in self.stop_ids else tokens)
+        end = min((text.index(stop) for stop in self.stop_strings if stop in text), default=len(text))
+        return Sample(tuple(tokens), tuple(self._logprobs), tuple(self._sets), text[:end], self.stop_reason)

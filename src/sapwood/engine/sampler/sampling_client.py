@@ -1,0 +1,108 @@
+"""`SamplingClient`: completions and log-probs from one frozen version of the weights."""
+
+import asyncio
+from collections.abc import Sequence
+from dataclasses import replace
+from pathlib import Path
+from weakref import WeakValueDictionary
+
+import torch
+
+from sapwood.core.errors import InputError
+from sapwood.core.images import FIRST_IMAGE_ID
+from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.weights import BASE, Weights
+from sapwood.engine.sampler.request import Request
+from sapwood.engine.sampler.scheduler import Scheduler
+from sapwood.engine.scoring.datum import Datum, Targets, check_data
+from sapwood.engine.scoring.score import rank, score, split
+
+# A model's clients share one scheduler and its cache, which last only as long as some client does.
+_schedulers: WeakValueDictionary[int, Scheduler] = WeakValueDictionary()
+
+
+class SamplingClient:
+    """Made directly, it samples the base model. `TrainingClient` makes one for trained weights."""
+
+    def __init__(self, model: Model | str | Path, *, _weights: Weights = BASE) -> None:
+        self.model = model if isinstance(model, Model) else Model(model)
+        self._weights = _weights
+        self._image_size: int | None = None
+        """That of the run which trained these weights, where the model may be shared with other runs."""
+        self._scheduler = _schedulers[id(self.model)] = _schedulers.get(id(self.model)) or Scheduler(self.model)
+        self._to_score: dict[asyncio.AbstractEventLoop, list[tuple[Targets, asyncio.Future[list[float]]]]] = {}
+
+    @property
+    def version(self) -> int:
+        return self._weights.version
+
+    @property
+    def model_name(self) -> str:
+        return self.model.name
+
+    @property
+    def tokens_computed(self) -> int:
+        """A running count of the tokens that this model's sampling clients have put through it."""
+        return self._scheduler.decoder.tokens_computed
+
+    async def sample(
+        self, prompt: Sequence[int], num_samples: int = 1, sampling_params: SamplingParams | None = None
+    ) -> list[Sample]:
+        """Concurrent calls are batched together. Each sample has its own random stream, derived from the seed."""
+        if num_samples < 1:
+            raise InputError(f"num_samples must be at least 1, not {num_samples}")
+        params = sampling_params or SamplingParams()
+        seeds = [None if params.seed is None else derive_seed(params.seed, i) for i in range(num_samples)]
+        return await asyncio.gather(*(self.submit(prompt, replace(params, seed=seed)) for seed in seeds))
+
+    def submit(
+        self, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None = None
+    ) -> asyncio.Future[Sample]:
+        """Queues one sample at once, so the order of calls is the order of the batch."""
+        return self._scheduler.submit(Request(self.model, self._weights, prompt, params, watcher))
+
+    async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
+        """Each token's log-prob given those before it. The first has none, and nor has an image's.
+
+        Concurrent calls share one tree.
+        """
+        tokens, _ = self.model.prompt_array(prompt, "the prompt")
+        if not (places := [i for i in range(1, len(tokens)) if tokens[i] < FIRST_IMAGE_ID]):
+            return [None] * len(prompt)
+        given = Datum(prompt[:-1], [prompt[i] for i in places], positions=[i - 1 for i in places])
+        (datum,) = check_data([given], self.model)
+        loop = asyncio.get_running_loop()
+        if not (waiting := self._to_score.setdefault(loop, [])):
+            loop.call_soon(self._score_waiting, loop)
+        waiting.append((datum, scores := loop.create_future()))
+        found = dict(zip(places, await scores, strict=True))
+        return list(map(found.get, range(len(tokens))))
+
+    def _score_waiting(self, loop: asyncio.AbstractEventLoop) -> None:
+        """One piece at a time, since a request to stop needs a turn."""
+        live = [(datum, scores) for datum, scores in self._to_score.pop(loop) if not scores.done()]
+        if not live:
+            return
+        piece = [live[i] for i in split(self.model, [datum for datum, _ in live])[0]]
+        try:
+            with torch.no_grad(), self.model.using(self._weights):
+                logprobs = score(self.model, [datum for datum, _ in piece]).logprobs.cpu()
+        except Exception as error:
+            for _, scores in piece:
+                scores.set_exception(error)
+        else:
+            for (_, scores), own in zip(piece, logprobs.split([len(d.targets) for d, _ in piece]), strict=True):
+                scores.set_result(own.tolist())
+        self._to_score[loop] = live
+        loop.call_soon(self._score_waiting, loop)
+
+    def _rank_prompt(self, prompt: Sequence[int], top: int) -> list[Token]:
+        """Each token after the first, with the likeliest in its place."""
+        tokens = self.model.token_array(prompt, "the prompt")
+        with torch.no_grad(), self.model.using(self._weights):
+            return rank(self.model, tokens, top) if len(tokens) > 1 else []
+
+    def clear_cache(self) -> None:
+        """Frees the model's KV cache, unless requests are running."""
+        self._scheduler.clear_cache()

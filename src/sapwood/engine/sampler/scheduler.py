@@ -1,0 +1,150 @@
+"""Continuous batching: requests from every caller join between steps, and leave when they finish.
+
+Steps run on the caller's event loop, which gets its turns between them. A worker thread would bring a second OpenMP
+team to fight the trainer's for the same cores.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from concurrent.futures import Future
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from sapwood.core.errors import InputError, PromptTooLongError
+from sapwood.core.records import Sample
+from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
+from sapwood.engine.backends.padded.padded_decoder import UnsharedDecoder
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.sampler.request import Request
+from sapwood.engine.sampler.token_sampling import draw
+
+MAX_RUNNING = 256
+TURNS_BETWEEN_STEPS = 16
+"""An HTTP request needs several turns of the event loop to get from its socket to here, and should miss no step."""
+_Outcome = asyncio.Future[Sample] | Future[Sample]
+
+
+class Decoder(Protocol):
+    capacity: int
+    """How many tokens' keys fit in memory."""
+    tokens_computed: int
+
+    def admit(self, request: Request) -> bool:
+        """Makes room for the request at its longest, if there is any."""
+
+    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
+        """One pass for requests on the same weights. Returns those now due a token, and their last hidden states."""
+
+    def release(self, request: Request) -> None: ...
+
+    def clear(self) -> None:
+        """Forgets cached keys. Only for when no request is admitted."""
+
+
+class Scheduler:
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.decoder: Decoder = TreeDecoder(model) if model.shares_prefixes else UnsharedDecoder(model)
+        self._waiting: deque[tuple[Request, _Outcome]] = deque()
+        self._running: dict[Request, _Outcome] = {}
+        self._driver: asyncio.Task[None] | None = None
+
+    def submit(self, request: Request) -> asyncio.Future[Sample]:
+        """Cancelling the future frees the request's place."""
+        self._require_room(request)
+        loop = asyncio.get_running_loop()
+        if self._driver is None or self._driver.done():
+            self._driver = loop.create_task(self._drive())
+        elif self._driver.get_loop() is not loop:
+            raise InputError("this model is already sampling on another event loop")
+        future: asyncio.Future[Sample] = loop.create_future()
+        if request.stop_reason:
+            future.set_result(request.sample())
+        else:
+            self._waiting.append((request, future))
+        return future
+
+    def complete(self, requests: Sequence[Request]) -> list[Sample]:
+        """For a caller that can't await, and has the scheduler to itself. The cache is empty afterwards."""
+        for request in requests:
+            self._require_room(request)
+        futures = [Future[Sample]() for _ in requests]
+        self._waiting += zip(requests, futures, strict=True)
+        while self._waiting or self._running:
+            self._step()
+        self.clear_cache()
+        return [future.result() for future in futures]
+
+    def _require_room(self, request: Request) -> None:
+        if request.max_length > self.decoder.capacity:
+            raise PromptTooLongError(
+                f"the prompt and reply need up to {request.max_length} tokens, and the KV cache holds "
+                f"{self.decoder.capacity}. Ask for fewer tokens, or raise model.kv_cache_gb (--kv-cache-gb)."
+            )
+
+    def clear_cache(self) -> None:
+        if not self._running:
+            self.decoder.clear()
+
+    async def _drive(self) -> None:
+        try:
+            while self._waiting or self._running:
+                self._step()
+                for _ in range(TURNS_BETWEEN_STEPS):
+                    await asyncio.sleep(0)
+        except BaseException as error:  # the event loop is closing, or the scheduler itself failed
+            for _, future in (*self._waiting, *self._running.items()):
+                if isinstance(error, Exception) and not future.done():
+                    future.set_exception(error)
+                future.cancel()
+            self._waiting.clear()
+            self._release_finished()
+            if not isinstance(error, Exception):
+                raise
+
+    def _step(self) -> None:
+        self._release_finished()
+        while self._waiting and len(self._running) < MAX_RUNNING:
+            request, future = self._waiting[0]
+            if not future.done():
+                if not self.decoder.admit(request):
+                    break
+                self._running[request] = future
+            self._waiting.popleft()
+
+        batches: dict[tuple[str, int], list[Request]] = {}
+        for request in self._running:
+            batches.setdefault((request.weights.name, request.weights.version), []).append(request)
+        for batch in batches.values():
+            try:
+                self._advance(batch)
+            except Exception as error:  # it belongs to the callers who wait on this batch
+                is_repeatable = isinstance(error, torch.OutOfMemoryError) and self._model.shares_prefixes
+                if is_repeatable and self._model.halve_budget():
+                    continue
+                for request in batch:
+                    if not self._running[request].done():
+                        self._running[request].set_exception(error)
+        self._release_finished()
+
+    @torch.inference_mode()
+    def _advance(self, batch: Sequence[Request]) -> None:
+        with self._model.using(batch[0].weights):
+            ready, states = self.decoder.advance(batch)
+            drawn = draw(self._model, torch.stack(states), ready) if ready else []
+        for request, (token, allowed) in zip(ready, drawn, strict=True):
+            try:
+                request.accept(token, allowed)
+            except InputError as error:  # one request's grammar is no fault of the others
+                self._running[request].set_exception(error)
+                continue
+            if request.stop_reason:
+                self._running[request].set_result(request.sample())
+
+    def _release_finished(self) -> None:
+        for request in [request for request, future in self._running.items() if future.done()]:
+            self.decoder.release(request)
+            del self._running[request]

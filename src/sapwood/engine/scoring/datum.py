@@ -1,0 +1,93 @@
+"""What the trainer is given to score, and the check that it passes on the way in."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from sapwood.core.errors import InputError, PromptTooLongError
+from sapwood.core.images import ImageToken
+from sapwood.core.records import Ints, TokenSet
+from sapwood.engine.model.base_model import Model
+
+LOSS_INPUTS = (
+    "weights",
+    "logprobs",
+    "advantages",
+    "reference_logprobs",
+    "old_values",
+    "returns",
+    "sequence_ratio_mask",
+)
+
+
+@dataclass(frozen=True)
+class Datum:
+    """A sequence, and the tokens to score in it. The caller does the shift, as in Tinker.
+
+    The output at `model_input[positions[i]]` is scored against `target_tokens[i]`; by default every position is. Each
+    other list has one entry per target. A target's log-prob is taken at `temperature` over its `allowed` set.
+    """
+
+    model_input: Sequence[int]
+    target_tokens: Sequence[int]
+    weights: Sequence[float] | None = None
+    logprobs: Sequence[float] | None = None
+    """The sampler's."""
+    advantages: Sequence[float] | None = None
+    reference_logprobs: Sequence[float] | None = None
+    positions: Sequence[int] | None = None
+    temperature: float = 1.0
+    allowed: Sequence[Collection[int] | None] | None = None
+    old_values: Sequence[float] | None = None
+    returns: Sequence[float] | None = None
+    loss_scale: float = 1.0
+    """Multiplies this datum's loss."""
+    sequence_ratio_mask: Sequence[float] | None = None
+    """For `gspo`: 1 for the targets that count in the sequence's ratio, and 0 for the others. By default all do."""
+
+
+@dataclass(frozen=True)
+class Targets:
+    """A checked datum. `tokens` stop at the last scored position, since nothing later can matter."""
+
+    tokens: Ints
+    positions: Ints
+    targets: Ints
+    temperature: float
+    allowed: list[TokenSet | None]
+    images: Mapping[int, ImageToken] = field(default_factory=dict)
+
+
+def check_data(data: Sequence[Datum], model: Model) -> list[Targets]:
+    checked = []
+    for index, datum in enumerate(data):
+        try:
+            checked.append(_check(datum, model))
+        except InputError as error:
+            raise type(error)(f"datum {index}: {error}") from None
+    return checked
+
+
+def _check(datum: Datum, model: Model) -> Targets:
+    tokens, images = model.prompt_array(datum.model_input, "model_input")
+    targets = model.token_array(datum.target_tokens, "target_tokens")
+    if len(tokens) > model.context:
+        raise PromptTooLongError(f"it has {len(tokens)} tokens, and the model's context holds {model.context}")
+    if not 0 < datum.temperature < np.inf:
+        raise InputError(f"scoring needs a temperature above 0, not {datum.temperature}")
+    for name in (*LOSS_INPUTS, "allowed", "model_input" if datum.positions is None else "positions"):
+        values = getattr(datum, name)
+        if values is not None and len(values) != len(targets):
+            raise InputError(f"{name} has {len(values)} entries, and target_tokens has {len(targets)}")
+        if values is not None and name in LOSS_INPUTS and not np.isfinite(values).all():
+            raise InputError(f"{name} holds NaN or infinity")
+    positions = np.arange(len(tokens)) if datum.positions is None else np.asarray(datum.positions, np.int64)
+    if ((positions < 0) | (positions >= len(tokens))).any():
+        raise InputError(f"positions must be from 0 to {len(tokens) - 1}")
+
+    allowed = [None if ids is None else TokenSet.of(ids) for ids in datum.allowed or [None] * len(targets)]
+    for target, ids in zip(targets, allowed, strict=True):
+        if ids is not None and target not in model.token_array(ids.ids(), "an allowed set"):
+            raise InputError(f"the target {target} is not in its allowed set")
+    return Targets(tokens[: positions.max(initial=-1) + 1], positions, targets, datum.temperature, allowed, images)

@@ -1,0 +1,1 @@
+"""`TrainingClient`: passes, losses and optimizer state."""

@@ -1,0 +1,211 @@
+"""`TrainingClient`: forward, backward and optimizer steps on one adapter, or on all of a model's weights."""
+
+import uuid
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sapwood.algorithms.losses import TokenLoss
+from sapwood.core.errors import GradientError, InputError
+from sapwood.core.records import derive_seed
+from sapwood.engine.backends.cpu.activation_reuse import Replay
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.merge import write_merged
+from sapwood.engine.model.weights import BASE, Weights, read_weights, write_weights
+from sapwood.engine.parallel.plan import Layout
+from sapwood.engine.sampler.sampling_client import SamplingClient
+from sapwood.engine.scoring.datum import Datum
+from sapwood.engine.scoring.value_head import new_value_head
+from sapwood.engine.trainer.adam import AdamParams
+from sapwood.engine.trainer.batch_loss import Objective
+from sapwood.engine.trainer.passes import ForwardOutput, Passes
+from sapwood.engine.trainer.trainer_state import TrainerState, read_state, write_fields
+
+
+class TrainingClient:
+    """Losses are sums, and gradients add up until `optim_step`. Clients made from one `Model` share its weights."""
+
+    def __init__(
+        self,
+        model: Model | str | Path,
+        *,
+        lora_rank: int = 16,
+        lora_alpha: float = 32.0,
+        lora_attention: bool = True,
+        lora_mlp: bool = True,
+        lora_head: bool = False,
+        value_head: bool = False,
+        seed: int = 0,
+        _layout: Layout | None = None,
+    ) -> None:
+        if lora_rank < 0:
+            raise InputError(f"lora_rank must be 0 or more, not {lora_rank}")
+        self.model = model if isinstance(model, Model) else Model(model)
+        self._layout = _layout or Layout()
+        layers = self.model.lora_layers(lora_attention, lora_mlp, lora_head)
+        weights = self.model.trainable_weights(lora_rank, lora_alpha, layers, derive_seed(seed, "lora"))
+        self._weights = self._layout.adopt(self.model, weights)
+        self._reference = BASE
+        self._value_head = new_value_head(self.model.hidden_size, self.model.device) if value_head else {}
+        self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=self.model.device.type != "mps")
+
+    @property
+    def parameters(self) -> Mapping[str, Tensor]:
+        """The fp32 tensors being trained, by their names in PEFT or `transformers`."""
+        return {**self._weights.tensors, **self._value_head}
+
+    @property
+    def version(self) -> int:
+        """How many optimizer steps these weights have taken."""
+        return self._weights.version
+
+    def forward(
+        self,
+        data: Sequence[Datum],
+        loss_fn: str | TokenLoss | None = None,
+        loss_fn_config: Mapping[str, float] | None = None,
+        *,
+        reference: bool = False,
+        entropy: bool = False,
+    ) -> ForwardOutput:
+        """Log-probs, and a loss if one is named, with no gradient. `reference` scores with the starting model."""
+        objective = None if loss_fn is None else Objective(loss_fn, loss_fn_config, data)
+        with torch.no_grad():
+            return self._run(self._reference if reference else self._weights, data, objective, entropy)
+
+    def forward_backward(
+        self,
+        data: Sequence[Datum],
+        loss_fn: str | TokenLoss,
+        loss_fn_config: Mapping[str, float] | None = None,
+        *,
+        entropy: bool = False,
+    ) -> ForwardOutput:
+        """Adds the gradient of a registered loss, or of a function from a `TokenBatch` to a loss per token."""
+        try:
+            with torch.enable_grad():
+                return self._run(self._weights, data, Objective(loss_fn, loss_fn_config, data), entropy)
+        except InputError:  # which comes before any gradient is added
+            raise
+        except Exception as error:
+            self._optimizer.zero_grad()
+            error.add_note("The pending gradient was dropped, since only a part of this batch's may have been added.")
+            raise
+
+    def forward_backward_custom(
+        self, data: Sequence[Datum], loss_fn: Callable[[Sequence[Datum], list[Tensor]], Tensor]
+    ) -> ForwardOutput:
+        """Adds the gradient of any scalar function of all the data's log-probs, at the cost of a second forward."""
+        first = self.forward(data)
+        logprobs = [values.clone().requires_grad_() for values in first.logprobs]
+        with torch.enable_grad():
+            loss = loss_fn(data, logprobs)
+        slopes = torch.autograd.grad(loss, logprobs, materialize_grads=True)
+        weighted = [
+            replace(datum, weights=(-slope).tolist(), loss_scale=1) for datum, slope in zip(data, slopes, strict=True)
+        ]
+        second = self.forward_backward(weighted, "cross_entropy")
+        return ForwardOutput(first.logprobs, loss.item(), first.tokens_computed + second.tokens_computed)
+
+    def _run(
+        self, weights: Weights, data: Sequence[Datum], objective: Objective | None, entropy: bool
+    ) -> ForwardOutput:
+        value_head = self._value_head if weights is self._weights else None
+        passes = Passes(self.model, self._layout, weights, objective, entropy, value_head)
+        return passes.run(data, list(self.parameters.values()))
+
+    def optim_step(self, adam_params: AdamParams) -> float:
+        """Applies and clears the gradient. Returns its norm before clipping."""
+        if (norm := self._layout.join_gradients(self.parameters)) is None:
+            return 0.0
+        if not norm.isfinite():
+            self._optimizer.zero_grad()
+            raise GradientError("the gradient is NaN or infinite. It was dropped, and the weights are unchanged.")
+        if adam_params.grad_clip_norm:
+            torch.nn.utils.clip_grads_with_norm_(self.parameters.values(), adam_params.grad_clip_norm, norm)
+        self._optimizer.param_groups[0].update(
+            lr=adam_params.learning_rate,
+            betas=(adam_params.beta1, adam_params.beta2),
+            eps=adam_params.eps,
+            weight_decay=adam_params.weight_decay,
+        )
+        self._optimizer.step()
+        self._optimizer.zero_grad()
+        self._weights = replace(self._weights, version=self.version + 1, replay=None)
+        return norm.item()
+
+    def save_weights_and_get_sampling_client(self) -> SamplingClient:
+        """A frozen copy of the weights to sample from. Later steps don't change it."""
+        return SamplingClient(self.model, _weights=self._frozen())
+
+    def _recording_sampler(self) -> SamplingClient:
+        """The same, whose products the next update may reuse. Nothing else may change the parameters meanwhile."""
+        model = self.model
+        if model.is_tuned and model.device.type == "cpu" and model.dtype == torch.float32:
+            is_kept = not (model.recomputes or model.cuda_graphs)
+            self._weights = replace(self._weights, replay=Replay(model.token_budget) if is_kept else None)
+        return self.save_weights_and_get_sampling_client()
+
+    def _frozen(self) -> Weights:
+        return self._whole(self._weights.frozen(self.model.dtype))
+
+    def _whole(self, weights: Weights) -> Weights:
+        return replace(weights, tensors={name: self._layout.whole(name, x) for name, x in weights.tensors.items()})
+
+    def _move(self, device: torch.device) -> None:
+        """Takes the model and all its training state to a device, to lend the one that they were on."""
+        self._layout.move_model(device)
+        moments = (x for state in self._optimizer.state.values() for x in state.values())
+        for tensor in (*self.parameters.values(), *self._reference.tensors.values(), *moments):
+            tensor.data = tensor.data.to(device)
+        torch.cuda.empty_cache()
+
+    def save_state(self, folder: str | Path, *, optimizer: bool = True) -> None:
+        """Writes the weights and the optimizer's state, but no pending gradient."""
+        folder, weights = Path(folder), self._whole(self._weights)
+        kept = self._optimizer.state if optimizer else {}
+        states = {name: kept[x] for name, x in self.parameters.items() if x in kept}
+        moments = {name: {key: self._layout.whole(name, x) for key, x in own.items()} for name, own in states.items()}
+        if not self._layout.is_first:
+            return
+        folder.mkdir(parents=True, exist_ok=True)
+        write_weights(weights, folder, self.model.name)
+        if not self._weights.lora:
+            self.model.module.config.save_pretrained(folder)
+        value_head = {name: x.detach() for name, x in self._value_head.items()}
+        write_fields(vars(TrainerState(self.model.fingerprint, self.version, moments, value_head)), folder)
+
+    def save_merged(self, folder: str | Path) -> None:
+        """Writes a plain `transformers` model, with its tokenizer, that computes what these weights do."""
+        write_merged(self.model.name, self._weights, Path(folder))
+
+    def load_state(self, folder: str | Path) -> None:
+        """Restores what `save_state` wrote, in place, and drops any pending gradient."""
+        self._restore(Path(folder), read_state(Path(folder), self.model.fingerprint, self.model.name))
+
+    def start_from(self, folder: str | Path) -> None:
+        """Takes saved weights as the starting model, and so as the reference, with a fresh optimizer."""
+        state = read_state(Path(folder), self.model.fingerprint, self.model.name)
+        self._restore(Path(folder), replace(state, version=0, adam={}))
+        self._reference = self._weights.frozen(self.model.dtype)
+
+    def _restore(self, folder: Path, state: TrainerState) -> None:
+        """A value head that was not saved starts again at 0."""
+        layout = self._layout
+        shapes = {name: layout.whole_shape(name, x) for name, x in self._weights.tensors.items()}
+        tensors = read_weights(folder, self._weights, shapes) | state.value_head
+        with torch.no_grad():
+            for name, parameter in self.parameters.items():
+                parameter.copy_(layout.part(name, tensors.get(name, torch.zeros(()))))
+        moments = {
+            i: {key: layout.part(name, x) for key, x in state.adam[name].items()}
+            for i, name in enumerate(self.parameters)
+            if name in state.adam
+        }
+        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
+        self._optimizer.zero_grad()
+        # The version number may have been used before, so the new name keeps cached keys from being mistaken.
+        self._weights = replace(self._weights, name=uuid.uuid4().hex, version=state.version, replay=None)

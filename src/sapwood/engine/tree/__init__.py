@@ -1,0 +1,1 @@
+"""Prefix trees: of a batch, and of the sampler's cache."""

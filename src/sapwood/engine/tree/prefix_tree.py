@@ -1,0 +1,105 @@
+"""The prefix tree of a batch of token sequences, and how to cut it to a budget.
+
+Sorted sequences are the tree's leaves in depth-first order, so each adds nodes only past what it shares with the one
+before. No pointers are needed: a sequence is its path of node numbers.
+"""
+
+from bisect import bisect_left
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from sapwood.core.records import Ints
+
+
+@dataclass(frozen=True)
+class Branch:
+    """A run of nodes to compute, `path[start:]`. `path` numbers their keys and their ancestors', from the root."""
+
+    path: Ints
+    start: int
+
+
+@dataclass(frozen=True)
+class Tree:
+    tokens: Ints
+    """[nodes], depth first."""
+    branches: list[Branch]
+    """Together they hold each node once, in order."""
+    paths: list[Ints]
+    """For each sequence as given, the node of each of its tokens."""
+
+
+def shared_length(first: Ints, second: Ints) -> int:
+    length = min(len(first), len(second))
+    differences = np.flatnonzero(first[:length] != second[:length])
+    return int(differences[0]) if len(differences) else length
+
+
+def _depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
+    """The order of the sequences, and how many tokens each then shares with the one before."""
+    order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
+    shared = [shared_length(sequences[order[n - 1]], sequences[i]) if n else 0 for n, i in enumerate(order)]
+    return order, shared
+
+
+def build_tree(sequences: Sequence[Ints]) -> Tree:
+    path = np.empty(0, np.int64)
+    paths = [path] * len(sequences)
+    tokens, branches, nodes = [], [], 0
+    for i, shared in zip(*_depth_first(sequences), strict=True):
+        new = sequences[i][shared:]
+        paths[i] = path = np.concatenate([path[:shared], np.arange(nodes, nodes + len(new))])
+        if len(new):
+            tokens.append(new)
+            branches.append(Branch(path, shared))
+            nodes += len(new)
+    return Tree(np.concatenate(tokens), branches, paths)
+
+
+def split_by_subtree(sequences: Sequence[Ints], budget: int) -> list[list[int]]:
+    """Indices of the sequences, in pieces whose trees have at most `budget` nodes.
+
+    Nodes above a cut are computed again in the next piece, so cuts go as near the root as they can. A sequence longer
+    than the budget can't be cut; its piece has room for more, so that its siblings still share its prompt.
+    """
+    order, shared = _depth_first(sequences)
+    pieces, start = [], 0
+    while start < len(order):
+        nodes = longest = len(sequences[order[start]])
+        cut = len(order)
+        cuts = []
+        for n in range(start + 1, len(order)):
+            grown = nodes + len(sequences[order[n]]) - shared[n]
+            longest = max(longest, len(sequences[order[n]]))  # not the first: a chat's turns come shortest first
+            limit = budget if longest <= budget else longest + max(budget // 2, longest // 4)
+            if 2 * nodes >= limit or grown > limit:
+                cuts.append(n)
+            if grown > limit:
+                cut = min(reversed(cuts), key=shared.__getitem__)
+                break
+            nodes = grown
+        pieces.append(order[start:cut])
+        start = cut
+    return pieces
+
+
+def balance_by_subtree(sequences: Sequence[Ints], count: int) -> list[list[int]]:
+    """Indices of the sequences, as `count` runs of neighbouring leaves whose largest tree is as small as can be."""
+    order, shared = _depth_first(sequences)
+
+    def runs(limit: int) -> list[list[int]]:
+        found: list[list[int]] = []
+        nodes = 0
+        for i, common in zip(order, shared, strict=True):
+            nodes += len(sequences[i]) - common
+            if not found or nodes > limit:
+                found.append([])
+                nodes = len(sequences[i])
+            found[-1].append(i)
+        return found
+
+    limits = range(max(map(len, sequences), default=0), sum(map(len, sequences)) + 1)
+    best = runs(limits[bisect_left(limits, True, key=lambda limit: len(runs(limit)) <= count)])
+    return best + [[] for _ in range(count - len(best))]

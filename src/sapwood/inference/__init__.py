@@ -1,1 +1,0 @@
-"""The policy handle that episodes call, and the order in which their calls reach the sampler."""

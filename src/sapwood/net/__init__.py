@@ -1,0 +1,1 @@
+"""HTTP and sockets: the one client, the servers' base, addresses and keys."""

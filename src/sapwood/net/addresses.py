@@ -1,0 +1,78 @@
+"""Addresses, keys and `.env`, for both ends of a connection. It imports no web framework."""
+
+import hmac
+import ipaddress
+import os
+from io import StringIO
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from dotenv import load_dotenv
+
+from sapwood.core.errors import InputError
+from sapwood.system.files import read_text
+
+if TYPE_CHECKING:
+    import httpx
+
+APP_KEY_VARIABLE = "ENVIRONMENT_API_KEY"
+
+
+def load_env_file() -> None:
+    """Reads `.env` in the working folder. A variable that is already set stays as it is."""
+    if Path(".env").is_file():
+        load_dotenv(stream=StringIO(read_text(Path(".env"))))
+
+
+def setting(name: str) -> str | None:
+    """An environment variable, from `.env` if need be. An empty one counts as unset."""
+    load_env_file()
+    return os.environ.get(name, "").strip() or None
+
+
+def checked_key(key: str | None, what: str) -> str | None:
+    """The error that an HTTP client gives for such a header would quote it."""
+    if key and not (key.isascii() and key.isprintable() and key == key.strip()):
+        raise InputError(f"{what} must be printable ASCII, with no space at either end")
+    return key
+
+
+def same_key(given: str, expected: str) -> bool:
+    """In constant time."""
+    return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
+
+
+def parse_url(url: str) -> "httpx.URL":
+    import httpx  # not at the top: most configs are checked without it
+
+    try:
+        parsed = httpx.URL(url)
+        if parsed.scheme in ("http", "https") and parsed.host and 0 <= (parsed.port or 0) < 2**16:
+            return parsed
+    except (httpx.InvalidURL, ValueError):
+        pass
+    raise InputError("a URL is written like http://localhost:8114")
+
+
+def shown_url(url: str) -> str:
+    """Without the parts that may hold a secret."""
+    return str(parse_url(url).copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
+
+
+def below(url: str, path: str) -> "httpx.URL":
+    """`path` joins the URL's own, and the query stays."""
+    base = parse_url(url)
+    return base.copy_with(path=base.path.rstrip("/") + path)
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone, since what a name resolves to can change between the check and the use."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host.lower() == "localhost"
+
+
+def uses_proxy(url: str) -> bool:
+    """Whether a client should heed `HTTP_PROXY` and its kin, which never apply to this machine's own servers."""
+    return not is_loopback(parse_url(url).host)

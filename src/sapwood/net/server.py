@@ -1,0 +1,185 @@
+"""What each of Sapwood's HTTP servers has: errors in OpenAI's shape, a limit on bodies, and uvicorn to run it."""
+
+import asyncio
+import json
+import re
+import signal
+import socket
+import threading
+from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from typing import Any
+
+import pydantic_core
+import uvicorn
+from fastapi import FastAPI, Request, Response
+from fastapi.exceptions import RequestValidationError
+from starlette.datastructures import Headers, MutableHeaders
+from starlette.exceptions import HTTPException
+from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
+
+from sapwood.core.errors import InputError, NotFoundError, PromptTooLongError, SapwoodError
+
+MAX_BODY_BYTES = 4_000_000
+MAX_IMAGE_BYTES = 16_000_000
+"""What a chat's data URLs may add to the limit on its body."""
+_IMAGE_URL = re.compile(rb'"url"\s*:\s*"data:[^"]*"')
+_ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+
+
+class ApiError(SapwoodError):
+    def __init__(
+        self,
+        status: int,
+        message: str,
+        code: str | None = None,
+        param: str | None = None,
+        headers: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status, self.code, self.param = status, code, param
+        self.headers = headers or ({"Retry-After": "1"} if status == 429 else None)
+
+    @classmethod
+    def of(cls, error: Exception) -> "ApiError":
+        """What the client is told. An error that nobody expected shows only its kind."""
+        if isinstance(error, ApiError):
+            return error
+        if isinstance(error, HTTPException):
+            return cls(error.status_code, error.detail, headers=error.headers)
+        if isinstance(error, RequestValidationError):
+            faults = [(_place(fault["loc"][1:]), fault["msg"]) for fault in error.errors()[:3]]
+            text = "; ".join(f"{place or 'the body'}: {fault.removeprefix('Value error, ')}" for place, fault in faults)
+            return cls(400, text, param=faults[0][0] or None)
+        if isinstance(error, NotFoundError):
+            return cls(404, str(error), "not_found")
+        if isinstance(error, InputError):
+            return cls(400, str(error), "context_length_exceeded" if isinstance(error, PromptTooLongError) else None)
+        return cls(500, str(error) if isinstance(error, SapwoodError) else f"internal error: {type(error).__name__}")
+
+    @property
+    def body(self) -> dict[str, Any]:
+        kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
+
+    def response(self) -> Response:
+        return Response(json.dumps(self.body), self.status, self.headers, "application/json")
+
+
+def _place(location: Sequence[str | int]) -> str:
+    """Without the names that pydantic gives to a union's arms."""
+    return ".".join(part for part in map(str, location) if re.fullmatch(r"(?!str$|int$)[a-z0-9_]+", part))
+
+
+Guard = Callable[[str, Headers], int]
+"""Sees a request's path and headers before its body is read. It raises an `ApiError`, or gives the body's limit."""
+
+
+def new_app(
+    title: str,
+    guard: Guard = lambda *_: MAX_BODY_BYTES,
+    docs: bool = False,
+    lifespan: Lifespan[FastAPI] | None = None,
+    binary_paths: Collection[str] = (),
+) -> FastAPI:
+    async def handle(request: Request, error: Exception) -> Response:
+        return ApiError.of(error).response()
+
+    handled = (SapwoodError, HTTPException, RequestValidationError, Exception)
+    app = FastAPI(
+        title=title,
+        openapi_url="/openapi.json" if docs else None,
+        redoc_url=None,
+        lifespan=lifespan,
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
+        exception_handlers=dict.fromkeys(handled, handle),
+    )
+    app.add_middleware(_Door, guard=guard, binary_paths=binary_paths)
+    return app
+
+
+class _Door:
+    """Lets a body in only if it is within its limit and is strict JSON, whatever type the client gave it."""
+
+    def __init__(self, app: ASGIApp, guard: Guard, binary_paths: Collection[str]) -> None:
+        self._app, self._guard, self._binary_paths = app, guard, binary_paths
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        headers = MutableHeaders(scope=scope)
+        try:
+            limit, may_have_images = self._guard(scope["path"], headers), scope["path"].endswith("/chat/completions")
+            body = await _read(receive, headers, limit + MAX_IMAGE_BYTES * may_have_images)
+            if len(body) > limit and len(_IMAGE_URL.sub(b"", body)) > limit:
+                raise ApiError(413, f"without its images, the body is over this route's limit of {limit / 1e6:g} MB")
+            if scope["path"] not in self._binary_paths:
+                _require_json(body)
+                headers["content-type"] = "application/json"
+        except ApiError as error:
+            return await error.response()(scope, receive, send)
+        unread: list[Message] = [{"type": "http.request", "body": body}]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return await self._app(scope, replay, send)
+
+
+async def _read(receive: Receive, headers: Headers, limit: int) -> bytes:
+    body, more = bytearray(), True
+    while more:
+        if int(headers.get("content-length", 0)) <= limit:
+            message = await receive()
+            body += message.get("body", b"")
+            more = message.get("more_body", False)
+            if len(body) <= limit:
+                continue
+        raise ApiError(413, f"the body is over this route's limit of {limit / 1e6:g} MB")
+    return bytes(body)
+
+
+def _require_json(body: bytes) -> None:
+    try:
+        pydantic_core.from_json(body or b"null", allow_inf_nan=False)  # it refuses lone surrogates and deep nesting too
+    except ValueError as error:
+        raise ApiError(400, f"the body is not JSON: {error}") from None
+
+
+class _Server(uvicorn.Server):
+    @contextmanager
+    def capture_signals(self) -> Iterator[None]:
+        """Signals belong to the program that runs the server."""
+        yield
+
+
+@asynccontextmanager
+async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+    """Serves on the running loop. It logs no request, since a path may hold an episode's token."""
+    config = uvicorn.Config(
+        app,
+        log_config=None,
+        log_level="error",
+        access_log=False,
+        ws="none",
+        proxy_headers=False,
+        timeout_keep_alive=3600,  # a shorter one would run out during an update, and close what a client then reuses
+        timeout_graceful_shutdown=2,
+    )
+    server = _Server(config)
+    task = asyncio.create_task(server.serve([listener]))
+    try:
+        yield
+    finally:
+        server.should_exit = True
+        await task
+
+
+async def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:
+    """Until Ctrl-C or SIGTERM."""
+    stop = asyncio.Event()
+    if threading.current_thread() is threading.main_thread():
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    async with serving(app, listener):
+        await stop.wait()

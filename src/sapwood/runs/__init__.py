@@ -1,0 +1,1 @@
+"""The run folder: checkpoints, metrics, rollouts, the diagnosis and plots."""

@@ -1,0 +1,81 @@
+"""`CheckpointManager`: checkpoints that appear whole or not at all, and are checked before they are trusted."""
+
+import logging
+import shutil
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.sections import CheckpointConfig
+from sapwood.core.protocols import Learner
+from sapwood.runs.checkpoint_files import examine, publish
+from sapwood.runs.run_folder import Run
+
+log = logging.getLogger(__name__)
+
+
+class CheckpointManager:
+    def __init__(self, config: CheckpointConfig, run: Run) -> None:
+        self._config = config
+        self._run = run
+        self._folder = run.checkpoints_folder
+
+    def path(self, step: int) -> Path:
+        return self._run.checkpoint_path(step)
+
+    def steps(self) -> list[int]:
+        return self._run.checkpoint_steps()
+
+    def is_due(self, step: int, last: bool) -> bool:
+        every = self._config.every_steps
+        return last or bool(every and step % every == 0) or step in self._best([*self.steps(), step])
+
+    def _best(self, steps: Sequence[int]) -> set[int]:
+        """With `keep_best`, the step of highest held-out reward, and that of before the scoring last changed."""
+        if not self._config.keep_best:
+            return set()
+        since = self._run.identity().comparable_from
+        rows = {row["global_step"]: row["reward_mean"] for row in self._run.evaluations()}
+        scores = {step: score for step in steps if step and (score := rows.get(step)) is not None}
+        periods = ([step for step in scores if (step < since) == earlier] for earlier in (True, False))
+        return {max(period, key=scores.__getitem__) for period in periods if period}
+
+    def save(self, learner: Learner[Any], step: int, prune: bool = True) -> None:
+        """Prunes only after the new one is whole. Step 0 is the starting model, which needs no saving or pruning."""
+        if step == 0 or self.path(step).exists():
+            return
+        self.publish(learner, step)
+        kept = {0, *self._best(self.steps()), *self.steps()[-self._config.keep_last :]}
+        for old in set(self.steps()) - kept if prune else ():
+            # Renamed first, so that a kill leaves no half of a checkpoint.
+            shutil.rmtree(self.path(old).rename(self._folder / ".partial"))
+
+    def publish(self, learner: Learner[Any], step: int) -> None:
+        publish(self.path(step), step, learner.save)
+
+    @contextmanager
+    def saving_on_failure(self, learner: Learner[Any], step: int, prune: bool = True) -> Iterator[None]:
+        """For work that leaves the weights of `step` alone. If it fails or is cancelled, they are saved."""
+        try:
+            yield
+        except BaseException:
+            self.save(learner, step, prune)
+            raise
+
+    def newest_whole_step(self) -> int:
+        """0 if there is none."""
+        return next((step for step in reversed(self.steps()) if self.is_whole(step)), 0)
+
+    def is_whole(self, step: int) -> bool:
+        """A damaged checkpoint is reported and renamed, never deleted."""
+        if not self.path(step).exists():
+            return False
+        found = examine(self.path(step))
+        if found.damage is None and found.step == step:
+            return True
+        aside = self.path(step).rename(self._folder / f"damaged_step_{step:06d}_{time.time_ns()}")
+        damage = found.damage or f"metadata.json is that of step {found.step}"
+        log.warning("The checkpoint of step %d is damaged: %s. It is set aside as %s.", step, damage, aside)
+        return False

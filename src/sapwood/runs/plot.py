@@ -1,0 +1,73 @@
+"""Reward curves, of one run or of several overlaid."""
+
+import io
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from sapwood.runs.run_folder import Run
+from sapwood.system.files import write_atomically
+
+Rows = Sequence[Mapping[str, Any]]
+
+
+def plot_rewards(run: Run) -> None:
+    figure, axes = _canvas(run.folder.resolve().name)
+    steps, rewards = _columns([line for line in run.metrics() if line["reward"] is not None], "step", "reward")
+    if len(steps):
+        axes.plot(steps, rewards, ".-", color="#b08d57", linewidth=1.2, markersize=3, label="training batch")
+    if run.evaluations():
+        _held_out(axes, run.evaluations(), "held out, with 95% interval", "#23654a")
+    _save(figure, axes, run.plot_path)
+
+
+def plot_held_out(curves: Mapping[str, Rows], path: Path) -> None:
+    """One curve for each name, and a line for the best constant answer where the rows give it."""
+    figure, axes = _canvas("Held-out reward, with 95% intervals")
+    span = max((row["global_step"] for rows in curves.values() for row in rows), default=1)
+    for index, (name, rows) in enumerate(curves.items()):
+        nudge = (
+            span * min(0.008, 0.05 / len(curves)) * (index - (len(curves) - 1) / 2)
+        )  # or the bars would hide each other
+        _held_out(axes, rows, name, None, nudge)
+    for level in {row["constant_reward"] for rows in curves.values() for row in rows if "constant_reward" in row}:
+        axes.axhline(level, color="grey", linestyle="--", linewidth=1, label=f"best constant answer ({level:.2f})")
+    _save(figure, axes, path)
+
+
+def _canvas(title: str) -> tuple[Figure, Any]:
+    figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
+    axes = figure.subplots()
+    axes.set(xlabel="step", ylabel="mean reward")
+    axes.set_title(title, loc="left", parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True, steps=[1, 2, 5, 10]))
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.grid(axis="y", alpha=0.25)
+    return figure, axes
+
+
+def _held_out(axes: Any, rows: Rows, label: str, colour: str | None, nudge: float = 0.0) -> None:
+    steps, means, low, high = _columns(rows, "global_step", "reward_mean", "reward_low", "reward_high")
+    axes.errorbar(steps + nudge, means, [means - low, high - means], fmt="o-", color=colour, capsize=3, label=label)
+
+
+def _save(figure: Figure, axes: Any, path: Path) -> None:
+    labels = axes.get_legend_handles_labels()[1]
+    columns = max(1, 72 // (max(map(len, labels), default=1) + 8))
+    figure.set_figheight(4 + 0.22 * math.ceil(len(labels) / columns))
+    if labels:
+        for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
+            text.set_parse_math(False)
+    picture = io.BytesIO()
+    figure.savefig(picture, format="png")
+    write_atomically(path, picture.getvalue())
+
+
+def _columns(rows: Rows, *names: str) -> list[np.ndarray]:
+    """A missing value becomes NaN, which leaves a gap."""
+    return [np.array([row[name] for row in rows], float) for name in names]

@@ -1,0 +1,222 @@
+"""`Run`: a run folder. One process at a time may write it, and any number may read."""
+
+import csv
+import fcntl
+import io
+import json
+import os
+import re
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from pydantic_core import from_json
+
+from sapwood.config.saving import config_to_yaml
+from sapwood.config.schema import Config
+from sapwood.core.errors import InputError
+from sapwood.core.records import Group, Metrics
+from sapwood.runs.rollouts import RolloutLog
+from sapwood.runs.tables import write_table
+from sapwood.system.files import try_lock, write_atomically, writing
+
+FORMAT_VERSION = 1
+_BEFORE_CONFIG = {".lock", "run.json", ".run.json.partial", ".config.yaml.partial"}
+"""What a run that was killed before it wrote its config can leave behind."""
+
+
+@dataclass(frozen=True)
+class Identity:
+    """What `run.json` holds, besides the format version."""
+
+    tasks: str
+    """A fingerprint of the tasks and their split."""
+    evaluation: str
+    """A fingerprint of all the settings that a held-out score depends on."""
+    comparable_from: int = 0
+    """The first step to be evaluated with those settings."""
+
+
+class Run:
+    def __init__(self, folder: str | Path, rollout_mb: float = 0.0) -> None:
+        self.folder = Path(folder)
+        self.config_path = self.folder / "config.yaml"
+        self.checkpoints_folder = self.folder / "checkpoints"
+        self.plot_path = self.folder / "reward.png"
+        self.gifs_folder = self.folder / "eval" / "gifs"
+        self.rollouts = RolloutLog(self.folder / "rollouts", rollout_mb * 1e6)
+        self.sinks: list[Callable[[int, dict[str, float]], None]] = []
+        self._lock_path = self.folder / ".lock"
+        self._identity_path = self.folder / "run.json"
+        self._metrics_path = self.folder / "metrics.jsonl"
+        self._evaluations_path = self.folder / "eval" / "inline_eval.csv"
+
+    def exists(self) -> bool:
+        return self.config_path.is_file() and self._identity_path.is_file()
+
+    def metrics(self) -> list[Metrics]:
+        """A line per step. A last line that is still being written is left out."""
+        lines = self._metrics_path.read_text().split("\n")[:-1] if self._metrics_path.exists() else []
+        return [_parse(line, f"{self._metrics_path}, line {number}") for number, line in enumerate(lines, start=1)]
+
+    def evaluations(self) -> list[Metrics]:
+        if not self._evaluations_path.exists():
+            return []
+        whole_lines = self._evaluations_path.read_bytes().rpartition(b"\n")[0].decode(errors="replace")
+        rows, place = csv.DictReader(io.StringIO(whole_lines, newline="")), str(self._evaluations_path)
+        return [{key.removeprefix("'"): _parse(cell or "null", place) for key, cell in row.items()} for row in rows]
+
+    def comparable_evaluations(self) -> list[Metrics]:
+        """Those since the tasks or their scoring last changed."""
+        since = self.identity().comparable_from
+        return [row for row in self.evaluations() if (row["global_step"] or 0) >= since]
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self.checkpoints_folder / f"step_{step:06d}"
+
+    def checkpoint_steps(self) -> list[int]:
+        """Oldest first, whether whole or not."""
+        names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self.checkpoints_folder.glob("step_*"))
+        return sorted(int(name[1]) for name in names if name)
+
+    def gif_path(self, step: int, number: int) -> Path:
+        return self.gifs_folder / f"step_{step:06d}_{number}.gif"
+
+    def gifs(self) -> dict[int, list[int]]:
+        """Each step's numbers. They count its evaluation's episodes."""
+        names = (re.fullmatch(r"step_(\d+)_(\d+)", path.stem) for path in self.gifs_folder.glob("*.gif"))
+        found: dict[int, list[int]] = {}
+        for step, number in sorted((int(name[1]), int(name[2])) for name in names if name):
+            found.setdefault(step, []).append(number)
+        return found
+
+    def changed_at(self) -> tuple[int, ...]:
+        """When its config, metrics or evaluations were last written, in nanoseconds, and then their sizes."""
+        paths = (self.config_path, self._metrics_path, self._evaluations_path)
+        found = [path.stat() for path in paths if path.exists()]
+        return max(each.st_mtime_ns for each in found), *(each.st_size for each in found)
+
+    def is_being_written(self) -> bool:
+        try:
+            with self._lock_path.open() as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+        return False
+
+    def identity(self) -> Identity:
+        """This is also where a folder is known to be a run."""
+        if not self.exists():
+            raise InputError(f"{self.folder} is not a run folder: it needs both config.yaml and run.json")
+        fields = _parse(self._identity_path.read_text(), str(self._identity_path))
+        try:
+            if fields.pop("format_version") > FORMAT_VERSION:
+                raise InputError(f"{self.folder} was written by a newer Sapwood. Upgrade to open it.")
+            return Identity(**fields)
+        except (AttributeError, KeyError, TypeError):
+            raise InputError(f"{self._identity_path} is damaged: its fields are not those of a run") from None
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        try:
+            lock = try_lock(self._lock_path, patience=0.5)  # a reader holds it for an instant
+        except OSError as error:
+            raise InputError(f"can't write to {self.folder}: {error.strerror}") from None
+        if lock is None:
+            raise InputError(f"another process is writing the run {self.folder}")
+        with lock:
+            yield
+
+    @contextmanager
+    def created(self, config: Config, identity: Identity) -> Iterator[None]:
+        """Locks a new run. If it fails before its first step, it is removed, so that the command can be run again."""
+        existed = self.folder.exists()
+        if not self._lock_path.exists():
+            self.require_empty()  # first without the lock, whose file doesn't belong in someone else's folder
+        with self.locked():
+            self.require_empty()
+            try:
+                self._describe(config_to_yaml(config), identity)
+                yield
+            except Exception:
+                if not self._metrics_path.exists():
+                    self._remove(keep_folder=existed)
+                raise
+
+    def require_empty(self) -> None:
+        if self.exists():
+            raise InputError(
+                f"{self.folder} already holds a run. Continue it with `sapwood resume {self.folder}`, or choose "
+                "another output_dir."
+            )
+        if self.folder.is_dir() and any(path.name not in _BEFORE_CONFIG for path in self.folder.iterdir()):
+            raise InputError(f"{self.folder} is not empty. Choose another output_dir.")
+
+    def _remove(self, keep_folder: bool) -> None:
+        for name in ("config.yaml", *_BEFORE_CONFIG):
+            (self.folder / name).unlink(missing_ok=True)
+        for name in ("eval", "rollouts", "checkpoints", "tensorboard", "wandb"):
+            shutil.rmtree(self.folder / name, ignore_errors=True)
+        if not keep_folder and not any(self.folder.iterdir()):
+            self.folder.rmdir()
+
+    @contextmanager
+    def reconfigured(self, config: Config, identity: Identity) -> Iterator[None]:
+        """Stores a config with its overrides. If it fails before it has taken a step, the old one is put back."""
+        previous, steps = (self.config_path.read_text("utf-8"), self.identity()), len(self.metrics())
+        self._describe(config_to_yaml(config), identity)
+        try:
+            yield
+        except Exception:
+            if len(self.metrics()) == steps:
+                self._describe(*previous)
+            raise
+
+    def _describe(self, config: str, identity: Identity) -> None:
+        fields = {"format_version": FORMAT_VERSION, **asdict(identity)}
+        write_atomically(self._identity_path, json.dumps(fields, indent=2) + "\n")
+        write_atomically(self.config_path, config)
+
+    def record_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+        with writing(self._metrics_path), self._metrics_path.open("a") as file:
+            file.write(json.dumps(metrics, allow_nan=False) + "\n")
+            file.flush()
+            os.fsync(file.fileno())
+        self.rollouts.write(step, "train", groups)
+        self._copy_to_sinks(step, "train/", metrics)
+
+    def record_evaluation(self, step: int, row: Metrics, groups: Sequence[Group]) -> None:
+        self.rollouts.write(step, "eval", groups)
+        self.record_gifs(step, groups)
+        write_table(self._evaluations_path, [*self.evaluations(), row])
+        self._copy_to_sinks(step, "eval/", row)
+
+    def record_gifs(self, step: int, groups: Sequence[Group]) -> None:
+        for number, gif in enumerate(episode.gif for group in groups for episode in group if episode.gif):
+            write_atomically(self.gif_path(step, number), gif)
+
+    def forget_after(self, step: int) -> None:
+        """Drops what was logged after a checkpoint, since those steps will be taken again."""
+        if self._metrics_path.exists():
+            kept = (json.dumps(line) + "\n" for line in self.metrics() if (line["step"] or 0) <= step)
+            write_atomically(self._metrics_path, "".join(kept))
+        if self._evaluations_path.exists():
+            write_table(
+                self._evaluations_path, [row for row in self.evaluations() if (row["global_step"] or 0) <= step]
+            )
+        self.rollouts.forget_after(step)
+
+    def _copy_to_sinks(self, step: int, prefix: str, row: Metrics) -> None:
+        values = {prefix + name: x for name, x in row.items() if x is not None and name not in ("step", "global_step")}
+        for sink in self.sinks:
+            sink(step, values)
+
+
+def _parse(text: str, place: str) -> Any:
+    try:
+        return from_json(text)  # several times as fast as json.loads, and lines share their keys
+    except ValueError as error:
+        raise InputError(f"{place} is damaged: {error}") from None

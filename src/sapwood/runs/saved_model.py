@@ -1,0 +1,94 @@
+"""Opens what a run left: given a run folder or one of its checkpoints, finds the weights and their model."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from sapwood.config.sections import ModelConfig
+from sapwood.config.syntax import read_config_file
+from sapwood.core.errors import InputError
+from sapwood.runs.checkpoint_files import examine, examine_all
+from sapwood.runs.run_folder import Run
+
+if TYPE_CHECKING:
+    from sapwood.engine.model.base_model import Model
+    from sapwood.engine.sampler.sampling_client import SamplingClient
+
+log = logging.getLogger(__name__)
+
+
+def find_checkpoint(path: Path, step: int | None = None) -> Path:
+    """A checkpoint as given, or a run's at `step`, or else its newest whole one."""
+    if (path / "trainer_state.pt").exists() or (path / "metadata.json").exists():
+        found = [examine(path)]
+    else:
+        run = Run(path)
+        run.identity()
+        found = examine_all(run.checkpoints_folder)
+    wanted = [checkpoint for checkpoint in found if step in (None, checkpoint.step)]
+    for checkpoint in reversed(wanted):
+        if checkpoint.damage is None:
+            return checkpoint.path
+        if len(wanted) == 1:
+            raise InputError(f"{checkpoint.path} is damaged: {checkpoint.damage}")
+        log.warning("%s is damaged, so an earlier one is used: %s.", checkpoint.path, checkpoint.damage)
+    whole = ", ".join(str(checkpoint.step) for checkpoint in found if checkpoint.damage is None) or "none"
+    raise InputError(f"{path} has no whole checkpoint{'' if step is None else f' of step {step}'}. Its steps: {whole}.")
+
+
+@dataclass(frozen=True)
+class Prompting:
+    """What all of a run's replies were sampled under. Outside that, the model was never trained."""
+
+    system: str | None = None
+    choices: Sequence[str] | None = None
+    stops: tuple[str | int, ...] = ()
+
+
+@dataclass(frozen=True)
+class SavedModel:
+    """It reads only the config's `model`, so it opens where the run's data, reward and secrets are absent."""
+
+    run: Run
+    checkpoint: Path
+    config: ModelConfig
+    policy: Mapping[str, Any] | None = None
+    """The `policy` section as it was saved, where the run trained an action policy."""
+
+    @property
+    def kind(self) -> str:
+        return "a language model" if self.policy is None else "an action policy"
+
+    @property
+    def prompting(self) -> Prompting:
+        if self.policy is not None or not self.run.exists():  # a Tinker checkpoint has no config
+            return Prompting()
+        saved = read_config_file(self.run.config_path)
+        system, stops = saved["env"].get("system"), (*saved["sampling"]["stop"], *saved["sampling"]["stop_token_ids"])
+        return Prompting(
+            system if isinstance(system, str) and "{" not in system else None, saved["env"].get("choices"), stops
+        )
+
+    @classmethod
+    def find(cls, path: str | Path, step: int | None = None) -> "SavedModel":
+        checkpoint = find_checkpoint(Path(path).resolve(), step)
+        run = Run(checkpoint.parent.parent)
+        run.identity()
+        # The machine that opens a model need not be the one that trained it.
+        saved = read_config_file(run.config_path)
+        section = saved["model"] | {"device": "auto", "dtype": "auto"}
+        return cls(run, checkpoint, ModelConfig.parse(section), saved.get("policy"))
+
+    def sampler(self, base: "Model | None" = None) -> "SamplingClient":
+        """Over `base`, if that is already loaded."""
+        if self.policy is not None:
+            raise InputError(f"{self.run.folder} holds an action policy, which can't chat")
+        from sapwood.text.factories import load_model, new_client
+
+        client = new_client(base or load_model(self.config), self.config)
+        client.load_state(self.checkpoint)
+        sampler = client.save_weights_and_get_sampling_client()
+        sampler._image_size = self.config.image_size
+        return sampler

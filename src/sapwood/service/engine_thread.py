@@ -1,0 +1,90 @@
+"""`Engine`: the one copy of each base model, and the saved weights in use over it.
+
+All of torch's work is on one thread with its own event loop, so a long step holds up no route.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Coroutine, Hashable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sapwood.config.sections import ModelConfig
+from sapwood.core.errors import PromptTooLongError
+from sapwood.runs.saved_model import SavedModel
+from sapwood.service.settings import Settings
+
+if TYPE_CHECKING:
+    from sapwood.engine.sampler.sampling_client import SamplingClient
+
+MAX_ADAPTERS = 16
+DEFAULT_MAX_TOKENS = 512
+"""Not the whole context, since the cache reserves room for each reply at its longest."""
+COLDEST = 1e-5
+"""A temperature up to this is taken as 0. Dividing by it could overflow, and so fail a whole batch."""
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True)
+class Source:
+    """A base model, and perhaps saved weights. `key` tells those from all others, and `find` opens them."""
+
+    base: str
+    key: Hashable = None
+    find: Callable[[], SavedModel] | None = field(default=None, compare=False)
+
+
+class Engine:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.offered = list(settings.permissions.models) if settings.permissions else None
+        """None where any model may be used."""
+        self._loop = asyncio.new_event_loop()
+        self._bases: dict[str, SamplingClient] = {}
+        self._trained = lru_cache(MAX_ADAPTERS)(self._load_trained)
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.Thread(target=self._loop.run_forever, name="engine", daemon=True)
+        thread.start()
+        try:
+            yield
+        finally:
+            self._loop.call_soon_threadsafe(self._loop.stop)
+            thread.join(timeout=30)  # it may be in the middle of a download
+
+    async def run(self, work: Coroutine[Any, Any, Result]) -> Result:
+        return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, self._loop))
+
+    async def call(self, function: Callable[..., Result], *arguments: Any) -> Result:
+        async def work() -> Result:
+            return function(*arguments)
+
+        return await self.run(work())
+
+    def offers(self, base: str) -> bool:
+        return self.offered is None or base in self.offered
+
+    def check_length(self, what: str, length: int) -> None:
+        if length > (limit := self._settings.max_prompt_tokens):
+            raise PromptTooLongError(f"{what} has {length} tokens, and the limit is {limit} (--max-prompt-tokens)")
+
+    def sampler(self, source: Source) -> SamplingClient:
+        """Only on the engine's thread."""
+        if source.find:
+            return self._trained(source)
+        if source.base not in self._bases:
+            from sapwood.engine.sampler.sampling_client import SamplingClient  # torch is first imported here
+            from sapwood.text.factories import load_model
+
+            config = ModelConfig.parse({"name": source.base, "kv_cache_gb": self._settings.kv_cache_gb})
+            self._bases[source.base] = SamplingClient(load_model(config))
+        return self._bases[source.base]
+
+    def _load_trained(self, source: Source) -> SamplingClient:
+        assert source.find
+        return source.find().sampler(self.sampler(Source(source.base)).model)

@@ -1,0 +1,217 @@
+"""`Jobs`: a service's queue. It accepts, describes, cancels and resumes jobs, and keeps its runner going."""
+
+import hashlib
+import json
+import logging
+import secrets
+import shutil
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from sapwood.config.permissions import permit_url, restricted_to
+from sapwood.core.errors import InputError
+from sapwood.net.server import ApiError
+from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.run_folder import Run
+from sapwood.service.job_folder import JobFolder
+from sapwood.service.runner import GRACE_SECONDS, Runner
+from sapwood.service.settings import Settings
+from sapwood.service.store import ACTION_POLICY, UNFINISHED, Job, Store
+from sapwood.service.submission import Submission, accept, check_app
+from sapwood.system.files import try_lock
+
+log = logging.getLogger(__name__)
+
+TICK_SECONDS = 0.2
+_RESUMABLE = ("interrupted", "failed", "cancelled")
+
+
+def model_id(job: Job, step: int | None = None) -> str:
+    return f"rl:{job.id}" + ("" if step is None else f":{step}")
+
+
+class Jobs:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self.store = Store(settings.data_dir / "jobs.db")
+        # Every `sapwood serve` on a folder is the same owner, and so takes over the last one's jobs.
+        self._owner = "serve" if settings.permissions else f"script-{secrets.token_hex(8)}"
+        self._changing = threading.Lock()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        if (lock := try_lock(self._owner_path(self._owner), patience=1.0)) is None:
+            raise InputError(f"another service is using {self._settings.data_dir}. Stop it, or give --data-dir.")
+        runner, stop = Runner(self._settings, self.store, self._owner), threading.Event()
+
+        def work() -> None:
+            while not stop.wait(TICK_SECONDS):
+                try:
+                    runner.tick()
+                except Exception:  # such as a full disk, which may pass
+                    log.exception("The job runner failed, and will try again")
+                    stop.wait(5)
+            runner.stop()
+
+        thread = threading.Thread(target=work, name="job runner")
+        with lock:
+            thread.start()
+            try:
+                yield
+            finally:
+                stop.set()
+                thread.join()
+                if self._settings.permissions is None:
+                    self._owner_path(self._owner).unlink()
+                    for job in self.store.unfinished(self._owner):
+                        log.warning("%s stops with its script. To go on: sapwood jobs resume %s", job.id, job.id)
+
+    def submit(self, submission: Submission, idempotency_key: str | None) -> Job:
+        digest = hashlib.sha256(json.dumps(submission.model_dump(), sort_keys=True).encode()).hexdigest()
+        if earlier := self._earlier(idempotency_key, digest):
+            return earlier
+        job_id = f"job_{secrets.token_hex(8)}"
+        folder, limit = self.folder(job_id), int(self._settings.max_upload_mb * 1e6)
+        try:
+            config = accept(submission, folder.path, self._settings.permissions, limit)
+            folder.write(config, submission.secret_keys)
+            with self._changing:
+                if earlier := self._earlier(idempotency_key, digest):  # the same request came twice at once
+                    return earlier
+                job = Job(
+                    id=job_id,
+                    created=time.time(),
+                    owner=self._owner,
+                    run_folder=str(self._claim(config.output_dir) or Path("jobs", job_id, "run")),
+                    model=ACTION_POLICY if config.env.is_control else config.model.name,
+                    steps=config.loop.iterations,
+                    episodes_per_step=config.loop.batch_size * config.loop.group_size,
+                    idempotency_key=idempotency_key,
+                    request_digest=digest,
+                    trusted=self._settings.permissions is None,
+                )
+                self.store.add(job)
+                return job
+        finally:
+            if self.store.get(job_id) is None:
+                shutil.rmtree(folder.path, ignore_errors=True)
+
+    def _earlier(self, idempotency_key: str | None, digest: str) -> Job | None:
+        """The job that this request has already made. If there is none, there must be room for one."""
+        earlier = self.store.with_idempotency_key(idempotency_key)
+        if earlier and earlier.request_digest != digest:
+            raise ApiError(409, f"this Idempotency-Key was used for {earlier.id}, which is a different job")
+        if not earlier:
+            self._require_room()
+        return earlier
+
+    def _require_room(self) -> None:
+        limit = self._settings.max_queued_jobs
+        if len(self.store.unfinished(self._owner)) >= limit + self._settings.workers:
+            raise ApiError(429, f"{limit} jobs are waiting, which is this service's limit (--max-queued-jobs)")
+
+    def _claim(self, output_dir: Path | None) -> Path | None:
+        if output_dir:
+            Run(output_dir).require_empty()
+            for job in self.store.newest():
+                if job.run_folder == str(output_dir) and self.status(job) in UNFINISHED:
+                    raise InputError(f"{job.id} will write to {output_dir}. Choose another output_dir.")
+        return output_dir
+
+    def cancel(self, job: Job) -> Job:
+        """It waits until the job's process has gone."""
+        if not job.is_finished:
+            owner = self._owner if self.status(job) == "interrupted" else job.owner
+            self.store.change(job.id, "cancelling", cancelling=True, owner=owner)
+        deadline = time.monotonic() + GRACE_SECONDS + 5
+        while not (job := self.get(job.id)).is_finished and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return job
+
+    def resume(self, job: Job, app_url: str | None, app_key: str) -> Job:
+        """A job that is under way, or has succeeded, is left as it is."""
+        if app_key and not app_url:
+            raise InputError("task_app_api_key needs task_app_url: a key goes only to the app that it comes with")
+        if self.status(job) not in _RESUMABLE:
+            return job
+        if job.trusted and self._settings.permissions:
+            raise ApiError(403, f"{job.id} was started by a script. Resume it on that machine, with no server's URL.")
+        if app_url:
+            with restricted_to(self._settings.permissions):
+                permit_url(app_url)
+            moved = self.folder(job.id).with_app(app_url, app_key)
+            check_app(moved[0])
+        with self._changing:
+            if self.status(self.get(job.id)) in _RESUMABLE:
+                self._require_room()
+                if app_url:
+                    self.folder(job.id).write(*moved)
+                self.store.change(job.id, "queued", owner=self._owner, status="queued", cancelling=False, error=None)
+        return self.get(job.id)
+
+    def get(self, job_id: str) -> Job:
+        if (job := self.store.get(job_id)) is None:
+            raise ApiError(404, f"there is no job {job_id!r}")
+        return job
+
+    def folder(self, job_id: str) -> JobFolder:
+        return JobFolder(self._settings.data_dir, job_id)
+
+    def run(self, job: Job) -> Run:
+        return Run(self._settings.data_dir / job.run_folder)
+
+    def checkpoints(self, job: Job) -> dict[int, Path]:
+        run = self.run(job)
+        return {step: run.checkpoint_path(step) for step in run.checkpoint_steps()}
+
+    def status(self, job: Job) -> str:
+        """An unfinished job is "interrupted" if the service that owns it has ended."""
+        if job.is_finished or job.owner == self._owner:
+            return job.status
+        if (path := self._owner_path(job.owner)).exists():
+            if (lock := try_lock(path, shared=True)) is None:
+                return job.status
+            lock.close()
+        return "interrupted"
+
+    def describe(self, job: Job) -> dict[str, Any]:
+        run = self.run(job)
+        try:
+            history, evaluations = History.of(run), run.evaluations()
+            lines, findings = history.lines, diagnose(history)
+        except (InputError, OSError):  # it has not begun, is removing its folder, or is damaged
+            lines, evaluations, findings = [], [], []
+        step = len(lines)
+        latest = {n: next((x[n] for x in reversed(lines) if x.get(n) is not None), 0.0) for n in ("reward", "loss")}
+        has_succeeded, can_chat = job.status == "succeeded", job.model != ACTION_POLICY
+        return {
+            "job_id": job.id,
+            "status": self.status(job),
+            "created": job.created,
+            "model": job.model,
+            "step": step,
+            **latest,
+            "progress": {
+                "current_rollout": step * job.episodes_per_step,
+                "total_rollouts": job.steps * job.episodes_per_step,
+                "total_steps": job.steps,
+            },
+            "held_out": evaluations[-1] if evaluations else None,
+            "findings": list(map(asdict, findings)),
+            "final_reward": latest["reward"] if job.is_finished and lines else None,
+            "model_id": model_id(job) if has_succeeded and can_chat else None,
+            "checkpoints": [
+                {"step": saved, "path": str(path), "model_id": model_id(job, saved) if can_chat else None}
+                for saved, path in self.checkpoints(job).items()
+            ],
+            "run_folder": str(run.folder),
+            "error": job.error,
+        }
+
+    def _owner_path(self, owner: str) -> Path:
+        return self._settings.data_dir / "locks" / owner

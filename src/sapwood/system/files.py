@@ -1,0 +1,107 @@
+"""Files as a crash or an editor leaves them: atomic writes, and text in the encodings that people save."""
+
+import codecs
+import fcntl
+import os
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO
+
+from sapwood.core.errors import InputError
+
+MAX_TEXT_BYTES = 8_000_000
+_BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+
+
+def read_text(
+    path: Path, encoding: str = "utf-8", advice: str = "Save it as UTF-8.", max_bytes: int = MAX_TEXT_BYTES
+) -> str:
+    """A user's file, with `\\n` line ends. A byte-order mark overrules `encoding`."""
+    try:
+        require_size(path, path.stat().st_size, max_bytes)
+        with path.open("rb") as file:
+            raw = file.read(max_bytes + 1)  # a pipe has no size
+        require_size(path, len(raw), max_bytes)
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}") from None
+    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), encoding)
+    try:
+        text = raw.decode(encoding)
+    except LookupError:
+        raise InputError(f"{path}: unknown encoding {encoding!r}") from None
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"{path}, line {line}: this is not {encoding} text. {advice}") from None
+    if "\0" in text:
+        raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. {advice}")
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def require_size(path: Path, size: int, max_bytes: int) -> None:
+    if size > max_bytes:
+        raise InputError(f"{path} is over the limit of {max_bytes / 1e6:,g} MB for such a file")
+
+
+@contextmanager
+def writing(path: Path) -> Iterator[None]:
+    """The system's own error for a full disk names no file, and that of a scratch file not the one that matters."""
+    try:
+        yield
+    except OSError as error:
+        raise OSError(f"can't write {path}: {error.strerror or error}") from error
+
+
+def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
+    """A reader, or a restart after a crash, finds the old content or the new, never a part."""
+    partial = path.with_name(f".{path.name}.partial")
+    with writing(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            partial.touch(mode)
+            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            flush_to_disk(partial)
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+
+def require_writable(folder: Path) -> None:
+    """For before long work whose result goes there."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise InputError(f"can't write to {folder}: {error.strerror}") from None
+
+
+def flush_to_disk(path: Path) -> None:
+    """Waits until a file's content, or a folder's list of names, would survive a power cut."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+def try_lock(path: Path, shared: bool = False, patience: float = 0.0) -> IO[str] | None:
+    """None if another holds it. The system drops a lock when its process ends, so a crash leaves nothing behind."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    file, deadline = path.open("a"), time.monotonic() + patience
+    while True:
+        try:
+            fcntl.flock(file, (fcntl.LOCK_SH if shared else fcntl.LOCK_EX) | fcntl.LOCK_NB)
+            return file
+        except BlockingIOError:
+            if time.monotonic() >= deadline:
+                file.close()
+                return None
+            time.sleep(0.05)

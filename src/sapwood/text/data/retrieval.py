@@ -1,0 +1,66 @@
+"""Finds passages for a query: by BM25 in this process, or from a retriever at a URL."""
+
+import unicodedata
+from collections.abc import Sequence
+from typing import Any
+
+import httpx
+import numpy as np
+
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.net.addresses import shown_url, uses_proxy
+from sapwood.system.extras import import_extra
+
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
+_WORD = rf"[{_UNSPACED}]|[^\W{_UNSPACED}]{{2,}}"
+"""Chinese and Japanese have no spaces, so each of their characters is a word."""
+
+
+class Bm25:
+    def __init__(self, passages: Sequence[str]) -> None:
+        self._passages, self._library = passages, import_extra("bm25s", "search")
+        if not passages or not any(words := self._words(passages)):
+            raise InputError("there are no words to search. Add passages to the data, or give a retriever's URL.")
+        self._index = self._library.BM25()
+        self._index.index(words, show_progress=False)
+
+    async def search(self, query: str, count: int) -> list[str]:
+        """Only passages that share a word with the query. Ties go to the earlier one, so a run can be repeated."""
+        (words,) = self._words([query])
+        if not words:
+            return []
+        scores = self._index.get_scores(words)
+        matches = np.flatnonzero(scores > 0)
+        return [self._passages[i] for i in matches[np.argsort(-scores[matches], kind="stable")[:count]]]
+
+    def _words(self, texts: Sequence[str]) -> list[list[str]]:
+        plain = [unicodedata.normalize("NFKC", text) for text in texts]
+        return self._library.tokenize(plain, token_pattern=_WORD, stopwords="en", return_ids=False, show_progress=False)
+
+
+class RemoteRetriever:
+    """It posts `{"queries": [query], "topk": count}`, and reads `{"result": [[document, ...]]}`."""
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._tls = httpx.create_ssl_context()  # once, since it reads every certificate
+
+    async def search(self, query: str, count: int) -> list[str]:
+        try:
+            async with httpx.AsyncClient(timeout=30, trust_env=uses_proxy(self._url), verify=self._tls) as client:
+                response = await client.post(self._url, json={"queries": [query], "topk": count, "return_scores": True})
+            if not response.is_success:
+                raise SapwoodError(f"the retriever at {shown_url(self._url)} answered {response.status_code}")
+            return [_text(found) for found in response.json()["result"][0][:count]]
+        except httpx.HTTPError as error:
+            problem = f"can't be reached ({type(error).__name__})"
+        except (ValueError, LookupError, TypeError, AttributeError):
+            problem = 'should answer {"result": [[{"contents": "..."}]]}'
+        raise SapwoodError(f"the retriever at {shown_url(self._url)} {problem}")
+
+
+def _text(found: Any) -> str:
+    if isinstance(found, str):
+        return found
+    document = found.get("document", found)
+    return str(document.get("contents") or document["text"])

@@ -1,0 +1,1 @@
+"""Environments for language models."""

@@ -1,0 +1,112 @@
+"""`Env`: a list of tasks, and how one episode of a task is played."""
+
+import asyncio
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from random import Random
+from statistics import fmean
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from sapwood.config.choice import RewardChoice
+from sapwood.config.sections import ScoringConfig
+from sapwood.core.protocols import Scoring
+from sapwood.core.records import Message, Score
+from sapwood.rewards.scorer import Scorer
+from sapwood.text.data.row import Row
+from sapwood.text.rollout.policy import Policy
+
+Holdout = Annotated[float, Field(ge=0, lt=1)]
+
+
+@dataclass(frozen=True)
+class Task:
+    """`prompt` is the user's text, or a whole chat. `row` is anything else that an episode or its reward needs."""
+
+    prompt: str | Sequence[Message]
+    answer: Any = None
+    system: str | None = None
+    row: Mapping[str, Any] = field(default_factory=dict)
+    held_out: bool | None = None
+    """Set it to declare the split yourself. In an episode it is always set."""
+
+    @property
+    def messages(self) -> list[Message]:
+        system = [] if self.system is None else [{"role": "system", "content": self.system}]
+        return [*system, *([{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt)]
+
+
+class Env(ABC):
+    """The parameters of a subclass's constructor are its options in a config."""
+
+    holdout: float = 0.2
+    """The share of tasks kept for evaluation, where the tasks declare no split."""
+    in_lockstep: bool = True
+    """Sample only when every episode waits, which makes a run repeatable. Episodes that queue for a resource can't."""
+    max_failure_rate: float = 1.0
+    """The run stops as soon as more than this share of a batch's episodes have failed or timed out."""
+
+    @abstractmethod
+    def tasks(self) -> Sequence[Task]:
+        """The same tasks in the same order, every time."""
+
+    @abstractmethod
+    async def episode(self, task: Task, policy: Policy, rng: Random) -> float | Mapping[str, float] | Score | None:
+        """Plays one episode and returns its reward. Every episode of a group gets an `rng` in the same state."""
+
+    def split_key(self, task: Task) -> str:
+        """Tasks with one key are all held out or all trained on, so a repeated prompt can't leak."""
+        return json.dumps(task.messages, sort_keys=True, default=str)
+
+    async def best_constant_reward(self, tasks: Sequence[Task]) -> float | None:
+        """What always giving one reply would earn on `tasks` at best, if the replies can be listed."""
+        return None
+
+    async def start(self, scoring: ScoringConfig) -> None:  # noqa: B027 (optional)
+        """Called before the model loads."""
+
+    async def close(self) -> None:  # noqa: B027 (optional)
+        """Called when the run ends, however it ends."""
+
+
+class SingleTurnEnv(Env):
+    """One reply to each prompt, scored by a reward function on the task's `row`."""
+
+    _scorer: Scoring | None = None
+    """On a cluster it may be set before `start`, to one that calls reward workers."""
+
+    def __init__(
+        self, reward: RewardChoice, holdout: float, choices: Sequence[str] | None = None, regex: str | None = None
+    ) -> None:
+        self.holdout = holdout
+        self._reward = reward
+        self._choices, self._regex = choices, regex
+
+    async def start(self, scoring: ScoringConfig) -> None:
+        self._scorer = self._scorer or Scorer(self._reward, scoring)
+
+    async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
+        reply = await policy.chat(task.messages, choices=self._choices, regex=self._regex)
+        return await self._score(reply.text, task)
+
+    async def best_constant_reward(self, tasks: Sequence[Task]) -> float | None:
+        means = []
+        for choice in self._choices or ():
+            scores = await asyncio.gather(*(self._score(choice, task) for task in tasks))
+            if rewards := [score.reward for score in scores if score.reward is not None]:
+                means.append(fmean(rewards))
+        return max(means, default=None)
+
+    async def _score(self, completion: str, task: Task) -> Score:
+        row = Row(task.row)
+        row.messages = task.messages
+        assert self._scorer is not None
+        return await self._scorer.score(completion, row)
+
+    async def close(self) -> None:
+        if self._scorer:
+            await self._scorer.close()
+        self._scorer = None

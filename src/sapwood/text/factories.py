@@ -1,0 +1,94 @@
+"""Builds a language model's parts from a config. Importing this imports torch, so it comes after the quick checks."""
+
+from contextlib import nullcontext
+
+import torch
+
+from sapwood.chat.template import ChatTemplate
+from sapwood.config.schema import Config
+from sapwood.config.sections import ModelConfig
+from sapwood.core.errors import InputError
+from sapwood.core.records import Share
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.device import choose_device
+from sapwood.engine.model.pretrained import choose_dtype
+from sapwood.engine.model.vocabulary import Vocabulary
+from sapwood.engine.model.weights import Weights
+from sapwood.engine.parallel.plan import Layout
+from sapwood.engine.parallel.process_group import Peers
+from sapwood.engine.sampler.sampling_client import SamplingClient
+from sapwood.engine.trainer.training_client import TrainingClient
+from sapwood.system.memory import keep_freed_memory
+from sapwood.text.collector import TextCollector
+from sapwood.text.groups import EnvGroupBuilder
+from sapwood.text.learner import TextLearner
+
+
+def load_model(config: ModelConfig, bound_for: torch.device | None = None) -> Model:
+    """`bound_for` is the device that it will be moved to."""
+    model = Model(
+        config.name,
+        device=config.device,
+        dtype=config.dtype,
+        share_prefixes=config.share_prefixes,
+        gradient_checkpointing=config.gradient_checkpointing,
+        token_budget=config.token_budget,
+        kv_cache_gb=config.kv_cache_gb,
+        max_seq_length=config.max_seq_length,
+        image_size=config.image_size,
+        cuda_graphs=config.cuda_graphs and choose_device(config.device).type == "cuda",
+        _may_tune=bound_for is None or bound_for.type == "cpu",
+    )
+    keep_freed_memory()
+    return model
+
+
+def load_spread(config: ModelConfig, device: torch.device, fsdp: bool, tensor_parallel: int) -> tuple[Model, Layout]:
+    """For one process of torch.distributed's default group. A model that is to be cut up is loaded on the CPU."""
+    from sapwood.engine.parallel.fsdp import FullySharded
+    from sapwood.engine.parallel.tensor_parallel import TensorParallel
+
+    if not fsdp and tensor_parallel == 1:
+        return load_model(config), Layout(Peers(torch.distributed.group.WORLD))
+    dtype = str(choose_dtype(config.dtype, device)).removeprefix("torch.")
+    model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
+    if model.is_vision_language:  # peers encode different images, so they couldn't gather the encoder together
+        raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't cut up {model.name}, which takes images")
+    return model, FullySharded(device) if fsdp else TensorParallel(device, tensor_parallel)
+
+
+def new_client(
+    model: Model, config: ModelConfig, value_head: bool = False, seed: int = 0, layout: Layout | None = None
+) -> TrainingClient:
+    return TrainingClient(
+        model,
+        lora_rank=config.lora_rank,
+        lora_alpha=config.lora_alpha,
+        lora_attention=config.lora_attention,
+        lora_mlp=config.lora_mlp,
+        lora_head=config.lora_head,
+        value_head=value_head,
+        seed=seed,
+        _layout=layout,
+    )
+
+
+def new_learner(model: Model, config: Config, layout: Layout | None = None) -> TextLearner:
+    client = new_client(model, config.model, config.loop.has_critic, config.seed, layout)
+    return TextLearner(
+        client,
+        config.loop,
+        config.sampling.max_new_tokens,
+        config.seed,
+        samples_elsewhere=bool(config.cluster or config.engine),
+        lends_device=bool(config.engine and config.engine.collocated),
+    )
+
+
+def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
+    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer)
+    return TextCollector(builder, template, config.sampling, config.eval, share)
+
+
+def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:
+    return nullcontext(SamplingClient(model, _weights=weights))

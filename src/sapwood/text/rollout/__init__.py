@@ -1,0 +1,1 @@
+"""How an episode talks to the model: the recording `Policy`, in process or over HTTP."""

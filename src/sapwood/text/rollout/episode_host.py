@@ -1,0 +1,150 @@
+"""Serves each episode's policy over HTTP, under a token that lasts only as long as the episode."""
+
+import asyncio
+import json
+import re
+import secrets
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fastapi import Request
+from starlette.types import Message, Receive, Scope, Send
+
+from sapwood.api.openai_requests import SamplingRequest
+from sapwood.api.openai_routes import openai_routes
+from sapwood.chat.template import Prompt
+from sapwood.chat.turn import Turn
+from sapwood.core.records import Sample, SamplingParams, Watcher
+from sapwood.net.server import ApiError, new_app
+from sapwood.text.rollout.policy import Policy
+
+
+async def _catch_up() -> None:
+    """Gives the event loop the turns to read what reached its sockets while a decoding step blocked it."""
+    for _ in range(8):
+        await asyncio.sleep(0)
+
+
+@dataclass(eq=False)
+class Unanswered:
+    """A request to which the app has not had its whole answer."""
+
+    refusal: dict[str, Any] | None = None
+    """The error that it got instead, in OpenAI's shape."""
+    was_streaming: bool = False
+    is_over: bool = False
+
+
+class Session:
+    """One episode's responder, and what became of its requests."""
+
+    def __init__(self, policy: Policy) -> None:
+        self.name = policy.model_name
+        self.template = policy.template
+        self.token = secrets.token_urlsafe(24)
+        self.unanswered: list[Unanswered] = []
+        """One that failed is forgotten when the app goes on to ask again."""
+        self._policy = policy
+        self._sampling: set[asyncio.Task[Sample]] = set()
+        self._is_over = False
+
+    def settings(self, request: SamplingRequest) -> SamplingParams:
+        """The run's, since an app that fixes its temperature at 0 would leave a group nothing to compare."""
+        run = self._policy.params
+        cap = min(request.max_completion_tokens or request.max_tokens or run.max_tokens, run.max_tokens)
+        return replace(run, max_tokens=cap, stop=[*run.stops, *SamplingParams(stop=request.stop).stops])
+
+    async def prepare(self, turn: Turn) -> Prompt:
+        return self._policy.prepare(turn)
+
+    async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None) -> Sample:
+        if not self._is_over:
+            self._sampling.add(task := asyncio.create_task(self._policy.sample(prompt, params, watcher)))
+            try:
+                return await task
+            except asyncio.CancelledError:
+                if not self._is_over:
+                    raise
+        raise ApiError(410, "this episode is over")
+
+    async def last_unanswered(self) -> Unanswered | None:
+        await _catch_up()
+        return self.unanswered[-1] if self.unanswered else None
+
+    def close(self) -> None:
+        self._is_over = True
+        for task in self._sampling:
+            task.cancel()
+
+
+class EpisodeHost:
+    """An ASGI app. It watches each exchange, since a reward means nothing if the app never got the model's reply."""
+
+    def __init__(self) -> None:
+        self._sessions: dict[str, Session] = {}
+        self._app = new_app("Sapwood rollouts")
+        self._app.include_router(openai_routes(self), prefix="/r/{token}")
+
+    @contextmanager
+    def session(self, policy: Policy) -> Iterator[Session]:
+        session = Session(policy)
+        self._sessions[session.token] = session
+        try:
+            yield session
+        finally:
+            self._sessions.pop(session.token).close()
+
+    def model_names(self, request: Request) -> list[str]:
+        return [self._find(request).name]
+
+    @asynccontextmanager
+    async def responder(self, request: Request, model: str | None, samples: int) -> AsyncIterator[Session]:
+        yield self._find(request)
+
+    def _find(self, request: Request) -> Session:
+        if (session := self._sessions.get(request.path_params["token"])) is None:
+            raise ApiError(401, "no running episode has this token", "invalid_api_key")
+        return session
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        found = re.match(r"/r/([^/]+)", scope.get("path", ""))
+        if found is None or (session := self._sessions.get(found[1])) is None:
+            return await self._app(scope, receive, send)
+        # The openai client, like plain concatenation, puts the route after the query.
+        if route := re.search(rb"(chat/completions|completions|models)$", scope["query_string"].replace(b"%2F", b"/")):
+            scope = {**scope, "path": f"{found[0]}/v1/{route[1].decode()}", "query_string": b""}
+        if scope["method"] != "POST":
+            return await self._app(scope, receive, send)
+        return await self._watch(session, scope, receive, send)
+
+    async def _watch(self, session: Session, scope: Scope, receive: Receive, send: Send) -> None:
+        request, status, has_left = Unanswered(), 0, False
+        session.unanswered = [*(earlier for earlier in session.unanswered if not earlier.is_over), request]
+
+        async def heard() -> Message:
+            nonlocal has_left
+            message = await receive()
+            has_left |= message["type"] == "http.disconnect"
+            return message
+
+        async def tell(message: Message) -> None:
+            nonlocal status
+            if message["type"] == "http.response.start":
+                status = message["status"]
+                await _catch_up()  # it may have given up during the step that made this reply
+            elif has_left:
+                return
+            elif status != 200:
+                request.refusal = json.loads(message["body"] or "{}").get("error") or {"message": f"status {status}"}
+            elif message.get("more_body"):
+                request.was_streaming = True
+            else:
+                session.unanswered.remove(request)
+            await send(message)
+
+        try:
+            await self._app(scope, heard, tell)
+        finally:
+            request.is_over = True

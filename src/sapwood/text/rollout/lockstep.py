@@ -1,0 +1,124 @@
+"""Sends episodes' calls to the sampler in rounds, so that batches, and so floats, don't depend on timing.
+
+A round starts when every live episode waits on the sampler, and lists their calls in the episodes' order. The replies
+go back together, so tools and rewards run side by side between rounds.
+"""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from sapwood.core.errors import InputError
+from sapwood.core.protocols import Sampler
+from sapwood.core.records import Sample, SamplingParams, Watcher
+
+log = logging.getLogger(__name__)
+
+STALL_SECONDS = 60.0
+"""How long a round waits for an episode when nothing at all is happening. It may need a lock that a waiter holds."""
+STALLED_SECONDS = 0.1
+"""The same, once a batch has stalled and has no exactness left to protect."""
+GATHER_SECONDS = 0.1
+"""How long the first call of free episodes waits for the others. Alone, it would cost a pass of its own."""
+
+Result = TypeVar("Result")
+Complete = Callable[[Sequence[int], SamplingParams, Watcher | None], Awaitable[Sample]]
+
+
+@dataclass(frozen=True)
+class _Ask:
+    prompt: Sequence[int]
+    params: SamplingParams
+    watcher: Watcher | None
+    reply: asyncio.Future[Sample]
+
+
+async def run_in_lockstep(
+    sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]
+) -> list[Result]:
+    """Runs each episode with a function to sample by. A request's own fault goes to its episode; others end all."""
+    asks: list[list[_Ask]] = [[] for _ in episodes]
+    changed = asyncio.Event()
+
+    async def complete(episode: int, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
+        asks[episode].append(ask := _Ask(prompt, params, watcher, asyncio.get_running_loop().create_future()))
+        changed.set()
+        return await ask.reply
+
+    tasks = [asyncio.ensure_future(episode(partial(complete, i))) for i, episode in enumerate(episodes)]
+    for task in tasks:
+        task.add_done_callback(lambda _: changed.set())
+    patience = STALL_SECONDS
+    try:
+        while not all(task.done() for task in tasks):
+            try:
+                async with asyncio.timeout(patience if any(asks) else None):
+                    await changed.wait()
+                changed.clear()
+                if not all(task.done() or waiting for task, waiting in zip(tasks, asks, strict=True)):
+                    continue
+            except TimeoutError:
+                if patience == STALL_SECONDS:
+                    log.warning(
+                        "Some episodes kept the others from sampling for %g s, so this batch goes on without waiting "
+                        "and can't be repeated exactly. Don't hold a lock or a semaphore across a call to the policy.",
+                        STALL_SECONDS,
+                    )
+                patience = STALLED_SECONDS
+            batch = [ask for waiting in asks for ask in waiting]
+            for waiting in asks:
+                waiting.clear()
+            await _run_round(sampler, batch)
+        return [task.result() for task in tasks]
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]) -> list[Result]:
+    """The same with no rounds: the first calls start together, and each later one joins the batch as it comes."""
+    gathered, calls = asyncio.Event(), 0
+
+    async def complete(prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
+        nonlocal calls
+        calls += 1
+        if calls == len(episodes):
+            gathered.set()
+        elif calls == 1:
+            asyncio.get_running_loop().call_later(GATHER_SECONDS, gathered.set)
+        await gathered.wait()
+        return await sampler.submit(prompt, params, watcher)
+
+    tasks = [asyncio.ensure_future(episode(complete)) for episode in episodes]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+
+
+async def _run_round(sampler: Sampler, batch: Sequence[_Ask]) -> None:
+    outcomes = await asyncio.gather(*(_submit(sampler, ask) for ask in batch), return_exceptions=True)
+    for ask, outcome in zip(batch, outcomes, strict=True):
+        if isinstance(outcome, BaseException) and not isinstance(outcome, InputError):
+            raise outcome
+        if ask.reply.cancelled():
+            continue
+        if isinstance(outcome, InputError):
+            ask.reply.set_exception(outcome)
+        else:
+            ask.reply.set_result(outcome)
+
+
+def _submit(sampler: Sampler, ask: _Ask) -> asyncio.Future[Sample]:
+    try:
+        return sampler.submit(ask.prompt, ask.params, ask.watcher)
+    except InputError as error:
+        refused: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+        refused.set_exception(error)
+        return refused

@@ -1,0 +1,168 @@
+"""`Policy`: the handle through which one episode talks to the model. It records every call for training."""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from copy import copy
+from dataclasses import replace
+from typing import Any
+
+from sapwood.chat.history import calls_of, parsed
+from sapwood.chat.template import ChatTemplate, Prompt
+from sapwood.chat.tool_loop import Transcript, run_tool_loop
+from sapwood.chat.tools import Handler, Tool
+from sapwood.chat.turn import Reply, Schema, ToolSpec, Turn
+from sapwood.core.errors import InputError
+from sapwood.core.protocols import Sampler
+from sapwood.core.records import Call, Message, Sample, SamplingParams, Watcher, derive_seed
+from sapwood.text.rollout.lockstep import Complete
+
+
+class Policy:
+    def __init__(
+        self, complete: Complete, template: ChatTemplate, params: SamplingParams, seed: int, sampler: Sampler
+    ) -> None:
+        self.calls: list[Call] = []
+        self.template = template
+        self.params = params
+        self.roles: dict[str, Policy] = {}
+        self._complete = complete
+        self._seed = seed
+        self._sampler = sampler
+        self._asked: Counter[int] = Counter()
+        self._said: dict[tuple[int, str], Call] = {}
+        """Each reply, by its place in its chat and by what is left of it once it has been parsed."""
+
+    @property
+    def model_name(self) -> str:
+        return self._sampler.model_name
+
+    def role(self, name: str) -> "Policy":
+        """The same model as another player. Its reward is what its own turns earn, and it has its own groups."""
+        if name not in self.roles:
+            self.roles[name] = other = copy(self)
+            other._seed = derive_seed(self._seed, name)
+            other.restart()
+        return self.roles[name]
+
+    @property
+    def _previous(self) -> Call | None:
+        return self.calls[-1] if self.calls else None
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        *,
+        max_tokens: int | None = None,
+        stop: Sequence[str] = (),
+        choices: Sequence[str] | None = None,
+        regex: str | None = None,
+        json_schema: Mapping[str, Any] | None = None,
+    ) -> Sample:
+        """The assistant's next turn. Temperature, top-k and top-p are the run's, and `stop` adds to the run's."""
+        asked = tuple(dict(message) for message in messages)  # the caller may go on changing its list
+        stops = (*self.params.stops, *([stop] if isinstance(stop, str) else stop))
+        params = replace(
+            self.params,
+            max_tokens=self.params.max_tokens if max_tokens is None else max_tokens,
+            stop=stops or None,
+            regex=regex,
+            json_schema=json_schema,
+        )
+        prompt = self.template.prepare(Turn(asked, choices=choices), self._previous)
+        sample = await self.sample(prompt, prompt.constrain(params))
+        return replace(sample, text=sample.text.removeprefix(self.template.gap))
+
+    async def use_tools(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Tool | Handler],
+        *,
+        context: Any = None,
+        required: bool = False,
+        parallel: bool | None = None,
+        max_turns: int = 8,
+        timeout_seconds: float = 30.0,
+    ) -> Transcript:
+        """Plays until a tool returns a `reward` or, unless each turn is `required` to call one, the model answers."""
+        offered = [Tool.of(given) for given in tools]
+        specs = [ToolSpec(tool.name, tool.description, Schema(tool.parameters)) for tool in offered]
+
+        async def ask(chat: Sequence[Message]) -> Message:
+            prompt = self.prepare(Turn(tuple(chat), specs, required, parallel))
+            sample = await self.sample(prompt, prompt.constrain(replace(self.params, stop=self.params.stop or None)))
+            reply = prompt.reader.read(sample.text)
+            message = reply.message()
+            for number, made in enumerate(message.get("tool_calls", ())):
+                made["id"] = f"{len(chat):05d}{number:04d}"  # not random, since a template may show it
+            return message | ({"has_broken_call": True} if prompt.reader.has_broken_call(reply) else {})
+
+        return await run_tool_loop(
+            messages,
+            offered,
+            ask,
+            context=context,
+            max_turns=max_turns,
+            may_answer=not required,
+            timeout_seconds=timeout_seconds,
+        )
+
+    def prepare(self, turn: Turn) -> Prompt:
+        """Where the chat repeats a reply of this episode in parsed form, the prompt gets it as it was sampled."""
+        messages, previous = list(turn.messages), self._previous
+        for place, message in enumerate(messages):
+            said = Reply(str(message.get("content") or ""), message.get("reasoning_content", ""), calls_of(message))
+            if message["role"] == "assistant" and (call := self._said.get((place, _gist(said)))):
+                messages[place], previous = {"role": "assistant", "content": call.sample.text}, call
+        try:
+            prompt = self.template.prepare(replace(turn, messages=messages), previous)
+        except InputError:  # some templates take a tool's result only after a parsed call
+            prompt = self.template.prepare(turn, previous)
+        return replace(prompt, messages=tuple(turn.messages))
+
+    async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None = None) -> Sample:
+        """Samples and records one call, with a seed of the episode's."""
+        # Keyed by the prompt, so that calls made side by side get the same streams in whatever order they come.
+        stream = derive_seed(self._seed, *prompt.tokens)
+        self._asked[stream] += 1
+        params = replace(params, seed=derive_seed(stream, self._asked[stream]))
+        sample = await self._complete(prompt.tokens, params, watcher)
+        self.calls.append(
+            Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, self._sampler.version)
+        )
+        reply = prompt.reader.read(sample.text)
+        self._said[len(prompt.messages), _gist(reply)] = self.calls[-1]
+        return sample
+
+    def restart(self) -> None:
+        """Forgets every call. The same calls made again get the same samples, so a retry is no second chance."""
+        self.calls, self._asked, self._said = [], Counter(), {}
+
+    async def imitate(self, messages: Sequence[Message], text: str) -> Sample:
+        """Records `text` as the assistant's next turn, with the model's log-probs. Turns may be gathered."""
+        asked = tuple(dict(message) for message in messages)
+        prompt = self.template.encode(asked, self._previous)
+        tokens = self.template.encode_reply(asked, text)
+        unscored = Sample(tuple(tokens), (), (None,) * len(tokens), text, "stop")
+        self.calls.append(Call(asked, tuple(prompt), unscored, 1.0, self._sampler.version))  # a next turn builds on it
+        try:
+            scores = await self._sampler.compute_logprobs([*prompt, *tokens])
+        except BaseException:
+            self.calls = [call for call in self.calls if call.sample is not unscored]
+            raise
+        sample = replace(unscored, logprobs=tuple(score or 0.0 for score in scores[len(prompt) :]))
+        self.calls = [replace(call, sample=sample) if call.sample is unscored else call for call in self.calls]
+        return sample
+
+    def reward(self, value: float) -> None:
+        """Credits the latest turn. The episode's reward is what it returns plus all that its turns earned."""
+        if not self.calls or not math.isfinite(value):
+            raise InputError(f"policy.reward takes a finite number after a turn, not {value} after {len(self.calls)}")
+        self.calls[-1] = replace(self.calls[-1], reward=self.calls[-1].reward + float(value))
+
+
+def _gist(reply: Reply) -> str:
+    """A reply that comes back without its thinking is another reply, and doesn't get the thinking back."""
+    calls = [(call.name, parsed(call.arguments)) for call in reply.tool_calls]
+    return json.dumps([reply.content.strip(), reply.reasoning.strip(), calls], sort_keys=True)

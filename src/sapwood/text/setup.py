@@ -1,0 +1,79 @@
+"""`TextWorld`: a config's tasks and language model, and the collector and learner that go with them."""
+
+from __future__ import annotations
+
+from contextlib import AsyncExitStack
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
+
+from sapwood.config.schema import Config
+from sapwood.core.errors import InputError
+from sapwood.core.protocols import Collector
+from sapwood.core.records import WHOLE, Share
+from sapwood.text.collector import WeightsCollector
+from sapwood.text.groups import EnvGroupBuilder
+
+if TYPE_CHECKING:
+    from sapwood.engine.model.base_model import Model
+    from sapwood.text.learner import TextLearner
+
+
+class TextWorld:
+    """Its collector plays a `share` of each batch."""
+
+    def __init__(self, config: Config, share: Share = WHOLE) -> None:
+        self._config, self._share = config, share
+        self._builder = EnvGroupBuilder.from_config(config)
+        self._exits = AsyncExitStack()
+        self.env = self._builder.env
+        self.held_out_tasks = len(self._builder.held_out)
+
+    def fingerprint(self) -> str:
+        return self._builder.fingerprint()
+
+    @cached_property
+    def _model(self) -> Model:
+        from sapwood.text import factories as wiring
+
+        return wiring.load_model(self._config.model)
+
+    async def open(self) -> Collector[Any]:
+        config, share = self._config, self._share
+        if config.engine and len(config.engine.url) != share.count:
+            raise InputError(f"engine.url needs a server for each rollout process, and there are {share.count}")
+        await self.env.start(config.scoring)
+        self._exits.push_async_callback(self.env.close)
+
+        from sapwood.text import (
+            factories as wiring,  # torch is first imported here, after every check that can do without it
+        )
+
+        if not config.engine:
+            collector = wiring.new_collector(self._model, config, self._builder, share)
+            return WeightsCollector(collector, partial(wiring.serving, self._model)) if config.cluster else collector
+
+        from sapwood.engine.model.vocabulary import load_vocabulary
+        from sapwood.engine.remote.remote_engine import OutsideEngine
+
+        assert config.output_dir is not None
+        vocabulary = load_vocabulary(config.model.name, config.model.max_seq_length)
+        folder = (config.engine.weights_dir or config.output_dir) / f".engine-{share.index}"
+        engine = OutsideEngine(config.engine, config.engine.url[share.index], vocabulary, folder)
+        self._exits.push_async_callback(engine.close)
+        await engine.start()
+        return WeightsCollector(wiring.new_collector(vocabulary, config, self._builder, share), engine.serving)
+
+    def new_learner(self) -> TextLearner:
+        from sapwood.text import factories as wiring
+
+        learner = wiring.new_learner(self._model, self._config)
+        if self._config.engine:
+            self._exits.callback(learner.lend_device)
+        return learner
+
+    async def best_constant_reward(self) -> float | None:
+        groups = self._builder.evaluation_groups(self._config.eval.max_tasks, 1)
+        return await self.env.best_constant_reward([group.task for group in groups])
+
+    async def close(self) -> None:
+        await self._exits.aclose()
