@@ -1,8 +1,10 @@
-"""Writes docs/cli.md, and the keys in docs/configuration.md, from the code: make docs"""
+"""Writes docs/reference/cli.md, and the keys in docs/reference/configuration.md, from the code: make docs"""
 
 import ast
 import inspect
 import json
+import os
+import re
 from collections.abc import Iterator
 from itertools import pairwise
 from pathlib import Path
@@ -15,7 +17,7 @@ from sapwood.config.base import Section
 from sapwood.config.choice import Choice
 from sapwood.config.schema import Config
 
-DOCS = Path(__file__).resolve().parents[1] / "docs"
+DOCS = Path(__file__).resolve().parents[1] / "docs" / "reference"
 CLI_OPENING = """# Commands
 
 `make docs` writes this page from the code. The exit status is 0 when done, 2 when the input is wrong, and 1 for
@@ -69,7 +71,14 @@ def _shown(value: Any) -> str:
 def _docstrings(section: type[Section]) -> dict[str, str]:
     pairs = pairwise(ast.parse(inspect.getsource(section)).body[0].body)
     documented = ((a, b) for a, b in pairs if isinstance(a, ast.AnnAssign) and isinstance(b, ast.Expr))
-    return {field.target.id: " ".join(text.value.value.split()) for field, text in documented}
+    return {field.target.id: _linked(" ".join(text.value.value.split())) for field, text in documented}
+
+
+def _linked(text: str) -> str:
+    """A docstring links to a page by its file name alone."""
+    return re.sub(
+        r"\]\(([\w-]+\.md)", lambda link: f"]({os.path.relpath(next(DOCS.parent.rglob(link[1])), DOCS)}", text
+    )
 
 
 def key_rows(section: type[Section] = Config, prefix: str = "") -> Iterator[str]:

@@ -26,7 +26,7 @@ from sapwood.net.sockets import listen
 from sapwood.runs.saved_model import SavedModel
 
 ROOT = Path(__file__).parents[1]
-PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")]
+PAGES = [*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")]
 
 
 def blocks(page, language="python"):
@@ -49,7 +49,7 @@ def test_the_readmes_config_and_reward_train():
 
 
 def test_the_guides_reward_and_environment_work():
-    reward, environment = blocks("docs/tasks.md")
+    reward, environment = blocks("docs/guides/tasks.md")
     Path("score.py").write_text(reward)
     Path("guess.py").write_text(environment)
     assert sapwood.get_reward("score.py:brief")("It is Paris", {"answer": "paris"}, limit=5)["reward"] == 0.5
@@ -59,8 +59,8 @@ def test_the_guides_reward_and_environment_work():
 
 
 def test_an_own_reward_advantage_and_loss_in_one_file_run_from_a_config():
-    Path("mine.py").write_text(blocks("docs/algorithms.md")[0])
-    Path("mine.yaml").write_text(blocks("docs/algorithms.md", "yaml")[-1])
+    Path("mine.py").write_text(blocks("docs/guides/algorithms.md")[0])
+    Path("mine.yaml").write_text(blocks("docs/guides/algorithms.md", "yaml")[-1])
     run = sapwood.train(sapwood.load_config("mine.yaml", ["loop.iterations=1", "eval.every_steps=0"]))
     group = [episode for episode in run.rollouts.read(1, "train") if episode["group"] == 0]
     middle = statistics.median(episode["reward"] for episode in group)
@@ -69,7 +69,13 @@ def test_an_own_reward_advantage_and_loss_in_one_file_run_from_a_config():
 
 
 def test_each_recipe_in_the_table_of_algorithms_is_a_valid_config():
-    table = (ROOT / "docs/algorithms.md").read_text().partition("## ")[0].partition("|---|---|")[2].partition("\n\n")[0]
+    table = (
+        (ROOT / "docs/guides/algorithms.md")
+        .read_text()
+        .partition("## ")[0]
+        .partition("|---|---|")[2]
+        .partition("\n\n")[0]
+    )
     recipes = [re.findall(r"`(\w+): (.*?)`", row) for row in table.splitlines()]
     loops = {
         sapwood.load_config({"env": "arithmetic"}, [f"loop.{k}={v}" for k, v in r]).loop.model_dump_json()
@@ -80,7 +86,7 @@ def test_each_recipe_in_the_table_of_algorithms_is_a_valid_config():
 
 def test_the_python_page_runs():
     results = {}
-    for block in blocks("docs/python.md"):
+    for block in blocks("docs/reference/python.md"):
         exec(block, results)
     assert (len(results["run"].metrics()), results["trainer"].version, len(list(Path("runs").iterdir()))) == (3, 1, 2)
 
@@ -125,15 +131,15 @@ def test_the_readme_runs_from_a_table_to_a_served_model(monkeypatch, capsys):
     with server([*SAPWOOD, *shlex.split(serving, comments=True)[1:], "--port", 0]) as served:
         exec(blocks("README.md")[1].replace("http://127.0.0.1:8000", served.url), {})
         assert capsys.readouterr().out in ("yes\n", "no\n")
-        example = blocks("docs/inference.md")[0].replace("http://127.0.0.1:8000", served.url)
+        example = blocks("docs/guides/inference.md")[0].replace("http://127.0.0.1:8000", served.url)
         exec(re.sub(r"rl:job_\w+", "triage-model", example).replace("tml-...", "a-key-for-the-readme"), {})
 
 
-@pytest.mark.parametrize(("page", "number"), [("algorithms", 0), ("coming-from", 0), ("cluster", 0), ("robots", 0)])
-def test_the_other_configs_load(page, number):
+@pytest.mark.parametrize("page", ["guides/algorithms", "start/coming-from", "guides/cluster", "guides/robots"])
+def test_the_other_configs_load(page):
     Path("score.py").write_text(blocks("README.md")[0])
     Path("base.yaml").write_text("env: arithmetic")
-    Path("own.yaml").write_text("extends: base.yaml\n" + blocks(f"docs/{page}.md", "yaml")[number])
+    Path("own.yaml").write_text("extends: base.yaml\n" + blocks(f"docs/{page}.md", "yaml")[0])
     assert sapwood.load_config("own.yaml").loop != sapwood.LoopConfig()
 
 
@@ -141,7 +147,9 @@ def test_the_robots_page_serves_what_its_config_trains(monkeypatch):
     monkeypatch.setenv("SAPWOOD_ROBOT_KEY", "a-key-for-a-robot")
     with listen("127.0.0.1", 0) as free:
         port = free.getsockname()[1]
-    source, config = (blocks("docs/robots.md", kind)[0].replace("8115", str(port)) for kind in ("python", "yaml"))
+    source, config = (
+        blocks("docs/guides/robots.md", kind)[0].replace("8115", str(port)) for kind in ("python", "yaml")
+    )
     Path("robot.yaml").write_text(config)
     with subprocess.Popen([sys.executable, "-u", "-c", source], stdout=subprocess.PIPE) as robot:
         try:
@@ -153,7 +161,7 @@ def test_the_robots_page_serves_what_its_config_trains(monkeypatch):
 
 
 def test_the_task_app_page_trains_with_no_service():
-    Path("compare.py").write_text(blocks("docs/task-apps.md")[0])
+    Path("compare.py").write_text(blocks("docs/guides/task-apps.md")[0])
     Path(".env").write_text("ENVIRONMENT_API_KEY=from-a-dot-env-file\n")
     unset = {name: value for name, value in os.environ.items() if name != "ENVIRONMENT_API_KEY"}
     with server([*SAPWOOD, "task-app", "compare.py", "--port", 0], env=unset) as app:
@@ -165,7 +173,7 @@ def test_the_task_app_page_trains_with_no_service():
 
 
 def test_every_task_app_option_is_documented():
-    table = (ROOT / "docs/task-apps.md").read_text().partition("## Options")[2].partition("## ")[0]
+    table = (ROOT / "docs/guides/task-apps.md").read_text().partition("## Options")[2].partition("## ")[0]
     documented = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\|(.*?)\|", table, re.MULTILINE)))
     assert set(documented) == set(sapwood.load_config({"env": "task_app"}).env.options)
 
@@ -181,7 +189,7 @@ def test_the_node_app_trains(monkeypatch):
 
 
 def test_the_guide_to_an_own_task_plays_and_trains(folder_of, capsys):
-    environment, script = blocks("docs/own-task.md")
+    environment, script = blocks("docs/start/own-task.md")
     exec(environment + script, {})
     assert capsys.readouterr().out == "0.6875\n"
     Path("orders.py").write_text(environment)
@@ -191,7 +199,7 @@ def test_the_guide_to_an_own_task_plays_and_trains(folder_of, capsys):
 
 
 def test_the_control_pages_own_policy_trains_and_exports():
-    Path("linear.py").write_text(blocks("docs/control.md")[0])
+    Path("linear.py").write_text(blocks("docs/guides/control.md")[0])
     config = {"env": {"name": "gymnasium", "id": "Pendulum-v1"}, "policy": {"name": "linear.py:Linear", "std": 0.3}}
     run = sapwood.train(config | {"loop": {"advantage": "grpo", "iterations": 1, "batch_size": 1, "epochs": 1}})
     assert run.metrics()[0]["updates"] == 32
@@ -201,13 +209,13 @@ def test_the_control_pages_own_policy_trains_and_exports():
 
 @pytest.mark.slow
 def test_the_cluster_pages_own_workers_run():
-    Path("own.py").write_text(blocks("docs/cluster.md")[0])
+    Path("own.py").write_text(blocks("docs/guides/cluster.md")[0])
     assert subprocess.check_output([sys.executable, "own.py"], text=True, timeout=120) == "[0, 1]\n"
 
 
 def test_the_wrapped_outside_policy_starts_from_its_weights_and_trains_them():
-    Path("wrapped.py").write_text(blocks("docs/embodied.md")[0])
-    Path("wrapped.yaml").write_text(blocks("docs/embodied.md", "yaml")[0])
+    Path("wrapped.py").write_text(blocks("docs/guides/embodied.md")[0])
+    Path("wrapped.yaml").write_text(blocks("docs/guides/embodied.md", "yaml")[0])
     save_file({"body.weight": torch.ones(2, 3), "body.bias": torch.zeros(2)}, "outside.safetensors")
     run = sapwood.train(
         sapwood.load_config("wrapped.yaml", ["loop.iterations=1", "loop.batch_size=1", "loop.epochs=1"])
@@ -218,7 +226,7 @@ def test_the_wrapped_outside_policy_starts_from_its_weights_and_trains_them():
 
 
 def test_the_images_pages_config_trains(folder_of):
-    Path("parts.yaml").write_text(blocks("docs/images.md", "yaml")[0])
+    Path("parts.yaml").write_text(blocks("docs/guides/images.md", "yaml")[0])
     Path("parts.csv").write_text("photo,answer\n" + "".join(f"{number}.jpg,yes\n" for number in range(4)))
     for number in range(4):
         PIL.Image.fromarray(tiny.picture(number)).save(f"{number}.jpg")

@@ -1,4 +1,4 @@
-# PPO on ManiSkill's PushCube, on the CPU. docs/control.md says how to get the Vulkan device that it needs.
+# PPO on ManiSkill's PushCube, on the CPU. docs/guides/control.md says how to get the Vulkan device that it needs.
 env: {name: maniskill, id: PushCube-v1, workers: 2, kwargs: {control_mode: pd_ee_delta_pos}}
 policy: {hidden: [128, 128], std: 0.6}
 control: {horizon: 250}

@@ -1,7 +1,7 @@
 """What the loop needs of any sampler: ours, and vLLM's and SGLang's clients against a stand-in or a live server.
 
-For a live one, serve the real model in fp32 as docs/engines.md says, and set SAPWOOD_TEST_VLLM or SAPWOOD_TEST_SGLANG
-to its URL, and SAPWOOD_TEST_ENGINE_KEY to any key.
+For a live one, serve the real model in fp32 as docs/guides/engines.md says, and set SAPWOOD_TEST_VLLM or
+SAPWOOD_TEST_SGLANG to its URL, and SAPWOOD_TEST_ENGINE_KEY to any key.
 """
 
 import asyncio

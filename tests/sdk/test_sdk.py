@@ -125,7 +125,7 @@ time.sleep(100)
         script.kill()
         wait_for(lambda: all(map(is_gone, family)))
 
-    second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/service.md").read_text(), re.S)[0]
+    second = re.findall(r"```python\n(.*?)```", (ROOT / "docs/guides/service.md").read_text(), re.S)[0]
     second += f"""
 import json, sys
 earlier = RLJob.from_job_id({job_id!r})

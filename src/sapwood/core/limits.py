@@ -1,4 +1,4 @@
-"""How large and how deep a config or a row may be. docs/limits.md lists every limit."""
+"""How large and how deep a config or a row may be. docs/reference/limits.md lists every limit."""
 
 from collections.abc import Mapping
 from typing import Any

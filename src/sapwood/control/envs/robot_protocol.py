@@ -1,4 +1,4 @@
-"""The messages of the `remote` protocol: a line of JSON each, over TCP. docs/robots.md describes them."""
+"""The messages of the `remote` protocol: a line of JSON each, over TCP. docs/guides/robots.md describes them."""
 
 import base64
 import json

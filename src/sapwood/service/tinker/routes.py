@@ -63,7 +63,9 @@ def tinker_routes(settings: Settings, engine: Engine, shelf: Shelf) -> APIRouter
 
     @router.api_route("/{route:path}", methods=["GET", "POST", "PUT", "DELETE"])
     async def unsupported(route: str, request: Request) -> None:
-        raise ApiError(404, f"Sapwood doesn't support Tinker's {request.method} /{route[:200]}. See docs/tinker.md.")
+        raise ApiError(
+            404, f"Sapwood doesn't support Tinker's {request.method} /{route[:200]}. See docs/guides/tinker.md."
+        )
 
     return router
 
