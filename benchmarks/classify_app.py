@@ -7,9 +7,8 @@ import httpx
 import workloads
 from fastapi import FastAPI
 
-from sapwood.net.addresses import below
+from sapwood.net.addresses import below, listen, url_of
 from sapwood.net.server import serve_until_signalled
-from sapwood.net.sockets import listen, url_of
 
 app, chats = FastAPI(), workloads.prompts("classify", int(sys.argv[1]))
 client = httpx.AsyncClient(timeout=None, trust_env=False, limits=httpx.Limits(max_keepalive_connections=None))

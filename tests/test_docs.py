@@ -22,7 +22,7 @@ import sapwood
 from sapwood.cli.main import app as cli
 from sapwood.commands.export import export
 from sapwood.config.schema import Config
-from sapwood.net.sockets import listen
+from sapwood.net.addresses import listen
 from sapwood.runs.saved_model import SavedModel
 
 ROOT = Path(__file__).parents[1]

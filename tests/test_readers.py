@@ -16,7 +16,7 @@ from sapwood import InputError, PlacementStrategy, load_config
 from sapwood.chat.formats import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.config.schema import Config
-from sapwood.runs.tables import write_table
+from sapwood.system.files import write_table
 from sapwood.text.data import readers as sources
 from sapwood.text.envs.dataset import DatasetEnv
 

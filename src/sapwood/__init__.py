@@ -1,6 +1,8 @@
 """Reinforcement learning for language models and robots. These are the public names; each loads when first used."""
 
 import importlib
+import re
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -23,14 +25,15 @@ if TYPE_CHECKING:
     from sapwood.config.sections import LoopConfig as LoopConfig
     from sapwood.control.envs.batched_env import BatchedEnv as BatchedEnv
     from sapwood.control.envs.batched_env import Steps as Steps
+    from sapwood.control.envs.batched_env import TensorEnv as TensorEnv
     from sapwood.control.envs.robot import serve_env as serve_env
     from sapwood.control.envs.spaces import Spaces as Spaces
-    from sapwood.control.envs.tensor_env import TensorEnv as TensorEnv
     from sapwood.control.policies.base_policy import BasePolicy as BasePolicy
     from sapwood.core.errors import InputError as InputError
     from sapwood.core.errors import SapwoodError as SapwoodError
     from sapwood.core.errors import WorkerLostError as WorkerLostError
     from sapwood.core.images import Image as Image
+    from sapwood.core.records import AdamParams as AdamParams
     from sapwood.core.records import SamplingParams as SamplingParams
     from sapwood.core.registry import get_env_cls as get_env_cls
     from sapwood.core.registry import get_reward as get_reward
@@ -42,12 +45,11 @@ if TYPE_CHECKING:
     from sapwood.engine.model.base_model import Model as Model
     from sapwood.engine.sampler.sampling_client import SamplingClient as SamplingClient
     from sapwood.engine.scoring.datum import Datum as Datum
-    from sapwood.engine.trainer.adam import AdamParams as AdamParams
     from sapwood.engine.trainer.training_client import TrainingClient as TrainingClient
     from sapwood.runs.checkpoints import CheckpointManager as CheckpointManager
-    from sapwood.sdk.in_process import InProcessTaskApp as InProcessTaskApp
     from sapwood.sdk.inference_client import InferenceClient as InferenceClient
     from sapwood.sdk.job import RLJob as RLJob
+    from sapwood.sdk.task_app import InProcessTaskApp as InProcessTaskApp
     from sapwood.sdk.task_app import TaskApp as TaskApp
     from sapwood.text.envs.arithmetic import MathTask as MathTask
     from sapwood.text.envs.env import Env as Env
@@ -58,62 +60,17 @@ if TYPE_CHECKING:
     from sapwood.text.rollout.scripted import ScriptedPolicy as ScriptedPolicy
     from sapwood.training.evaluation import InlineEvaluator as InlineEvaluator
 
-_PUBLIC = {
-    "algorithms.advantages": ("GroupRewards",),
-    "algorithms.losses": ("TokenBatch",),
-    "commands.launch": ("resume", "train"),
-    "chat.tools": ("tool",),
-    "cluster.runtime.channel": ("Channel",),
-    "cluster.runtime.ray_cluster": ("Cluster",),
-    "cluster.runtime.group": ("WorkerGroup",),
-    "cluster.runtime.placement": ("ExplicitPlacement", "NodePlacement", "PackedPlacement", "PlacementStrategy"),
-    "cluster.runtime.worker": ("Worker",),
-    "config.choice": ("RewardChoice",),
-    "config.loading": ("load_config",),
-    "config.sections": ("LoopConfig",),
-    "control.envs.batched_env": ("BatchedEnv", "Steps"),
-    "control.policies.base_policy": ("BasePolicy",),
-    "control.envs.robot": ("serve_env",),
-    "control.envs.spaces": ("Spaces",),
-    "control.envs.tensor_env": ("TensorEnv",),
-    "engine.trainer.adam": ("AdamParams",),
-    "engine.scoring.datum": ("Datum",),
-    "core.images": ("Image",),
-    "engine.model.base_model": ("Model",),
-    "engine.sampler.sampling_client": ("SamplingClient",),
-    "engine.trainer.training_client": ("TrainingClient",),
-    "core.errors": ("InputError", "SapwoodError", "WorkerLostError"),
-    "text.rollout.policy": ("Policy",),
-    "text.rollout.scripted": ("ScriptedPolicy",),
-    "commands.evaluate": ("OfflineEvaluator",),
-    "core.records": ("SamplingParams",),
-    "core.registry": (
-        "get_env_cls",
-        "get_reward",
-        "register_advantage",
-        "register_env",
-        "register_policy",
-        "register_policy_loss",
-        "register_reward",
-    ),
-    "sdk.in_process": ("InProcessTaskApp",),
-    "sdk.inference_client": ("InferenceClient",),
-    "sdk.job": ("RLJob",),
-    "sdk.task_app": ("TaskApp",),
-    "text.envs.arithmetic": ("MathTask",),
-    "text.envs.env": ("Env", "SingleTurnEnv", "Task"),
-    "text.groups": ("EnvGroupBuilder",),
-    "runs.checkpoints": ("CheckpointManager",),
-    "training.evaluation": ("InlineEvaluator",),
+_MODULES = {
+    name: module for module, name in re.findall(r"from (\S+) import (\w+) as ", Path(__file__).read_text("utf-8"))
 }
-_MODULES = {name: module for module, names in _PUBLIC.items() for name in names}
+"""Read from the imports above, so that each public name is listed once."""
 __all__ = sorted(_MODULES)
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'sapwood' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"sapwood.{_MODULES[name]}"), name)
+    return getattr(importlib.import_module(_MODULES[name]), name)
 
 
 def __dir__() -> list[str]:

@@ -20,7 +20,7 @@ import sapwood
 from sapwood.cli.main import app
 from sapwood.commands.export import export
 from sapwood.config.saving import config_to_yaml
-from sapwood.net.sockets import listen
+from sapwood.net.addresses import listen
 from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel
 

@@ -15,7 +15,7 @@ from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
 from sapwood.control.envs.driver import Driver
 from sapwood.control.factories import new_policy
-from sapwood.control.policies.moments import Moments
+from sapwood.control.policies.features import Moments
 from sapwood.runs.saved_model import SavedModel
 
 CARTPOLE = {"name": "gymnasium", "id": "CartPole-v1"}

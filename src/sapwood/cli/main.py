@@ -154,7 +154,7 @@ def sweep(
     output_dir: Annotated[Path | None, typer.Option(help="By default runs/NAME-sweep, after the config.")] = None,
 ) -> None:
     """Train every combination, then compare them. Run it again to resume."""
-    from sapwood.cli.sweep import run_sweep
+    from sapwood.cli.comparison import run_sweep
 
     run_sweep(config, grid, output_dir or Path("runs", f"{config.stem}-sweep"))
 

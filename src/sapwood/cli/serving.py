@@ -42,8 +42,7 @@ def serve(
     """Serve jobs, and OpenAI's and Tinker's APIs. The key is SAPWOOD_API_KEY, or is generated."""
     from sapwood.config.permissions import Permissions
     from sapwood.config.sections import ModelConfig
-    from sapwood.net.addresses import checked_key, setting
-    from sapwood.net.sockets import listen, url_of
+    from sapwood.net.addresses import checked_key, listen, setting, url_of
     from sapwood.sdk import home
     from sapwood.service import app
     from sapwood.service.settings import Settings
@@ -86,10 +85,9 @@ def ui(
     port: Port = 8300,
 ) -> None:
     """Serve the dashboard: live curves, diagnosis, comparisons and episodes."""
-    from sapwood.net.addresses import checked_key, is_loopback, setting
-    from sapwood.net.sockets import listen, url_of
+    from sapwood.net.addresses import checked_key, is_loopback, listen, setting, url_of
     from sapwood.sdk.home import KEY_VARIABLE
-    from sapwood.service.dashboard import standalone
+    from sapwood.service.dashboard import routes
 
     if not runs.is_dir():
         raise InputError(f"there is no folder {runs}. Give a run folder, or one that holds runs.")
@@ -98,7 +96,7 @@ def ui(
         raise InputError(f"on {host}, others could read the runs. Set {KEY_VARIABLE}, which is then the password.")
     with listen(host, port) as listener:
         print(f"The dashboard of {runs} is at {url_of(listener)}/ui/", flush=True)
-        standalone.serve(runs.resolve(), listener, key)
+        routes.serve(runs.resolve(), listener, key)
 
 
 def task_app(

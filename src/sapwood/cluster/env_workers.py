@@ -12,15 +12,13 @@ from sapwood.cluster.runtime.handle import Handle, Member
 from sapwood.cluster.runtime.worker import Worker
 from sapwood.cluster.worker_config import Job
 from sapwood.config.choice import EnvChoice
-from sapwood.control.envs.batched_env import BatchedEnv, Steps
+from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.envs.spaces import Spaces
 from sapwood.core.errors import WorkerLostError
 from sapwood.core.records import Share
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from sapwood.control.envs.batched_env import Observations
 
 
 class EnvWorker(Worker):

@@ -11,8 +11,7 @@ from sapwood.core.records import Group
 from sapwood.runs.checkpoint_files import Checkpoint, examine_all
 from sapwood.runs.run_folder import Run
 from sapwood.runs.scores import paired_gain, summarise
-from sapwood.runs.tables import write_table
-from sapwood.system.files import require_writable
+from sapwood.system.files import require_writable, write_table
 from sapwood.system.signals import run_until_signalled
 from sapwood.training.health import Health
 

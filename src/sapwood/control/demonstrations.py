@@ -1,11 +1,9 @@
 """Demonstrations for behaviour cloning: from a file, or from the environment's scripted expert."""
 
-from __future__ import annotations
-
 import zipfile
 import zlib
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,7 +12,7 @@ from torch import Tensor
 
 from sapwood.config.control import ControlConfig
 from sapwood.control.collector import start_seed
-from sapwood.control.envs.batched_env import BatchedEnv
+from sapwood.control.envs.batched_env import BatchedEnv, Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import Prediction
 from sapwood.control.policies.distributions import Units
@@ -22,11 +20,8 @@ from sapwood.control.rollout.rollout_runner import Player
 from sapwood.core.errors import InputError
 from sapwood.core.records import Episode, Score, Trajectory, derive_seed
 
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
-
-    Demonstration = tuple[Observations, Tensor]
-    """An observation and an action [steps, action size] for every step."""
+Demonstration = tuple[Observations, Tensor]
+"""An observation and an action [steps, action size] for every step."""
 
 
 async def scripted(player: Player, env: BatchedEnv, config: ControlConfig, seed: int) -> list[Demonstration]:

@@ -16,11 +16,10 @@ from sapwood.algorithms.objective import divisors, needs_every_action, total_los
 from sapwood.config.schema import Config
 from sapwood.control import policy_files as files
 from sapwood.control.collector import Snapshot
-from sapwood.control.decisions import Decisions
-from sapwood.control.minibatch_trainer import Descent
+from sapwood.control.minibatch_trainer import Decisions, Descent
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy
-from sapwood.control.policies.moments import Moments
+from sapwood.control.policies.features import Moments
 from sapwood.control.rollout.rollout_runner import unfinished_of
 from sapwood.control.world_model.dynamics import WorldModel
 from sapwood.core.errors import InputError

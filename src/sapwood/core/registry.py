@@ -113,7 +113,7 @@ REWARDS = Registry(
     "sapwood.rewards",
     {name: f"sapwood.rewards.matching:{name}" for name in ("exact_match", "number_match", "token_f1", "regex")}
     | {
-        "json_schema": "sapwood.rewards.json_schema:json_schema",
+        "json_schema": "sapwood.rewards.matching:json_schema",
         "math": "sapwood.rewards.math_answers:math",
         "reward_model": "sapwood.rewards.reward_model:reward_model",
         "judge": "sapwood.rewards.judge:judge",

@@ -1,13 +1,14 @@
 """What each of Sapwood's HTTP servers has: errors in OpenAI's shape, a limit on bodies, and uvicorn to run it."""
 
 import asyncio
+import base64
 import json
 import re
 import signal
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import pydantic_core
@@ -19,6 +20,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
 
 from sapwood.core.errors import InputError, NotFoundError, PromptTooLongError, SapwoodError
+from sapwood.net.addresses import same_key
 
 MAX_BODY_BYTES = 4_000_000
 MAX_IMAGE_BYTES = 16_000_000
@@ -183,3 +185,16 @@ async def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(app, listener):
         await stop.wait()
+
+
+def require_key(key: str, headers: Headers, from_browser: bool, how: str = "`Authorization: Bearer KEY`") -> None:
+    """A browser can only send it as a password. It then does so unasked, so that opens only routes that read."""
+    scheme, _, value = headers.get("authorization", "").partition(" ")
+    given = value.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+    if scheme.lower() == "basic" and from_browser:
+        with suppress(ValueError):
+            given = base64.b64decode(value).decode().partition(":")[2]
+    if not same_key(given, key):
+        challenge = 'Basic realm="Any name, and the key as the password"' if from_browser else "Bearer"
+        message = f"the key is missing or wrong. Give the service's as {'the password' if from_browser else how}."
+        raise ApiError(401, message, "invalid_api_key", headers={"WWW-Authenticate": challenge})

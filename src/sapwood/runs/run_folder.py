@@ -20,8 +20,7 @@ from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.records import Group, Metrics
 from sapwood.runs.rollouts import RolloutLog
-from sapwood.runs.tables import write_table
-from sapwood.system.files import try_lock, write_atomically, writing
+from sapwood.system.files import try_lock, write_atomically, write_table, writing
 
 FORMAT_VERSION = 1
 _BEFORE_CONFIG = {".lock", "run.json", ".run.json.partial", ".config.yaml.partial"}

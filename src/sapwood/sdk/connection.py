@@ -12,8 +12,7 @@ from typing import Any
 import httpx
 
 from sapwood.core.errors import InputError, SapwoodError
-from sapwood.net.addresses import checked_key, is_loopback, parse_url, setting, shown_url, uses_proxy
-from sapwood.net.sockets import listen, url_of
+from sapwood.net.addresses import checked_key, is_loopback, listen, parse_url, setting, shown_url, url_of, uses_proxy
 from sapwood.sdk.home import KEY_VARIABLE, default_data_dir, new_key, stored_key
 from sapwood.system.children import start_sapwood
 

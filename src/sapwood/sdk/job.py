@@ -1,5 +1,7 @@
 """`RLJob`: a training run on a service."""
 
+import base64
+import logging
 import time
 import uuid
 from collections.abc import Callable, Mapping, Sequence
@@ -7,11 +9,13 @@ from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote
 
-from sapwood.config.saving import escaped
+from sapwood.config.base import locate
+from sapwood.config.loading import compose, map_text
+from sapwood.config.saving import escaped, secrets_of
+from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.net.addresses import APP_KEY_VARIABLE, setting
 from sapwood.sdk.connection import Connection, Json, UnreachableError
-from sapwood.sdk.packing import pack
 
 JOBS_ROUTE = "/api/rl/jobs"
 FINISHED = ("succeeded", "failed", "cancelled")
@@ -109,3 +113,33 @@ class RLJob:
         if not self.job_id:
             raise InputError("this job has not been submitted")
         return self._connection.request(method, f"{JOBS_ROUTE}/{quote(self.job_id, safe='')}{route}", json, params)
+
+
+log = logging.getLogger(__name__)
+
+
+def pack(
+    source: str | Path | Mapping[str, Any], overrides: Sequence[str | Mapping[str, Any]], is_embedded: bool
+) -> dict[str, Any]:
+    data, source_of = compose(source, overrides)
+    model, env = data.get("model"), data.get("env")
+    if isinstance(env, dict) and env.get("name") == "task_app" and env.get("api_key") is None:
+        env["api_key"] = setting(APP_KEY_VARIABLE)
+    name = model.get("name") if isinstance(model, dict) else None
+    is_theirs = not is_embedded and isinstance(name, str) and not locate(name).is_dir()  # perhaps a folder over there
+    if is_theirs:
+        del data["model"]["name"]
+    if not is_embedded and data.pop("output_dir", None):
+        log.warning("output_dir is dropped, because the service chooses a job's folder.", extra={"label": "note"})
+    config = Config.parse(data, source_of)
+
+    given = config.model_dump(mode="json", exclude_unset=True)
+    if is_theirs:
+        given["model"]["name"] = name
+    body = {"config": map_text(given, lambda _, text: escaped(text)), "secret_keys": list(secrets_of(config))}
+    if not is_embedded and Path(path := str(config.env.options.get("path"))).is_absolute():
+        try:
+            body["data"] = {"name": Path(path).name, "base64": base64.b64encode(Path(path).read_bytes()).decode()}
+        except OSError as error:
+            raise InputError(f"can't read {path}: {error.strerror}") from None
+    return body

@@ -3,21 +3,22 @@
 import asyncio
 import inspect
 import math
+import threading
 from collections.abc import AsyncIterator, Callable, Mapping
 from contextlib import asynccontextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import httpx
 from fastapi import FastAPI
 from pydantic import BaseModel, Field
 from starlette.datastructures import Headers
+from starlette.types import ASGIApp
 
 from sapwood.chat.tool_loop import run_tool_loop
 from sapwood.chat.tools import Handler, Tool, call, tool
 from sapwood.core.errors import InputError, suggest
-from sapwood.net.addresses import APP_KEY_VARIABLE, below, is_loopback, same_key, setting, uses_proxy
-from sapwood.net.server import MAX_BODY_BYTES, ApiError, new_app, serve_until_signalled
-from sapwood.net.sockets import listen, url_of
+from sapwood.net.addresses import APP_KEY_VARIABLE, below, is_loopback, listen, same_key, setting, url_of, uses_proxy
+from sapwood.net.server import MAX_BODY_BYTES, ApiError, new_app, serve_until_signalled, serving
 
 Json = dict[str, Any]
 DEFAULT_PORT = 8114
@@ -201,3 +202,37 @@ def _report(run_id: str, given: Mapping[str, Any], turns: int) -> Json:
     steps = [{"reward": reward if turn == turns else None, "done": turn == turns} for turn in range(1, turns + 1)]
     metrics = {"mean_return": reward, "episode_returns": [reward], "num_steps": turns, "details": details}
     return {"run_id": run_id, "trajectories": [{"steps": steps, "length": turns}], "metrics": metrics}
+
+
+class InProcessTaskApp:
+    """A context manager, plain or async. It takes a `TaskApp` or any ASGI app, and port 0 takes any free one."""
+
+    url: str
+
+    def __init__(self, app: TaskApp | ASGIApp, port: int = 0, *, host: str = "127.0.0.1") -> None:
+        self._app, self._address = app, (host, port)
+
+    def __enter__(self) -> Self:
+        app = self._app._asgi(self._address[0]) if isinstance(self._app, TaskApp) else self._app
+        listener = listen(*self._address)  # connections queue from here on, so there is nothing to wait for
+        self.url, self._stop = url_of(listener), threading.Event()
+
+        async def serve() -> None:
+            with listener:
+                async with serving(app, listener):
+                    while not self._stop.is_set():
+                        await asyncio.sleep(0.1)
+
+        self._thread = threading.Thread(target=lambda: asyncio.run(serve()), name="task app", daemon=True)
+        self._thread.start()
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    async def __aenter__(self) -> Self:
+        return self.__enter__()
+
+    async def __aexit__(self, *error: object) -> None:
+        await asyncio.to_thread(self.__exit__)

@@ -11,9 +11,8 @@ from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
 
 from sapwood.api.openai_routes import openai_routes
-from sapwood.net.server import new_app, serve_until_signalled
+from sapwood.net.server import new_app, require_key, serve_until_signalled
 from sapwood.service import job_routes
-from sapwood.service.access import require_key
 from sapwood.service.dashboard import routes as dashboard
 from sapwood.service.dashboard.catalog import runs_of
 from sapwood.service.engine_thread import Engine

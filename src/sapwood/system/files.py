@@ -1,11 +1,13 @@
-"""Files as a crash or an editor leaves them: atomic writes, and text in the encodings that people save."""
+"""Reading and writing files: text as people save it, atomic writes, locks, and CSV for spreadsheets."""
 
 import codecs
+import csv
 import fcntl
+import io
 import os
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO
@@ -105,3 +107,24 @@ def try_lock(path: Path, shared: bool = False, patience: float = 0.0) -> IO[str]
                 file.close()
                 return None
             time.sleep(0.05)
+
+
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
+
+
+def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
+    """The file is written whole, because a later row may bring a new column."""
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    text = io.StringIO()
+    cells: list[Sequence[object]] = [columns, *([row.get(name) for name in columns] for row in rows)]
+    for line in cells:
+        csv.writer(text).writerow(map(_as_text, line))  # it quotes a cell's CR only if lines end with one
+        text.seek(text.tell() - 2)
+        text.write("\n")
+        text.truncate()
+    write_atomically(path, text.getvalue())
+
+
+def _as_text(cell: object) -> object:
+    """A name or a setting is the user's text, which must not be run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

@@ -10,8 +10,7 @@ from sapwood.config.sections import ModelConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import choose_device
-from sapwood.engine.model.pretrained import choose_dtype
+from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import Layout

@@ -15,10 +15,9 @@ import torch
 from sapwood.algorithms.objective import divisors, loss_metrics, needs_every_action, total_loss
 from sapwood.config.sections import LoopConfig
 from sapwood.core.errors import GradientError
-from sapwood.core.records import Actions, Call, Episode, Group, Metrics, derive_seed
+from sapwood.core.records import Actions, AdamParams, Call, Episode, Group, Metrics, derive_seed
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.sampler.sampling_client import SamplingClient
-from sapwood.engine.trainer.adam import AdamParams
 from sapwood.engine.trainer.passes import ForwardOutput
 from sapwood.engine.trainer.training_client import TrainingClient
 from sapwood.text.datums import action_rewards, sampled_logprobs, scoring_datum, training_data

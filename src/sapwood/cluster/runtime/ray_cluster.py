@@ -12,7 +12,7 @@ from typing import Any, Self
 from sapwood.cluster.runtime.placement import Kind, PlacementStrategy
 from sapwood.cluster.runtime.ray_session import connected
 from sapwood.core.errors import InputError
-from sapwood.net.sockets import listen
+from sapwood.net.addresses import listen
 
 RESERVE_SECONDS = 5.0
 PROBE_SECONDS = 120.0

@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from pydantic import NonNegativeInt
 
-from sapwood.control.envs.batched_env import BatchedEnv, Steps
+from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps, TensorEnv
 from sapwood.control.envs.driver import resized
 from sapwood.control.envs.gym_env import Copies, GymId, Kwargs, make_gymnasium
 from sapwood.control.envs.spaces import Spaces
-from sapwood.control.envs.tensor_env import TensorEnv
 from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -20,7 +19,6 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
     from torch import Tensor
 
-    from sapwood.control.envs.batched_env import Observations
 
 NO_VULKAN = (
     "ManiSkill needs a Vulkan device, even with no rendering. With a GPU, install its driver's Vulkan support. Without "

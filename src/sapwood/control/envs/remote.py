@@ -11,6 +11,7 @@ from urllib.parse import urlsplit
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from sapwood.config.permissions import permit_host, permit_variable
+from sapwood.control.envs.batched_env import Observations, Steps
 from sapwood.control.envs.driver import Outcome
 from sapwood.control.envs.robot_protocol import KEY_VARIABLE, PROTOCOL, Wire, decode
 from sapwood.control.envs.spaces import Spaces
@@ -21,7 +22,6 @@ from sapwood.net.addresses import setting
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sapwood.control.envs.batched_env import Observations, Steps
 
 MAX_REPLY_BYTES = 1 << 26
 

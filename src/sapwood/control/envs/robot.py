@@ -18,7 +18,7 @@ import numpy as np
 from sapwood.control.envs.driver import Driver
 from sapwood.control.envs.robot_protocol import KEY_VARIABLE, PROTOCOL, Wire, encode
 from sapwood.core.errors import InputError
-from sapwood.net.sockets import listen
+from sapwood.net.addresses import listen
 
 log = logging.getLogger(__name__)
 

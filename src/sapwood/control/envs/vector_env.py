@@ -8,14 +8,13 @@ from typing import TYPE_CHECKING, Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from sapwood.control.envs.batched_env import BatchedEnv, Steps
+from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.envs.driver import Arrays, Outcome
 from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sapwood.control.envs.batched_env import Observations
     from sapwood.control.envs.spaces import Spaces
 
 

@@ -1,23 +1,19 @@
 """`ActorCritic`: the network of the `mlp` and `cnn` policies."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Generator, Tensor, nn
 
+from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import Evaluation, Prediction
 from sapwood.control.policies.distributions import Categorical, Gaussian
 from sapwood.control.policies.features import Perceiving
 from sapwood.core.errors import InputError
-
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
 
 
 class ActorCritic(Perceiving):

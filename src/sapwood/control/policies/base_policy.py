@@ -1,17 +1,13 @@
 """`BasePolicy`: what the collector and the learner ask of an action policy."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
+from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
-
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
 
 
 class Prediction(NamedTuple):

@@ -1,20 +1,40 @@
 """`Perceiving`: a policy that turns its observations into one vector, by running statistics and convolutions."""
 
-from __future__ import annotations
-
 import math
 from abc import ABC
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
+from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy
-from sapwood.control.policies.moments import Moments
 
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
+MIN_VARIANCE = 1e-4
+"""A number that has hardly varied so far must not swamp the others when it does."""
+
+
+class Moments(nn.Module):
+    count: Tensor
+    mean: Tensor
+    variance: Tensor
+
+    def __init__(self, shape: tuple[int, ...] = ()) -> None:
+        super().__init__()
+        self.register_buffer("count", torch.tensor(0))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("variance", torch.ones(shape))
+
+    def standardised(self, rows: Tensor) -> Tensor:
+        return (rows - self.mean) * (self.variance + MIN_VARIANCE).rsqrt()
+
+    def add(self, rows: Tensor) -> None:
+        """Chan et al.'s merge of two sets' moments."""
+        self.count += len(rows)
+        share, shift = len(rows) / self.count, rows.mean(0) - self.mean
+        self.mean += share * shift
+        self.variance.copy_((1 - share) * (self.variance + share * shift**2) + share * rows.var(0, correction=0))
+
 
 MAX_DEVIATIONS = 10.0
 IMAGE_FEATURES = 128

@@ -4,24 +4,19 @@ It is cloned by flow matching. For RL each denoising step adds Gaussian noise, a
 that the whole path has an exact log-prob. The path is kept in the actions' notes.
 """
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Generator, Tensor, nn
 
+from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.actor_critic import Stack
 from sapwood.control.policies.base_policy import Evaluation, Prediction
 from sapwood.control.policies.distributions import HALF_LOG_TAU, Units
 from sapwood.control.policies.features import Perceiving
-
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
 
 
 class FlowPolicy(Perceiving):

@@ -3,25 +3,23 @@
 The prompt is the instruction, the image and any state. The reply has a token for each number of each action.
 """
 
-from __future__ import annotations
-
 import json
 import math
 import string
 from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Generator, Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from sapwood.chat.template import ChatTemplate
+from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy, Evaluation, Prediction
 from sapwood.control.policies.distributions import Units
-from sapwood.control.policies.moments import Moments
+from sapwood.control.policies.features import Moments
 from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE, Image
 from sapwood.core.records import SamplingParams, TokenSet, derive_seed
@@ -30,13 +28,9 @@ from sapwood.engine.model.weights import Weights, write_weights
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.sampler.scheduler import Scheduler
 from sapwood.engine.scoring.datum import Datum, check_data
-from sapwood.engine.scoring.score import Scored, score, split
-from sapwood.engine.scoring.value_head import new_value_head
+from sapwood.engine.scoring.score import Scored, new_value_head, score, split
 from sapwood.engine.trainer.trainer_state import FORMAT_VERSION
 from sapwood.system.memory import keep_freed_memory
-
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
 
 STATE_DEVIATIONS = 2.5
 """The bins of a number of the state cover this many standard deviations either side of its mean."""

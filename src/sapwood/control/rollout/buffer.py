@@ -1,19 +1,20 @@
-"""`Tape`: every row's decisions in one batch, kept by tick and cut into trajectories only at the end."""
+"""What is recorded while episodes are played: their decisions, their totals and their frames."""
 
 from __future__ import annotations
 
+import io
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
+from PIL import Image
 from torch import Tensor
 
-from sapwood.control.envs.batched_env import Steps
+from sapwood.control.envs.batched_env import Observations, Steps
 from sapwood.control.policies.base_policy import Prediction
-from sapwood.core.records import Trajectory
-
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
+from sapwood.core.records import Episode, Score, Trajectory, Unfinished
 
 
 class Tape:
@@ -33,3 +34,65 @@ class Tape:
         actions, logprobs, steps = parts.pop("actions"), parts.pop("logprobs"), parts.pop("steps")
         taken = torch.arange(actions.shape[1], device=actions.device) < steps.to(actions.device)[:, None]
         return Trajectory(parts, actions, taken, logprobs.where(taken, 0).sum(1), tuple(rewards), final)
+
+
+FRAME_SIZE = 256
+MAX_FRAMES = 100
+
+
+class Film:
+    """When it is full it drops every other frame, and from then on takes half as many."""
+
+    def __init__(self) -> None:
+        self._frames: list[Image.Image] = []
+        self._every = 1
+
+    def wants(self, decision: int) -> bool:
+        return decision % self._every == 0
+
+    def add(self, frame: NDArray[np.uint8]) -> None:
+        self._frames.append(Image.fromarray(frame))
+        if len(self._frames) > MAX_FRAMES:
+            self._frames, self._every = self._frames[::2], self._every * 2
+
+    def gif(self) -> bytes:
+        file = io.BytesIO()
+        self._frames[0].save(file, "GIF", save_all=True, append_images=self._frames[1:], duration=60, loop=0)
+        return file.getvalue()
+
+
+@dataclass
+class Attempt:
+    task: int
+    row: int
+    seed: int
+    first_tick: int
+    film: Film | None = None
+    earlier: Unfinished | None = None
+    """The part of the episode that earlier batches played."""
+    reward: float = 0.0
+    steps: int = 0
+    success: bool = False
+    success_now: bool = False
+    rewards: list[float] = field(default_factory=list)
+    """One for each decision of this batch."""
+    is_over: bool = False
+    final: Observations | None = None
+    """The observation after its last decision, unless that was a true end."""
+
+    @classmethod
+    def continuing(cls, earlier: Unfinished) -> Attempt:
+        row = earlier.row
+        return cls(row, row, earlier.seed, 0, None, earlier, earlier.reward, earlier.steps, earlier.success)
+
+    def episode(self, tape: Tape | None, tells_success: bool) -> Episode:
+        metrics = {"success": self.success, "success_at_end": self.success_now} if tells_success else {}
+        reward = self.reward if self.is_over else sum(self.rewards)  # so a NaN costs only its part, and the last
+        score = Score.of({"reward": reward, "length": self.steps, **metrics})
+        trajectory = tape.cut(self.row, self.first_tick, self.rewards, self.final) if tape else None
+        if trajectory and not self.is_over:
+            actions = torch.cat([self.earlier.actions, trajectory.actions]) if self.earlier else trajectory.actions
+            rest = Unfinished(self.row, self.seed, actions.clone(), self.reward, self.steps, self.success)
+            trajectory = replace(trajectory, unfinished=rest)
+        gif = self.film.gif() if self.film else None
+        return Episode(self.task, score, is_reported=self.is_over, trajectory=trajectory, gif=gif)

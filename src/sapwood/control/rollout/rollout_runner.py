@@ -1,28 +1,20 @@
 """`Player`: plays episodes in the rows of a `BatchedEnv`. A row takes the next start as soon as it is free."""
 
-from __future__ import annotations
-
 import asyncio
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import count
-from typing import TYPE_CHECKING
 
 import torch
 
 from sapwood.config.control import ControlConfig
-from sapwood.control.envs.batched_env import BatchedEnv, Steps
+from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.policies.base_policy import Prediction
-from sapwood.control.rollout.attempt import Attempt
-from sapwood.control.rollout.buffer import Tape
-from sapwood.control.rollout.gif_recorder import FRAME_SIZE, Film
+from sapwood.control.rollout.buffer import FRAME_SIZE, Attempt, Film, Tape
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Episode, Unfinished
 
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
-
-    Decide = Callable[[Observations], Prediction]
+Decide = Callable[[Observations], Prediction]
 
 
 class Player:

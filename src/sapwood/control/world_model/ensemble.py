@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from sapwood.control.envs.spaces import Spaces
-from sapwood.control.policies.moments import MIN_VARIANCE, Moments
+from sapwood.control.policies.features import MIN_VARIANCE, Moments
 
 
 class Transitions(NamedTuple):

@@ -1,21 +1,15 @@
 """`ImaginedEnv`: a world model behind the interface of any other simulator."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from dataclasses import dataclass
 from random import Random
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
-from sapwood.control.envs.batched_env import BatchedEnv, Steps
+from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.world_model.ensemble import Ensemble, inputs_of
-
-if TYPE_CHECKING:
-    from sapwood.control.envs.batched_env import Observations
 
 MARGIN = 0.1
 """How far a state or a reward may stray from the range that was really seen, as a share of that range."""

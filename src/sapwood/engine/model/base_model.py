@@ -6,25 +6,27 @@ import math
 import re
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
+from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.pytorch_utils import Conv1D
 
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, ImageToken
 from sapwood.core.records import Ints
-from sapwood.engine.model.device import choose_device
+from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.image_tokenizer import ImageTokenizer
 from sapwood.engine.model.linear import AdaptedLinear
-from sapwood.engine.model.pretrained import choose_dtype, is_vision_language, load_pretrained, load_processor
+from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, load_processor
 from sapwood.engine.model.probe import Probe
-from sapwood.engine.model.recompute import recompute_layers
 from sapwood.engine.model.vision import Vision
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Lora, Weights, lora_names
@@ -231,3 +233,17 @@ def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[n
         for attribute, parameter in owner.named_parameters(recurse=False):
             places.setdefault(id(parameter), []).append((owner, attribute))
     return {name: (parameter, places[id(parameter)]) for name, parameter in module.named_parameters()}
+
+
+def recompute_layers(module: nn.Module, when: Callable[[], bool]) -> bool:
+    """Returns whether it has such layers. `transformers`' own switch needs training mode, which turns dropout on."""
+
+    def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
+        if not (torch.is_grad_enabled() and when()):
+            return forward(*args, **kwargs)
+        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
+
+    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
+    for layer in layers:
+        layer.forward = partial(recomputed, layer.forward)
+    return bool(layers)

@@ -1,4 +1,4 @@
-"""Reads a pretrained model onto the best device, in the dtype that suits it."""
+"""Reads a pretrained `transformers` model, and writes one with trained weights merged in."""
 
 import sys
 from contextlib import ExitStack
@@ -7,23 +7,14 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 from transformers.utils import logging as transformers_logging
 
-from sapwood.core.errors import InputError, suggest
+from sapwood.core.errors import InputError
+from sapwood.engine.model.weights import Weights, lora_names, match_permissions
 from sapwood.system.hub import loading
-
-_DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
-
-
-def choose_dtype(name: str, device: torch.device) -> torch.dtype:
-    """bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
-    if name == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.bfloat16 if fast else torch.float32
-    if name not in _DTYPES:
-        raise InputError(f"unknown dtype {name!r}. {suggest(name, ['auto', *_DTYPES])}")
-    return _DTYPES[name]
 
 
 def is_vision_language(config: Any) -> bool:
@@ -54,3 +45,28 @@ def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tupl
     if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
         module.set_attn_implementation("eager")  # some versions' default attention silently drops the cap
     return module.to(device).eval().requires_grad_(False), tokenizer
+
+
+@torch.no_grad()
+def write_merged(base_model: str, weights: Weights, folder: Path) -> None:
+    """Written in fp32: rounding the sum to half precision can lose most of a small update."""
+    module, tokenizer = load_pretrained(base_model, torch.device("cpu"), torch.float32)
+    if weights.lora is None:
+        for name, parameter in module.named_parameters():
+            parameter.copy_(weights.tensors[name])
+    else:
+        for name in weights.lora.layers:
+            layer = module.get_submodule(name)
+            down, up = (weights.tensors[key].cpu() for key in lora_names(name))
+            update = up @ down * (weights.lora.alpha / weights.lora.rank)
+            if layer.weight is module.get_input_embeddings().weight:
+                # The adapter changed the head and not the embeddings, so they can no longer be one tensor.
+                module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
+            is_transposed = not isinstance(layer, nn.Linear)
+            layer.weight = nn.Parameter(layer.weight + (update.T if is_transposed else update))
+    try:
+        module.save_pretrained(folder)
+    except SafetensorError as error:  # how it reports a full disk
+        raise OSError(str(error)) from error
+    (load_processor(base_model) if is_vision_language(module.config) else tokenizer).save_pretrained(folder)
+    match_permissions(folder)

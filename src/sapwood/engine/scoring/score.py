@@ -1,5 +1,6 @@
 """Scores a batch in pieces that fit a token budget: over the prefix tree, or unshared as padded rows."""
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -7,6 +8,7 @@ from functools import partial
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import rms_norm
 
 from sapwood.core.images import ImageToken
 from sapwood.core.records import Ints, Token
@@ -15,8 +17,23 @@ from sapwood.engine.backends.generic.tree_forward import tree_forward
 from sapwood.engine.backends.logprobs import CHUNK_LOGITS, Choice, score_targets, tempered_logprobs
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.scoring.datum import Targets
-from sapwood.engine.scoring.value_head import values_of
 from sapwood.engine.tree.prefix_tree import build_tree, split_by_subtree
+
+_WEIGHT, _BIAS = "value_head.weight", "value_head.bias"
+_GAIN = 10.0
+"""Adam moves a weight by about the learning rate a step. This lets the value cover a unit reward in tens of steps."""
+
+
+def new_value_head(hidden_size: int, device: torch.device) -> dict[str, Tensor]:
+    """It starts at 0, so at first it sends no gradient into the policy's layers."""
+    shapes = {_WEIGHT: hidden_size, _BIAS: 1}
+    return {name: torch.zeros(size, device=device, requires_grad=True) for name, size in shapes.items()}
+
+
+def values_of(head: Mapping[str, Tensor], hidden: Tensor) -> Tensor:
+    """hidden [rows, hidden] to [rows]. The states are normalised, since their size varies a lot between models."""
+    width = hidden.shape[-1]
+    return _GAIN * (rms_norm(hidden.float(), (width,)) @ head[_WEIGHT] / math.sqrt(width) + head[_BIAS])
 
 
 @dataclass(frozen=True)

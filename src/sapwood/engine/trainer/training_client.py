@@ -10,18 +10,16 @@ from torch import Tensor
 
 from sapwood.algorithms.losses import TokenLoss
 from sapwood.core.errors import GradientError, InputError
-from sapwood.core.records import derive_seed
+from sapwood.core.records import AdamParams, derive_seed
 from sapwood.engine.backends.cpu.activation_reuse import Replay
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.merge import write_merged
+from sapwood.engine.model.pretrained import write_merged
 from sapwood.engine.model.weights import BASE, Weights, read_weights, write_weights
 from sapwood.engine.parallel.plan import Layout
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.scoring.datum import Datum
-from sapwood.engine.scoring.value_head import new_value_head
-from sapwood.engine.trainer.adam import AdamParams
-from sapwood.engine.trainer.batch_loss import Objective
-from sapwood.engine.trainer.passes import ForwardOutput, Passes
+from sapwood.engine.scoring.score import new_value_head
+from sapwood.engine.trainer.passes import ForwardOutput, Objective, Passes
 from sapwood.engine.trainer.trainer_state import TrainerState, read_state, write_fields
 
 

@@ -11,9 +11,9 @@ from sapwood.cli.process import as_command
 from sapwood.core.errors import SapwoodError
 from sapwood.examples.heart_disease.app import build_app, classify, messages_for
 from sapwood.examples.heart_disease.patients import Patient, read_patients, split
-from sapwood.sdk.in_process import InProcessTaskApp
 from sapwood.sdk.inference_client import InferenceClient
 from sapwood.sdk.job import RLJob
+from sapwood.sdk.task_app import InProcessTaskApp
 
 CONFIG = {
     "env": "task_app",

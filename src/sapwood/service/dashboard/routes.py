@@ -1,16 +1,24 @@
 """The dashboard's routes. They only read, and are the page's own: no promise covers them."""
 
+import asyncio
 import json
+import socket
 from collections.abc import Callable
+from functools import partial
+from pathlib import Path
 from typing import Annotated
+from urllib.parse import urlsplit
 
 from fastapi import APIRouter, Query, Response
 from fastapi.responses import FileResponse, HTMLResponse, RedirectResponse
+from starlette.datastructures import Headers
 
 from sapwood.core.errors import NotFoundError
+from sapwood.net.addresses import is_loopback
+from sapwood.net.server import ApiError, new_app, require_key, serve_until_signalled
 from sapwood.runs.rollouts import Kind
 from sapwood.service.dashboard import assets, episodes
-from sapwood.service.dashboard.catalog import Entry
+from sapwood.service.dashboard.catalog import Entry, runs_under
 from sapwood.service.dashboard.overview import overview, summary
 
 PREFIX = "/ui/"
@@ -78,3 +86,17 @@ def _age(run: episodes.Json) -> float:
 
 def _json(content: object) -> Response:
     return Response(json.dumps(content), media_type="application/json", headers={"Cache-Control": "no-store"})
+
+
+def serve(folder: Path, listener: socket.socket, key: str | None) -> None:
+    def guard(path: str, headers: Headers) -> int:
+        if key:
+            require_key(key, headers, from_browser=True)
+        elif not is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or ""):
+            # Otherwise any web page could read the runs, by pointing its own name at this machine.
+            raise ApiError(403, "with no key, open this as localhost or 127.0.0.1. For other names, give --host.")
+        return 0
+
+    app = new_app("Sapwood", guard)
+    app.include_router(dashboard_routes(partial(runs_under, folder)))
+    asyncio.run(serve_until_signalled(app, listener))

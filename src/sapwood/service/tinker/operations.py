@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from sapwood.config.sections import ModelConfig
 from sapwood.core.errors import InputError, suggest
-from sapwood.engine.trainer.adam import AdamParams
+from sapwood.core.records import AdamParams
 from sapwood.service.engine_thread import Engine, Source
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import bodies

@@ -17,10 +17,8 @@ from sapwood.config.permissions import ListenHost, Url
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import Failure, Score
-from sapwood.net.addresses import APP_KEY_VARIABLE, below, is_loopback, parse_url, setting
-from sapwood.net.sockets import listen, url_of
-from sapwood.text.envs.app_client import Answer, AppClient
-from sapwood.text.envs.app_contract import score_of
+from sapwood.net.addresses import APP_KEY_VARIABLE, below, is_loopback, listen, parse_url, setting, url_of
+from sapwood.text.envs.app_client import Answer, AppClient, score_of
 from sapwood.text.envs.env import Env, Holdout, Task
 from sapwood.text.rollout.policy import Policy
 
