@@ -44,7 +44,7 @@ def test_the_llama_family_takes_the_tuned_pass(model_of, architecture, is_tuned)
 
 
 def test_a_tuned_pass_that_disagrees_with_the_model_is_not_used(model_of, monkeypatch, tmp_path):
-    monkeypatch.setattr("sapwood.engine.backends.generic.llama_forward.silu", torch.tanh)
+    monkeypatch.setattr("sapwood.engine.backends.llama_forward.silu", torch.tanh)
     client = tiny.perturb(TrainingClient(model_of()))
     assert client.model.shares_prefixes and not client.model.is_tuned
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), [tiny.next_token_datum(STEM)])

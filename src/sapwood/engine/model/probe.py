@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood.engine.backends.generic import llama_forward as llama
+from sapwood.engine.backends import llama_forward as llama
 from sapwood.engine.backends.generic.tree_forward import TREE_ATTENTION, tree_forward
 from sapwood.engine.tree.prefix_tree import build_tree
 
