@@ -32,8 +32,15 @@ ONLY = {
     sapwood.ScriptedPolicy: _PLAYING,
     sapwood.SamplingClient: ("sample", "compute_logprobs", "version", "tokens_computed", "clear_cache"),
     sapwood.Spaces: ("action_size", "is_discrete"),
+    sapwood.TrainingClient: (
+        *("parameters", "version", "forward", "forward_backward", "forward_backward_custom", "optim_step"),
+        *("save_weights_and_get_sampling_client", "save_state", "save_merged", "load_state", "start_from"),
+    ),
+    sapwood.TaskApp: ("task_generator", "tool", "add_tool", "get_tool_spec", "run"),
+    sapwood.Cluster: ("close",),
 }
-"""Classes whose other methods are the loop's business."""
+"""An allow-list of promised members, for the classes that have others for Sapwood's own modules to use."""
+INTERNAL_ARGUMENTS = {"Model": "target_device", "SamplingClient": "weights", "TrainingClient": "plan"}
 MADE_FOR_YOU = ("Run", "CheckpointManager", "InlineEvaluator", "Policy", "WorkerGroup", "RLJob")
 
 
@@ -50,7 +57,7 @@ def _signature(name: str, function: Any) -> Iterator[str]:
     for place, each in enumerate(given):
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"{name}({'*' if each.kind is each.VAR_POSITIONAL else '**'})"
-        elif not each.name.startswith("_"):
+        elif not each.name.startswith("_") and each.name != INTERNAL_ARGUMENTS.get(name):
             yield f"{name}({'' if each.kind is each.KEYWORD_ONLY else f'{place}: '}{each.name}{_default(each.default)})"
 
 

@@ -40,11 +40,11 @@ class Napper(sapwood.Worker):
         return os.getpid()
 
 
-def train_once(model, settings, start, batches, end, layout=None):
+def train_once(model, settings, start, batches, end, plan=None):
     """Each batch's reference and trained outputs, then the summed gradient and its norm. It steps, and saves."""
     from sapwood.engine.trainer.training_client import TrainingClient
 
-    client = TrainingClient(model, **settings, _layout=layout)
+    client = TrainingClient(model, **settings, plan=plan)
     client.load_state(start)
     outputs = []
     for data in batches:
@@ -63,11 +63,11 @@ def loss(batch):
 def train_spread(worker, config, fsdp, tensor_parallel, *arguments):
     import torch
 
-    from sapwood.text.factories import load_spread
+    from sapwood.text.factories import load_parallel
 
     assert worker.process_group.size() == worker.world_size
-    model, layout = load_spread(config, torch.device(worker.device), fsdp, tensor_parallel)
-    result = train_once(model, *arguments, layout)
+    model, plan = load_parallel(config, torch.device(worker.device), fsdp, tensor_parallel)
+    result = train_once(model, *arguments, plan)
     return *result, sum(getattr(x, "_local_tensor", x).numel() for x in model.module.parameters())
 
 

@@ -31,7 +31,7 @@ def test_the_engine_equals_transformers_and_its_sampler_agrees_with_its_trainer(
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.slow
 def test_rounding_in_bf16_is_not_mistaken_for_a_model_that_cannot_share(device):
-    assert Model(tiny.REAL_MODEL, device=device, dtype="bfloat16").shares_prefixes
+    assert Model(tiny.REAL_MODEL, device=device, dtype="bfloat16").backend.name != "padded"
 
 
 def test_the_quickstart_config_trains(tmp_path):

@@ -48,7 +48,7 @@ ARCHITECTURES = {
         "gemma2",
         _DECODER | {"head_dim": 8, "sliding_window": 7, "attn_logit_softcapping": 1.0, "final_logit_softcapping": 3.0},
     ),
-    # Wide enough for the fast products, which small ones skip.
+    # Wide enough for the fast matmuls, which small ones skip.
     "wide": ("qwen2", _DECODER | {"hidden_size": 256, "intermediate_size": 320, "initializer_range": 0.05}),
     # Nothing divides by two, and its attention has biases and norms.
     "odd": (
@@ -64,6 +64,8 @@ ARCHITECTURES = {
             "tie_word_embeddings": True,
         },
     ),
+    # It attends twice in each layer.
+    "differential": ("diffllama", _DECODER),
     "short": ("llama", _DECODER | {"max_position_embeddings": 64}),
     "long": ("llama", _DECODER | {"max_position_embeddings": 100_000}),
     "mamba": (

@@ -20,7 +20,6 @@ from sapwood.cli.main import app
 from sapwood.commands import launch as assemble
 from sapwood.config.saving import config_to_yaml
 from sapwood.core.records import Episode, Score
-from sapwood.engine.backends.generic.tree_forward import tree_forward
 from sapwood.engine.tree.prefix_tree import build_tree
 from sapwood.runs.run_folder import Run
 from sapwood.runs.scores import paired_gain, summarise
@@ -153,8 +152,7 @@ def test_both_exports_give_the_trained_logits_without_sapwood(config_of, folder_
     tokens = torch.tensor([[5, 6, 7, 8, 9]])
     tree = build_tree(tokens.numpy())
     with torch.no_grad(), client.model.using(client._weights):
-        inputs = client.model.inputs(tree.tokens[None], {})
-        trained = client.model.logits(tree_forward(client.model.decoder, inputs, tree.branches))
+        trained = client.model.logits(client.model.backend.forward(tree, {}))
 
     load = transformers.AutoModelForCausalLM.from_pretrained
     assert sapwood("export", run.folder, tmp_path / "plain").exit_code == 0

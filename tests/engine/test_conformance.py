@@ -18,7 +18,7 @@ import sapwood
 from sapwood import AdamParams, InputError, SamplingParams
 from sapwood.config.cluster import EngineConfig
 from sapwood.engine.model.vocabulary import load_vocabulary
-from sapwood.engine.remote.remote_engine import OutsideEngine
+from sapwood.engine.remote.remote_engine import RemoteEngine
 
 model_named = cache(lambda name: sapwood.Model(name, device="cpu"))
 
@@ -41,10 +41,10 @@ class Subject:
             yield lambda trainer: nullcontext(trainer.save_weights_and_get_sampling_client())
             return
         config = EngineConfig(name=self.kind, url=self.url, api_key=os.environ.get("SAPWOOD_TEST_ENGINE_KEY"))
-        engine = OutsideEngine(config, self.url, load_vocabulary(self.model.name, None), self.folder)
+        engine = RemoteEngine(config, self.url, load_vocabulary(self.model.name, None), self.folder)
         try:
             await engine.start()
-            yield lambda trainer: engine.serving(trainer._frozen())
+            yield lambda trainer: engine.serving(trainer.frozen_weights())
         finally:
             await engine.close()
 

@@ -62,7 +62,7 @@ def pair(folder_of, tmp_path_factory):
 @given(data=random_trees(), budget=st.sampled_from([1, 20, 2048]))
 def test_tree_logprobs_and_gradients_equal_plain_transformers(pair, architecture, rank, device, data, budget):
     client, plain = pair(architecture, device, rank)
-    assert client.model.shares_prefixes
+    assert client.model.backend.name != "padded"
     client.model.token_budget = budget
     tiny.assert_matches_plain(client, plain, data)
 
@@ -102,15 +102,15 @@ def test_models_that_the_tree_cannot_express_are_still_right(pair, architecture,
 
 
 @pytest.mark.parametrize("architecture", UNSHARED)
-def test_the_unshared_path_comes_with_a_notice(model_of, architecture, caplog):
-    assert not model_of(architecture).shares_prefixes
+def test_the_padded_back_end_comes_with_a_notice(model_of, architecture, caplog):
+    assert model_of(architecture).backend.name == "padded"
     assert "without prefix sharing" in caplog.text
 
 
 def test_a_model_that_hides_its_recurrent_layers_is_caught_by_trial(model_of, monkeypatch, caplog):
-    monkeypatch.setattr("sapwood.engine.model.probe._TREE_LAYERS", {"conv", "full_attention"})
+    monkeypatch.setattr("sapwood.engine.backends.generic.tree_backend._TREE_LAYERS", {"conv", "full_attention"})
     monkeypatch.setattr("transformers.Lfm2ForCausalLM._is_stateful", False, raising=False)
-    assert not model_of("hybrid").shares_prefixes
+    assert model_of("hybrid").backend.name == "padded"
     assert "a trial on a small tree" in caplog.text
 
 
@@ -168,7 +168,7 @@ def test_bf16_error_is_at_most_twice_that_of_plain_transformers(pair, folder_of,
     data = [tiny.next_token_datum(stem + rng.integers(3, 200, 30).tolist()) for _ in range(6)]
     model = Model(folder_of(architecture), device=device, dtype="bfloat16")
     client = tiny.perturb(TrainingClient(model, lora_rank=rank, lora_alpha=12), 0.02)
-    assert model.shares_prefixes
+    assert model.backend.name != "padded"
 
     exact_logprobs, exact_gradients = tiny.plain_cross_entropy(pair(architecture, device, rank)[1], data)
 

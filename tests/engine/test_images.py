@@ -56,7 +56,7 @@ def pair(folder_of, tmp_path_factory):
 def test_tokens_samples_logprobs_and_gradients_equal_plain_transformers(pair, architecture, settings, device):
     client, plain = pair(architecture, device, **settings)
     model = client.model
-    assert model.shares_prefixes == settings.get("share_prefixes", True)
+    assert (model.backend.name != "padded") == settings.get("share_prefixes", True)
     prompts = [encode(model, *chat) for chat in CHATS]
     samples = tiny.sample_each(client.save_weights_and_get_sampling_client(), prompts, temperature=0, max_tokens=4)
     expected = []

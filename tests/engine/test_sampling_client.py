@@ -105,7 +105,7 @@ def test_a_small_cache_gives_the_same_samples_within_its_bound(model_of, share):
     expected = [sample.tokens for sample in tiny.sample_each(SamplingClient(model_of()), prompts)]
     assert [sample.tokens for sample in tiny.sample_each(small, prompts)] == expected
     if share:
-        assert 0 < sum(pool.nbytes for pool in small._scheduler.decoder._pools) <= 3e4
+        assert 0 < sum(pool.nbytes for pool in small._scheduler.decoder.cache.pools.values()) <= 3e4
     with pytest.raises(InputError, match=r"up to 330 tokens, and the KV cache holds \d+"):
         tiny.sample(small, PROMPT, max_tokens=300)
 

@@ -117,8 +117,8 @@ def train(config_of, folder_of, tmp_path):
 def test_each_turn_continues_the_last_so_tokens_grow_linearly_and_sampler_and_trainer_agree(train, monkeypatch):
     from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
 
-    filled, fill = [], TreeDecoder._fill
-    monkeypatch.setattr(TreeDecoder, "_fill", lambda *given: (filled.append(len(given[-1])), fill(*given)))
+    filled, fill = [], TreeDecoder.fill
+    monkeypatch.setattr(TreeDecoder, "fill", lambda *given: (filled.append(len(given[1].tokens)), fill(*given)))
     trained, sampled = [], []
     for turns in (8, 16, 24):
         one = ["loop.group_size=1", "loop.advantage=raw", "sampling.max_new_tokens=20"]

@@ -126,7 +126,7 @@ def test_an_episode_may_make_calls_side_by_side_or_none(client):
 
 
 def test_a_fault_of_the_engine_is_not_blamed_on_episodes(client, monkeypatch):
-    monkeypatch.setattr("sapwood.engine.sampler.scheduler.draw", lambda *args: 1 / 0)
+    monkeypatch.setattr("sapwood.engine.sampler.scheduler.sample_tokens", lambda *args: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         collect(client, two_turns())
 

@@ -43,9 +43,9 @@ class ActorWorker(Worker):
 
     def open(self, spaces: Spaces | None) -> None:
         from sapwood.engine.model.device import choose_device
-        from sapwood.engine.parallel.process_group import Peers
+        from sapwood.engine.parallel.process_group import ProcessGroup
 
-        config, peers, device = self._config, Peers(self.process_group), choose_device(self._config.model.device)
+        config, peers, device = self._config, ProcessGroup(self.process_group), choose_device(self._config.model.device)
         assert config.cluster is not None
         self.device = device.type
         if spaces:
@@ -55,9 +55,10 @@ class ActorWorker(Worker):
         else:
             from sapwood.text import factories as wiring
 
-            model, layout = wiring.load_spread(
+            model, layout = wiring.load_parallel(
                 config.model, device, config.cluster.fsdp, config.cluster.tensor_parallel
             )
+            model.log_backend()
             self._learner = wiring.new_learner(model, config, layout)
 
     def publish(self) -> Published | None:

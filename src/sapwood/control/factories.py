@@ -14,7 +14,7 @@ from sapwood.control.rollout.rollout_runner import Player
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share, derive_seed
 from sapwood.engine.model.device import choose_device
-from sapwood.engine.parallel.process_group import ALONE, Peers
+from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup
 
 
 def new_policy(choice: PolicyChoice, spaces: Spaces, seed: int = 0) -> BasePolicy:
@@ -26,7 +26,7 @@ def new_policy(choice: PolicyChoice, spaces: Spaces, seed: int = 0) -> BasePolic
     return policy.eval()
 
 
-def new_learner(spaces: Spaces, config: Config, peers: Peers = ALONE) -> ControlLearner:
+def new_learner(spaces: Spaces, config: Config, peers: ProcessGroup = SINGLE_PROCESS) -> ControlLearner:
     device = choose_device(config.model.device)
     return ControlLearner(new_policy(config.policy, spaces, config.seed).to(device), config, device, peers)
 

@@ -24,13 +24,13 @@ from sapwood.control.rollout.rollout_runner import unfinished_of
 from sapwood.control.world_model.dynamics import WorldModel
 from sapwood.core.errors import InputError
 from sapwood.core.records import Actions, Episode, Group, Metrics, Trajectory, Unfinished, derive_seed
-from sapwood.engine.parallel.process_group import Peers
+from sapwood.engine.parallel.process_group import ProcessGroup
 
 MAX_SCALED_REWARD = 10.0
 
 
 class ControlLearner:
-    def __init__(self, policy: BasePolicy, config: Config, device: torch.device, peers: Peers) -> None:
+    def __init__(self, policy: BasePolicy, config: Config, device: torch.device, peers: ProcessGroup) -> None:
         self._policy, self._loop, self._control, self._seed = policy, config.loop, config.control, config.seed
         self._device, self._peers = device, peers
         self._adam = FlatAdam(policy, self._loop.weight_decay, self._loop.max_grad_norm, peers)

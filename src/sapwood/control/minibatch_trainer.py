@@ -18,7 +18,7 @@ from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy, Evaluation
 from sapwood.core.errors import InputError
 from sapwood.core.records import Metrics, Trajectory, derive_seed
-from sapwood.engine.parallel.process_group import Peers
+from sapwood.engine.parallel.process_group import ProcessGroup
 
 PASS_ROWS = 1024
 """Bounds the memory of a pass that keeps no gradients."""
@@ -76,7 +76,7 @@ class Descent:
     policy: BasePolicy
     adam: FlatAdam
     config: LoopConfig
-    peers: Peers
+    peers: ProcessGroup
 
     def run(
         self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, loss_fn: TokenLoss, rate: float, seed: int

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 from torch._utils import _flatten_dense_tensors
 
 from sapwood.core.errors import InputError
-from sapwood.engine.parallel.process_group import Peers
+from sapwood.engine.parallel.process_group import ProcessGroup
 
 
 class FlatAdam:
-    def __init__(self, policy: nn.Module, weight_decay: float, max_grad_norm: float, peers: Peers) -> None:
+    def __init__(self, policy: nn.Module, weight_decay: float, max_grad_norm: float, peers: ProcessGroup) -> None:
         self._peers = peers
         trained = {name: parameter for name, parameter in policy.named_parameters() if parameter.requires_grad}
         self.order, self._parameters = list(trained), list(trained.values())
@@ -43,7 +43,7 @@ class FlatAdam:
         else:
             parts = torch.autograd.grad(loss, self._parameters, allow_unused=True, materialize_grads=True)
             gradient = _flatten_dense_tensors(parts)
-        self._peers.add_up(gradient)
+        self._peers.all_reduce(gradient)
         if not math.isfinite(norm := torch.linalg.vector_norm(gradient).item()):
             return norm
         if 0 < self._max_grad_norm < norm:

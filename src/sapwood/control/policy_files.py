@@ -13,7 +13,8 @@ from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy
 from sapwood.core.errors import InputError
 from sapwood.core.records import Unfinished
-from sapwood.engine.trainer.trainer_state import FORMAT_VERSION, read_fields, write_fields
+from sapwood.engine.trainer.trainer_state import read_fields, write_fields
+from sapwood.system.format_version import current_fields, with_version
 
 _WEIGHTS, _SPACES = "policy.safetensors", "spaces.json"
 
@@ -45,13 +46,11 @@ def save_policy(policy: BasePolicy, folder: Path) -> None:
 
 
 def write_spaces(spaces: Spaces, folder: Path) -> None:
-    (folder / _SPACES).write_text(json.dumps({"format_version": FORMAT_VERSION, **spaces.to_json()}) + "\n")
+    (folder / _SPACES).write_text(json.dumps(with_version(spaces.to_json())) + "\n")
 
 
 def read_spaces(folder: Path) -> Spaces:
-    fields = json.loads((folder / _SPACES).read_text())
-    del fields["format_version"]  # the checkpoint's own has been checked
-    return Spaces.from_json(fields)
+    return Spaces.from_json(current_fields(json.loads((folder / _SPACES).read_text()), folder))
 
 
 def load_policy(policy: BasePolicy, folder: Path) -> None:

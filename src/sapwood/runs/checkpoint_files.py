@@ -10,8 +10,7 @@ from pathlib import Path
 
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.system.files import flush_to_disk
-
-FORMAT_VERSION = 1
+from sapwood.system.format_version import current_fields, with_version
 
 
 @dataclass(frozen=True)
@@ -45,20 +44,18 @@ def publish(folder: Path, step: int, write: Callable[[Path], None], notes: Mappi
 
 def seal(folder: Path, step: int) -> None:
     checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
-    metadata = {"format_version": FORMAT_VERSION, "global_step": step, "checksums": checksums}
+    metadata = with_version({"global_step": step, "checksums": checksums})
     (folder / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
 
 
 def examine(folder: Path) -> Checkpoint:
     try:
-        metadata = json.loads((folder / "metadata.json").read_bytes())
-        is_newer = metadata["format_version"] > FORMAT_VERSION
-        if not is_newer:
-            checksums, step = dict(metadata["checksums"]), int(metadata["global_step"])
+        metadata = current_fields(json.loads((folder / "metadata.json").read_bytes()), folder)
+        checksums, step = dict(metadata["checksums"]), int(metadata["global_step"])
+    except InputError:  # it is newer, not damaged
+        raise
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return Checkpoint(folder, None, "metadata.json is missing or unreadable")
-    if is_newer:
-        raise InputError(f"{folder} was written by a newer Sapwood. Upgrade to open it.")
     for name, checksum in checksums.items():
         if not (folder / name).is_file() or _checksum(folder / name) != checksum:
             return Checkpoint(folder, step, f"{name} is missing or doesn't match its checksum")

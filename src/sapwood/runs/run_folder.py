@@ -21,8 +21,8 @@ from sapwood.core.errors import InputError
 from sapwood.core.records import Group, Metrics
 from sapwood.runs.rollouts import RolloutLog
 from sapwood.system.files import try_lock, write_atomically, write_table, writing
+from sapwood.system.format_version import current_fields, with_version
 
-FORMAT_VERSION = 1
 _BEFORE_CONFIG = {".lock", "run.json", ".run.json.partial", ".config.yaml.partial"}
 """What a run that was killed before it wrote its config can leave behind."""
 
@@ -112,9 +112,7 @@ class Run:
             raise InputError(f"{self.folder} is not a run folder: it needs both config.yaml and run.json")
         fields = _parse(self._identity_path.read_text(), str(self._identity_path))
         try:
-            if fields.pop("format_version") > FORMAT_VERSION:
-                raise InputError(f"{self.folder} was written by a newer Sapwood. Upgrade to open it.")
-            return Identity(**fields)
+            return Identity(**current_fields(fields, self.folder))
         except (AttributeError, KeyError, TypeError):
             raise InputError(f"{self._identity_path} is damaged: its fields are not those of a run") from None
 
@@ -175,8 +173,7 @@ class Run:
             raise
 
     def _describe(self, config: str, identity: Identity) -> None:
-        fields = {"format_version": FORMAT_VERSION, **asdict(identity)}
-        write_atomically(self._identity_path, json.dumps(fields, indent=2) + "\n")
+        write_atomically(self._identity_path, json.dumps(with_version(asdict(identity)), indent=2) + "\n")
         write_atomically(self.config_path, config)
 
     def record_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:

@@ -90,5 +90,5 @@ class SavedModel:
         client = new_client(base or load_model(self.config), self.config)
         client.load_state(self.checkpoint)
         sampler = client.save_weights_and_get_sampling_client()
-        sampler._image_size = self.config.image_size
+        sampler.image_size = self.config.image_size
         return sampler

@@ -13,7 +13,7 @@ from sapwood.config.base import locate
 from sapwood.config.loading import compose, map_text
 from sapwood.config.saving import escaped, secrets_of
 from sapwood.config.schema import Config
-from sapwood.core.errors import InputError
+from sapwood.core.errors import NOTE, InputError
 from sapwood.net.addresses import APP_KEY_VARIABLE, setting
 from sapwood.sdk.connection import Connection, Json, UnreachableError
 
@@ -130,7 +130,7 @@ def pack(
     if is_theirs:
         del data["model"]["name"]
     if not is_embedded and data.pop("output_dir", None):
-        log.warning("output_dir is dropped, because the service chooses a job's folder.", extra={"label": "note"})
+        log.warning("output_dir is dropped, because the service chooses a job's folder.", extra=NOTE)
     config = Config.parse(data, source_of)
 
     given = config.model_dump(mode="json", exclude_unset=True)

@@ -112,7 +112,7 @@ class Models:
 
     def _open(self, name: str, source: Source) -> _Served:
         sampler = self._engine.sampler(source)
-        model, size = sampler.model, sampler._image_size if source.find else self._settings.image_size
+        model, size = sampler.model, sampler.image_size if source.find else self._settings.image_size
         if (key := (source.base, size)) not in self._templates:
             sight = cache(partial(model.image_tokenizer, size))
             self._templates[key] = ChatTemplate(model.tokenizer, model.eos_ids, sight)

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, Literal, TypedDict, Unpack
 
 from sapwood.core.errors import InputError
+from sapwood.system.format_version import require_known
 
 Status = Literal["queued", "running", "succeeded", "failed", "cancelled"]
 UNFINISHED = ("queued", "running")
@@ -69,8 +70,7 @@ class Store:
                 database.execute("PRAGMA journal_mode = WAL")
             with self._writing() as database:
                 (version,) = database.execute("PRAGMA user_version").fetchone()
-                if version > len(MIGRATIONS):
-                    raise InputError(f"{path} was written by a newer Sapwood. Upgrade to open it.")
+                require_known(version, path, len(MIGRATIONS))
                 for statement in (statement for migration in MIGRATIONS[version:] for statement in migration):
                     database.execute(statement)
                 database.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")

@@ -1,6 +1,7 @@
-"""Tells glibc to keep freed memory. Otherwise each large temporary is mapped afresh, at the cost of page faults."""
+"""Process-wide settings of the memory allocator and of kernel caches."""
 
 import ctypes
+import os
 import platform
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
@@ -9,8 +10,16 @@ MMAP_BYTES = 2**30
 
 
 def keep_freed_memory() -> None:
-    """This affects the whole process, so `train` calls it and the primitives don't."""
+    """Spares large temporaries their page faults. The process never shrinks, so `Model` alone doesn't call this."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, TRIM_BYTES)
         mallopt(_M_MMAP_THRESHOLD, MMAP_BYTES)
+
+
+def bound_kernel_caches() -> None:
+    """oneDNN and torch each keep kernels for 1,024 shapes. A tree's shapes hardly repeat, and stale kernels fragment
+    the heap by hundreds of MB. The limits are read at the first matmul.
+    """
+    for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+        os.environ.setdefault(name, "64")

@@ -13,8 +13,8 @@ from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
-from sapwood.engine.parallel.plan import Layout
-from sapwood.engine.parallel.process_group import Peers
+from sapwood.engine.parallel.plan import ParallelPlan
+from sapwood.engine.parallel.process_group import ProcessGroup
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.trainer.training_client import TrainingClient
 from sapwood.system.memory import keep_freed_memory
@@ -23,8 +23,8 @@ from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.learner import TextLearner
 
 
-def load_model(config: ModelConfig, bound_for: torch.device | None = None) -> Model:
-    """`bound_for` is the device that it will be moved to."""
+def load_model(config: ModelConfig, target_device: torch.device | None = None) -> Model:
+    """`target_device` is the device that it will be moved to."""
     model = Model(
         config.name,
         device=config.device,
@@ -36,28 +36,30 @@ def load_model(config: ModelConfig, bound_for: torch.device | None = None) -> Mo
         max_seq_length=config.max_seq_length,
         image_size=config.image_size,
         cuda_graphs=config.cuda_graphs and choose_device(config.device).type == "cuda",
-        _may_tune=bound_for is None or bound_for.type == "cpu",
+        target_device=target_device,
     )
     keep_freed_memory()
     return model
 
 
-def load_spread(config: ModelConfig, device: torch.device, fsdp: bool, tensor_parallel: int) -> tuple[Model, Layout]:
-    """For one process of torch.distributed's default group. A model that is to be cut up is loaded on the CPU."""
+def load_parallel(
+    config: ModelConfig, device: torch.device, fsdp: bool, tensor_parallel: int
+) -> tuple[Model, ParallelPlan]:
+    """For one process of torch.distributed's default group. A model that is to be sharded is loaded on the CPU."""
     from sapwood.engine.parallel.fsdp import FullySharded
     from sapwood.engine.parallel.tensor_parallel import TensorParallel
 
     if not fsdp and tensor_parallel == 1:
-        return load_model(config), Layout(Peers(torch.distributed.group.WORLD))
+        return load_model(config), ParallelPlan(ProcessGroup(torch.distributed.group.WORLD))
     dtype = str(choose_dtype(config.dtype, device)).removeprefix("torch.")
     model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
     if model.is_vision_language:  # peers encode different images, so they couldn't gather the encoder together
-        raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't cut up {model.name}, which takes images")
+        raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't shard {model.name}, which takes images")
     return model, FullySharded(device) if fsdp else TensorParallel(device, tensor_parallel)
 
 
 def new_client(
-    model: Model, config: ModelConfig, value_head: bool = False, seed: int = 0, layout: Layout | None = None
+    model: Model, config: ModelConfig, value_head: bool = False, seed: int = 0, plan: ParallelPlan | None = None
 ) -> TrainingClient:
     return TrainingClient(
         model,
@@ -68,12 +70,12 @@ def new_client(
         lora_head=config.lora_head,
         value_head=value_head,
         seed=seed,
-        _layout=layout,
+        plan=plan,
     )
 
 
-def new_learner(model: Model, config: Config, layout: Layout | None = None) -> TextLearner:
-    client = new_client(model, config.model, config.loop.has_critic, config.seed, layout)
+def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) -> TextLearner:
+    client = new_client(model, config.model, config.loop.has_critic, config.seed, plan)
     return TextLearner(
         client,
         config.loop,
@@ -90,4 +92,4 @@ def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuild
 
 
 def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:
-    return nullcontext(SamplingClient(model, _weights=weights))
+    return nullcontext(SamplingClient(model, weights=weights))

@@ -61,13 +61,13 @@ class TextLearner:
 
     def snapshot(self) -> SamplingClient | Weights:
         if not self._samples_elsewhere:
-            return self._client._recording_sampler()
+            return self._client.sampler_for_next_update()
         self.lend_device()
-        return self._client._frozen()
+        return self._client.frozen_weights()
 
     def lend_device(self) -> None:
         if self._lends_device:
-            self._client._move(torch.device("cpu"))
+            self._client.move_to(torch.device("cpu"))
 
     def start_from(self, folder: Path) -> None:
         self._client.start_from(folder)
@@ -80,7 +80,7 @@ class TextLearner:
 
     def assess(self, groups: Sequence[Group]) -> list[Group]:
         if self._lends_device:
-            self._client._move(self._client.model.device)
+            self._client.move_to(self._client.model.device)
         calls = [call for group in groups for episode in group if episode.is_trained for call in episode.calls]
         references = iter(self._reference_logprobs(calls) if self._config.beta_kl else ())
         critic = self._client.forward(list(map(scoring_datum, calls))).values if self._config.has_critic else None

@@ -35,7 +35,9 @@ class TextWorld:
     def _model(self) -> Model:
         from sapwood.text import factories as wiring
 
-        return wiring.load_model(self._config.model)
+        model = wiring.load_model(self._config.model)
+        model.log_backend()
+        return model
 
     async def open(self) -> Collector[Any]:
         config, share = self._config, self._share
@@ -53,12 +55,12 @@ class TextWorld:
             return WeightsCollector(collector, partial(wiring.serving, self._model)) if config.cluster else collector
 
         from sapwood.engine.model.vocabulary import load_vocabulary
-        from sapwood.engine.remote.remote_engine import OutsideEngine
+        from sapwood.engine.remote.remote_engine import RemoteEngine
 
         assert config.output_dir is not None
         vocabulary = load_vocabulary(config.model.name, config.model.max_seq_length)
         folder = (config.engine.weights_dir or config.output_dir) / f".engine-{share.index}"
-        engine = OutsideEngine(config.engine, config.engine.url[share.index], vocabulary, folder)
+        engine = RemoteEngine(config.engine, config.engine.url[share.index], vocabulary, folder)
         self._exits.push_async_callback(engine.close)
         await engine.start()
         return WeightsCollector(wiring.new_collector(vocabulary, config, self._builder, share), engine.serving)

@@ -1,4 +1,4 @@
-"""`TokenPolicy`: a vision-language model that says its actions, in the manner of Kim et al. 2024, "OpenVLA".
+"""`TokenPolicy`: a vision-language model that writes actions as tokens, as in Kim et al. 2024, "OpenVLA".
 
 The prompt is the instruction, the image and any state. The reply has a token for each number of each action.
 """
@@ -12,7 +12,6 @@ from pathlib import Path
 
 import torch
 from torch import Generator, Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from sapwood.chat.template import ChatTemplate
 from sapwood.control.envs.batched_env import Observations
@@ -24,12 +23,13 @@ from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE, Image
 from sapwood.core.records import SamplingParams, TokenSet, derive_seed
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.weights import Weights, write_weights
-from sapwood.engine.sampler.request import Request
-from sapwood.engine.sampler.scheduler import Scheduler
-from sapwood.engine.scoring.datum import Datum, check_data
-from sapwood.engine.scoring.score import Scored, new_value_head, score, split
-from sapwood.engine.trainer.trainer_state import FORMAT_VERSION
+from sapwood.engine.model.weights import BASE, Weights, write_weights
+from sapwood.engine.parallel.plan import ParallelPlan
+from sapwood.engine.sampler.sampling_client import SamplingClient
+from sapwood.engine.scoring.datum import Datum
+from sapwood.engine.scoring.score import new_value_head
+from sapwood.engine.trainer.passes import Passes
+from sapwood.system.format_version import with_version
 from sapwood.system.memory import keep_freed_memory
 
 STATE_DEVIATIONS = 2.5
@@ -40,7 +40,9 @@ LORA_SCALE = 2.0
 class _Engine:
     def __init__(self, name: str, device: str) -> None:
         self.model = Model(name, device=device)
-        self.scheduler = Scheduler(self.model)
+        self.plan, self._sampler = ParallelPlan(), SamplingClient(self.model)  # it keeps the model's scheduler alive
+        self.plan.apply(self.model, BASE)
+        self.model.log_backend()
         self.template = cache(self._template)
         keep_freed_memory()
 
@@ -73,7 +75,7 @@ class TokenPolicy(BasePolicy):
         self.moments = Moments(state) if state else None
         meaning = derive_seed(model.fingerprint, str(self._image_size), bins) % 2**62
         self.register_buffer("meaning", torch.tensor(meaning))
-        self.register_load_state_dict_pre_hook(_require_same_meaning)
+        self.register_load_state_dict_pre_hook(_require_same_encoding)
 
     @property
     def _engine(self) -> _Engine:
@@ -86,7 +88,7 @@ class TokenPolicy(BasePolicy):
         if self.moments is not None:
             self.moments.add(observations["state"])
 
-    def _said(self, numbers: Tensor) -> list[list[int]]:
+    def _tokenize(self, numbers: Tensor) -> list[list[int]]:
         """numbers [rows, count], as the tokens of their nearest bins. Those are spaced evenly from -1 to 1."""
         bins = ((numbers.clamp(-1, 1) + 1) / 2 * (len(self._tokens) - 1)).round().long()
         return [[self._tokens[number] for number in row] for row in bins.tolist()]
@@ -96,19 +98,18 @@ class TokenPolicy(BasePolicy):
         images, template = observations["image"].cpu().numpy(), self._engine.template(self._image_size)
         states: list[list[int]] = [[] for _ in images]
         if self.moments is not None:
-            states = self._said(self.moments.standardised(observations["state"]) / STATE_DEVIATIONS)
+            states = self._tokenize(self.moments.standardised(observations["state"]) / STATE_DEVIATIONS)
         chats = ([{"role": "user", "content": self._instruction + PLACE, "images": [Image(x)]}] for x in images)
         return [[*template.encode(chat), *state] for chat, state in zip(chats, states, strict=True)]
 
     def predict_action_batch(
         self, observations: Observations, temperature: float = 1.0, generator: Generator | None = None
     ) -> Prediction:
-        engine, weights, device = self._engine, self._weights(), self.units.centre.device
-        prompts, length = self._prompts(observations), self.chunk * self.spaces.action_size
+        device, length = self.units.centre.device, self.chunk * self.spaces.action_size
+        prompts = self._prompts(observations)
         seeds = torch.randint(2**62, (len(prompts),), generator=generator, device=device).tolist()
-        settings = (SamplingParams(max_tokens=length, temperature=temperature, stop=(), seed=seed) for seed in seeds)
-        pairs = zip(prompts, settings, strict=True)
-        samples = engine.scheduler.complete([Request(engine.model, weights, *x, None, self._allowed) for x in pairs])
+        params = [SamplingParams(max_tokens=length, temperature=temperature, stop=(), seed=seed) for seed in seeds]
+        samples = SamplingClient(self._engine.model, weights=self._weights()).sample_now(prompts, params, self._allowed)
         shape = len(samples), self.chunk, -1
         bins = torch.tensor([list(map(self._tokens.index, sample.tokens)) for sample in samples], device=device)
         logprobs = torch.tensor([sample.logprobs for sample in samples], device=device)
@@ -116,26 +117,18 @@ class TokenPolicy(BasePolicy):
         return Prediction(actions, logprobs.view(shape).sum(2))
 
     def default_forward(self, observations: Observations, actions: Tensor) -> Evaluation:
-        model, replies = self._engine.model, self._said(self.units.of(actions).flatten(1))
-        data = check_data([self._datum(*x) for x in zip(self._prompts(observations), replies, strict=True)], model)
-        pieces, head = split(model, data), dict(zip(self._head_names, self.value_head, strict=True))
-
-        def scored(piece: list[int]) -> Scored:
-            with model.using(self._weights()):
-                return score(model, [data[i] for i in piece], True, head)
-
-        # Backward computes all but the last piece again, so that the token budget bounds memory.
-        scores = [*(checkpoint(scored, piece, use_reentrant=False) for piece in pieces[:-1]), scored(pieces[-1])]
-        order = torch.tensor(list(chain(*pieces)), device=actions.device).argsort()
-        columns = zip(*((s.logprobs, s.others["entropy"], s.others["values"]) for s in scores), strict=True)
-        logprobs, entropy, values = (torch.cat(column).view(actions.shape)[order] for column in columns)
+        engine, replies = self._engine, self._tokenize(self.units.of(actions).flatten(1))
+        data = [self._datum(*pair) for pair in zip(self._prompts(observations), replies, strict=True)]
+        head = dict(zip(self._head_names, self.value_head, strict=True))
+        outputs = Passes(engine.model, engine.plan, self._weights(), None, True, head).differentiable(data)
+        logprobs, entropy, values = (outputs[name].view(actions.shape) for name in ("logprobs", "entropy", "values"))
         width = math.log(2 / (len(self._tokens) - 1))  # as a density, so that it compares with a Gaussian's
         return Evaluation(logprobs.sum(2), (entropy + width).sum(2), values[:, 0, 0])
 
     def write(self, folder: Path) -> None:
         """A PEFT adapter, and what is needed to prompt it and to read its replies."""
         write_weights(self._weights(), folder, self._name)
-        prompt = {"format_version": FORMAT_VERSION, "instruction": self._instruction, "image_size": self._image_size}
+        prompt = with_version({"instruction": self._instruction, "image_size": self._image_size})
         if self.moments is not None:
             prompt |= {f"state_{key}": getattr(self.moments, key).tolist() for key in ("mean", "variance")}
         (folder / "actions.json").write_text(json.dumps(prompt | {"chunk": self.chunk, "bins": self._tokens}) + "\n")
@@ -145,8 +138,8 @@ class TokenPolicy(BasePolicy):
         return Datum(prompt + reply[:-1], reply, positions=positions, allowed=[self._allowed] * len(reply))
 
 
-def _require_same_meaning(policy: nn.Module, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """An adapter has the same shapes whatever these are."""
+def _require_same_encoding(policy: nn.Module, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
+    """The `meaning` buffer hashes the model, image size and bins, which an adapter's shapes don't show."""
     if saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
         raise InputError("the saved policy has another policy.model, image_size or bins. Give those of its run.")
 

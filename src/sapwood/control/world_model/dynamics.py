@@ -13,7 +13,7 @@ from sapwood.control.world_model.ensemble import Ensemble, Transitions, inputs_o
 from sapwood.control.world_model.imagined_env import Dreamer
 from sapwood.core.errors import InputError
 from sapwood.core.records import Metrics, Trajectory, derive_seed
-from sapwood.engine.parallel.process_group import ALONE
+from sapwood.engine.parallel.process_group import SINGLE_PROCESS
 
 MINIBATCH = 128
 MAX_GRAD_NORM = 1.0
@@ -26,7 +26,7 @@ class WorldModel:
         self._config, self._spaces, self._seed, self._device = config, policy.spaces, seed, device
         generator = torch.Generator().manual_seed(derive_seed(seed, "world model"))
         self._ensemble = Ensemble(policy.spaces, policy.chunk, config.members, config.hidden, generator).to(device)
-        self._adam = FlatAdam(self._ensemble, 0.0, MAX_GRAD_NORM, ALONE)
+        self._adam = FlatAdam(self._ensemble, 0.0, MAX_GRAD_NORM, SINGLE_PROCESS)
         self._data: Transitions | None = None
         self._longest = 0
 

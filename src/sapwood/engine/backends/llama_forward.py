@@ -1,8 +1,9 @@
-"""The hand-tuned pass of the Llama family: the same maths in fewer operations, with less kept for backward.
+"""A faster forward for the Llama family: the same maths in fewer operations, with less saved for backward.
 
 It replaces only the `forward` of the decoder and of its layers, so parameters, and hooks on layers, stay as they are.
 """
 
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,35 +12,38 @@ from torch import Tensor
 from torch.nn.functional import silu
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from sapwood.engine.backends.cpu.cpu_linear import recomputable
 from sapwood.engine.backends.cpu.matmul import THIN
-from sapwood.engine.backends.generic.attention import Rule
-from sapwood.engine.backends.generic.tree_forward import Pass
-from sapwood.engine.model.linear import AdaptedLinear, remakeable
+from sapwood.engine.backends.generic.attention import AttentionSpec
+from sapwood.engine.backends.generic.tree_forward import TreePass
+from sapwood.engine.backends.interface import Backend
+from sapwood.engine.model.linear import AdaptedLinear
+from sapwood.engine.model.probe import Probe
 
 FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 
 
-def is_llama(decoder: Any) -> bool:
-    config = decoder.config
-    return config.model_type in FAMILY and config.hidden_act == "silu" and not getattr(config, "sliding_window", None)
-
-
-def tune(decoder: Any) -> None:
+def use_fast_forward(backend: Backend, probe: Probe) -> str | None:
+    """As `Backend.install`. It is checked, because a release of `transformers` may change the layers that it reads."""
+    decoder, config = backend.model.decoder, backend.model.decoder.config
+    if config.model_type not in FAMILY or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
+        return f"the {backend.name} back end takes only Llama, Mistral and Qwen, with SiLU and no sliding window"
     decoder.forward = partial(_decoder, decoder)
     for layer in decoder.layers:
         layer.forward = partial(_layer, layer)
-
-
-def untune(decoder: Any) -> None:
+    with suppress(AttributeError, TypeError):
+        if backend.matches(probe):
+            return None
     for module in decoder, *decoder.layers:
         del module.forward
+    return f"the {backend.name} back end didn't match the model's own code in a trial"
 
 
 def _decoder(
     decoder: Any,
     *,
     position_ids: Tensor,
-    sapwood_pass: Pass,
+    sapwood_pass: TreePass,
     input_ids: Tensor | None = None,
     inputs_embeds: Tensor | None = None,
     **others: object,
@@ -49,34 +53,35 @@ def _decoder(
     first, second = sin.chunk(2, -1)
     sin = torch.cat([-first, second], -1)  # so that a rotation is a roll
     if hidden.is_cpu and len(hidden) <= THIN and not torch.is_grad_enabled():
-        hidden = hidden.T.contiguous().T  # the layout that thin products give, and take fastest
+        hidden = hidden.T.contiguous().T  # the memory layout that thin matmuls give, and take fastest
     for layer in decoder.layers:
         hidden = layer(hidden, cos, sin, sapwood_pass)
     return BaseModelOutputWithPast(last_hidden_state=_norm(decoder.norm, hidden)[None])
 
 
-def _layer(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, tree: Pass) -> Tensor:
+def _layer(layer: Any, hidden: Tensor, cos: Tensor, sin: Tensor, tree: TreePass) -> Tensor:
     """hidden [nodes, hidden]; cos and sin [nodes, 1, dim]."""
-    attention, mlp, project = layer.self_attn, layer.mlp, tree.projector or _project
+    attention, mlp = layer.self_attn, layer.mlp
     normed = _norm(layer.input_layernorm, hidden)
     query, key, value = (
-        project(linear, normed).contiguous().view(len(hidden), -1, attention.head_dim)
+        _project(linear, normed).contiguous().view(len(hidden), -1, attention.head_dim)
         for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
     )
     if hasattr(attention, "q_norm"):
         query, key = _norm(attention.q_norm, query), _norm(attention.k_norm, key)
     query, key = ((x * cos).addcmul_(x.roll(attention.head_dim // 2, -1), sin) for x in (query, key))
-    attended = tree.attend(query, key, value, Rule(attention.scaling, None, None))
-    hidden = hidden + project(attention.o_proj, attended.flatten(1))
+    attended = tree.attend(attention, query, key, value, AttentionSpec(attention.scaling, None, None))
+    hidden = hidden + _project(attention.o_proj, attended.flatten(1))
 
     normed = _norm(layer.post_attention_layernorm, hidden)
-    gate, up = project(mlp.gate_proj, normed), project(mlp.up_proj, normed)
-    gated = remakeable(_Gate.apply(gate, up), _gate, gate, up) if torch.is_grad_enabled() else _gate(gate, up)
-    return hidden + project(mlp.down_proj, gated)
+    gate, up = _project(mlp.gate_proj, normed), _project(mlp.up_proj, normed)
+    gated = recomputable(_Gate.apply(gate, up), _gate, gate, up) if torch.is_grad_enabled() else _gate(gate, up)
+    return hidden + _project(mlp.down_proj, gated)
 
 
 def _project(linear: AdaptedLinear, x: Tensor) -> Tensor:
-    return linear(x) if linear._forward_hooks or linear._forward_pre_hooks else linear.project(x)
+    """Skips the module's reshaping and copy, unless tensor parallelism has put hooks on it."""
+    return linear(x) if linear._forward_hooks or linear._forward_pre_hooks else linear.op(linear, x)
 
 
 def _gate(gate: Tensor, up: Tensor) -> Tensor:
@@ -87,7 +92,7 @@ def _norm(norm: Any, x: Tensor) -> Tensor:
     wide = x.detach().float()
     scale = torch.linalg.vecdot(wide, wide).div_(x.shape[-1]).add_(norm.variance_epsilon).rsqrt_()[..., None]
     factors = x, norm.weight, scale
-    return remakeable(_Norm.apply(*factors), _scaled, *factors) if torch.is_grad_enabled() else _scaled(*factors)
+    return recomputable(_Norm.apply(*factors), _scaled, *factors) if torch.is_grad_enabled() else _scaled(*factors)
 
 
 def _scaled(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:

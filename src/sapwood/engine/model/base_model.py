@@ -17,19 +17,19 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
-from transformers.pytorch_utils import Conv1D
 
-from sapwood.core.errors import InputError
+from sapwood.core.errors import NOTE, InputError
 from sapwood.core.images import FIRST_IMAGE_ID, ImageToken
 from sapwood.core.records import Ints
 from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.image_tokenizer import ImageTokenizer
-from sapwood.engine.model.linear import AdaptedLinear
+from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, load_processor
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.vision import Vision
 from sapwood.engine.model.vocabulary import Vocabulary
-from sapwood.engine.model.weights import Lora, Weights, lora_names
+from sapwood.engine.model.weights import BASE, Lora, Weights, lora_names
+from sapwood.system.memory import bound_kernel_caches
 
 log = logging.getLogger(__name__)
 
@@ -52,12 +52,16 @@ class Model(Vocabulary):
         max_seq_length: int | None = None,
         image_size: int | None = None,
         cuda_graphs: bool = False,
-        _may_tune: bool = True,
+        target_device: torch.device | None = None,
     ) -> None:
+        """`target_device` is where it will run, if it is loaded elsewhere to be sharded first."""
+        from sapwood.engine.backends.selection import choose_backend  # not at the top: back ends import this module
+
         if token_budget < 1 or kv_cache_gb <= 0:
             raise InputError("token_budget and kv_cache_gb must be above 0")
         self.token_budget = self._given_budget = token_budget
         self.kv_cache_bytes = int(kv_cache_gb * 1e9)
+        bound_kernel_caches()
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
         self.module, tokenizer = load_pretrained(str(name), self.device, self.dtype)
@@ -68,7 +72,7 @@ class Model(Vocabulary):
         self._logit_scale = _logit_scale(self._config)
         self.fingerprint = _fingerprint(self.module)
 
-        self._linears = _adapt_linears(self.module)
+        self.linears = adapt_linears(self.module)
         self._head = self.module.get_output_embeddings()
         probe = Probe(self.module, self.decoder, tokenizer)
         if not isinstance(self._head, AdaptedLinear) or not probe.reproduces_logits(self.logits):
@@ -76,39 +80,33 @@ class Model(Vocabulary):
         generation = getattr(self.module, "generation_config", None)
         super().__init__(str(name), tokenizer, self.module.config, generation, self._head.out_features, max_seq_length)
         self.hidden_size = self._head.in_features
-        self._lora_layers = probe.called_layers(self._linears)
+        self._lora_layers = probe.called_layers(self.linears)
         self._owners = _parameter_owners(self.module)
         self._lock = threading.RLock()
-        self._open_eyes(image_size)
+        self._init_vision(image_size)
 
-        obstacle = probe.enable_tree_attention() if share_prefixes else None
-        if obstacle:
-            log.warning("%s runs without prefix sharing, which is correct but slower: %s.", name, obstacle)
-        self.shares_prefixes = share_prefixes and not obstacle
-        may_tune = _may_tune and (self.device.type == "cpu" or cuda_graphs)
-        self.is_tuned = self.shares_prefixes and may_tune and probe.enable_tuned_pass()
-        self.cuda_graphs = cuda_graphs
-        if cuda_graphs and not (self.is_tuned and self.decoder.rotary_emb.rope_type not in ("dynamic", "longrope")):
-            raise InputError(
-                "cuda_graphs needs share_prefixes, and a Llama, Mistral or Qwen model with no sliding window and no "
-                "RoPE that changes with the length"
-            )
         self.recomputes = gradient_checkpointing
-        if not recompute_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
+        self.weights = BASE
+        """Those in use."""
+        self.backend = choose_backend(self, probe, target_device or self.device, share_prefixes, cuda_graphs)
+        if not _checkpoint_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
             raise InputError(f"{type(self.module).__name__} doesn't support gradient checkpointing")
 
-    def _open_eyes(self, size: int | None) -> None:
-        self._why_blind = "it is not a vision-language model"
+    def _init_vision(self, size: int | None) -> None:
+        self.no_vision_reason = "it is not a vision-language model"
         if hasattr(self.module.config, "vision_config"):
-            self._why_blind = "it also loads as a plain language model, and is taken as that"
+            self.no_vision_reason = "it also loads as a plain language model, and is taken as that"
         if self.is_vision_language:
             images = ImageTokenizer(processor := load_processor(self.name), self.module.config, size)
             self.tokenizer.chat_template = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
             self.vision = Vision(self.module, images)
-            self._why_blind = self.vision.obstacle(self.decoder) or ""
-            self._images = None if self._why_blind else images
-        if size and self._why_blind:
-            raise InputError(f"image_size would be ignored. {self.name} can't be given images: {self._why_blind}")
+            self.no_vision_reason = self.vision.obstacle(self.decoder) or ""
+            self.images = None if self.no_vision_reason else images
+        if size and self.no_vision_reason:
+            raise InputError(f"image_size would be ignored. {self.name} can't be given images: {self.no_vision_reason}")
+
+    def log_backend(self) -> None:
+        log.warning("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason, extra=NOTE)
 
     def inputs(self, tokens: Ints, images: Mapping[int, ImageToken]) -> dict[str, Tensor]:
         """tokens [rows, length], as the decoder takes them."""
@@ -129,14 +127,13 @@ class Model(Vocabulary):
     def frozen_head(self) -> tuple[Tensor, float] | None:
         """A matrix [vocabulary, hidden] and its scale, if the logits are now linear in it and it needs no gradient."""
         head = self._head
-        if head.lora or head.weight.requires_grad or getattr(self._config, "final_logit_softcapping", None):
-            return None
-        return head.weight, self._logit_scale
+        is_linear = isinstance(head.op, Dense) and not getattr(self._config, "final_logit_softcapping", None)
+        return (head.weight, self._logit_scale) if is_linear and not (head.lora or head.weight.requires_grad) else None
 
     def lora_layers(self, attention: bool, mlp: bool, head: bool) -> tuple[str, ...]:
         """Inside a block, whatever is not named like attention counts as its MLP."""
         inner = (key for key in self._lora_layers if (attention if re.search("attn|attention", key, re.I) else mlp))
-        return *inner, *(key for key, layer in self._linears.items() if head and layer is self._head)
+        return *inner, *(key for key, layer in self.linears.items() if head and layer is self._head)
 
     def trainable_weights(self, rank: int, alpha: float, layers: tuple[str, ...], seed: int) -> Weights:
         """New fp32 weights that leave the model as it is: an adapter, or at rank 0 a copy of every parameter."""
@@ -149,11 +146,11 @@ class Model(Vocabulary):
         generator = torch.Generator().manual_seed(seed)
         tensors = {}
         for key in layers:
-            layer, (down, up) = self._linears[key], lora_names(key)
+            layer, (down, up) = self.linears[key], lora_names(key)
             bound = 1 / math.sqrt(layer.in_features)  # as in PEFT
             tensors[down] = torch.empty(rank, layer.in_features).uniform_(-bound, bound, generator=generator)
             tensors[up] = torch.zeros(layer.out_features, rank)
-        lora = Lora(rank, alpha, layers, self._linears[layers[0]].transposed)
+        lora = Lora(rank, alpha, layers, self.linears[layers[0]].transposed)
         return Weights(name, 0, {key: x.to(self.device).requires_grad_() for key, x in tensors.items()}, lora)
 
     @contextmanager
@@ -162,22 +159,24 @@ class Model(Vocabulary):
         tensors = {key: x.to(self.dtype) for key, x in weights.tensors.items()}
         with self._lock:
             try:
+                self.weights = weights
                 if weights.lora:
                     for key in weights.lora.layers:
                         down, up = lora_names(key)
-                        self._linears[key].lora = tensors[down], tensors[up], weights.lora.alpha / weights.lora.rank
+                        self.linears[key].lora = tensors[down], tensors[up], weights.lora.alpha / weights.lora.rank
                 else:
                     self._set_parameters(tensors)
                 yield
             finally:
+                self.weights = BASE
                 if weights.lora:
                     for key in weights.lora.layers:
-                        self._linears[key].lora = None
+                        self.linears[key].lora = None
                 else:
                     self._set_parameters({key: self._owners[key][0] for key in tensors})
 
     @contextmanager
-    def fitting(self, length: int) -> Iterator[None]:
+    def checkpointing_if_long(self, length: int) -> Iterator[None]:
         """A sequence can't be cut to the token budget, so one far over it has its layers recomputed in backward."""
         with self._lock:
             was, self.recomputes = self.recomputes, self.recomputes or length > 2 * self.token_budget
@@ -187,7 +186,7 @@ class Model(Vocabulary):
                 self.recomputes = was
 
     def halve_budget(self) -> bool:
-        """After the device has run out of memory. Returns whether another try is worth making."""
+        """Called after the device has run out of memory. Returns whether another try is worth making."""
         if self.token_budget < 2 * MIN_RETRIED_BUDGET:
             self.token_budget = self._given_budget  # the budget was not the cause, and other callers share it
             return False
@@ -196,7 +195,7 @@ class Model(Vocabulary):
         return True
 
     def forget_parameters(self) -> None:
-        """For when something else has replaced them. Only adapters can be put in place afterwards."""
+        """Called once FSDP has replaced the base parameters. Only adapters can be put in place afterwards."""
         self._owners = {}
 
     def _set_parameters(self, tensors: dict[str, Tensor]) -> None:
@@ -217,15 +216,6 @@ def _fingerprint(module: nn.Module) -> str:
     return hashlib.sha256(starts.float().cpu().numpy().tobytes()).hexdigest()
 
 
-def _adapt_linears(module: nn.Module) -> dict[str, AdaptedLinear]:
-    adapted = {}
-    for name, layer in list(module.named_modules()):
-        if type(layer) in (nn.Linear, Conv1D):
-            adapted[name] = AdaptedLinear(layer, transposed=isinstance(layer, Conv1D))
-            module.set_submodule(name, adapted[name])
-    return adapted
-
-
 def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[nn.Module, str]]]]:
     """Each base parameter, and every place that holds it: a tied embedding has two."""
     places: dict[int, list[tuple[nn.Module, str]]] = {}
@@ -235,8 +225,8 @@ def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[n
     return {name: (parameter, places[id(parameter)]) for name, parameter in module.named_parameters()}
 
 
-def recompute_layers(module: nn.Module, when: Callable[[], bool]) -> bool:
-    """Returns whether it has such layers. `transformers`' own switch needs training mode, which turns dropout on."""
+def _checkpoint_layers(module: nn.Module, when: Callable[[], bool]) -> bool:
+    """Returns whether any layer supports it. `transformers`' own switch needs training mode, which turns on dropout."""
 
     def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
         if not (torch.is_grad_enabled() and when()):

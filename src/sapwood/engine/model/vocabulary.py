@@ -17,8 +17,8 @@ from sapwood.system.hub import loading
 
 
 class Vocabulary:
-    _images: ImageTokenizer | None = None
-    _why_blind = "an outside engine is sent only text"
+    images: ImageTokenizer | None = None
+    no_vision_reason = "a remote engine is sent only text"
 
     def __init__(
         self, name: str, tokenizer: Any, config: Any, generation: Any, vocab_size: int, max_seq_length: int | None
@@ -35,13 +35,13 @@ class Vocabulary:
 
     def image_tokenizer(self, size: int | None = None) -> ImageTokenizer:
         """At `size`, or else at the model's own setting."""
-        if self._images is None:
-            raise InputError(f"{self.name} can't be given images: {self._why_blind}")
-        return replace(self._images, size=size) if size else self._images
+        if self.images is None:
+            raise InputError(f"{self.name} can't be given images: {self.no_vision_reason}")
+        return replace(self.images, size=size) if size else self.images
 
     def prompt_array(self, tokens: Sequence[int], what: str) -> tuple[Ints, dict[int, ImageToken]]:
         """As `token_array`, for tokens among which there may be images."""
-        images = image_tokens_in(tokens) if self._images and isinstance(tokens, Sequence) else {}
+        images = image_tokens_in(tokens) if self.images and isinstance(tokens, Sequence) else {}
         if not images:
             return self.token_array(tokens, what), images
         self.token_array([token for token in tokens if not isinstance(token, ImageToken)], what)

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sapwood.core.errors import InputError
-from sapwood.engine.backends.cpu.activation_reuse import Replay
 
 _PEFT_PREFIX = "base_model.model."
 
@@ -33,8 +32,11 @@ class Weights:
     version: int
     tensors: Mapping[str, Tensor]
     lora: Lora | None = None
-    replay: Replay | None = None
-    """Where a sampler of these weights leaves its products for the trainer."""
+
+    @property
+    def key(self) -> tuple[str, int]:
+        """What caches are keyed by: weights with one key hold the same numbers."""
+        return self.name, self.version
 
     def frozen(self, dtype: torch.dtype) -> "Weights":
         return replace(self, tensors={name: x.detach().to(dtype, copy=True) for name, x in self.tensors.items()})
@@ -47,14 +49,14 @@ def lora_names(layer: str) -> tuple[str, str]:
     return f"{layer}.lora_A.weight", f"{layer}.lora_B.weight"
 
 
-def _layout(weights: Weights) -> tuple[str, str]:
+def _file_and_prefix(weights: Weights) -> tuple[str, str]:
     """The file's name, and the prefix of the tensors' names in it."""
     return ("adapter_model.safetensors", _PEFT_PREFIX) if weights.lora else ("model.safetensors", "")
 
 
 def write_weights(weights: Weights, folder: Path, base_model: str) -> None:
     """An adapter is written in PEFT's format."""
-    file, prefix = _layout(weights)
+    file, prefix = _file_and_prefix(weights)
     tensors = {prefix + name: x.detach().cpu().contiguous() for name, x in weights.tensors.items()}
     try:
         save_file(tensors, folder / file, metadata={"format": "pt"})
@@ -82,7 +84,7 @@ def match_permissions(folder: Path) -> None:
 
 def read_weights(folder: Path, like: Weights, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
     """The saved tensors, once they are known to be of the kind of `like`, and of these shapes."""
-    file, prefix = _layout(like)
+    file, prefix = _file_and_prefix(like)
     if not (folder / file).is_file():
         raise InputError(f"{folder} has no {file}. Was it saved with another lora_rank?")
     tensors = {name.removeprefix(prefix): x for name, x in load_file(folder / file).items()}

@@ -1,4 +1,4 @@
-"""`Peers`: the processes that train one model together. Each runs the same code on the same batch."""
+"""`ProcessGroup`: the processes that train one model together. Each runs the same code on the same batch."""
 
 from typing import Any, TypeVar
 
@@ -11,32 +11,32 @@ from sapwood.core.records import Share
 Value = TypeVar("Value")
 
 
-class Peers:
+class ProcessGroup:
     """With no torch.distributed group it is one process, and nothing is sent."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
         self.share = Share() if group is None else Share(group.rank(), group.size())
 
-    def add_up(self, tensor: Tensor) -> Tensor:
-        """In place."""
+    def all_reduce(self, tensor: Tensor) -> Tensor:
+        """Sums it in place."""
         if self.share.count > 1:
             dist.all_reduce(tensor, group=self._group)
         return tensor
 
     def gather(self, value: Value) -> list[Value]:
-        """Every peer's, in their order."""
+        """Every rank's value, in rank order."""
         values = [value] * self.share.count
         if self.share.count > 1:
             dist.all_gather_object(values, value, group=self._group)
         return values
 
-    def add_up_all(self, tensors: list[Tensor]) -> None:
-        """In place, and in one message."""
+    def all_reduce_together(self, tensors: list[Tensor]) -> None:
+        """Sums each in place, in one collective."""
         if tensors and self.share.count > 1:
-            total = self.add_up(torch.cat([tensor.flatten() for tensor in tensors]))
+            total = self.all_reduce(torch.cat([tensor.flatten() for tensor in tensors]))
             for tensor, part in zip(tensors, total.split([tensor.numel() for tensor in tensors]), strict=True):
                 tensor.copy_(part.view_as(tensor))
 
 
-ALONE = Peers()
+SINGLE_PROCESS = ProcessGroup()

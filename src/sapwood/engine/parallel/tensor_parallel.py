@@ -19,55 +19,55 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.model.weights import Weights, lora_names
-from sapwood.engine.parallel.plan import Cut, Layout
-from sapwood.engine.parallel.process_group import Peers
+from sapwood.engine.parallel.plan import ParallelPlan, Shard
+from sapwood.engine.parallel.process_group import ProcessGroup
 
 _HEAD_NORMS = ("q_norm", "k_norm")
 
 
-class TensorParallel(Layout):
-    """Each run of `size` neighbouring processes holds one model, and the runs share out the batch."""
+class TensorParallel(ParallelPlan):
+    """Each run of `size` neighbouring processes holds one model, and the runs divide the batch among them."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         mesh = init_device_mesh(device.type, (dist.get_world_size() // size, size), mesh_dim_names=("data", "tensor"))
-        super().__init__(Peers(mesh.get_group("data")))
-        self._mesh, self._holders, self._device = mesh["tensor"], Peers(mesh.get_group("tensor")), device
-        self.is_first = dist.get_rank() == 0
+        super().__init__(ProcessGroup(mesh.get_group("data")))
+        self._mesh, self.shard_group, self._device = mesh["tensor"], ProcessGroup(mesh.get_group("tensor")), device
+        self.is_main = dist.get_rank() == 0
         self._partial: set[str] = set()
-        """Whole tensors inside a block, of whose gradient each process has only a term."""
+        """Replicated tensors inside a sharded block. Each rank has only a partial sum of their gradient."""
 
-    def adopt(self, model: Model, weights: Weights) -> Weights:
+    def apply(self, model: Model, weights: Weights) -> Weights:
         blocks = list(_blocks(model))
         if not blocks:
             raise InputError(f"{model.name} has no layers that can be cut for tensor parallelism. Use cluster.fsdp.")
         heads = getattr(model.module.config.get_text_config(), "num_key_value_heads", None)
         for prefix, block, styles in blocks:
             units = heads if hasattr(block, "head_dim") else None
-            if units and units < self._holders.share.count:
+            if units and units < self.shard_group.share.count:
                 raise InputError(f"cluster.tensor_parallel can't exceed the {units} key-value heads of {model.name}")
             for name, style in styles.items():
-                self._cut_layer(f"{prefix}.{name}", block.get_submodule(name), style == "colwise", units)
+                self._shard_layer(f"{prefix}.{name}", block.get_submodule(name), style == "colwise", units)
             self._partial |= {
                 f"{prefix}.{name}" for name, _ in block.named_parameters() if name.startswith(_HEAD_NORMS)
             }
         for name, parameter in model.module.named_parameters():
-            parameter.data = self.part(name, parameter.data)
+            parameter.data = self.shard(name, parameter.data)
         model.module.to(self._device)
-        model.device, self._model = self._device, model
-        return replace(weights, tensors=self._parts_on(self._device, weights))
+        model.device, self.model = self._device, model
+        return replace(weights, tensors=self.shards_on(self._device, weights))
 
-    def _cut_layer(self, name: str, layer: Any, by_column: bool, units: int | None) -> None:
+    def _shard_layer(self, name: str, layer: Any, by_column: bool, units: int | None) -> None:
         """A head stays whole, so the parts need not be equal."""
         size = layer.out_features if by_column else layer.in_features
-        own = self._holders.share.of(range(units or size))
+        own = self.shard_group.share.of(range(units or size))
         start, stop = (unit * size // (units or size) for unit in (own.start, own.stop))
-        cut, (down, up) = Cut(0 if by_column else 1, start, stop, size), lora_names(name)
+        cut, (down, up) = Shard(0 if by_column else 1, start, stop, size), lora_names(name)
         if by_column:
-            self._cuts |= dict.fromkeys((f"{name}.weight", f"{name}.bias", up), cut)
+            self.shards |= dict.fromkeys((f"{name}.weight", f"{name}.bias", up), cut)
             layer.out_features = stop - start
             layer.register_forward_pre_hook(self._enter)
         else:
-            self._cuts |= dict.fromkeys((f"{name}.weight", down), cut)
+            self.shards |= dict.fromkeys((f"{name}.weight", down), cut)
             layer.in_features = stop - start
             layer.register_forward_hook(self._leave)
         self._partial.add(down if by_column else up)
@@ -80,13 +80,13 @@ class TensorParallel(Layout):
         total = DTensor.from_local(term, self._mesh, [Partial()]).full_tensor()
         return total if layer.bias is None else total + layer.bias
 
-    def _add_up(self, gradients: Mapping[str, Tensor]) -> None:
-        """A gradient that all compute alike is averaged, so that rounding can't part the copies."""
-        whole = {name: x for name, x in gradients.items() if name not in self._cuts}
+    def all_reduce_gradients(self, gradients: Mapping[str, Tensor]) -> None:
+        """A gradient that every rank computes in full is averaged, so that rounding can't make the replicas drift."""
+        whole = {name: x for name, x in gradients.items() if name not in self.shards}
         for name in whole.keys() - self._partial:
-            whole[name] /= self._holders.share.count
-        self._holders.add_up_all(list(whole.values()))
-        super()._add_up(gradients)
+            whole[name] /= self.shard_group.share.count
+        self.shard_group.all_reduce_together(list(whole.values()))
+        super().all_reduce_gradients(gradients)
 
 
 def _blocks(model: Model) -> Iterator[tuple[str, nn.Module, dict[str, str]]]:

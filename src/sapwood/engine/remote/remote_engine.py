@@ -1,4 +1,4 @@
-"""An outside engine as a `Sampler`. It draws the tokens; when to stop and what a grammar allows are decided here."""
+"""A vLLM or SGLang server as a `Sampler`. The server samples; stops and grammars are applied here."""
 
 import asyncio
 import shutil
@@ -13,21 +13,21 @@ from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights, write_weights
-from sapwood.engine.remote.servers import SERVERS, Ask, Server
+from sapwood.engine.remote.servers import SERVERS, GenerateRequest, Server
 from sapwood.engine.sampler.request import Request
 
-COLDEST = 0.01
+MIN_TEMPERATURE = 0.01
 """vLLM raises any lower temperature but 0 to this."""
 
 
 @dataclass(frozen=True)
-class OutsideSampler:
+class RemoteSampler:
     server: Server
     vocabulary: Vocabulary
     weights: Weights
     adapter: str | None
     is_tempered: bool
-    """Whether its log-probs are those of the distribution that it draws from."""
+    """Whether the server reports log-probs after temperature and constraints."""
 
     @property
     def version(self) -> int:
@@ -43,8 +43,8 @@ class OutsideSampler:
         request, server = Request(self.vocabulary, self.weights, prompt, params, watcher), self.server
         if (params.temperature and (params.top_k > 0 or params.top_p < 1)) or (watcher and watcher.top):
             raise InputError(f"top_k, top_p and top_logprobs can't be used with {server.name}")
-        if 0 < params.temperature < COLDEST:
-            raise InputError(f"{server.name} takes a temperature of 0, or of {COLDEST} or more")
+        if 0 < params.temperature < MIN_TEMPERATURE:
+            raise InputError(f"{server.name} takes a temperature of 0, or of {MIN_TEMPERATURE} or more")
         if not self.is_tempered and (params.temperature not in (0, 1) or request.allowed):
             raise InputError(
                 f"the log-probs of {server.name} ignore temperature and constraints. Start it "
@@ -61,7 +61,7 @@ class OutsideSampler:
                     f"a constraint allows {len(allowed)} tokens at one place, and {self.server.name} can be limited to "
                     f"{f'at most {most}' if most else 'no set'}. Drop the constraint, or the engine section."
                 )
-            ask = Ask(
+            ask = GenerateRequest(
                 request.tokens,
                 1 if allowed else request.max_length - len(request.tokens),
                 request.params.temperature,
@@ -85,36 +85,38 @@ class OutsideSampler:
         return [None, *await self.server.score(tokens, self.adapter)] if len(tokens) > 1 else [None] * len(tokens)
 
     def clear_cache(self) -> None:
-        """The engine's own is keyed by the adapter's name, which each version has to itself."""
+        """Nothing to do: the server's cache is keyed by the adapter's name, and each version has a new one."""
 
 
-class OutsideEngine:
+class RemoteEngine:
     """One server, which holds one version of the weights at a time. They reach it as files in `folder`."""
 
     def __init__(self, config: EngineConfig, url: str, vocabulary: Vocabulary, folder: Path) -> None:
         self._server, self._vocabulary, self._folder = SERVERS[config.name](url, config), vocabulary, folder
-        self._takes_turns, self._is_asleep = config.collocated, False
-        self._loaded: OutsideSampler | None = None
+        self._is_collocated, self._is_asleep = config.collocated, False
+        self._loaded: RemoteSampler | None = None
 
     async def start(self) -> None:
         await self._server.connect()
         # Cooling makes the likeliest token nearly certain, unless the log-probs are taken before the temperature.
         prompt = self._vocabulary.tokenizer.encode("The", add_special_tokens=False)
-        (plain,), (cooled,) = [await self._server.generate(Ask(prompt, 1, heat)) for heat in (0, COLDEST)]
+        (plain,), (cooled,) = [
+            await self._server.generate(GenerateRequest(prompt, 1, heat)) for heat in (0, MIN_TEMPERATURE)
+        ]
         self._is_tempered = cooled.logprob > 0.98 * plain.logprob
         await self._sleep()
 
     @asynccontextmanager
-    async def serving(self, weights: Weights) -> AsyncIterator[OutsideSampler]:
+    async def serving(self, weights: Weights) -> AsyncIterator[RemoteSampler]:
         await self._wake()
         loaded = self._loaded
-        if not loaded or (loaded.weights.name, loaded.version) != (weights.name, weights.version):
+        if not loaded or loaded.weights.key != weights.key:
             await self._unload()
             self._loaded = loaded = await self._load(weights)
         yield loaded
         await self._sleep()
 
-    async def _load(self, weights: Weights) -> OutsideSampler:
+    async def _load(self, weights: Weights) -> RemoteSampler:
         name = f"sapwood-{weights.version}-{uuid.uuid4().hex[:12]}"
         self._files = self._folder / name
         self._files.mkdir(parents=True)
@@ -129,7 +131,7 @@ class OutsideEngine:
             self._remove_files()
             raise
         adapter, label = name if weights.lora else None, Weights(weights.name, weights.version, {})
-        return OutsideSampler(self._server, self._vocabulary, label, adapter, self._is_tempered)
+        return RemoteSampler(self._server, self._vocabulary, label, adapter, self._is_tempered)
 
     async def _unload(self) -> None:
         loaded, self._loaded = self._loaded, None
@@ -144,7 +146,7 @@ class OutsideEngine:
             self._folder.rmdir()
 
     async def _sleep(self) -> None:
-        if self._takes_turns:
+        if self._is_collocated:
             await self._server.release_memory()
             self._is_asleep = True
 

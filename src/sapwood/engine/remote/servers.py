@@ -17,7 +17,7 @@ MAX_CONNECTIONS = 512
 
 
 @dataclass(frozen=True)
-class Ask:
+class GenerateRequest:
     tokens: Sequence[int]
     max_tokens: int
     temperature: float
@@ -52,7 +52,7 @@ class Server(ABC):
 
     def __init__(self, url: str, config: EngineConfig) -> None:
         self.name, self._url = f"{config.name} at {shown_url(url)}", url
-        self._takes_turns = config.collocated
+        self._is_collocated = config.collocated
         self._key = checked_key(config.api_key, "engine.api_key")
         self._client = httpx.AsyncClient(
             headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
@@ -85,7 +85,7 @@ class Server(ABC):
     async def connect(self) -> None: ...
 
     @abstractmethod
-    async def generate(self, ask: Ask) -> list[Token]: ...
+    async def generate(self, request: GenerateRequest) -> list[Token]: ...
 
     @abstractmethod
     async def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
@@ -120,17 +120,22 @@ class Vllm(Server):
 
     async def connect(self) -> None:
         self._base = (await self._call("/v1/models", method="GET"))["data"][0]["id"]
-        if self._takes_turns:  # a run that was killed leaves it asleep
+        if self._is_collocated:  # a run that was killed leaves it asleep
             await self.resume_memory()
 
     async def _complete(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any]) -> Any:
         body = {"model": adapter or self._base, "prompt": list(tokens), **options}
         return (await self._call("/v1/completions", body))["choices"][0]
 
-    async def generate(self, ask: Ask) -> list[Token]:
-        options = {"max_tokens": ask.max_tokens, "seed": ask.seed, "allowed_token_ids": ask.allowed, "logprobs": 0}
+    async def generate(self, request: GenerateRequest) -> list[Token]:
+        options = {
+            "max_tokens": request.max_tokens,
+            "seed": request.seed,
+            "allowed_token_ids": request.allowed,
+            "logprobs": 0,
+        }
         options |= {"return_token_ids": True, "watermarking": False}
-        choice = await self._complete(ask.tokens, ask.adapter, ask.options | options)
+        choice = await self._complete(request.tokens, request.adapter, request.options | options)
         return [Token(*pair) for pair in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)]
 
     async def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:
@@ -166,7 +171,7 @@ class Sglang(Server):
     async def connect(self) -> None:
         info = await self._call("/server_info", method="GET")
         # Without the first it would silently keep its memory, and without the second it would lose its weights.
-        if self._takes_turns and not (info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")):
+        if self._is_collocated and not (info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")):
             raise InputError(f"{self.name} must be started with --enable-memory-saver --enable-weights-cpu-backup")
         await self.resume_memory()  # harmless when it is awake, and so a trial of the admin key
 
@@ -174,11 +179,11 @@ class Sglang(Server):
         body = {"input_ids": list(tokens), "sampling_params": options, "lora_path": adapter}
         return (await self._call("/generate", body | {"return_logprob": True, "logprob_start_len": start}))["meta_info"]
 
-    async def generate(self, ask: Ask) -> list[Token]:
-        options = ask.options | {"max_new_tokens": ask.max_tokens, "sampling_seed": ask.seed}
-        stops = list(ask.stop_strings)[:32]  # we check every stop ourselves
+    async def generate(self, request: GenerateRequest) -> list[Token]:
+        options = request.options | {"max_new_tokens": request.max_tokens, "sampling_seed": request.seed}
+        stops = list(request.stop_strings)[:32]  # we check every stop ourselves
         options |= {"stop": stops, "watermark": {"enabled": False}}
-        found = await self._generate(ask.tokens, ask.adapter, options, -1)
+        found = await self._generate(request.tokens, request.adapter, options, -1)
         return [Token(token, logprob) for logprob, token, _ in found["output_token_logprobs"]]
 
     async def score(self, tokens: Sequence[int], adapter: str | None) -> list[float]:

@@ -10,13 +10,13 @@ import torch
 
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID
-from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
+from sapwood.core.records import Sample, SamplingParams, Token, TokenSet, Watcher, derive_seed
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.weights import BASE, Weights
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.sampler.scheduler import Scheduler
 from sapwood.engine.scoring.datum import Datum, Targets, check_data
-from sapwood.engine.scoring.score import rank, score, split
+from sapwood.engine.scoring.score import micro_batches, rank, score
 
 # A model's clients share one scheduler and its cache, which last only as long as some client does.
 _schedulers: WeakValueDictionary[int, Scheduler] = WeakValueDictionary()
@@ -25,11 +25,11 @@ _schedulers: WeakValueDictionary[int, Scheduler] = WeakValueDictionary()
 class SamplingClient:
     """Made directly, it samples the base model. `TrainingClient` makes one for trained weights."""
 
-    def __init__(self, model: Model | str | Path, *, _weights: Weights = BASE) -> None:
+    def __init__(self, model: Model | str | Path, *, weights: Weights = BASE) -> None:
         self.model = model if isinstance(model, Model) else Model(model)
-        self._weights = _weights
-        self._image_size: int | None = None
-        """That of the run which trained these weights, where the model may be shared with other runs."""
+        self._weights = weights
+        self.image_size: int | None = None
+        """The resolution that these weights were trained at. The model may be shared with runs that used another."""
         self._scheduler = _schedulers[id(self.model)] = _schedulers.get(id(self.model)) or Scheduler(self.model)
         self._to_score: dict[asyncio.AbstractEventLoop, list[tuple[Targets, asyncio.Future[list[float]]]]] = {}
 
@@ -62,6 +62,13 @@ class SamplingClient:
         """Queues one sample at once, so the order of calls is the order of the batch."""
         return self._scheduler.submit(Request(self.model, self._weights, prompt, params, watcher))
 
+    def sample_now(
+        self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams], among: TokenSet
+    ) -> list[Sample]:
+        """A sample for each prompt, all of tokens from `among`, for a caller that can't await."""
+        pairs = zip(prompts, params, strict=True)
+        return self._scheduler.complete([Request(self.model, self._weights, *pair, None, among) for pair in pairs])
+
     async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
         """Each token's log-prob given those before it. The first has none, and nor has an image's.
 
@@ -80,24 +87,24 @@ class SamplingClient:
         return list(map(found.get, range(len(tokens))))
 
     def _score_waiting(self, loop: asyncio.AbstractEventLoop) -> None:
-        """One piece at a time, since a request to stop needs a turn."""
+        """One micro-batch at a time, so that the event loop can see a cancellation between them."""
         live = [(datum, scores) for datum, scores in self._to_score.pop(loop) if not scores.done()]
         if not live:
             return
-        piece = [live[i] for i in split(self.model, [datum for datum, _ in live])[0]]
+        batch = [live[i] for i in micro_batches(self.model, [datum for datum, _ in live])[0]]
         try:
             with torch.no_grad(), self.model.using(self._weights):
-                logprobs = score(self.model, [datum for datum, _ in piece]).logprobs.cpu()
+                logprobs = score(self.model, [datum for datum, _ in batch]).logprobs.cpu()
         except Exception as error:
-            for _, scores in piece:
+            for _, scores in batch:
                 scores.set_exception(error)
         else:
-            for (_, scores), own in zip(piece, logprobs.split([len(d.targets) for d, _ in piece]), strict=True):
+            for (_, scores), own in zip(batch, logprobs.split([len(d.targets) for d, _ in batch]), strict=True):
                 scores.set_result(own.tolist())
         self._to_score[loop] = live
         loop.call_soon(self._score_waiting, loop)
 
-    def _rank_prompt(self, prompt: Sequence[int], top: int) -> list[Token]:
+    def rank_prompt(self, prompt: Sequence[int], top: int) -> list[Token]:
         """Each token after the first, with the likeliest in its place."""
         tokens = self.model.token_array(prompt, "the prompt")
         with torch.no_grad(), self.model.using(self._weights):

@@ -8,18 +8,14 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future
-from typing import Protocol
 
 import torch
-from torch import Tensor
 
 from sapwood.core.errors import InputError, PromptTooLongError
 from sapwood.core.records import Sample
-from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
-from sapwood.engine.backends.padded.padded_decoder import UnsharedDecoder
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.sampler.request import Request
-from sapwood.engine.sampler.token_sampling import draw
+from sapwood.engine.sampler.token_sampling import sample_tokens
 
 MAX_RUNNING = 256
 TURNS_BETWEEN_STEPS = 16
@@ -27,27 +23,10 @@ TURNS_BETWEEN_STEPS = 16
 _Outcome = asyncio.Future[Sample] | Future[Sample]
 
 
-class Decoder(Protocol):
-    capacity: int
-    """How many tokens' keys fit in memory."""
-    tokens_computed: int
-
-    def admit(self, request: Request) -> bool:
-        """Makes room for the request at its longest, if there is any."""
-
-    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
-        """One pass for requests on the same weights. Returns those now due a token, and their last hidden states."""
-
-    def release(self, request: Request) -> None: ...
-
-    def clear(self) -> None:
-        """Forgets cached keys. Only for when no request is admitted."""
-
-
 class Scheduler:
     def __init__(self, model: Model) -> None:
         self._model = model
-        self.decoder: Decoder = TreeDecoder(model) if model.shares_prefixes else UnsharedDecoder(model)
+        self.decoder = model.backend.new_decoder()
         self._waiting: deque[tuple[Request, _Outcome]] = deque()
         self._running: dict[Request, _Outcome] = {}
         self._driver: asyncio.Task[None] | None = None
@@ -117,13 +96,12 @@ class Scheduler:
 
         batches: dict[tuple[str, int], list[Request]] = {}
         for request in self._running:
-            batches.setdefault((request.weights.name, request.weights.version), []).append(request)
+            batches.setdefault(request.weights.key, []).append(request)
         for batch in batches.values():
             try:
                 self._advance(batch)
             except Exception as error:  # it belongs to the callers who wait on this batch
-                is_repeatable = isinstance(error, torch.OutOfMemoryError) and self._model.shares_prefixes
-                if is_repeatable and self._model.halve_budget():
+                if isinstance(error, torch.OutOfMemoryError) and self.decoder.can_retry and self._model.halve_budget():
                     continue
                 for request in batch:
                     if not self._running[request].done():
@@ -134,7 +112,7 @@ class Scheduler:
     def _advance(self, batch: Sequence[Request]) -> None:
         with self._model.using(batch[0].weights):
             ready, states = self.decoder.advance(batch)
-            drawn = draw(self._model, torch.stack(states), ready) if ready else []
+            drawn = sample_tokens(self._model, torch.stack(states), ready) if ready else []
         for request, (token, allowed) in zip(ready, drawn, strict=True):
             try:
                 request.accept(token, allowed)

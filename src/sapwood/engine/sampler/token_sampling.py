@@ -1,4 +1,4 @@
-"""Draws each request's next token from its last hidden state."""
+"""Samples each request's next token from its last hidden state."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ NUCLEUS_GUESS = 512
 """Top-p looks among this many tokens first, which nearly always spares it a sort of the vocabulary."""
 
 
-def draw(model: Model, hidden: Tensor, requests: Sequence[Request]) -> list[tuple[Token, TokenSet | None]]:
+def sample_tokens(model: Model, hidden: Tensor, requests: Sequence[Request]) -> list[tuple[Token, TokenSet | None]]:
     """hidden [requests, hidden]. Returns each token, and the set that it was drawn from."""
     allowed = [request.allowed for request in requests]
     logits, columns = allowed_logits(model, hidden, allowed)
@@ -25,7 +25,7 @@ def draw(model: Model, hidden: Tensor, requests: Sequence[Request]) -> list[tupl
         if params.temperature and (params.top_k > 0 or params.top_p < 1):
             alike.setdefault((params.temperature, params.top_k, params.top_p), []).append(row)
     for settings, rows in alike.items():  # together, since each reading from a GPU waits for it
-        logits[rows], kept = _narrow(logits[rows], *settings)
+        logits[rows], kept = _top_k_top_p(logits[rows], *settings)
         for row, indices in zip(rows, kept, strict=True):
             allowed[row] = TokenSet.of(indices if columns is None else columns[indices])
     logprobs = tempered_logprobs(logits, [request.params.temperature or 1.0 for request in requests])
@@ -44,10 +44,12 @@ def draw(model: Model, hidden: Tensor, requests: Sequence[Request]) -> list[tupl
         raise SapwoodError("the model's logits are NaN or infinite. If it was being trained, lower the learning rate.")
     picks = drawn[:, 0].cpu().numpy()
     ids = (picks if columns is None else columns[picks]).tolist()
-    return list(zip(map(Token, ids, values, _tops(logprobs, columns, requests)), allowed, strict=True))
+    return list(zip(map(Token, ids, values, _top_logprobs(logprobs, columns, requests)), allowed, strict=True))
 
 
-def _tops(logprobs: Tensor, columns: Ints | None, requests: Sequence[Request]) -> list[tuple[tuple[int, float], ...]]:
+def _top_logprobs(
+    logprobs: Tensor, columns: Ints | None, requests: Sequence[Request]
+) -> list[tuple[tuple[int, float], ...]]:
     counts = [request.watcher.top if request.watcher else 0 for request in requests]
     if not any(counts):
         return [()] * len(requests)
@@ -57,7 +59,7 @@ def _tops(logprobs: Tensor, columns: Ints | None, requests: Sequence[Request]) -
     return [tuple(pair for pair in zip(*row, strict=True) if pair[1] > -math.inf)[:count] for *row, count in rows]
 
 
-def _narrow(logits: Tensor, temperature: float, top_k: int, top_p: float) -> tuple[Tensor, list[Ints]]:
+def _top_k_top_p(logits: Tensor, temperature: float, top_k: int, top_p: float) -> tuple[Tensor, list[Ints]]:
     """logits [rows, columns], at minus infinity outside what top-k and then top-p keep, and each row's columns."""
     scaled, width = logits / temperature, logits.shape[1]
     best = scaled.topk(min(top_k if top_k > 0 else NUCLEUS_GUESS, width))

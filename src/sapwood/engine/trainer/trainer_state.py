@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from sapwood.core.errors import InputError
+from sapwood.system.format_version import current_fields, with_version
 
-FORMAT_VERSION = 1
 _FILE = "trainer_state.pt"
 
 
@@ -26,7 +26,7 @@ class TrainerState:
 def write_fields(fields: Mapping[str, Any], folder: Path) -> None:
     with (folder / _FILE).open("wb") as file:
         try:
-            torch.save({"format_version": FORMAT_VERSION, **fields}, file)
+            torch.save(with_version(fields), file)
         except RuntimeError as error:  # how torch reports a full disk
             raise OSError(f"{file.name}: {error.__context__ or error}") from error
 
@@ -34,10 +34,7 @@ def write_fields(fields: Mapping[str, Any], folder: Path) -> None:
 def read_fields(folder: Path) -> dict[str, Any]:
     if not (folder / _FILE).is_file():
         raise InputError(f"{folder} has no {_FILE}")
-    fields = torch.load(folder / _FILE, map_location="cpu", weights_only=True)
-    if fields.pop("format_version") > FORMAT_VERSION:
-        raise InputError(f"{folder} was written by a newer Sapwood. Upgrade to open it.")
-    return fields
+    return current_fields(torch.load(folder / _FILE, map_location="cpu", weights_only=True), folder)
 
 
 def read_state(folder: Path, base: str, base_name: str) -> TrainerState:

@@ -11,15 +11,14 @@ from torch import Tensor
 from sapwood.algorithms.losses import TokenLoss
 from sapwood.core.errors import GradientError, InputError
 from sapwood.core.records import AdamParams, derive_seed
-from sapwood.engine.backends.cpu.activation_reuse import Replay
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.pretrained import write_merged
 from sapwood.engine.model.weights import BASE, Weights, read_weights, write_weights
-from sapwood.engine.parallel.plan import Layout
+from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.scoring.score import new_value_head
-from sapwood.engine.trainer.passes import ForwardOutput, Objective, Passes
+from sapwood.engine.trainer.passes import BatchLoss, ForwardOutput, Passes
 from sapwood.engine.trainer.trainer_state import TrainerState, read_state, write_fields
 
 
@@ -37,15 +36,15 @@ class TrainingClient:
         lora_head: bool = False,
         value_head: bool = False,
         seed: int = 0,
-        _layout: Layout | None = None,
+        plan: ParallelPlan | None = None,
     ) -> None:
         if lora_rank < 0:
             raise InputError(f"lora_rank must be 0 or more, not {lora_rank}")
         self.model = model if isinstance(model, Model) else Model(model)
-        self._layout = _layout or Layout()
+        self._plan = plan or ParallelPlan()
         layers = self.model.lora_layers(lora_attention, lora_mlp, lora_head)
         weights = self.model.trainable_weights(lora_rank, lora_alpha, layers, derive_seed(seed, "lora"))
-        self._weights = self._layout.adopt(self.model, weights)
+        self._weights = self._plan.apply(self.model, weights)
         self._reference = BASE
         self._value_head = new_value_head(self.model.hidden_size, self.model.device) if value_head else {}
         self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=self.model.device.type != "mps")
@@ -70,9 +69,9 @@ class TrainingClient:
         entropy: bool = False,
     ) -> ForwardOutput:
         """Log-probs, and a loss if one is named, with no gradient. `reference` scores with the starting model."""
-        objective = None if loss_fn is None else Objective(loss_fn, loss_fn_config, data)
+        batch_loss = None if loss_fn is None else BatchLoss(loss_fn, loss_fn_config, data)
         with torch.no_grad():
-            return self._run(self._reference if reference else self._weights, data, objective, entropy)
+            return self._run(self._reference if reference else self._weights, data, batch_loss, entropy)
 
     def forward_backward(
         self,
@@ -85,7 +84,7 @@ class TrainingClient:
         """Adds the gradient of a registered loss, or of a function from a `TokenBatch` to a loss per token."""
         try:
             with torch.enable_grad():
-                return self._run(self._weights, data, Objective(loss_fn, loss_fn_config, data), entropy)
+                return self._run(self._weights, data, BatchLoss(loss_fn, loss_fn_config, data), entropy)
         except InputError:  # which comes before any gradient is added
             raise
         except Exception as error:
@@ -101,23 +100,24 @@ class TrainingClient:
         logprobs = [values.clone().requires_grad_() for values in first.logprobs]
         with torch.enable_grad():
             loss = loss_fn(data, logprobs)
-        slopes = torch.autograd.grad(loss, logprobs, materialize_grads=True)
+        gradients = torch.autograd.grad(loss, logprobs, materialize_grads=True)
         weighted = [
-            replace(datum, weights=(-slope).tolist(), loss_scale=1) for datum, slope in zip(data, slopes, strict=True)
+            replace(datum, weights=(-gradient).tolist(), loss_scale=1)
+            for datum, gradient in zip(data, gradients, strict=True)
         ]
         second = self.forward_backward(weighted, "cross_entropy")
         return ForwardOutput(first.logprobs, loss.item(), first.tokens_computed + second.tokens_computed)
 
     def _run(
-        self, weights: Weights, data: Sequence[Datum], objective: Objective | None, entropy: bool
+        self, weights: Weights, data: Sequence[Datum], batch_loss: BatchLoss | None, entropy: bool
     ) -> ForwardOutput:
         value_head = self._value_head if weights is self._weights else None
-        passes = Passes(self.model, self._layout, weights, objective, entropy, value_head)
+        passes = Passes(self.model, self._plan, weights, batch_loss, entropy, value_head)
         return passes.run(data, list(self.parameters.values()))
 
     def optim_step(self, adam_params: AdamParams) -> float:
         """Applies and clears the gradient. Returns its norm before clipping."""
-        if (norm := self._layout.join_gradients(self.parameters)) is None:
+        if (norm := self._plan.reduce_gradients(self.parameters)) is None:
             return 0.0
         if not norm.isfinite():
             self._optimizer.zero_grad()
@@ -132,30 +132,27 @@ class TrainingClient:
         )
         self._optimizer.step()
         self._optimizer.zero_grad()
-        self._weights = replace(self._weights, version=self.version + 1, replay=None)
+        self._weights = replace(self._weights, version=self.version + 1)
         return norm.item()
 
     def save_weights_and_get_sampling_client(self) -> SamplingClient:
         """A frozen copy of the weights to sample from. Later steps don't change it."""
-        return SamplingClient(self.model, _weights=self._frozen())
+        return SamplingClient(self.model, weights=self.frozen_weights())
 
-    def _recording_sampler(self) -> SamplingClient:
-        """The same, whose products the next update may reuse. Nothing else may change the parameters meanwhile."""
-        model = self.model
-        if model.is_tuned and model.device.type == "cpu" and model.dtype == torch.float32:
-            is_kept = not (model.recomputes or model.cuda_graphs)
-            self._weights = replace(self._weights, replay=Replay(model.token_budget) if is_kept else None)
+    def sampler_for_next_update(self) -> SamplingClient:
+        """A sampler whose activations the next update may reuse. Nothing else may change the parameters meanwhile."""
+        self.model.backend.expect_update(self._weights)
         return self.save_weights_and_get_sampling_client()
 
-    def _frozen(self) -> Weights:
-        return self._whole(self._weights.frozen(self.model.dtype))
+    def frozen_weights(self) -> Weights:
+        return self._gathered(self._weights.frozen(self.model.dtype))
 
-    def _whole(self, weights: Weights) -> Weights:
-        return replace(weights, tensors={name: self._layout.whole(name, x) for name, x in weights.tensors.items()})
+    def _gathered(self, weights: Weights) -> Weights:
+        return replace(weights, tensors={name: self._plan.gather(name, x) for name, x in weights.tensors.items()})
 
-    def _move(self, device: torch.device) -> None:
-        """Takes the model and all its training state to a device, to lend the one that they were on."""
-        self._layout.move_model(device)
+    def move_to(self, device: torch.device) -> None:
+        """Takes the model and all its training state to a device, which frees the one that they were on."""
+        self._plan.move_model(device)
         moments = (x for state in self._optimizer.state.values() for x in state.values())
         for tensor in (*self.parameters.values(), *self._reference.tensors.values(), *moments):
             tensor.data = tensor.data.to(device)
@@ -163,11 +160,11 @@ class TrainingClient:
 
     def save_state(self, folder: str | Path, *, optimizer: bool = True) -> None:
         """Writes the weights and the optimizer's state, but no pending gradient."""
-        folder, weights = Path(folder), self._whole(self._weights)
+        folder, weights = Path(folder), self._gathered(self._weights)
         kept = self._optimizer.state if optimizer else {}
         states = {name: kept[x] for name, x in self.parameters.items() if x in kept}
-        moments = {name: {key: self._layout.whole(name, x) for key, x in own.items()} for name, own in states.items()}
-        if not self._layout.is_first:
+        moments = {name: {key: self._plan.gather(name, x) for key, x in own.items()} for name, own in states.items()}
+        if not self._plan.is_main:
             return
         folder.mkdir(parents=True, exist_ok=True)
         write_weights(weights, folder, self.model.name)
@@ -192,18 +189,18 @@ class TrainingClient:
 
     def _restore(self, folder: Path, state: TrainerState) -> None:
         """A value head that was not saved starts again at 0."""
-        layout = self._layout
-        shapes = {name: layout.whole_shape(name, x) for name, x in self._weights.tensors.items()}
+        plan = self._plan
+        shapes = {name: plan.full_shape(name, x) for name, x in self._weights.tensors.items()}
         tensors = read_weights(folder, self._weights, shapes) | state.value_head
         with torch.no_grad():
             for name, parameter in self.parameters.items():
-                parameter.copy_(layout.part(name, tensors.get(name, torch.zeros(()))))
+                parameter.copy_(plan.shard(name, tensors.get(name, torch.zeros(()))))
         moments = {
-            i: {key: layout.part(name, x) for key, x in state.adam[name].items()}
+            i: {key: plan.shard(name, x) for key, x in state.adam[name].items()}
             for i, name in enumerate(self.parameters)
             if name in state.adam
         }
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         self._optimizer.zero_grad()
         # The version number may have been used before, so the new name keeps cached keys from being mistaken.
-        self._weights = replace(self._weights, name=uuid.uuid4().hex, version=state.version, replay=None)
+        self._weights = replace(self._weights, name=uuid.uuid4().hex, version=state.version)

@@ -1,4 +1,4 @@
-"""The prefix tree of a batch of token sequences, and how to cut it to a budget.
+"""The prefix tree of a batch of token sequences, and how to split it into micro-batches.
 
 Sorted sequences are the tree's leaves in depth-first order, so each adds nodes only past what it shares with the one
 before. No pointers are needed: a sequence is its path of node numbers.
@@ -15,7 +15,10 @@ from sapwood.core.records import Ints
 
 @dataclass(frozen=True)
 class Branch:
-    """A run of nodes to compute, `path[start:]`. `path` numbers their keys and their ancestors', from the root."""
+    """The index ranges of causal attention: the queries are `path[start:]`, and the keys `path`, from the root.
+
+    An index is a node of this pass or, where the pass has `LayerStates`, a row of what those return.
+    """
 
     path: Ints
     start: int
@@ -23,11 +26,13 @@ class Branch:
 
 @dataclass(frozen=True)
 class Tree:
+    """The nodes of one forward pass."""
+
     tokens: Ints
     """[nodes], depth first."""
     branches: list[Branch]
     """Together they hold each node once, in order."""
-    paths: list[Ints]
+    paths: Sequence[Ints] = ()
     """For each sequence as given, the node of each of its tokens."""
 
 
@@ -59,13 +64,13 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
 
 
 def split_by_subtree(sequences: Sequence[Ints], budget: int) -> list[list[int]]:
-    """Indices of the sequences, in pieces whose trees have at most `budget` nodes.
+    """Indices of the sequences, in micro-batches whose trees have at most `budget` nodes.
 
-    Nodes above a cut are computed again in the next piece, so cuts go as near the root as they can. A sequence longer
-    than the budget can't be cut; its piece has room for more, so that its siblings still share its prompt.
+    Nodes above a cut are computed again in the next one, so cuts go as near the root as they can. A sequence longer
+    than the budget can't be cut; its micro-batch has room for more, so that its siblings still share its prompt.
     """
     order, shared = _depth_first(sequences)
-    pieces, start = [], 0
+    batches, start = [], 0
     while start < len(order):
         nodes = longest = len(sequences[order[start]])
         cut = len(order)
@@ -80,9 +85,9 @@ def split_by_subtree(sequences: Sequence[Ints], budget: int) -> list[list[int]]:
                 cut = min(reversed(cuts), key=shared.__getitem__)
                 break
             nodes = grown
-        pieces.append(order[start:cut])
+        batches.append(order[start:cut])
         start = cut
-    return pieces
+    return batches
 
 
 def balance_by_subtree(sequences: Sequence[Ints], count: int) -> list[list[int]]:

@@ -20,8 +20,8 @@ from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel, find_checkpoint
 from sapwood.service.engine_thread import Source
 from sapwood.system.files import try_lock, write_atomically
+from sapwood.system.format_version import FORMAT_VERSION, require_known
 
-FORMAT_VERSION = 1
 SCHEME = "tinker://"
 STATE, SAMPLER = "weights", "sampler_weights"
 MAX_TTL_SECONDS = 10**10
@@ -195,6 +195,5 @@ def _read(kind: type[Stored], file: Path) -> Stored:
         stored = kind.model_validate_json(file.read_bytes())
     except (OSError, ValidationError):
         raise InputError(f"{file} is damaged, or was written by a newer Sapwood") from None
-    if stored.format_version > FORMAT_VERSION:
-        raise InputError(f"{file} was written by a newer Sapwood. Upgrade to open it.")
+    require_known(stored.format_version, file)
     return stored

@@ -65,7 +65,7 @@ async def _sample(engine: Engine, sampler: Sampler, body: bodies.Sample, places:
     logprobs: list[float | None] = []
     ranked: wire.Ranked = []
     if body.topk_prompt_logprobs:
-        scored = client._rank_prompt(prompt, body.topk_prompt_logprobs)
+        scored = client.rank_prompt(prompt, body.topk_prompt_logprobs)
         logprobs, ranked = [None, *(token.logprob for token in scored)], [(), *(token.top for token in scored)]
     elif body.prompt_logprobs:
         logprobs = await client.compute_logprobs(prompt)

@@ -1,4 +1,4 @@
-"""`Replay`: the sampler's matrix products, kept so that an update of the same weights needn't compute them again.
+"""`ActivationReuse`: keeps the sampler's matmul results, so that an update of the same weights can skip them.
 
 The trainer's forward pass then does only the cheap work between them, which builds the graph for backward.
 """
@@ -8,30 +8,28 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.generic.tree_forward import Projector
+from sapwood.engine.backends.cpu.cpu_linear import CpuDense, Projector
 from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.tree.prefix_tree import Tree
 
 _ROOT = -1
+_DENSE = CpuDense()
 
 
-class Replay:
+class ActivationReuse:
     """For one version of the weights. It holds no more than the activations of a pass that uses all of it would."""
 
     def __init__(self, max_nodes: int) -> None:
-        self._max_nodes = max_nodes
+        self.max_nodes = max_nodes
+        """0 once it is closed."""
         self._rows: dict[tuple[int, int], int] = {}
-        """By the row of a node's parent, and its token."""
+        """Each recorded node's row, by its parent's row and its token."""
         self._count = 0
-        self._products: dict[AdaptedLinear, list[Tensor]] = {}
-
-    @property
-    def is_open(self) -> bool:
-        return bool(self._max_nodes)
+        self._results: dict[AdaptedLinear, list[Tensor]] = {}
 
     def recorder(self, runs: Sequence[tuple[Sequence[int], int]], bound: int) -> Projector | None:
         """For a pass over each sequence's tokens from its start on, in a batch that may grow to `bound` nodes."""
-        if max(bound, self._count + sum(len(tokens) - start for tokens, start in runs)) > self._max_nodes:
+        if max(bound, self._count + sum(len(tokens) - start for tokens, start in runs)) > self.max_nodes:
             self.close()
             return None
         for tokens, start in runs:
@@ -46,24 +44,26 @@ class Replay:
                 row = self._rows[row, token]
 
         def record(linear: AdaptedLinear, x: Tensor) -> Tensor:
-            self._products.setdefault(linear, []).append(result := linear.project(x))
+            self._results.setdefault(linear, []).append(result := _DENSE(linear, x))
             return result
 
         return record
 
-    def player(self, tree: Tree) -> Projector | None:
-        """For one pass with a gradient, if every node was recorded. Each product is freed as it is used."""
+    def replayer(self, tree: Tree) -> Projector | None:
+        """For one pass with a gradient, if every node was recorded. Each result is freed as it is used."""
         rows: list[int | None] = []
         for branch in tree.branches:
             row = rows[branch.path[branch.start - 1]] if branch.start else _ROOT
             for token in tree.tokens[branch.path[branch.start :]].tolist():
                 rows.append(row := None if row is None else self._rows.get((row, token)))
-        products, count = self._products, self._count
+        results, count = self._results, self._count
         self.close()
-        if None in rows or any(sum(map(len, parts)) != count for parts in products.values()):  # as after a failed pass
+        if None in rows or any(sum(map(len, parts)) != count for parts in results.values()):  # as after a failed pass
             return None
         order = torch.tensor(rows)
-        return lambda linear, x: linear.project(x, known=torch.cat(products.pop(linear)).index_select(0, order))
+        return lambda linear, x: _DENSE.with_gradient(
+            linear, x, known=torch.cat(results.pop(linear)).index_select(0, order)
+        )
 
     def close(self) -> None:
-        self._max_nodes, self._rows, self._products = 0, {}, {}
+        self.max_nodes, self._rows, self._results = 0, {}, {}

@@ -1,9 +1,8 @@
-"""Matrix products on an x86 CPU, each through whichever of torch's two libraries is faster at its shape.
+"""Matmuls on an x86 CPU, each through whichever of torch's two libraries is faster at its shape.
 
 The choice rests on the processor and the shape, never on a timing, so a run repeats exactly.
 """
 
-import os
 import platform
 
 import torch
@@ -16,19 +15,15 @@ _HAS_ONEDNN = (
     and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 )
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
-# oneDNN and torch each keep a kernel for the last 1,024 shapes. Ours change with every batch, and old kernels lie all
-# over the heap, which then grows by hundreds of MB. These are read at the first product.
-for _name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
-    os.environ.setdefault(_name, "64")
-MIN_PRODUCTS = 2**20
+MIN_MULTIPLICATIONS = 2**20
 """Below this many multiplications, oneDNN's set-up costs more than it saves."""
 THIN = 64
-"""A library repacks its second operand in every call. With up to this many rows, it pays to make that the rows."""
+"""A library repacks its second operand in every call, so with up to this many rows it pays to swap the operands."""
 
 
-def product(x: Tensor, weight: Tensor) -> Tensor:
+def cpu_matmul(x: Tensor, weight: Tensor) -> Tensor:
     """x [rows, in] times weight [out, in], transposed, with no gradient. A thin result is laid out by columns."""
-    if not (_HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= MIN_PRODUCTS):
+    if not (_HAS_ONEDNN and x.is_cpu and x.dtype == torch.float32 and len(x) * weight.numel() >= MIN_MULTIPLICATIONS):
         return linear(x, weight)
     multiply = _onednn if _suits_onednn(len(x), len(weight)) else linear
     return multiply(weight, x).T if len(x) <= THIN and weight.is_contiguous() else multiply(x, weight)

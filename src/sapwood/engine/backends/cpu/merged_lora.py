@@ -1,6 +1,6 @@
-"""`Fused`: for a long decoding on a CPU, a copy of the layers with LoRA merged in and like projections joined.
+"""`MergedLora`: for long decoding, a copy of the layers with LoRA merged in, and Q, K, V and gate, up concatenated.
 
-A step of few rows costs by the number of products, and this leaves 4 of a layer's 21.
+With few rows a step's time follows its number of matmuls, and this leaves 4 of a layer's 21.
 """
 
 from typing import Any
@@ -8,25 +8,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.cpu.matmul import product
-from sapwood.engine.backends.generic.tree_forward import Projector
+from sapwood.engine.backends.cpu.cpu_linear import Projector
+from sapwood.engine.backends.cpu.matmul import cpu_matmul
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.model.weights import Weights
 
-PATIENCE = 8
+MIN_PASSES = 8
 """A copy takes as long to make as it saves in about this many passes, so it waits for that many in a row."""
 
 
-class Fused:
+class MergedLora:
     """It holds one version of the weights, and only if that takes at most half of what the KV cache may."""
 
     def __init__(self, model: Model) -> None:
-        is_possible = model.is_tuned and model.device.type == "cpu" and model.dtype == torch.float32
-        self._groups = [group for layer in model.decoder.layers for group in _groups(layer)] if is_possible else []
-        self._fits = (
-            0 < sum(linear.weight.nbytes for group in self._groups for linear in group) <= model.kv_cache_bytes / 2
-        )
+        self._groups = [group for layer in model.decoder.layers for group in _groups(layer)]
+        self._fits = sum(x.weight.nbytes for group in self._groups for x in group) <= model.kv_cache_bytes / 2
         self.clear()
 
     def clear(self) -> None:
@@ -35,11 +32,11 @@ class Fused:
 
     def projector(self, weights: Weights) -> Projector | None:
         """For the next pass, while the model is using these weights."""
-        if self._key != (weights.name, weights.version):
+        if self._key != weights.key:
             self.clear()
-            self._key = weights.name, weights.version
+            self._key = weights.key
         self._passes += 1
-        if not self._fits or self._passes <= PATIENCE:
+        if not self._fits or self._passes <= MIN_PASSES:
             return None
         if not self._joined:
             self._joined = {group[0]: (_merged(group), group) for group in self._groups}
@@ -48,7 +45,7 @@ class Fused:
         def project(linear: AdaptedLinear, x: Tensor) -> Tensor:
             if linear in self._joined:
                 matrix, group = self._joined[linear]
-                parts = product(x, matrix).split_with_sizes([own.out_features for own in group], 1)
+                parts = cpu_matmul(x, matrix).split_with_sizes([own.out_features for own in group], 1)
                 results.update(zip(group, parts, strict=True))
             return results.pop(linear) if linear.bias is None else results.pop(linear) + linear.bias
 
@@ -56,7 +53,7 @@ class Fused:
 
 
 def _groups(layer: Any) -> list[list[AdaptedLinear]]:
-    """Those that take the same input, in the order that the tuned pass asks for them."""
+    """Those that take the same input, in the order that `llama_forward` asks for them."""
     attention, mlp = layer.self_attn, layer.mlp
     qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
     return [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]

@@ -19,7 +19,7 @@ Step = Callable[[Tensor, Tensor, Tensor, Block], None]
 """Fills cache slots: it takes tokens [1, rows], their positions [1, rows], their slots [rows], and what they see."""
 
 
-class Graphs:
+class GraphCache:
     """A graph holds the addresses of the weights and of the cache, so `clear` must follow any move of the cache."""
 
     def __init__(self, device: torch.device) -> None:

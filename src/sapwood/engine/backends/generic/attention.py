@@ -1,6 +1,6 @@
 """Attention over a prefix tree, for the trainer and the sampler alike: one fused kernel for each block."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +21,7 @@ _cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backw
 
 
 @dataclass(frozen=True)
-class Rule:
+class AttentionSpec:
     """How one layer attends."""
 
     scale: float
@@ -29,11 +29,15 @@ class Rule:
     softcap: float | None
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule) -> Tensor:
+AttentionKernel = Callable[[Tensor, Tensor, Tensor, AttentionSpec], Tensor]
+"""Attention for the branches of one pass, in any layer. Its shapes are those of `attend`."""
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec, blocks: Sequence[Block]) -> Tensor:
     """query [nodes, heads, dim]; key and value [keys, kv_heads, dim]. Returns [nodes, heads, dim]."""
     if torch.is_grad_enabled():
-        return _TreeAttention.apply(query, key, value, blocks, rule)
-    return _forward(query, key, value, blocks, rule)[0]
+        return _TreeAttention.apply(query, key, value, blocks, spec)
+    return _forward(query, key, value, blocks, spec)[0]
 
 
 class _Gathered:
@@ -43,12 +47,12 @@ class _Gathered:
     CPU's kernel needs no help with that, except when the queries are few.
     """
 
-    def __init__(self, query: Tensor, key: Tensor, value: Tensor, block: Block, rule: Rule) -> None:
-        self._block, self._rule = block, rule
-        self.is_direct = query.is_cpu and rule.softcap is None and key.shape[2] == value.shape[2]
+    def __init__(self, query: Tensor, key: Tensor, value: Tensor, block: Block, spec: AttentionSpec) -> None:
+        self._block, self._spec = block, spec
+        self.is_direct = query.is_cpu and spec.softcap is None and key.shape[2] == value.shape[2]
         is_folded = not self.is_direct or block.visible.shape[1] <= FEW_QUERIES
         self._fold = query.shape[1] // key.shape[1] if is_folded else 1
-        self.query, self.bias = self.rows(query), block.bias(rule.window, self._fold, query.dtype)
+        self.query, self.bias = self.rows(query), block.bias(spec.window, self._fold, query.dtype)
         self.key, self.value = (
             x.index_select(0, block.keys.flatten()).unflatten(0, block.keys.shape).transpose(1, 2) for x in (key, value)
         )
@@ -63,7 +67,7 @@ class _Gathered:
         return rows.unflatten(2, (-1, self._fold)).transpose(1, 2).flatten(0, 1).flatten(1, 2)
 
     def output(self) -> Tensor:
-        scale, cap = self._rule.scale, self._rule.softcap
+        scale, cap = self._spec.scale, self._spec.softcap
         if cap is not None:
             scores = (self.query @ self.key.mT * (scale / cap)).tanh() * cap + self.bias
             return scores.softmax(-1, torch.float32).to(self.value.dtype) @ self.value
@@ -72,13 +76,13 @@ class _Gathered:
 
 
 def _forward(
-    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule
+    query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], spec: AttentionSpec
 ) -> tuple[Tensor, list[Tensor | None]]:
     outputs, sums = [], []
     for block in blocks:
-        own = _Gathered(query, key, value, block, rule)
+        own = _Gathered(query, key, value, block, spec)
         if own.is_direct:
-            output, total = _cpu_forward(own.query, own.key, own.value, attn_mask=own.bias, scale=rule.scale)
+            output, total = _cpu_forward(own.query, own.key, own.value, attn_mask=own.bias, scale=spec.scale)
         else:
             output, total = own.output(), None
         outputs.append(own.nodes(output))
@@ -90,10 +94,12 @@ class _TreeAttention(torch.autograd.Function):
     """Backward gathers each block's keys again. Keeping them would take memory quadratic in the prompt's length."""
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], rule: Rule) -> Tensor:
-        output, sums = _forward(query, key, value, blocks, rule)
+    def forward(
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], spec: AttentionSpec
+    ) -> Tensor:
+        output, sums = _forward(query, key, value, blocks, spec)
         ctx.save_for_backward(query, key, value, output, *sums)
-        ctx.blocks, ctx.rule = blocks, rule
+        ctx.blocks, ctx.spec = blocks, spec
         return output
 
     @staticmethod
@@ -104,11 +110,11 @@ class _TreeAttention(torch.autograd.Function):
         wide = torch.promote_types(key.dtype, torch.float32)
         grad_key, grad_value = (torch.zeros(x.shape, dtype=wide, device=x.device) for x in (key, value))
         for block, total in zip(ctx.blocks, sums, strict=True):
-            own = _Gathered(query, key, value, block, ctx.rule)
+            own = _Gathered(query, key, value, block, ctx.spec)
             inputs = own.query, own.key, own.value
             if own.is_direct:
                 given = own.rows(grad), *inputs, own.rows(output), total, 0.0, False
-                grad_q, grad_k, grad_v = _cpu_backward(*given, attn_mask=own.bias, scale=ctx.rule.scale)
+                grad_q, grad_k, grad_v = _cpu_backward(*given, attn_mask=own.bias, scale=ctx.spec.scale)
             else:
                 own.query, own.key, own.value = leaves = [x.detach().requires_grad_() for x in inputs]
                 with torch.enable_grad():

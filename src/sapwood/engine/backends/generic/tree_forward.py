@@ -1,25 +1,18 @@
-"""Runs a `transformers` decoder over a tree, as one sequence whose positions are the nodes' depths."""
+"""Runs a `transformers` decoder over a tree's nodes as one sequence, with our attention in place of its own."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from sapwood.engine.backends.generic.attention import Rule, attend
-from sapwood.engine.backends.generic.blocks import Block, plan_blocks
-from sapwood.engine.model.linear import AdaptedLinear
-from sapwood.engine.tree.prefix_tree import Branch
+from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
+from sapwood.engine.tree.layer_states import LayerStates
 
-TREE_ATTENTION = "sapwood_tree"
-
-KeyStore = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
-"""Called once a layer with the new nodes' keys and values. Returns those that the branches' paths number."""
-Projector = Callable[[AdaptedLinear, Tensor], Tensor]
-"""Applies a linear layer to the nodes' states. Only the hand-tuned path uses one."""
+_NAME = "sapwood_tree"
 
 
 @dataclass(frozen=True)
@@ -34,34 +27,31 @@ class _Window:
 
 
 @dataclass(frozen=True)
-class Pass:
-    blocks: Sequence[Block]
-    store: KeyStore | None
-    projector: Projector | None = None
+class TreePass:
+    """One forward pass. It reaches each layer's attention as the keyword `sapwood_pass`."""
 
-    def attend(self, query: Tensor, key: Tensor, value: Tensor, rule: Rule) -> Tensor:
-        if self.store is not None:
-            key, value = self.store(key, value)
-        return attend(query, key, value, self.blocks, rule)
+    kernel: AttentionKernel
+    states: LayerStates | None
+    _visits: Counter[nn.Module] = field(default_factory=Counter)
+    """Some models, such as DiffLlama, attend twice in a layer. Each visit has its own state."""
+
+    def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+        if self.states is not None:
+            key, value = self.states.extend((layer, self._visits[layer]), key, value)
+            self._visits[layer] += 1
+        return self.kernel(query, key, value, spec)
 
     def run(self, decoder: nn.Module, inputs: Mapping[str, Tensor], positions: Tensor) -> Tensor:
+        """`inputs` are the nodes' ids or embeddings, and `positions` [1, nodes] their depths."""
         mask = torch.ones_like(positions)  # without one, falling positions are read as packed sequences
         output = decoder(**inputs, position_ids=positions, attention_mask=mask, use_cache=False, sapwood_pass=self)
         return output.last_hidden_state[0]
 
 
-def tree_forward(
-    decoder: nn.Module,
-    inputs: Mapping[str, Tensor],
-    branches: Sequence[Branch],
-    store: KeyStore | None = None,
-    projector: Projector | None = None,
-) -> Tensor:
-    """Final hidden states [nodes, hidden] of the branches' nodes. `inputs` are their ids or embeddings, as one row."""
-    device = next(iter(inputs.values())).device
-    depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in branches])
-    positions = torch.from_numpy(depths).to(device)[None]
-    return Pass(plan_blocks(branches, device), store, projector).run(decoder, inputs, positions)
+def use_tree_attention(module: Any) -> None:
+    AttentionInterface.register(_NAME, _attention)
+    AttentionMaskInterface.register(_NAME, _mask)
+    module.set_attn_implementation(_NAME)
 
 
 def _attention(
@@ -71,7 +61,7 @@ def _attention(
     value: Tensor,
     attention_mask: _Window,
     *,
-    sapwood_pass: Pass,
+    sapwood_pass: TreePass,
     scaling: float | None = None,
     softcap: float | None = None,
     **others: Any,
@@ -80,13 +70,9 @@ def _attention(
     if others.get("s_aux") is not None or others.get("position_bias") is not None:
         raise NotImplementedError("its attention has sinks or a position bias")
     query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    rule = Rule(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.size, softcap)
-    return sapwood_pass.attend(query, key, value, rule)[None], None
+    spec = AttentionSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.size, softcap)
+    return sapwood_pass.attend(module, query, key, value, spec)[None], None
 
 
 def _mask(*, local_size: int | None = None, **others: Any) -> _Window:
     return _Window(local_size)
-
-
-AttentionInterface.register(TREE_ATTENTION, _attention)
-AttentionMaskInterface.register(TREE_ATTENTION, _mask)

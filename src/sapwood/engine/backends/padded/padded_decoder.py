@@ -21,7 +21,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass(eq=False)
-class _Cohort:
+class _Batch:
     """A finished member keeps its row, and its memory, until the last one is done."""
 
     members: list[Request]
@@ -29,62 +29,64 @@ class _Cohort:
     cache: dict[str, Any] = field(default_factory=dict)
 
 
-class UnsharedDecoder:
+class PaddedDecoder:
+    can_retry = False
+
     def __init__(self, model: Model) -> None:
         self._model = model
         self.capacity = model.kv_cache_bytes // (_cached_width(model) * model.dtype.itemsize)
         self.tokens_computed = 0
         self._takes_positions = "position_ids" in inspect.signature(model.decoder.forward).parameters
-        self._cohorts: dict[Request, _Cohort] = {}
+        self._batchs: dict[Request, _Batch] = {}
 
     def admit(self, request: Request) -> bool:
-        cohorts = dict.fromkeys(self._cohorts.values())
-        held = sum(member.max_length for cohort in cohorts for member in cohort.members)
+        batchs = dict.fromkeys(self._batchs.values())
+        held = sum(member.max_length for batch in batchs for member in batch.members)
         if held + request.max_length > self.capacity:
             return False
-        cohort = next((cohort for cohort in cohorts if self._fits(request, cohort)), None) or _Cohort([])
-        cohort.members.append(request)
-        self._cohorts[request] = cohort
+        batch = next((batch for batch in batchs if self._fits(request, batch)), None) or _Batch([])
+        batch.members.append(request)
+        self._batchs[request] = batch
         return True
 
-    def _fits(self, request: Request, cohort: _Cohort) -> bool:
-        first = cohort.members[0]
+    def _fits(self, request: Request, batch: _Batch) -> bool:
+        first = batch.members[0]
         return (
-            not cohort.fed
+            not batch.fed
             and request.weights is first.weights
             and (len(request.tokens), request.max_length) == (len(first.tokens), first.max_length)
-            and (len(cohort.members) + 1) * len(request.tokens) <= self._model.token_budget
+            and (len(batch.members) + 1) * len(request.tokens) <= self._model.token_budget
         )
 
     def release(self, request: Request) -> None:
-        del self._cohorts[request]
+        del self._batchs[request]
 
     def clear(self) -> None:
         """Nothing outlives its request here."""
 
     def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
         ready, states = [], []
-        for cohort in dict.fromkeys(self._cohorts[request] for request in requests):
-            for member, state in zip(cohort.members, self._feed(cohort), strict=True):
-                if member in self._cohorts and len(member.tokens) == cohort.fed:  # else it has forced tokens to feed
+        for batch in dict.fromkeys(self._batchs[request] for request in requests):
+            for member, state in zip(batch.members, self._feed(batch), strict=True):
+                if member in self._batchs and len(member.tokens) == batch.fed:  # else it has forced tokens to feed
                     ready.append(member)
                     states.append(state)
         return ready, states
 
-    def _feed(self, cohort: _Cohort) -> Tensor:
+    def _feed(self, batch: _Batch) -> Tensor:
         """The whole prompt at first, then one token a call. A model that returns no cache is fed everything again."""
-        stop = cohort.fed + 1 if cohort.fed else len(cohort.members[0].tokens)
-        start = cohort.fed if cohort.cache else 0
-        rows = [member.tokens[start:stop] for member in cohort.members]
+        stop = batch.fed + 1 if batch.fed else len(batch.members[0].tokens)
+        start = batch.fed if batch.cache else 0
+        rows = [member.tokens[start:stop] for member in batch.members]
         tokens, device = np.array([row + [0] * (stop - start - len(row)) for row in rows]), self._model.device
-        images = ChainMap(*(member.images for member in cohort.members))
-        inputs = {**self._model.inputs(tokens, images), "use_cache": True, **cohort.cache}
+        images = ChainMap(*(member.images for member in batch.members))
+        inputs = {**self._model.inputs(tokens, images), "use_cache": True, **batch.cache}
         if self._takes_positions:
             inputs["position_ids"] = torch.arange(start, stop, device=device).expand(tokens.shape)
             inputs["attention_mask"] = torch.ones(len(tokens), stop, dtype=torch.long, device=device)
         output = self._model.decoder(**inputs)
         names = [name for name in output.keys() if name in _CACHE_NAMES]  # noqa: SIM118 (not a plain dict)
-        cohort.fed, cohort.cache = stop, {name: output[name] for name in names[:1]}
+        batch.fed, batch.cache = stop, {name: output[name] for name in names[:1]}
         self.tokens_computed += tokens.size
         return output.last_hidden_state[:, -1]
 

@@ -1,18 +1,18 @@
-"""Whichever library a product goes to, on whichever processor, it gives the same numbers."""
+"""Whichever library a matmul goes to, on whichever processor, it gives the same numbers."""
 
 import itertools
 
 import pytest
 import torch
 
-from sapwood.engine.backends.cpu import matmul as product
+from sapwood.engine.backends.cpu import matmul
 
 
 def laid_out(matrix, by_columns):
     return matrix.T.contiguous().T if by_columns else matrix
 
 
-@pytest.mark.skipif(not product._HAS_ONEDNN, reason="needs oneDNN on x86")
+@pytest.mark.skipif(not matmul._HAS_ONEDNN, reason="needs oneDNN on x86")
 @pytest.mark.parametrize(
     ("has_avx512", "rows", "outputs", "takes_onednn"),
     [
@@ -26,14 +26,14 @@ def laid_out(matrix, by_columns):
         (False, 130, 2100, True),
     ],
 )
-def test_a_product_is_right_in_every_layout(monkeypatch, has_avx512, rows, outputs, takes_onednn):
-    calls, onednn = [], product._onednn
-    monkeypatch.setattr(product, "_HAS_AVX512", has_avx512)
-    monkeypatch.setattr(product, "_onednn", lambda *operands: calls.append(1) or onednn(*operands))
+def test_a_matmul_is_right_in_every_layout(monkeypatch, has_avx512, rows, outputs, takes_onednn):
+    calls, onednn = [], matmul._onednn
+    monkeypatch.setattr(matmul, "_HAS_AVX512", has_avx512)
+    monkeypatch.setattr(matmul, "_onednn", lambda *operands: calls.append(1) or onednn(*operands))
     generator = torch.Generator().manual_seed(0)
     x, weight = (torch.randn(count, 257, generator=generator) for count in (rows, outputs))
     expected = (x.double() @ weight.double().T).float()
     for first, second in itertools.product([False, True], repeat=2):
-        found = product.product(laid_out(x, first), laid_out(weight, second))
+        found = matmul.cpu_matmul(laid_out(x, first), laid_out(weight, second))
         torch.testing.assert_close(found, expected, atol=2e-4, rtol=0)
     assert len(calls) == 4 * takes_onednn

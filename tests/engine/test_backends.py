@@ -1,4 +1,4 @@
-"""Each fast path is really taken, and gives what plain `transformers` does. So does a retry with less memory."""
+"""Each back end and fast path is really taken, and gives what plain `transformers` does."""
 
 from dataclasses import replace
 
@@ -6,13 +6,15 @@ import numpy as np
 import pytest
 import tiny
 import torch
+import transformers
 
+import sapwood
 from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
-from sapwood.engine.backends.cpu import merged_lora as fused
+from sapwood.engine.backends.cpu import cpu_linear, merged_lora
 from sapwood.engine.backends.cuda import graphs
 from sapwood.engine.backends.generic.blocks import plan_blocks
-from sapwood.engine.model import linear
-from sapwood.engine.tree.prefix_tree import Branch
+from sapwood.engine.model.linear import BASE_OPS, AdaptedLinear, LinearOp
+from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 STEM = list(range(3, 40))
 PROMPTS = [[*STEM, 7, 8], [*STEM, 7, 8], [*STEM, 9], [5, 6]]
@@ -25,88 +27,165 @@ def sampled_data(sampler, prompts=PROMPTS, max_tokens=6):
 
 
 @pytest.fixture
-def forward_products(monkeypatch):
-    """How many of the MLP's base products each forward with a gradient has computed."""
-    counted, product = [], linear.product
+def forward_matmuls(monkeypatch):
+    """How many of the MLP's base matmuls each forward with a gradient has computed."""
+    counted, product = [], cpu_linear.cpu_matmul
 
     def counting(x, weight):
         if weight.shape[0] in (48, 320) and weight.is_contiguous() and not torch.is_inference_mode_enabled():
             counted.append(len(x))
         return product(x, weight)
 
-    monkeypatch.setattr(linear, "product", counting)
+    monkeypatch.setattr(cpu_linear, "cpu_matmul", counting)
     return counted
 
 
-@pytest.mark.parametrize(("architecture", "is_tuned"), [("llama", True), ("qwen3", True), ("sliding", False)])
-def test_the_llama_family_takes_the_tuned_pass(model_of, architecture, is_tuned):
-    assert model_of(architecture).is_tuned == is_tuned
+@pytest.mark.parametrize(
+    ("architecture", "settings", "name", "reason"),
+    [
+        ("llama", {}, "cpu", "matched the model's own code"),
+        ("qwen3", {"dtype": "bfloat16"}, "cpu", "matched the model's own code"),
+        ("qwen3", {"cuda_graphs": True}, "cuda", "matched the model's own code"),
+        ("llama", {"target_device": torch.device("cuda")}, "tree", "model.cuda_graphs is off"),
+        ("sliding", {}, "tree", "no sliding window"),
+        ("hybrid", {}, "padded", "it has conv layers"),
+        ("llama", {"share_prefixes": False}, "padded", "model.share_prefixes is false"),
+    ],
+)
+def test_a_back_end_is_chosen_at_load_with_its_reason(model_of, architecture, settings, name, reason):
+    backend = model_of(architecture, **settings).backend
+    assert backend.name == name and reason in backend.reason
 
 
-def test_a_tuned_pass_that_disagrees_with_the_model_is_not_used(model_of, monkeypatch, tmp_path):
+def test_a_run_logs_its_back_end_once_and_reuses_activations(config_of, caplog, monkeypatch):
+    known, apply = [], cpu_linear._LoraLinear.apply
+    monkeypatch.setattr(cpu_linear._LoraLinear, "apply", lambda *given: known.append(given[6]) or apply(*given))
+    sapwood.train(config_of("loop.iterations=1"))
+    assert caplog.text.count("runs on the cpu back end: it supports this architecture") == 1
+    assert sum(result is not None for result in known) == 2 * 7
+
+
+class SavedStates(dict):
+    """Each layer's keys and values so far, with their graph."""
+
+    def extend(self, layer, key, value):
+        earlier = self.get(layer, (key[:0], value[:0]))
+        self[layer] = torch.cat([earlier[0], key]), torch.cat([earlier[1], value])
+        return self[layer]
+
+
+@pytest.mark.parametrize("architecture", ["llama", "gemma2", "differential"])
+def test_a_pass_from_saved_layer_states_gives_the_whole_passs_result_and_gradient(model_of, architecture):
+    client, tokens = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=4)), np.array(STEM)
+    backend, states, results = client.model.backend, SavedStates(), []
+    segments = [Tree(tokens[start:stop], [Branch(np.arange(stop), start)]) for start, stop in ((0, 20), (20, 37))]
+    for trees, given in ([backend.pack([tokens])], None), (segments, states):
+        with client.model.using(client._weights):
+            hidden = torch.cat([backend.forward(tree, {}, given) for tree in trees])
+            results.append((hidden, torch.autograd.grad(hidden[-1, 0], list(client.parameters.values()))))
+    assert len(states) == (4 if architecture == "differential" else 2)
+    torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+class Int8Linear(torch.nn.Linear):
+    pass
+
+
+class Int8(LinearOp):
+    def base(self, layer, x, outputs):
+        return x @ (layer.weight / 256).T
+
+
+def test_a_base_that_is_not_a_dense_matrix_takes_an_adapter(model_of, monkeypatch, tmp_path):
+    load = transformers.AutoModelForCausalLM.from_pretrained
+
+    def quantised(*arguments, **options):
+        module, report = load(*arguments, **options)
+        for layer in (layer for layer in module.model.modules() if isinstance(layer, torch.nn.Linear)):
+            layer.__class__ = Int8Linear
+            layer.weight = torch.nn.Parameter((layer.weight * 256).round().clamp(-127, 127).char(), False)
+        return module, report
+
+    dense = tiny.perturb(TrainingClient(model_of(), lora_rank=4))
+    monkeypatch.setitem(BASE_OPS, Int8Linear, Int8())
+    monkeypatch.setattr(transformers.AutoModelForCausalLM, "from_pretrained", quantised)
+    client = TrainingClient(model_of(), lora_rank=4)
+    for name, layer in client.model.decoder.named_modules():
+        if isinstance(layer, AdaptedLinear):
+            dense.model.decoder.get_submodule(name).weight.copy_(layer.weight / 256)
+    for name, parameter in client.parameters.items():
+        parameter.data.copy_(dense.parameters[name])
+    sampled, data = (sampled_data(x.sampler_for_next_update(), max_tokens=12) for x in (client, dense))
+    assert sampled == data
+    ours, expected = (x.forward_backward(data, "cross_entropy").logprobs for x in (client, dense))
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
+    torch.testing.assert_close(tiny.take_gradients(client), tiny.take_gradients(dense), atol=1e-4, rtol=0)
+
+
+def test_a_fast_forward_that_disagrees_with_the_model_is_not_used(model_of, monkeypatch, tmp_path):
     monkeypatch.setattr("sapwood.engine.backends.llama_forward.silu", torch.tanh)
     client = tiny.perturb(TrainingClient(model_of()))
-    assert client.model.shares_prefixes and not client.model.is_tuned
+    assert client.model.backend.name == "tree" and "didn't match" in client.model.backend.reason
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), [tiny.next_token_datum(STEM)])
 
 
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
 @pytest.mark.parametrize("architecture", ["qwen3", "wide"])
-def test_an_update_reuses_the_samplers_products(model_of, tmp_path, forward_products, architecture, rank):
+def test_an_update_reuses_the_samplers_matmuls(model_of, tmp_path, forward_matmuls, architecture, rank):
     client = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=rank), 0.02)
-    plain, data = tiny.plain_model(client, tmp_path), sampled_data(client._recording_sampler())
+    plain, data = tiny.plain_model(client, tmp_path), sampled_data(client.sampler_for_next_update())
     client.forward(data, reference=True)
-    forward_products.clear()
+    forward_matmuls.clear()
     tiny.assert_matches_plain(client, plain, data[1:])
-    assert not forward_products
+    assert not forward_matmuls
     tiny.assert_matches_plain(client, plain, data)
-    assert forward_products
+    assert forward_matmuls
 
 
-def test_products_recorded_across_a_cleared_cache_are_still_right(model_of, tmp_path, forward_products):
+def test_matmuls_recorded_across_a_cleared_cache_are_still_right(model_of, tmp_path, forward_matmuls):
     client = tiny.perturb(TrainingClient(model_of(), lora_rank=4))
-    sampler, data = client._recording_sampler(), []
+    sampler, data = client.sampler_for_next_update(), []
     for prompt in PROMPTS:
         data += sampled_data(sampler, [prompt])
         sampler.clear_cache()
-    forward_products.clear()
+    forward_matmuls.clear()
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
-    assert not forward_products
+    assert not forward_matmuls
 
 
 @pytest.mark.parametrize("case", ["stepped", "loaded", "unsampled", "over the budget", "cached before"])
-def test_products_are_not_reused_where_they_do_not_apply(model_of, tmp_path, forward_products, case):
+def test_matmuls_are_not_reused_where_they_do_not_apply(model_of, tmp_path, forward_matmuls, case):
     client = tiny.perturb(TrainingClient(model_of(token_budget=50 if case == "over the budget" else 999), lora_rank=4))
     TrainingClient(client.model, lora_rank=4).save_state(tmp_path / "other")
     if case == "cached before":
         sampled_data(earlier := client.save_weights_and_get_sampling_client(), [STEM])
-    data = sampled_data(client._recording_sampler())
+    data = sampled_data(client.sampler_for_next_update())
     if case == "stepped":
         client.forward_backward([tiny.next_token_datum(STEM)], "cross_entropy")
-        sampled_data(earlier := client._recording_sampler())
+        sampled_data(earlier := client.sampler_for_next_update())
         client.optim_step(AdamParams(learning_rate=0.01))
         sampled_data(earlier)
     if case == "loaded":
         client.load_state(tmp_path / "other")
-    forward_products.clear()
+    forward_matmuls.clear()
     data += [tiny.next_token_datum([*STEM, 99, 98])] * (case == "unsampled")
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path / "now"), data)
-    assert forward_products
+    assert forward_matmuls
 
 
 @pytest.mark.parametrize("architecture", ["llama", "idefics3"])
-def test_reused_products_are_right_across_turns_and_images(model_of, forward_products, architecture):
+def test_reused_matmuls_are_right_across_turns_and_images(model_of, forward_matmuls, architecture):
     client = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=4))
     seen = [client.model.image_tokens(Image(tiny.picture(n))) if architecture != "llama" else [n + 3] for n in (0, 1)]
-    sampler, prompts, data = client._recording_sampler(), [[5, *own, 6] for own in seen], []
+    sampler, prompts, data = client.sampler_for_next_update(), [[5, *own, 6] for own in seen], []
     for _ in range(2):
         data += (turn := sampled_data(sampler, prompts, max_tokens=3))
         prompts = [[*datum.model_input, datum.target_tokens[-1], 9] for datum in turn]
     gradients = []
     for is_reused in (True, False):
-        forward_products.clear()
+        forward_matmuls.clear()
         client.forward_backward(data, "cross_entropy")
-        assert bool(forward_products) != is_reused
+        assert bool(forward_matmuls) != is_reused
         gradients.append({name: x.grad for name, x in client.parameters.items()})
         client._optimizer.zero_grad()
     torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
@@ -114,8 +193,8 @@ def test_reused_products_are_right_across_turns_and_images(model_of, forward_pro
 
 @pytest.mark.parametrize(("architecture", "rank"), [("odd", 4), ("wide", 4), ("llama", 0)])
 def test_a_long_decoding_merges_each_version_of_the_weights(model_of, monkeypatch, architecture, rank):
-    client, merges, merged = TrainingClient(model_of(architecture), lora_rank=rank), [], fused._merged
-    monkeypatch.setattr(fused, "_merged", lambda group: merges.append(group) or merged(group))
+    client, merges, merged = TrainingClient(model_of(architecture), lora_rank=rank), [], merged_lora._merged
+    monkeypatch.setattr(merged_lora, "_merged", lambda group: merges.append(group) or merged(group))
     for count in (1, 2):
         client.forward_backward([tiny.next_token_datum(STEM)], "cross_entropy")
         client.optim_step(AdamParams(learning_rate=0.01))
@@ -140,10 +219,10 @@ def test_graphs_are_captured_once_a_shape_and_again_when_the_cache_moves(model_o
     def capture(step, device):
         """As a real graph would, it goes on writing where the cache was."""
         decoder = sampler._scheduler.decoder
-        captured.append(addresses := [pool.data_ptr() for pool in decoder._pools])
+        captured.append(addresses := [pool.data_ptr() for pool in decoder.cache.pools.values()])
 
         def replay():
-            assert addresses == [pool.data_ptr() for pool in decoder._pools]
+            assert addresses == [pool.data_ptr() for pool in decoder.cache.pools.values()]
             step()
 
         return replay
@@ -193,7 +272,7 @@ def test_running_out_of_memory_halves_the_budget_and_keeps_the_gradient_exact(mo
     data[0], data[1] = (tiny.next_token_datum([3] * 90 + [i] * 40, 0.01) for i in (8, 9))
     _, expected = tiny.plain_cross_entropy(tiny.plain_model(client, tmp_path), earlier + data)
     client.forward_backward(earlier, "cross_entropy")
-    fail_above(monkeypatch, client.model, 200)  # the first piece fits, and the second doesn't
+    fail_above(monkeypatch, client.model, 200)  # the first micro-batch fits, and the second doesn't
     client.forward_backward(data, "cross_entropy")
     torch.testing.assert_close(tiny.take_gradients(client), expected, atol=1e-4, rtol=0)
     assert client.model.token_budget == 128 and "token_budget=128" in caplog.text

@@ -1,0 +1,85 @@
+"""`Backend`: everything that depends on how a model is run. Nothing outside this package asks which one is in use."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from typing import ClassVar, Protocol
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.core.images import ImageToken
+from sapwood.core.records import Ints
+from sapwood.engine.backends.logprobs import LogitRow, score_targets
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.probe import Probe, agree
+from sapwood.engine.model.weights import Weights
+from sapwood.engine.sampler.request import Request
+from sapwood.engine.tree.layer_states import LayerStates
+from sapwood.engine.tree.prefix_tree import Tree
+
+Images = Mapping[int, ImageToken]
+
+
+class Decoder(Protocol):
+    """A back end's side of sampling: the KV cache, and the passes that fill it."""
+
+    capacity: int
+    """How many tokens' keys fit in memory."""
+    tokens_computed: int
+    can_retry: bool
+    """Whether a pass that ran out of memory can be made again, with a smaller token budget."""
+
+    def admit(self, request: Request) -> bool:
+        """Makes room for the request at its longest, if there is any."""
+
+    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
+        """One pass for requests on the same weights. Returns those now due a token, and their last hidden states."""
+
+    def release(self, request: Request) -> None: ...
+
+    def clear(self) -> None:
+        """Forgets cached keys. Only for when no request is admitted."""
+
+
+class Backend(ABC):
+    """Passes are made under whichever weights the model is using, and have a gradient if autograd is on."""
+
+    name: ClassVar[str]
+    reason = ""
+    """Why this one was chosen, for the run's log."""
+
+    def __init__(self, model: Model) -> None:
+        self.model = model
+
+    def install(self, probe: Probe) -> str | None:
+        """Prepares the model and checks the result. If it can't be used, it undoes that and returns the reason."""
+        return None
+
+    @abstractmethod
+    def split(self, sequences: Sequence[Ints]) -> list[list[int]]:
+        """Indices of the sequences, in micro-batches that fit the model's token budget."""
+
+    @abstractmethod
+    def pack(self, sequences: Sequence[Ints]) -> Tree:
+        """Lays a micro-batch out as the nodes to compute."""
+
+    @abstractmethod
+    def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
+        """Final hidden states [nodes, hidden]. `states` hold any ancestors that the tree doesn't compute itself."""
+
+    def logprobs(self, hidden: Tensor, rows: Sequence[LogitRow], targets: Ints, entropy: bool) -> Tensor:
+        """[targets, 1 or 2]: each target's log-prob in its row of logits, then if asked that row's entropy."""
+        return score_targets(self.model, hidden, rows, targets, entropy)
+
+    @abstractmethod
+    def new_decoder(self) -> Decoder: ...
+
+    def expect_update(self, weights: Weights) -> None:  # noqa: B027 (optional)
+        """A hint that these weights will next be trained on their own samples, so the sampler's work may be kept."""
+
+    @torch.no_grad()
+    def matches(self, probe: Probe) -> bool:
+        """Whether a small batch gets the hidden states that the model's own code gave it."""
+        tree = self.pack(list(probe.ids))
+        return agree(self.forward(tree, {})[torch.from_numpy(np.stack(tree.paths))], probe.hidden, 0.1)

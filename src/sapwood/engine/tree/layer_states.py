@@ -1,0 +1,49 @@
+"""Layer states: what earlier tokens leave in each layer, so that a pass can start below the root of a tree."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+from torch import Tensor
+
+from sapwood.engine.tree.prefix_cache import PrefixCache
+
+
+class LayerStates(Protocol):
+    def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        """Takes a layer's keys and values [nodes, heads, dim] of this pass, and returns all that the branches index."""
+
+
+class KVCache:
+    """The tensors behind a `PrefixCache`. They grow as they fill, so a large limit costs nothing until it is needed."""
+
+    def __init__(self, capacity: int) -> None:
+        self.index = PrefixCache(capacity)
+        self.pools: dict[Hashable, Tensor] = {}
+        """Each is [slots, ...]."""
+
+    def write(self, name: Hashable, slots: Tensor, rows: Tensor) -> Tensor:
+        if name not in self.pools:
+            self.pools[name] = rows.new_empty(self.index.bound, *rows.shape[1:])
+        return self.pools[name].index_copy_(0, slots, rows)
+
+    def grow(self) -> bool:
+        """Makes room for every slot in use, and returns whether any pool has moved."""
+        small = [name for name, pool in self.pools.items() if len(pool) < self.index.size]
+        for name in small:
+            old = self.pools[name]
+            size = min(max(2 * len(old), self.index.bound), self.index.capacity)
+            self.pools[name] = old.new_empty(size, *old.shape[1:])
+            self.pools[name][: len(old)] = old
+        return bool(small)
+
+
+@dataclass(frozen=True)
+class CachedStates:
+    """The states of a pass whose nodes go into these `slots` of a cache."""
+
+    cache: KVCache
+    slots: Tensor
+
+    def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self.cache.write((layer, "key"), self.slots, key), self.cache.write((layer, "value"), self.slots, value)
