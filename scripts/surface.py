@@ -21,6 +21,7 @@ from sapwood.service.settings import Settings
 from sapwood.text.rollout.episode_host import EpisodeHost
 
 _PLAYING = ("chat", "use_tools", "role", "reward", "imitate")
+_ENV = tuple(name for name in vars(sapwood.Env) if name[0] != "_")
 ONLY = {
     Run: ("metrics", "evaluations"),
     sapwood.CheckpointManager: ("path", "steps"),
@@ -38,6 +39,8 @@ ONLY = {
     ),
     sapwood.TaskApp: ("task_generator", "tool", "add_tool", "get_tool_spec", "run"),
     sapwood.Cluster: ("close",),
+    sapwood.Traits: (),
+    sapwood.SingleTurnEnv: _ENV,
 }
 """An allow-list of promised members, for the classes that have others for Sapwood's own modules to use."""
 INTERNAL_ARGUMENTS = {"Model": "target_device", "SamplingClient": "weights", "TrainingClient": "plan"}
@@ -85,11 +88,11 @@ def command_line() -> Iterator[str]:
 
 
 def config() -> Iterator[str]:
-    yield from Config._paths()
+    yield from Config.key_paths()
     for row in reference.key_rows():
         yield " = ".join(cell.strip(" `") for cell in row.split("|")[1:3])
     for kind, registry in REGISTRIES.items():
-        for name in registry._builtins:
+        for name in registry.builtins:
             yield f"{kind} {name}"
             options = (each for each in inspect.signature(registry.get(name)).parameters.values())
             yield from (f"{kind} {name}: {x.name}{_default(x.default)}" for x in options if x.kind is x.KEYWORD_ONLY)
@@ -99,11 +102,15 @@ def routes() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         unused = dict.fromkeys(Settings.__annotations__, 1)
         settings = Settings(**unused | {"data_dir": Path(folder), "key": "key", "permissions": None})
-        service = app._build(settings, app.Jobs(settings), app.Engine(settings))
+        service = app._build(settings, app.JobQueue(settings), app.EngineThread(settings))
     task_app = sapwood.TaskApp(task_app_id="any")
     task_app.task_generator(lambda index: None)
     task_app.tool("any")(lambda: None)
-    for server, own in {"service": service, "task app": task_app._asgi("127.0.0.1"), "run": EpisodeHost()._app}.items():
+    for server, own in {
+        "service": service,
+        "task app": task_app.asgi_app("127.0.0.1"),
+        "run": EpisodeHost()._app,
+    }.items():
         for route in iter_route_contexts(own.routes):
             if not re.match("/(ui/.|docs/)", route.path):  # only our own page uses those
                 path = re.sub("{.*?}", "*", route.path)

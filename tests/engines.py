@@ -25,7 +25,8 @@ class MockEngine(LoopbackServer):
                 status, reply = 401, {"error": f"wrong key {self.headers['Authorization']}"}
                 if not key or self.headers["Authorization"] == f"Bearer {key}":
                     with lock, torch.no_grad():
-                        status, reply = 200, engine.answer(self.path.partition("?")[0], body)
+                        reply = engine.answer(self.path.partition("?")[0], body)
+                    status, reply = (404, {"error": "no such route"}) if reply is None else (200, reply)
                 self.send_response(status)
                 self.send_header("Content-Type", "application/json")
                 self.end_headers()
@@ -73,6 +74,8 @@ class MockEngine(LoopbackServer):
                 return {
                     "meta_info": {"output_token_logprobs": output, "input_token_logprobs": self.score(model, prompt)}
                 }
+            case _:
+                return None
         return {}
 
     def score(self, model, tokens):

@@ -108,7 +108,7 @@ def test_every_link_leads_to_a_file_and_a_heading():
 
 
 def test_every_command_in_the_docs_has_real_flags_keys_and_configs():
-    commands, keys = dict(reference.commands()), set(Config._paths())
+    commands, keys = dict(reference.commands()), set(Config.key_paths())
     lines = [line for page in PAGES for block in blocks(page, "sh") for line in block.splitlines()]
     for line in (line for line in lines if line.startswith("sapwood ")):
         words = shlex.split(line, comments=True)

@@ -27,7 +27,7 @@ VALUES = st.recursive(
 ENCODINGS = st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-32"])
 LINE_ENDS = st.sampled_from(["\n", "\r\n", "\r"])
 CELLS = st.text("ab07 é字🙂,;|\t\"'=\\{}\n", min_size=1).map(lambda text: f"x{text}x")
-KEYS = [path for path in Config._paths() if path not in ("env.name", "policy.name")] + ["env.reward", "env.count"]
+KEYS = [path for path in Config.key_paths() if path not in ("env.name", "policy.name")] + ["env.reward", "env.count"]
 
 
 def pieces(*parts):

@@ -42,13 +42,14 @@ if TYPE_CHECKING:
     from sapwood.core.registry import register_policy as register_policy
     from sapwood.core.registry import register_policy_loss as register_policy_loss
     from sapwood.core.registry import register_reward as register_reward
+    from sapwood.core.traits import Traits as Traits
     from sapwood.engine.model.base_model import Model as Model
     from sapwood.engine.sampler.sampling_client import SamplingClient as SamplingClient
     from sapwood.engine.scoring.datum import Datum as Datum
     from sapwood.engine.trainer.training_client import TrainingClient as TrainingClient
     from sapwood.runs.checkpoints import CheckpointManager as CheckpointManager
-    from sapwood.sdk.inference_client import InferenceClient as InferenceClient
-    from sapwood.sdk.job import RLJob as RLJob
+    from sapwood.sdk.clients import InferenceClient as InferenceClient
+    from sapwood.sdk.clients import RLJob as RLJob
     from sapwood.sdk.task_app import InProcessTaskApp as InProcessTaskApp
     from sapwood.sdk.task_app import TaskApp as TaskApp
     from sapwood.text.envs.arithmetic import MathTask as MathTask

@@ -17,7 +17,7 @@ from sapwood.algorithms.losses import (
     kl_k3,
     ppo,
 )
-from sapwood.core.records import Actions, Episode, Score
+from sapwood.core.records import Episode, Score, StepSignals
 
 
 def advantages(*groups, kl=None, **loop):
@@ -25,7 +25,7 @@ def advantages(*groups, kl=None, **loop):
 
     def episode(i, reward):
         score = Score.of(reward)
-        return Episode(0, score, actions=Actions((score.reward or 0,), (kl[i],) if kl else None))
+        return Episode(0, score, signals=StepSignals((score.reward or 0,), (kl[i],) if kl else None))
 
     config = LoopConfig(**loop)
     assigned = assign_advantages([[episode(i, r) for i, r in enumerate(g)] for g in groups], config, config.beta_kl)
@@ -126,14 +126,14 @@ def test_gae_by_hand():
 
 
 def test_the_critics_targets_are_taken_before_normalising():
-    episodes = [Episode(0, Score(r), actions=Actions((0, r), values=(0.5, 0.5))) for r in (0.0, 1.0)]
+    episodes = [Episode(0, Score(r), signals=StepSignals((0, r), values=(0.5, 0.5))) for r in (0.0, 1.0)]
     config = LoopConfig(advantage={"name": "gae", "lam": 1}, normalize_advantages=True)
     ((lost, won),) = assign_advantages([episodes], config, 0)
     assert (lost.returns, won.returns, lost.advantages, won.advantages) == ((0, 0), (1, 1), (-1, -1), (1, 1))
 
 
 def test_a_length_penalty_is_paid_for_each_action_and_a_masked_episode_is_no_baseline():
-    episodes = [Episode(0, Score(1), actions=Actions((0,) * (n - 1) + (1,))) for n in (1, 5)]
+    episodes = [Episode(0, Score(1), signals=StepSignals((0,) * (n - 1) + (1,))) for n in (1, 5)]
     masked = Episode(0, Score(100), masked=True)
     ((short, long, left_out),) = assign_advantages([[*episodes, masked]], LoopConfig(length_penalty=0.25), 0)
     assert (short.advantages, long.advantages, left_out.advantages) == ((0.5,), (-0.5,) * 5, None)
@@ -172,7 +172,7 @@ def test_the_clipped_value_loss_by_hand():
 
 def test_one_roles_reward_is_no_baseline_for_another():
     def part(reward, role):
-        return Episode(0, Score(reward), actions=Actions((reward,)), role=role)
+        return Episode(0, Score(reward), signals=StepSignals((reward,)), role=role)
 
     groups = [[part(0, None), part(1, None)], [part(100, "judge"), part(101, "judge")]]
     first, second = assign_advantages(groups, LoopConfig(advantage="reinforce++"), 0)

@@ -14,9 +14,9 @@ from hypothesis import strategies as st
 
 import sapwood
 from sapwood.cluster.run_ahead import RunAhead
-from sapwood.cluster.runtime import code_bundle as parcel
+from sapwood.cluster.runtime import code_bundle as bundle
 from sapwood.cluster.runtime.serialization import pack
-from sapwood.cluster.worker_config import Job
+from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.config.permissions import Permissions, restricted_to
 from sapwood.config.saving import config_to_yaml
 from sapwood.core.records import Episode, Score
@@ -117,13 +117,13 @@ def test_a_worker_without_the_users_files_gets_copies(config_of, tmp_path, monke
     (tmp_path / "neighbour_of_score.py").write_text("WORTH = 7")
     source = "def reward(completion, row):\n    from neighbour_of_score import WORTH\n    return WORTH"
     (tmp_path / "score.py").write_text(source)
-    job = Job.of(config_of("cluster={}", f"env.reward={tmp_path}/score.py:reward"), None)
-    sent = parcel.Parcel.of(job.files)
+    sent = WorkerConfig.of(config_of("cluster={}", f"env.reward={tmp_path}/score.py:reward"), None)
+    sent = bundle.CodeBundle.of(sent.files)
     for name in ("score.py", "neighbour_of_score.py", "rows.csv"):
         (tmp_path / name).unlink()
-    monkeypatch.setattr(parcel, "_scratch", lambda: str(tmp_path / "node"))
+    monkeypatch.setattr(bundle, "_scratch", lambda: str(tmp_path / "node"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    env = job.config(sent.unwrap()).env
+    env = sent.config(sent.unwrap()).env
     assert Path(env.options["path"]).is_relative_to(tmp_path / "node")
     assert (len(env.bind()().tasks()), env.options["reward"].bind()("", {})) == (8, 7)
 

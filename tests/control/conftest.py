@@ -5,7 +5,7 @@ from toys import toy
 
 import sapwood
 from sapwood.algorithms.credit import assign_advantages
-from sapwood.commands.launch import world_of
+from sapwood.commands.launch import setup_of
 
 
 @pytest.fixture
@@ -25,16 +25,16 @@ def batches():
     """The episodes of each step, with their advantages, as the loop would hand them to the learner."""
 
     async def play(config, steps):
-        world, played = world_of(config), []
+        setup, played = setup_of(config), []
         try:
-            collector, learner = await world.open(), world.new_learner()
+            collector, learner = await setup.open(), setup.new_learner()
             for step in range(1, steps + 1):
-                groups = learner.assess(await collector.collect(learner.snapshot(), step, 0))
+                groups = learner.add_reference_and_values(await collector.collect(learner.snapshot(), step, 0))
                 groups = assign_advantages(groups, config.loop, 0.0)
                 learner.update(groups, step, 0.0, 0.0)
                 played.append([episode for group in groups for episode in group])
         finally:
-            await world.close()
+            await setup.close()
         return played
 
     return lambda config, steps=1: asyncio.run(play(config, steps))

@@ -14,7 +14,7 @@ from toys import toy
 import sapwood
 from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
-from sapwood.control.factories import new_policy
+from sapwood.control.policies.base_policy import new_policy
 from sapwood.runs.saved_model import SavedModel
 
 PENDULUM = {"name": "gymnasium", "id": "Pendulum-v1"}

@@ -14,8 +14,8 @@ import sapwood
 from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
 from sapwood.control.envs.driver import Driver
-from sapwood.control.factories import new_policy
-from sapwood.control.policies.features import Moments
+from sapwood.control.policies.base_policy import new_policy
+from sapwood.control.policies.features import RunningMoments
 from sapwood.runs.saved_model import SavedModel
 
 CARTPOLE = {"name": "gymnasium", "id": "CartPole-v1"}
@@ -74,7 +74,7 @@ def test_the_distributions_agree_with_torchs():
 
 
 def test_running_moments_are_those_of_all_the_rows():
-    rows, moments = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * 7 + 100, Moments((3,))
+    rows, moments = torch.randn(50, 3, generator=torch.Generator().manual_seed(0)) * 7 + 100, RunningMoments((3,))
     for part in rows.split([1, 30, 19]):
         moments.add(part)
     torch.testing.assert_close((moments.mean, moments.variance), (rows.mean(0), rows.var(0, correction=0)))

@@ -10,6 +10,7 @@ from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
 
+import httpx
 import pytest
 import tiny
 from engines import MockEngine
@@ -19,6 +20,7 @@ from sapwood import AdamParams, InputError, SamplingParams
 from sapwood.config.cluster import EngineConfig
 from sapwood.engine.model.vocabulary import load_vocabulary
 from sapwood.engine.remote.remote_engine import RemoteEngine
+from sapwood.engine.remote.servers import Vllm
 
 model_named = cache(lambda name: sapwood.Model(name, device="cpu"))
 
@@ -161,11 +163,11 @@ def test_an_engine_that_would_train_the_wrong_thing_is_refused_or_reported(confi
         pytest.raises(InputError, match="--logprobs-mode"),
     ):
         train(engine)
-    with pytest.raises(InputError, match="can't reach vllm"):
+    with pytest.raises(InputError, match=r"vllm at .* can't be reached"):
         train(engine)
     with (
         MockEngine(folder_of("llama"), key="right") as engine,
-        pytest.raises(InputError, match=r"Bearer \.\.\..*api_key"),
+        pytest.raises(InputError, match=r"Bearer \[hidden\].*api_key"),
     ):
         train(engine, "engine.api_key=mistaken")
     with MockEngine(folder_of("llama"), key="right") as engine:
@@ -177,3 +179,11 @@ def test_an_engine_that_would_train_the_wrong_thing_is_refused_or_reported(confi
     with MockEngine(tiny.save_model("llama", tmp_path / "other", seed=1)) as engine:
         train(engine, "loop.batch_size=6")
     assert "must have the weights of model.name" in caplog.text
+
+
+def test_a_route_that_the_engine_lacks_is_an_error_that_says_how_to_start_it(folder_of):
+    with MockEngine(folder_of("llama")) as engine:
+        assert httpx.post(f"{engine.url}/v1/no_such_route", trust_env=False).status_code == 404
+        server = Vllm(f"{engine.url}/elsewhere", EngineConfig(name="vllm", url=engine.url))
+        with pytest.raises(InputError, match=r"answered /sleep with 404.*--enable-sleep-mode"):
+            asyncio.run(server.release_memory())

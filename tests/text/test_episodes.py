@@ -51,7 +51,7 @@ def trained_data(client, groups, monkeypatch):
         client, "forward_backward", lambda data, loss, **more: seen.extend(data) or forward_backward(data, loss, **more)
     )
     learner = TextLearner(client, LoopConfig(), 6, 0)
-    metrics = learner.update(assign_advantages(learner.assess(groups), LoopConfig(), 0), 1, 1e-3, 0)
+    metrics = learner.update(assign_advantages(learner.add_reference_and_values(groups), LoopConfig(), 0), 1, 1e-3, 0)
     assert metrics["logprob_gap"] < 1e-4
     return seen
 
@@ -193,6 +193,8 @@ def test_turn_rewards_are_discounted_over_actions_however_long_the_observation(c
         return -3
 
     config = LoopConfig(advantage={"name": "raw", "gamma": 0.9})
-    episode = assign_advantages(TextLearner(client, config, 6, 0).assess(collect(client, play)), config, 0)[0][0]
-    assert (episode.score.reward, episode.actions.rewards) == (3, (1, 0, 2))
+    episode = assign_advantages(
+        TextLearner(client, config, 6, 0).add_reference_and_values(collect(client, play)), config, 0
+    )[0][0]
+    assert (episode.score.reward, episode.signals.rewards) == (3, (1, 0, 2))
     assert episode.advantages == pytest.approx([1 + 1.62, 1.8, 2])

@@ -33,7 +33,7 @@ def update(model_of):
         client._weights = replace(client._weights, version=version)
         client.optim_step = lambda adam: gradients.append(tiny.take_gradients(client)) or 0.0
         learner = TextLearner(client, LoopConfig(**loop), 20, 0)
-        return learner.update(learner.assess(groups), 1, 1e-3, loop.get("beta_kl", 0)), gradients
+        return learner.update(learner.add_reference_and_values(groups), 1, 1e-3, loop.get("beta_kl", 0)), gradients
 
     return update
 
@@ -100,7 +100,7 @@ def test_an_episodes_kl_is_sampled_minus_reference_summed(model_of):
     client._weights = replace(client._weights, version=1)
     played = episode([10, 11, 12], 0.0)
     reference = TrainingClient(model_of()).forward([tiny.sample_datum((5, 6, 7), played.calls[0].sample)]).logprobs[0]
-    ((compared,),) = TextLearner(client, LoopConfig(beta_kl=1), 20, 0).assess([(played,)])
+    ((compared,),) = TextLearner(client, LoopConfig(beta_kl=1), 20, 0).add_reference_and_values([(played,)])
     assert compared.kl == pytest.approx(-15 - reference.sum().item(), abs=1e-5)
 
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from pydantic import Field
 
 from sapwood.core.errors import InputError
+from sapwood.core.traits import Traits
 
 Floats = NDArray[np.float64]
 Fraction = Annotated[float, Field(ge=0, le=1)]
@@ -41,27 +42,32 @@ class GroupRewards:
 Estimator = Callable[[Sequence[GroupRewards]], Sequence[Any]]
 
 
+@Traits(compares_group=True)
 def grpo(groups: Sequence[GroupRewards], *, scale_by_std: bool = False) -> list[Floats]:
     """Shao et al. 2024, "DeepSeekMath". Unscaled, it is the Dr. GRPO of Liu et al. 2025."""
     centred = [centre(group.totals) for group in groups]
     return [values / values.std(ddof=1) if scale_by_std and values.any() else values for values in centred]
 
 
+@Traits(compares_group=True)
 def rloo(groups: Sequence[GroupRewards]) -> list[Floats]:
     """Each reward minus the mean of the others: Ahmadian et al. 2024, "Back to Basics"."""
     return [centre(group.totals) * len(group.totals) / max(1, len(group.totals) - 1) for group in groups]
 
 
+@Traits(compares_group=False)
 def raw(groups: Sequence[GroupRewards], *, gamma: Fraction = 1.0) -> list[list[Floats]]:
     """The discounted return from each action, with no baseline: REINFORCE, Williams 1992."""
     return [[discounted(rewards, gamma) for rewards in group.per_action] for group in groups]
 
 
+@Traits(compares_group=False)
 def reinforce_plus_plus(groups: Sequence[GroupRewards], *, gamma: Fraction = 1.0) -> list[list[Floats]]:
     """Returns, standardised over all the actions of the batch: Hu 2025, "REINFORCE++"."""
     return standardise(raw(groups, gamma=gamma))
 
 
+@Traits(compares_group=False)
 def gae(groups: Sequence[GroupRewards], *, gamma: Fraction = 1.0, lam: Fraction = 0.95) -> list[list[Floats]]:
     """Generalised advantage estimation: Schulman et al. 2015."""
 
@@ -75,6 +81,7 @@ def gae(groups: Sequence[GroupRewards], *, gamma: Fraction = 1.0, lam: Fraction 
 gae.needs_values = True  # type: ignore[attr-defined]
 
 
+@Traits(imitates=True)
 def imitate(groups: Sequence[GroupRewards]) -> list[Floats]:
     """1 whatever the reward, which turns `cross_entropy` into supervised learning."""
     return [np.ones_like(group.totals) for group in groups]

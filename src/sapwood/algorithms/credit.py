@@ -8,7 +8,7 @@ import numpy as np
 from sapwood.algorithms.advantages import Estimator, Floats, GroupRewards, standardise
 from sapwood.config.sections import LoopConfig
 from sapwood.core.errors import InputError
-from sapwood.core.records import Actions, Episode, Group
+from sapwood.core.records import Episode, Group, StepSignals
 
 
 def assign_advantages(groups: Sequence[Group], config: LoopConfig, beta_kl: float) -> list[Group]:
@@ -35,26 +35,26 @@ def _assign(groups: Sequence[Group], config: LoopConfig, kl_penalty: float) -> l
     def assign(episode: Episode) -> Episode:
         if not episode.is_trained:
             return episode
-        (estimate, final), values = next(remaining), _actions(episode).values
+        (estimate, final), values = next(remaining), _signals(episode).values
         returns = None if values is None else tuple((estimate + values).tolist())
         return replace(episode, advantages=tuple(final.tolist()), returns=returns)
 
     return [tuple(map(assign, group)) for group in groups]
 
 
-def _actions(episode: Episode) -> Actions:
-    assert episode.actions is not None, "the learner assesses every episode that is trained on"
-    return episode.actions
+def _signals(episode: Episode) -> StepSignals:
+    assert episode.signals is not None, "the learner adds signals to every episode that is trained on"
+    return episode.signals
 
 
 def _group_rewards(episodes: Sequence[Episode], kl_penalty: float, length_penalty: float) -> GroupRewards:
-    actions = [_actions(episode) for episode in episodes]
-    penalties = [np.full(len(a.rewards), length_penalty) + kl_penalty * np.array(a.kl or 0.0) for a in actions]
+    signals = [_signals(episode) for episode in episodes]
+    penalties = [np.full(len(a.rewards), length_penalty) + kl_penalty * np.array(a.kl or 0.0) for a in signals]
     return GroupRewards(
         np.array([episode.score.reward for episode in episodes], float) - [penalty.sum() for penalty in penalties],
-        [np.array(a.rewards, float) - penalty for a, penalty in zip(actions, penalties, strict=True)],
-        None if actions[0].values is None else [np.array(a.values, float) for a in actions],
-        np.array([a.final_value for a in actions]),
+        [np.array(a.rewards, float) - penalty for a, penalty in zip(signals, penalties, strict=True)],
+        None if signals[0].values is None else [np.array(a.values, float) for a in signals],
+        np.array([a.final_value for a in signals]),
     )
 
 

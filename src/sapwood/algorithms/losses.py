@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field
 
 from sapwood.core.errors import InputError
+from sapwood.core.traits import Traits
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -19,9 +20,6 @@ if TYPE_CHECKING:
 MAX_LOG_RATIO = 20.0
 """Log-ratios are clamped to this before `exp`, which keeps losses and gradients finite."""
 
-
-PROPORTIONAL_TO_ADVANTAGE = frozenset({"cross_entropy", "importance_sampling", "ppo", "cispo", "gspo"})
-"""The losses that can skip a datum whose advantages are all 0."""
 
 _SOURCES = {"entropy": "from a pass with entropy=True, as loop.entropy_coef makes", "values": "from a value head"}
 
@@ -101,16 +99,19 @@ def per_token(loss_fn: TokenLoss, batch: TokenBatch) -> Tensor:
     return loss
 
 
+@Traits(skips_without_advantage="action", on_policy_only=True)
 def cross_entropy(batch: TokenBatch) -> Tensor:
     """Weighted negative log-likelihood. The loop sets the weights to the advantages, which makes it REINFORCE."""
     return -batch.weights * batch.logprobs
 
 
+@Traits(skips_without_advantage="action")
 def importance_sampling(batch: TokenBatch) -> Tensor:
     """The policy gradient, corrected for a sampler that differs from the learner."""
     return -batch.ratio * batch.advantages
 
 
+@Traits(skips_without_advantage="action")
 def ppo(
     batch: TokenBatch,
     *,
@@ -122,6 +123,7 @@ def ppo(
     return _clipped(batch, batch.ratio, clip_low_threshold, clip_high_threshold, dual_clip)
 
 
+@Traits(skips_without_advantage="action", per_sequence=True)
 def gspo(batch: TokenBatch, *, clip_low_threshold: Low = 1 - 3e-4, clip_high_threshold: High = 1 + 4e-4) -> Tensor:
     """Zheng et al. 2025, "Group Sequence Policy Optimization": PPO on the geometric mean of a reply's ratios."""
     log_ratio = (batch.logprobs - batch.sampled_logprobs).detach()
@@ -139,6 +141,7 @@ def _clipped(batch: TokenBatch, ratio: Tensor, low: float, high: float, dual: fl
     return -bounded * batch.advantages
 
 
+@Traits(skips_without_advantage="action")
 def cispo(batch: TokenBatch, *, clip_low_threshold: Low = 0.0, clip_high_threshold: High = 4.0) -> Tensor:
     """MiniMax 2025, "MiniMax-M1": the clipped ratio only weighs a token, so none loses its gradient."""
     ratio = batch.ratio.detach()
@@ -147,8 +150,12 @@ def cispo(batch: TokenBatch, *, clip_low_threshold: Low = 0.0, clip_high_thresho
     return -weight * batch.advantages * batch.logprobs
 
 
+@Traits(skips_without_advantage="batch", on_policy_only=True)
 def dro(batch: TokenBatch, *, beta: Annotated[float, Field(ge=0)] = 0.05) -> Tensor:
-    """Direct reward optimisation, Richemond et al. 2024, in the per-token form that Tinker gives it."""
+    """Direct reward optimisation, Richemond et al. 2024, in the per-token form that Tinker gives it.
+
+    Where nothing has an advantage, its penalty is only rounding error or a pull on earlier substeps.
+    """
     return -batch.logprobs * batch.advantages + beta / 2 * (batch.logprobs - batch.sampled_logprobs) ** 2
 
 

@@ -5,14 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from sapwood.algorithms.losses import (
-    PROPORTIONAL_TO_ADVANTAGE,
-    TokenBatch,
-    TokenLoss,
-    clipped_value_loss,
-    kl_k3,
-    per_token,
-)
+from sapwood.algorithms.losses import TokenBatch, TokenLoss, clipped_value_loss, kl_k3, per_token
 from sapwood.config.sections import LoopConfig
 from sapwood.core.records import Metrics
 
@@ -49,8 +42,8 @@ def needs_every_action(config: LoopConfig, kl_has_gradient: bool, has_advantage:
     """If not, actions with no advantage are skipped. They still count in the divisors."""
     if kl_has_gradient or config.entropy_coef or config.has_critic:
         return True
-    # Where nothing has an advantage, dro's own penalty is only rounding error or a pull on earlier substeps.
-    return has_advantage if config.loss.name == "dro" else config.loss.name not in PROPORTIONAL_TO_ADVANTAGE
+    skipped = config.loss.traits.skips_without_advantage
+    return has_advantage if skipped == "batch" else skipped is None
 
 
 def loss_metrics(totals: Mapping[str, float], actions: int) -> Metrics:

@@ -3,14 +3,14 @@
 from rich.table import Table
 
 from sapwood.cli.terminal import excerpt, number, out, print_findings, shown_prompt, shown_reply
-from sapwood.commands.check import Checkup
-from sapwood.config.schema import Config
+from sapwood.commands.check import CheckResult
+from sapwood.config.schema import TEXT, Config
 from sapwood.runs.metrics import group_rewards
 
 GROUPS_SHOWN, EPISODES_SHOWN = 3, 4
 
 
-def print_checkup(checkup: Checkup, config: Config) -> None:
+def print_checkup(checkup: CheckResult, config: Config) -> None:
     if any(episode.calls for group in checkup.groups for episode in group):
         out.print(_episodes(checkup), "", sep="")
     rows = Table(box=None, pad_edge=False, show_header=False)
@@ -22,7 +22,7 @@ def print_checkup(checkup: Checkup, config: Config) -> None:
         out.print("\nNo fault shows in this batch.")
 
 
-def _episodes(checkup: Checkup) -> Table:
+def _episodes(checkup: CheckResult) -> Table:
     """Of each group, distinct replies, with the best and the worst among them."""
     table = Table("Prompt", "reply", "reward", box=None, pad_edge=False)
     for group in [group for group in checkup.groups if group[0].calls][:GROUPS_SHOWN]:
@@ -34,7 +34,7 @@ def _episodes(checkup: Checkup) -> Table:
     return table
 
 
-def _scores(checkup: Checkup, config: Config) -> dict[str, str]:
+def _scores(checkup: CheckResult, config: Config) -> dict[str, str]:
     rows, metrics = {}, checkup.metrics
     groups = group_rewards([group for group in checkup.groups if group[0].role is None and group[0].is_reported])
     if rewards := [reward for group in groups for reward in group]:
@@ -43,19 +43,19 @@ def _scores(checkup: Checkup, config: Config) -> dict[str, str]:
             f"from {min(rewards):.3g} to {max(rewards):.3g} in {len(rewards)} episodes"
         )
     if groups and config.loop.group_size > 1:
-        varied = len(groups) - (metrics["groups_constant"] or 0) - (metrics["groups_single"] or 0)
+        varied = len(groups) - metrics["groups_constant"] - metrics["groups_single"]
         rows["Signal"] = f"{varied} of {len(groups)} groups ({varied / len(groups):.0%}) have rewards that differ"
     if row := checkup.held_out:
         score = number(row["reward_mean"], row["reward_low"], row["reward_high"])
         rows["Held out"] = f"{score} before training, in {row['episodes']} episodes"
     if checkup.constant_reward is not None:
         rows["Constant answer"] = f"{number(checkup.constant_reward)} on the same tasks, for the best of those tried"
-    elif checkup.held_out and not config.env.is_control:
+    elif checkup.held_out and config.domain is TEXT:
         rows["Constant answer"] = "not measured: that takes episodes of one turn, and the model in this process"
     return rows
 
 
-def _costs(checkup: Checkup, config: Config) -> dict[str, str]:
+def _costs(checkup: CheckResult, config: Config) -> dict[str, str]:
     time = (
         f"about {_duration(checkup.run_seconds)}: {config.loop.iterations} steps of {_duration(checkup.step_seconds)}"
     )

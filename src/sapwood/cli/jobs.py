@@ -4,14 +4,15 @@ import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from sapwood.core.errors import SapwoodError
 
 if TYPE_CHECKING:
-    from sapwood.sdk.job import RLJob
+    from sapwood.runs.reports import JobStatus
+    from sapwood.sdk.clients import RLJob
 
 app = typer.Typer(help="Manage a service's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -22,7 +23,7 @@ Server = Annotated[
 
 
 def _job(job_id: str, server: str | None) -> "RLJob":
-    from sapwood.sdk.job import RLJob
+    from sapwood.sdk.clients import RLJob
 
     return RLJob.from_job_id(job_id, server)
 
@@ -31,10 +32,10 @@ def _job(job_id: str, server: str | None) -> "RLJob":
 def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, help="How many.")] = 50) -> None:
     """The newest jobs."""
     from sapwood.cli.terminal import number, plain
+    from sapwood.sdk.clients import JOBS_ROUTE
     from sapwood.sdk.connection import Connection
-    from sapwood.sdk.job import JOBS_ROUTE
 
-    jobs = Connection.to(server, None).request("GET", JOBS_ROUTE, params={"limit": limit}).json()["jobs"]
+    jobs = Connection.to(server, None).request("GET", JOBS_ROUTE, params={"limit": limit}).json["jobs"]
     layout = "{:20}  {:11}  {:>9}  {:>6}  {:16}  {}"
     print(layout.format("job", "status", "step", "reward", "submitted", "model"))
     for job in jobs:
@@ -76,7 +77,7 @@ def resume(
 
 
 def submit(config: Path, overrides: Sequence[str], server: str, poll: bool) -> None:
-    from sapwood.sdk.job import RLJob
+    from sapwood.sdk.clients import RLJob
 
     job = RLJob.from_config(config, server, overrides=overrides)
     print(job.submit(), flush=True)
@@ -89,7 +90,7 @@ def _follow(job: "RLJob") -> None:
 
     shown, warned = [""], set[str]()
 
-    def show_change(status: dict[str, Any]) -> None:
+    def show_change(status: "JobStatus") -> None:
         progress = f"  step {status['step']}/{status['progress']['total_steps']}  reward {number(status['reward'])}"
         if (line := status["status"] + (progress if status["step"] else "")) != shown[0]:
             shown[0] = line

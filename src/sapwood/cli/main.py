@@ -94,10 +94,11 @@ def resume(
 def preview(config: ConfigFile, overrides: Overrides = None) -> None:
     """Print each task's prompt and answer as JSON Lines. No model is loaded."""
     from sapwood.config.loading import load_config
+    from sapwood.config.schema import TEXT
     from sapwood.text.groups import EnvGroupBuilder
 
     loaded = load_config(config, overrides or [])
-    if loaded.env.is_control:
+    if loaded.domain is not TEXT:
         raise InputError(f"the environment {loaded.env.name} is a simulator or a robot, and has no prompts to show")
     builder = EnvGroupBuilder.from_config(loaded)
     held_out = set(builder.held_out)
@@ -198,7 +199,7 @@ def chat(
 def _saved(run: str, step: int | None, data_dir: Path | None) -> "SavedModel":
     from sapwood.runs.saved_model import SavedModel
     from sapwood.sdk.home import default_data_dir
-    from sapwood.service.tinker.checkpoint_store import SCHEME, Place, Shelf
+    from sapwood.service.tinker.checkpoint_store import SCHEME, CheckpointStore, TinkerPath
 
     if not run.startswith(SCHEME):
         if data_dir:
@@ -206,7 +207,7 @@ def _saved(run: str, step: int | None, data_dir: Path | None) -> "SavedModel":
         return SavedModel.find(run, step)
     if step is not None:
         raise InputError(f"--step is for a run folder: a {SCHEME} path is one checkpoint")
-    return Shelf(data_dir or default_data_dir()).open(Place.parse(run))
+    return CheckpointStore(data_dir or default_data_dir()).open(TinkerPath.parse(run))
 
 
 app.command()(serving.ui)

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 import typer
 
 from sapwood.core.errors import InputError, SapwoodError
-from sapwood.net.addresses import load_env_file
+from sapwood.net.keys import load_env_file
 
 
 class _Warnings(logging.Handler):

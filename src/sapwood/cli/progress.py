@@ -12,7 +12,7 @@ from sapwood.cli.summary import print_summary
 from sapwood.cli.terminal import command, err, number, short_path
 from sapwood.commands.launch import OnStep
 from sapwood.config.schema import Config
-from sapwood.core.records import Metrics
+from sapwood.runs.reports import StepMetrics
 from sapwood.runs.run_folder import Run
 from sapwood.system.children import STOPPED_STATUS, is_child
 
@@ -20,7 +20,7 @@ from sapwood.system.children import STOPPED_STATUS, is_child
 def show_training(config: Config, train: Callable[[OnStep], Run]) -> None:
     assert config.output_dir is not None
     run = with_progress(config, train, f"To go on: {command('resume', short_path(config.output_dir))}")
-    print_summary(run, run.checkpoint_path(config.loop.iterations), config.env.is_control)
+    print_summary(run, run.checkpoint_path(config.loop.iterations))
 
 
 def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume: str) -> Run:
@@ -31,15 +31,15 @@ def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume:
     recent: deque[float] = deque(maxlen=20)
     score = "no episode has ended yet"
 
-    def on_step(metrics: Metrics) -> None:
+    def on_step(metrics: StepMetrics) -> None:
         nonlocal score
-        step = int(metrics["step"] or 0)
+        step = metrics["step"]
         if config.control.is_cloning:
             score = f"loss {number(metrics['loss'])}"
         elif metrics["reward"] is not None or not config.control.horizon:  # or no episode ended within this step
             score = f"reward {number(metrics['reward'])}"
         recent.append(time.monotonic())  # by the clock, so that evaluations and checkpoints count
-        pace = (recent[-1] - recent[0]) / (len(recent) - 1) if len(recent) > 1 else metrics["step_seconds"] or 0
+        pace = (recent[-1] - recent[0]) / (len(recent) - 1) if len(recent) > 1 else metrics["step_seconds"]
         left = timedelta(seconds=round(pace * (total - step)))
         status = f"{score}  {left} left"
         progress.update(bar, completed=step, description=status)

@@ -42,7 +42,8 @@ def serve(
     """Serve jobs, and OpenAI's and Tinker's APIs. The key is SAPWOOD_API_KEY, or is generated."""
     from sapwood.config.permissions import Permissions
     from sapwood.config.sections import ModelConfig
-    from sapwood.net.addresses import checked_key, listen, setting, url_of
+    from sapwood.net.addresses import listen, url_of
+    from sapwood.net.keys import checked_key, setting
     from sapwood.sdk import home
     from sapwood.service import app
     from sapwood.service.settings import Settings
@@ -85,7 +86,8 @@ def ui(
     port: Port = 8300,
 ) -> None:
     """Serve the dashboard: live curves, diagnosis, comparisons and episodes."""
-    from sapwood.net.addresses import checked_key, is_loopback, listen, setting, url_of
+    from sapwood.net.addresses import is_loopback, listen, url_of
+    from sapwood.net.keys import checked_key, setting
     from sapwood.sdk.home import KEY_VARIABLE
     from sapwood.service.dashboard import routes
 

@@ -3,28 +3,27 @@
 from itertools import groupby
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 
 from rich.table import Table
 
 from sapwood.cli.terminal import command, number, out, plain, print_findings, short_path, shown_prompt, shown_reply
-from sapwood.core.records import Metrics
 from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.reports import HeldOutScores
 from sapwood.runs.run_folder import Run
 from sapwood.runs.scores import mean_gain
 
 SAMPLES = 4
-_NOT_SCORES = ("global_step", "episodes", "reward_mean", "reward_std", "reward_low", "reward_high")
 
 
-def print_summary(run: Run, checkpoint: Path, is_control: bool) -> None:
+def print_summary(run: Run, checkpoint: Path) -> None:
     history = History.of(run)
     steps, rows, since = len(history.lines), history.evaluations, history.since
     ends = {"before": rows[0], "after": rows[-1]} if len(rows) > 1 else dict(zip(["after"], rows, strict=False))
-    episodes = {name: run.rollouts.read(int(row["global_step"] or 0), "eval") for name, row in ends.items()}
+    episodes = {name: run.rollouts.read(row["global_step"], "eval") for name, row in ends.items()}
     if ends:
         out.print("", _scores(ends, episodes), sep="")
-    if not is_control and (shown := episodes.get("after") or run.rollouts.read(steps, "train")):
+    if not history.is_control and (shown := episodes.get("after") or run.rollouts.read(steps, "train")):
         out.print("", _replies(episodes.get("before", []) if episodes.get("after") else [], shown), sep="")
 
     print_findings(diagnose(history))
@@ -43,15 +42,15 @@ def print_summary(run: Run, checkpoint: Path, is_control: bool) -> None:
     if skipped < steps:
         commands += [
             command("eval", folder),
-            command("export", folder, "policy") if is_control else command("chat", folder),
+            command("export", folder, "policy") if history.is_control else command("chat", folder),
             command("resume", folder, f"loop.iterations={2 * steps}"),
         ]
     notes += ["Next, try     " + "\n              ".join(commands)]
     out.print("\n".join(notes), soft_wrap=True)
 
 
-def _scores(ends: dict[str, Metrics], episodes: dict[str, list[dict[str, Any]]]) -> Table:
-    def reward(row: Metrics) -> str:
+def _scores(ends: dict[str, HeldOutScores], episodes: dict[str, list[dict[str, Any]]]) -> Table:
+    def reward(row: HeldOutScores) -> str:
         return number(row["reward_mean"], row["reward_low"], row["reward_high"])
 
     def scored(name: str) -> str:
@@ -64,8 +63,8 @@ def _scores(ends: dict[str, Metrics], episodes: dict[str, list[dict[str, Any]]])
     if gains := [after[task] - before[task] for task in before.keys() & after.keys()]:
         table.add_row("gain (paired, 95%)", "", number(*mean_gain(gains).values()))
     for metric in ends["after"]:
-        if metric not in _NOT_SCORES:
-            table.add_row(plain(metric), *(number(row[metric]) for row in ends.values()))
+        if metric not in HeldOutScores.__annotations__:
+            table.add_row(plain(metric), *(number(cast(float, row.get(metric))) for row in ends.values()))
     table.add_row("episodes scored", *map(scored, ends))
     return table
 

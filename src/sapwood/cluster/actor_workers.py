@@ -9,8 +9,8 @@ from typing import Any
 from sapwood.cluster.runtime.handle import Handle
 from sapwood.cluster.runtime.serialization import pack
 from sapwood.cluster.runtime.worker import Worker
-from sapwood.cluster.supervisor import Crew
-from sapwood.cluster.worker_config import Job
+from sapwood.cluster.supervisor import Supervisor
+from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.control.envs.spaces import Spaces
 from sapwood.core.errors import InputError, WorkerLostError
 from sapwood.core.protocols import Learner
@@ -18,7 +18,7 @@ from sapwood.core.records import Group, Metrics
 
 
 @dataclass(frozen=True)
-class Published:
+class PublishedWeights:
     """One version of the trained tensors in Ray's object store. Rollout workers fetch it from its owner's node."""
 
     reference: Any
@@ -36,22 +36,22 @@ class Published:
 class ActorWorker(Worker):
     _learner: Learner[Any]
 
-    def __init__(self, job: Job) -> None:
-        self._config = config = job.config(self._root)
+    def __init__(self, sent: WorkerConfig) -> None:
+        self._config = config = sent.config(self.code_root)
         if not (config.output_dir and config.output_dir.is_dir()):
-            raise InputError(f"{self._seat.label} can't see {config.output_dir}. It must be on shared storage.")
+            raise InputError(f"{self.worker_info.label} can't see {config.output_dir}. It must be on shared storage.")
 
     def open(self, spaces: Spaces | None) -> None:
         from sapwood.engine.model.device import choose_device
         from sapwood.engine.parallel.process_group import ProcessGroup
 
-        config, peers, device = self._config, ProcessGroup(self.process_group), choose_device(self._config.model.device)
+        config, group, device = self._config, ProcessGroup(self.process_group), choose_device(self._config.model.device)
         assert config.cluster is not None
         self.device = device.type
         if spaces:
             from sapwood.control.factories import new_learner
 
-            self._learner = new_learner(spaces, config, peers)
+            self._learner = new_learner(spaces, config, group)
         else:
             from sapwood.text import factories as wiring
 
@@ -61,14 +61,12 @@ class ActorWorker(Worker):
             model.log_backend()
             self._learner = wiring.new_learner(model, config, layout)
 
-    def publish(self) -> Published | None:
+    def publish(self) -> PublishedWeights | None:
         import ray
 
         snapshot = self._learner.snapshot()
-        if self._config.env.is_control:  # a class from the user's file has another module name in each process
-            snapshot = snapshot.policy.state_dict(), snapshot.unfinished, snapshot.dreamer
-        lend_cached_memory()
-        return None if self.rank else Published(ray.put(pack(snapshot)), self._seat.id)
+        release_cached_memory()
+        return None if self.rank else PublishedWeights(ray.put(pack(snapshot)), self.worker_info.id)
 
     def run(self, method: str, *arguments: Any) -> Any:
         """Every rank has the same result."""
@@ -76,39 +74,39 @@ class ActorWorker(Worker):
         return None if self.rank else result
 
 
-def lend_cached_memory() -> None:
+def release_cached_memory() -> None:
     """Another worker may be on the same GPU."""
     sys.modules["torch"].cuda.empty_cache()
 
 
 class ClusterLearner:
-    def __init__(self, crew: Crew, spaces: Spaces | None) -> None:
-        self._crew, self._members = crew, crew.members("actor")
+    def __init__(self, supervisor: Supervisor, spaces: Spaces | None) -> None:
+        self._supervisor, self._members = supervisor, supervisor.members("actor")
         self._opening: Handle | None = Handle(self._members, "open", spaces)
-        self._published: Published | None = None
+        self._published: PublishedWeights | None = None
 
     def _call(self, method: str, *arguments: Any) -> Any:
-        if not self._crew.members("actor"):
-            raise self._crew.lose_learner(WorkerLostError("an actor worker has been lost"))
+        if not self._supervisor.members("actor"):
+            raise self._supervisor.lose_learner(WorkerLostError("an actor worker has been lost"))
         try:
             if self._opening:
                 self._opening.wait()
                 self._opening = None
             return Handle(self._members, method, *arguments).wait()[0]
         except WorkerLostError as lost:
-            raise self._crew.lose_learner(lost) from None
+            raise self._supervisor.lose_learner(lost) from None
 
     def _change(self, method: str, *arguments: Any) -> Any:
         self._published = None
         return self._call("run", method, *arguments)
 
-    def snapshot(self) -> Published:
+    def snapshot(self) -> PublishedWeights:
         self._published = self._published or self._call("publish")
         assert self._published is not None
         return self._published
 
-    def assess(self, groups: Sequence[Group]) -> list[Group]:
-        return self._call("run", "assess", groups)
+    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
+        return self._call("run", "add_reference_and_values", groups)
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
         return self._change("update", groups, step, learning_rate, beta_kl)

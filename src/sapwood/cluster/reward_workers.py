@@ -6,7 +6,7 @@ from typing import Any
 
 from sapwood.cluster.runtime.handle import Handle, Member
 from sapwood.cluster.runtime.worker import Worker
-from sapwood.cluster.worker_config import Job
+from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.records import Score
@@ -14,8 +14,8 @@ from sapwood.rewards.scorer import Scorer
 
 
 class RewardWorker(Worker):
-    def __init__(self, job: Job) -> None:
-        fields = job.opened(self._root)
+    def __init__(self, sent: WorkerConfig) -> None:
+        fields = sent.opened(self.code_root)
         self._scorer = Scorer(RewardChoice.parse(fields["reward"]), ScoringConfig.parse(fields["scoring"]))
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
@@ -33,12 +33,12 @@ class RemoteScorer:
         self._busy: Counter[str] = Counter()
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
-        member = min(self._members, key=lambda member: self._busy[member.seat.id])
-        self._busy[member.seat.id] += 1
+        member = min(self._members, key=lambda member: self._busy[member.info.id])
+        self._busy[member.info.id] += 1
         try:
             return (await Handle([member], "score", completion, row))[0]
         finally:
-            self._busy[member.seat.id] -= 1
+            self._busy[member.info.id] -= 1
 
     async def close(self) -> None:
         """The workers are their group's to close."""

@@ -5,21 +5,22 @@ from collections.abc import Coroutine, Sequence
 from dataclasses import replace
 from typing import Any
 
-from sapwood.cluster.actor_workers import Published, lend_cached_memory
-from sapwood.cluster.env_workers import SpreadEnv
+from sapwood.cluster.actor_workers import PublishedWeights, release_cached_memory
+from sapwood.cluster.env_workers import ClusterEnv
 from sapwood.cluster.reward_workers import RemoteScorer
 from sapwood.cluster.runtime.handle import Handle, Member
 from sapwood.cluster.runtime.worker import Worker
-from sapwood.cluster.supervisor import Crew
-from sapwood.cluster.worker_config import Job
+from sapwood.cluster.supervisor import Supervisor
+from sapwood.cluster.worker_config import WorkerConfig
+from sapwood.config.schema import TEXT
 from sapwood.control.envs.spaces import Spaces
-from sapwood.control.setup import ControlWorld
+from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, WorkerLostError
 from sapwood.core.protocols import Collector
 from sapwood.core.records import Group, Share
 from sapwood.text.collector import limit_failures
 from sapwood.text.envs.env import SingleTurnEnv
-from sapwood.text.setup import TextWorld
+from sapwood.text.setup import TextSetup
 
 CANCEL_SECONDS = 0.05
 
@@ -27,55 +28,45 @@ CANCEL_SECONDS = 0.05
 class RolloutWorker(Worker):
     """Each call names its env or reward workers, since those may have been replaced."""
 
-    def __init__(self, job: Job, fingerprint: str, has_helpers: bool) -> None:
-        self._config = config = job.config(self._root)
-        self._share, self._runner = Share(self.rank, self.world_size), asyncio.Runner()
+    def __init__(self, sent: WorkerConfig, fingerprint: str, helper: str | None) -> None:
+        self._config = config = sent.config(self.code_root)
+        self._share, self._loop = Share(self.rank, self.world_size), asyncio.Runner()
         self._helpers: list[Member] = []
-        self._world: ControlWorld | TextWorld
-        if config.env.is_control:
-            self._world = ControlWorld(config, self._share, SpreadEnv(self._helpers) if has_helpers else None)
+        self._setup: ControlSetup | TextSetup
+        if config.domain is TEXT:
+            self._setup = TextSetup(config, self._share)
+            if self._setup.fingerprint() != fingerprint:
+                label = self.worker_info.label
+                raise InputError(f"{label} has other tasks. An environment must give the same ones each time.")
+            if helper and isinstance(self._setup.env, SingleTurnEnv):
+                self._setup.env.reward_scorer = RemoteScorer(self._helpers)
         else:
-            self._world = TextWorld(config, self._share)
-            if self._world.fingerprint() != fingerprint:
-                raise InputError(
-                    f"{self._seat.label} has other tasks. An environment must give the same ones each time."
-                )
-            if has_helpers and isinstance(self._world.env, SingleTurnEnv):
-                self._world.env._scorer = RemoteScorer(self._helpers)
+            self._setup = ControlSetup(config, self._share, ClusterEnv(self._helpers) if helper else None)
+        self._divides_helpers = helper == "env"
         self._collector: Collector[Any] | None = None
-        self._held: tuple[Published, Any] | None = None
+        self._held: tuple[PublishedWeights, Any] | None = None
 
     def open(self, helpers: Sequence[Member]) -> Spaces | None:
-        own = self._share.of(helpers) if self._config.env.is_control else helpers
+        own = self._share.of(helpers) if self._divides_helpers else helpers
         # With half the time, a helper that hangs is blamed before the rollout worker that waits for it.
-        self._helpers[:] = [replace(x, seat=replace(x.seat, timeout=x.seat.timeout / 2)) for x in own]
-        self._collector = self._collector or self._runner.run(self._world.open())
-        return self._world.env.spaces if isinstance(self._world, ControlWorld) else None
+        self._helpers[:] = [replace(x, info=replace(x.info, timeout=x.info.timeout / 2)) for x in own]
+        self._collector = self._collector or self._loop.run(self._setup.open())
+        return self._setup.env.spaces if isinstance(self._setup, ControlSetup) else None
 
-    def play(self, helpers: Sequence[Member], weights: Published, method: str, *arguments: int) -> list[Group]:
-        spaces = self.open(helpers)
-        if not self._held or self._held[0] != weights:
-            self._held = None
-            self._held = weights, self._policy(weights, spaces)
-        groups = self._runner.run(_unless_cancelled(getattr(self._collector, method)(self._held[1], *arguments)))
-        lend_cached_memory()
-        return groups
-
-    def _policy(self, weights: Published, spaces: Spaces | None) -> Any:
-        from sapwood.control.collector import Snapshot
-        from sapwood.control.factories import new_policy
+    def play(self, helpers: Sequence[Member], weights: PublishedWeights, method: str, *arguments: int) -> list[Group]:
         from sapwood.engine.model.device import choose_device
 
-        device = "cpu" if self._config.engine else choose_device(self._config.model.device).type
-        trained = weights.fetch(device, self._seat.timeout / 2)
-        if spaces is None:
-            return trained
-        policy = new_policy(self._config.policy, spaces).to(device)
-        policy.load_state_dict(trained[0])
-        return Snapshot(policy, *trained[1:])
+        self.open(helpers)
+        if not self._held or self._held[0] != weights:
+            self._held = None  # so that two versions are never in memory at once
+            device = "cpu" if self._config.engine else choose_device(self._config.model.device).type
+            self._held = weights, weights.fetch(device, self.worker_info.timeout / 2)
+        groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(self._held[1], *arguments)))
+        release_cached_memory()
+        return groups
 
     def close(self) -> None:
-        self._runner.run(self._world.close())
+        self._loop.run(self._setup.close())
 
 
 async def _unless_cancelled(playing: Coroutine[Any, Any, list[Group]]) -> list[Group]:
@@ -90,16 +81,16 @@ async def _unless_cancelled(playing: Coroutine[Any, Any, list[Group]]) -> list[G
 
 
 class ClusterCollector:
-    def __init__(self, crew: Crew, max_failure_rate: float) -> None:
-        self._crew, self._max_failure_rate = crew, max_failure_rate
+    def __init__(self, supervisor: Supervisor, max_failure_rate: float) -> None:
+        self._supervisor, self._max_failure_rate = supervisor, max_failure_rate
 
     async def open(self) -> Spaces | None:
         return (await self._on_each("open"))[0]
 
-    async def collect(self, policy: Published, step: int, draw: int) -> list[Group]:
+    async def collect(self, policy: PublishedWeights, step: int, draw: int) -> list[Group]:
         return await self._play(policy, "collect", step, draw)
 
-    async def evaluate(self, policy: Published) -> list[Group]:
+    async def evaluate(self, policy: PublishedWeights) -> list[Group]:
         return await self._play(policy, "evaluate")
 
     async def _play(self, *arguments: Any) -> list[Group]:
@@ -110,11 +101,14 @@ class ClusterCollector:
 
     async def _on_each(self, method: str, *arguments: Any) -> list[Any]:
         """A rank's share depends only on its arguments, so it is the same when it is done again."""
-        crew = self._crew
+        supervisor = self._supervisor
 
         def begin(rank: int) -> Handle:
             return Handle(
-                [crew.members("rollout")[rank]], method, crew.members("env") or crew.members("reward"), *arguments
+                [supervisor.members("rollout")[rank]],
+                method,
+                supervisor.members("env") or supervisor.members("reward"),
+                *arguments,
             )
 
         async def finish(rank: int) -> Any:
@@ -122,14 +116,14 @@ class ClusterCollector:
                 try:
                     return (await handles[rank])[0]
                 except WorkerLostError as lost:
-                    crew.recover(lost)
+                    supervisor.recover(lost)
                     handles[rank] = begin(rank)
 
-        handles = list(map(begin, range(len(crew.members("rollout")))))
+        handles = list(map(begin, range(len(supervisor.members("rollout")))))
         tasks = [asyncio.create_task(finish(rank)) for rank in range(len(handles))]
         try:
             return await asyncio.gather(*tasks)
         finally:
             for task, handle in zip(tasks, handles, strict=True):
                 task.cancel()
-                handle._cancel()
+                handle.cancel()

@@ -1,32 +1,33 @@
-"""`ClusterWorld`: a config's world, played and trained by workers. This process keeps the loop and the run folder."""
+"""`ClusterSetup`: a config's setup, played and trained by workers. This process keeps the loop and the run folder."""
 
 import asyncio
 from contextlib import ExitStack
 
-from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner, Published
+from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner, PublishedWeights
 from sapwood.cluster.env_workers import EnvWorker
 from sapwood.cluster.reward_workers import RewardWorker
 from sapwood.cluster.rollout_workers import ClusterCollector, RolloutWorker
 from sapwood.cluster.run_ahead import RunAhead
 from sapwood.cluster.runtime.placement import PlacementStrategy
 from sapwood.cluster.runtime.ray_cluster import Cluster, Site
-from sapwood.cluster.supervisor import Crew
-from sapwood.cluster.worker_config import Job
+from sapwood.cluster.supervisor import Supervisor
+from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.config.cluster import PlacementConfig
-from sapwood.config.schema import Config
+from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import InputError
-from sapwood.core.protocols import World
+from sapwood.core.protocols import Setup
 from sapwood.system.extras import require_extra
 from sapwood.text.envs.env import SingleTurnEnv
 
+_HELPERS = {"env": EnvWorker, "reward": RewardWorker}
 TURNS_TO_CANCEL = 8
-"""Of the event loop, for a cancellation to get from a batch to its workers."""
+"""How many turns of the event loop a cancellation needs to get from a batch to its workers."""
 
 
-class ClusterWorld:
-    """`local` is the same world in this process. It is never opened."""
+class ClusterSetup:
+    """`local` is the same setup in this process. It is never opened."""
 
-    def __init__(self, config: Config, local: World) -> None:
+    def __init__(self, config: Config, local: Setup) -> None:
         assert config.cluster is not None
         require_extra("ray", "ray")
         self._config, self._settings, self._local = config, config.cluster, local
@@ -38,9 +39,9 @@ class ClusterWorld:
                 raise InputError(
                     f"the environment {config.env.name} scores its own episodes, so it has no reward component"
                 )
-            self._reward = env._reward
+            self._reward = env.reward_choice
         self._exits = ExitStack()
-        self._ahead: RunAhead[Published] | None = None
+        self._ahead: RunAhead[PublishedWeights] | None = None
 
     def _strategy(self, component: str, own: PlacementConfig) -> PlacementStrategy:
         holds_model = component == "actor" or (component == "rollout" and not self._config.engine)
@@ -51,41 +52,44 @@ class ClusterWorld:
     def fingerprint(self) -> str:
         return self._local.fingerprint()
 
-    async def open(self) -> RunAhead[Published]:
+    def scoring_settings(self) -> list[object]:
+        return self._local.scoring_settings()
+
+    async def open(self) -> RunAhead[PublishedWeights]:
         config, settings = self._config, self._settings
-        self._job = job = Job.of(config, self._reward)
+        sent = WorkerConfig.of(config, self._reward)
         cluster = self._exits.enter_context(
             Cluster(
                 settings.address,
-                files=job.files,
+                files=sent.files,
                 variables=settings.variables,
                 timeout_seconds=settings.timeout_seconds,
             )
         )
-        sites = self._locate(cluster)
-        cluster._reserve([site for own in sites.values() for site in own])
-        self._crew = crew = Crew(cluster, settings, sites)
-        helpers = {name: kind for name, kind in (("env", EnvWorker), ("reward", RewardWorker)) if name in sites}
-        for name, kind in helpers.items():
-            crew.start(name, kind.create_group(job))
-        crew.start("rollout", RolloutWorker.create_group(job, self.fingerprint(), bool(helpers)))
-        crew.start("actor", ActorWorker.create_group(job))
-        cluster._store  # noqa: B018 (starts it)
+        sites = self._place(cluster)
+        cluster.reserve([site for own in sites.values() for site in own])
+        self._supervisor = supervisor = Supervisor(cluster, settings, sites, sent)
+        helper = next((name for name in _HELPERS if name in sites), None)
+        if helper:
+            supervisor.start(helper, _HELPERS[helper])
+        supervisor.start("rollout", RolloutWorker, self.fingerprint(), helper)
+        supervisor.start("actor", ActorWorker)
+        cluster.store  # noqa: B018 (starts it)
 
         # An actor needs a simulator's spaces first, and the memory that a collocated engine gives up.
-        waits = config.env.is_control or (config.engine and config.engine.collocated)
-        self._first = None if waits else ClusterLearner(crew, None)
+        waits = config.domain is not TEXT or (config.engine and config.engine.collocated)
+        self._first = None if waits else ClusterLearner(supervisor, None)
         self._is_first = True
-        collector = ClusterCollector(crew, getattr(getattr(self._local, "env", None), "max_failure_rate", 1.0))
+        collector = ClusterCollector(supervisor, getattr(getattr(self._local, "env", None), "max_failure_rate", 1.0))
         self._spaces = await collector.open()
         self._ahead = RunAhead(collector, config.loop)
         return self._ahead
 
-    def _locate(self, cluster: Cluster) -> dict[str, list[Site]]:
+    def _place(self, cluster: Cluster) -> dict[str, list[Site]]:
         config, sites = self._config, {}
         for component, strategy in self._strategies.items():
             try:
-                sites[component] = cluster._locate(strategy)
+                sites[component] = cluster.locate(strategy)
             except InputError as error:
                 raise InputError(f"can't place {component}: {error}") from None
         counts = {component: len(own) for component, own in sites.items()}
@@ -100,12 +104,9 @@ class ClusterWorld:
             raise InputError(
                 f"each of the {rollouts} rollout workers needs an env worker, and there are {counts['env']}"
             )
-        if config.env.name == "remote" and counts.get("env", rollouts) > 1:
-            raise InputError(
-                "one process drives all of `remote`'s robots, so place one rollout and at most one env worker"
-            )
-        if config.env.name == "task_app" and config.env.options["listen_port"] and rollouts > 1:
-            raise InputError("a task app can call only one process at env.listen_port, so place one rollout worker")
+        option = config.env.traits.single_process_option
+        if config.env.options.get(option or "") and counts.get("env", rollouts) > 1:
+            raise InputError(f"only one process can use env.{option}, so place one rollout and at most one env worker")
         if config.control.horizon and rollouts > config.loop.batch_size:
             raise InputError(
                 f"{rollouts} rollout workers can't share {config.loop.batch_size} environments (batch_size)"
@@ -116,9 +117,9 @@ class ClusterWorld:
         """After the first, it starts new actors, and drops the batches that the old ones' weights were playing."""
         if self._ahead and not self._is_first:
             self._ahead.forget()
-            self._crew.restart_actors(ActorWorker.create_group(self._job))
+            self._supervisor.restart_actors(ActorWorker)
         learner, self._first, self._is_first = self._first, None, False
-        return learner or ClusterLearner(self._crew, self._spaces)
+        return learner or ClusterLearner(self._supervisor, self._spaces)
 
     async def best_constant_reward(self) -> None:
         return None

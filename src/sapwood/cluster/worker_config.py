@@ -1,4 +1,4 @@
-"""`Job`: a run's config as its workers get it, with the files that it names and the names that were registered."""
+"""`WorkerConfig`: a run's config as its workers get it, with the files and registered entries that it names."""
 
 import os
 from collections.abc import Callable
@@ -19,13 +19,13 @@ MAX_BYTES = 2**28
 
 
 @dataclass(frozen=True)
-class Job:
+class WorkerConfig:
     fields: dict[str, Any]
     files: list[Path]
     entries: list[tuple[str, str, Callable[..., Any]]]
 
     @classmethod
-    def of(cls, config: Config, reward: RewardChoice | None) -> "Job":
+    def of(cls, config: Config, reward: RewardChoice | None) -> "WorkerConfig":
         assert config.cluster is not None
         fields = config.model_dump(mode="json", exclude={"log": True, "cluster": {"files"}})
         fields |= {"reward": reward.model_dump(mode="json")} if reward else {}

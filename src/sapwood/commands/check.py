@@ -10,17 +10,18 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sapwood.algorithms.credit import assign_advantages
-from sapwood.commands.launch import pin_start, world_of
+from sapwood.commands.launch import pin_start, setup_of
 from sapwood.config.saving import saved_form
-from sapwood.config.schema import Config
+from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import SapwoodError
-from sapwood.core.protocols import Collector, Learner, World
-from sapwood.core.records import Group, Metrics, Sample, SamplingParams, Watcher
+from sapwood.core.protocols import Collector, Learner, Setup
+from sapwood.core.records import Group, Sample, SamplingParams, Watcher
 from sapwood.runs.diagnosis import Finding, History, diagnose
 from sapwood.runs.metrics import step_metrics
+from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
 from sapwood.runs.scores import summarise
 from sapwood.system.signals import run_until_signalled
 from sapwood.training.batch import collect_batch
@@ -31,10 +32,10 @@ CONSTANT_REPLIES = 3
 
 
 @dataclass(frozen=True)
-class Checkup:
+class CheckResult:
     groups: list[Group]
-    metrics: Metrics
-    held_out: Metrics | None
+    metrics: StepMetrics
+    held_out: HeldOutScores | None
     constant_reward: float | None
     """The best that one fixed reply earned on those held-out tasks."""
     step_seconds: float
@@ -45,18 +46,18 @@ class Checkup:
     findings: list[Finding]
 
 
-def check(config: Config, groups: int) -> Checkup:
-    done: list[Checkup] = []
+def check(config: Config, groups: int) -> CheckResult:
+    done: list[CheckResult] = []
 
     async def main(trial: Config) -> None:
-        began, world = time.perf_counter(), world_of(trial)
+        began, setup = time.perf_counter(), setup_of(trial)
         try:
-            collector, learner = await world.open(), world.new_learner()
+            collector, learner = await setup.open(), setup.new_learner()
             if trial.model.init_from:
                 learner.start_from(trial.model.init_from)
-            done.append(await _measure(config, trial, world, collector, learner, time.perf_counter() - began))
+            done.append(await _measure(config, trial, setup, collector, learner, time.perf_counter() - began))
         finally:
-            await world.close()
+            await setup.close()
 
     shared = Path.cwd() if config.engine or config.cluster else None  # an engine or an actor must be able to read it
     shared = (config.engine and config.engine.weights_dir) or shared
@@ -69,7 +70,7 @@ def check(config: Config, groups: int) -> Checkup:
 
 def _trial(config: Config, groups: int, folder: Path) -> Config:
     """A simulator's batch is played whole, since its cost is far from linear in its size."""
-    size = config.loop.batch_size if config.env.is_control else min(groups, config.loop.batch_size)
+    size = min(groups, config.loop.batch_size) if config.domain is TEXT else config.loop.batch_size
     loop = config.loop.model_copy(update={"iterations": 1, "batch_size": size, "max_staleness": 0})
     evaluation = config.eval.model_copy(update={"max_tasks": min(config.eval.max_tasks, HELD_OUT_TASKS), "gifs": 0})
     engine = config.engine and config.engine.model_copy(update={"weights_dir": folder})
@@ -77,23 +78,23 @@ def _trial(config: Config, groups: int, folder: Path) -> Config:
 
 
 async def _measure(
-    config: Config, trial: Config, world: World, collector: Collector[Any], learner: Learner[Any], starting: float
-) -> Checkup:
+    config: Config, trial: Config, setup: Setup, collector: Collector[Any], learner: Learner[Any], starting: float
+) -> CheckResult:
     loop, health, clock = trial.loop, Health(), time.perf_counter
     began = clock()
     evaluated = health.check(await collector.evaluate(learner.snapshot()), 0, training=False)
-    tasks = min(config.eval.max_tasks, world.held_out_tasks)
+    tasks = min(config.eval.max_tasks, setup.held_out_tasks)
     evaluating, began = (clock() - began) * tasks / max(1, len(evaluated)), clock()
     played = health.check(await collect_batch(loop, collector, learner.snapshot(), 1), 1, training=True)
     playing = clock() - began
 
     # Episodes of advantage 0 cost nothing, and later steps may have fewer. So this is the mean of both cases.
-    groups = assign_advantages(learner.assess(played), loop, loop.beta_kl)
+    groups = assign_advantages(learner.add_reference_and_values(played), loop, loop.beta_kl)
     began = clock()
     update = learner.update(groups, 1, loop.learning_rate, loop.beta_kl)
     learner.update([_with_signal(group) for group in groups], 1, loop.learning_rate, loop.beta_kl)
     updating, began = (clock() - began) / 2, clock()
-    learner.assess(played)  # now with the reference pass, which a first step skips
+    learner.add_reference_and_values(played)  # now with the reference pass, which a first step skips
     learning = updating + clock() - began
 
     metrics = step_metrics(1, groups, update, playing + learning)
@@ -102,17 +103,17 @@ async def _measure(
     step *= config.loop.batch_size / loop.batch_size
     every, steps = config.eval.every_steps, config.loop.iterations
     evaluations = 1 + -(-steps // every) if every else 0
-    return Checkup(
+    return CheckResult(
         groups,
         metrics,
         summarise(0, evaluated) if evaluated else None,
-        await _constant_reward(trial, world, collector, groups) if evaluated else None,
+        await _constant_reward(trial, setup, collector, groups) if evaluated else None,
         step,
         evaluating,
         starting + steps * step + evaluations * evaluating,
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
         _device_gb(),
-        diagnose(History(saved_form(trial), [metrics], [])),
+        diagnose(History(cast(SavedConfig, saved_form(trial)), [metrics], [])),
     )
 
 
@@ -127,13 +128,13 @@ def _device_gb() -> float | None:
 
 
 async def _constant_reward(
-    config: Config, world: World, collector: Collector[Any], groups: list[Group]
+    config: Config, setup: Setup, collector: Collector[Any], groups: list[Group]
 ) -> float | None:
     """Where the replies can't be listed, the model's commonest are played in its place."""
-    if (listed := await world.best_constant_reward()) is not None:
+    if (listed := await setup.best_constant_reward()) is not None:
         return listed
     episodes = [episode for group in groups for episode in group if episode.calls]
-    if config.cluster or config.engine or config.env.name == "supervised" or any(len(e.calls) != 1 for e in episodes):
+    if config.cluster or config.engine or config.env.traits.is_supervised or any(len(e.calls) != 1 for e in episodes):
         return None
     samples, rewards = {e.calls[0].sample.text: e.calls[0].sample for e in episodes}, []
     for text, _ in Counter(e.calls[0].sample.text for e in episodes).most_common(CONSTANT_REPLIES):

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
-from sapwood.commands.launch import further_scores, resumed_config, world_of
+from sapwood.commands.launch import extra_scores, resumed_config, setup_of
 from sapwood.core.errors import InputError
 from sapwood.core.records import Group
 from sapwood.runs.checkpoint_files import Checkpoint, examine_all
@@ -27,10 +27,10 @@ class OfflineEvaluator:
     def __init__(self, run: str | Path, overrides: Sequence[str] = ()) -> None:
         self._run = Run(run)
         self._config = resumed_config(run, [*_IN_THIS_PROCESS, *overrides])
-        self._world = world_of(self._config)
-        if not self._world.held_out_tasks and not self._config.eval.inspect:
+        self._setup = setup_of(self._config)
+        if not self._setup.held_out_tasks and not self._config.eval.inspect:
             raise InputError(f"{run} held out no task, so there is nothing to score it on")
-        if self._world.fingerprint() != self._run.identity().tasks:
+        if self._setup.fingerprint() != self._run.identity().tasks:
             log.warning("The tasks are not those that %s was trained with, so some may have been trained on.", run)
         self.csv_path = self._run.folder / "eval" / "offline_eval.csv"
         self.plot_path = self.csv_path.with_suffix(".png")
@@ -48,14 +48,14 @@ class OfflineEvaluator:
         return rows
 
     async def _evaluate(self, rows: list[Row], on_row: Callable[[Row], None]) -> None:
-        world, health = self._world, Health()
+        setup, health = self._setup, Health()
         self.damaged = []
         try:
-            collector, further = await world.open(), further_scores(self._config, self._run)
-            constant = await world.best_constant_reward()
+            collector, further = await setup.open(), extra_scores(self._config, self._run)
+            constant = await setup.best_constant_reward()
             start: list[Group] | None = None
             for step, path in self._weights_to_score():
-                learner = world.new_learner()
+                learner = setup.new_learner()
                 try:
                     if path:
                         learner.load(path)
@@ -73,7 +73,7 @@ class OfflineEvaluator:
                 rows.append(row if constant is None else row | {"constant_reward": constant})
                 on_row(rows[-1])
         finally:
-            await world.close()
+            await setup.close()
 
     def _weights_to_score(self) -> list[tuple[int, Path | None]]:
         """None is the base model. A run with `init_from` keeps its own starting weights as step 0."""

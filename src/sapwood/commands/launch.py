@@ -10,21 +10,20 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from sapwood.cluster.setup import ClusterWorld
+from sapwood.cluster.setup import ClusterSetup
 from sapwood.config.loading import load_config, unused_run_folder
-from sapwood.config.saving import saved_form
-from sapwood.config.schema import Config
-from sapwood.config.syntax import read_config_file
-from sapwood.control.setup import ControlWorld
+from sapwood.config.schema import TEXT, Config
+from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, LearnerLostError
-from sapwood.core.protocols import World
+from sapwood.core.protocols import Setup
 from sapwood.core.records import Metrics
 from sapwood.runs.checkpoints import CheckpointManager
+from sapwood.runs.reports import StepMetrics
 from sapwood.runs.run_folder import Identity, Run
 from sapwood.runs.saved_model import SavedModel, find_checkpoint
 from sapwood.runs.sinks import copying_to_sinks
 from sapwood.system.signals import run_until_signalled
-from sapwood.text.setup import TextWorld
+from sapwood.text.setup import TextSetup
 from sapwood.training.evaluation import InlineEvaluator
 from sapwood.training.loop import run_loop
 
@@ -32,12 +31,12 @@ log = logging.getLogger(__name__)
 
 _FIXED_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head", "image_size", "init_from"}
 
-OnStep = Callable[[Metrics], None]
+OnStep = Callable[[StepMetrics], None]
 
 
-def world_of(config: Config) -> World:
-    local: World = ControlWorld(config) if config.env.is_control else TextWorld(config)
-    return ClusterWorld(config, local) if config.cluster else local
+def setup_of(config: Config) -> Setup:
+    local: Setup = (TextSetup if config.domain is TEXT else ControlSetup)(config)
+    return ClusterSetup(config, local) if config.cluster else local
 
 
 def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | None = None) -> Run:
@@ -47,10 +46,10 @@ def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | 
     config = pin_start(config)
     folder = config.output_dir or unused_run_folder("run").resolve()
     config = config.model_copy(update={"output_dir": folder})
-    world, run = world_of(config), Run(folder, config.rollouts.max_mb)
-    identity = _identity(config, world)
+    setup, run = setup_of(config), Run(folder, config.rollouts.max_mb)
+    identity = _identity(config, setup)
     with run.created(config, identity):
-        run_until_signalled(_train(config, world, run, identity, on_step))
+        run_until_signalled(_train(config, setup, run, identity, on_step))
     return run
 
 
@@ -67,9 +66,9 @@ def resume(
 
 def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | None) -> Run:
     assert config.output_dir is not None
-    world = world_of(config)
+    setup = setup_of(config)
     run = Run(config.output_dir, config.rollouts.max_mb)
-    identity = _identity(config, world)
+    identity = _identity(config, setup)
     if identity.tasks != run.identity().tasks and not allow_changed_tasks:
         source = config.env.options.get("path", f"the environment {config.env.name}")
         raise InputError(
@@ -77,7 +76,7 @@ def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | No
             "scores would not be comparable. Put them back, or pass --allow-changed-tasks."
         )
     with run.locked():
-        run_until_signalled(_train(config, world, run, identity, on_step))
+        run_until_signalled(_train(config, setup, run, identity, on_step))
     return run
 
 
@@ -87,7 +86,7 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
     if any(override.startswith("output_dir=") for override in overrides):
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
     config = load_config(run.config_path, overrides)
-    saved, given = read_config_file(run.config_path), config.model_dump(mode="json")
+    saved, given = run.saved_config(), config.model_dump(mode="json")
     for key in sorted(_FIXED_KEYS):
         if given["model"].get(key) != saved["model"].get(key):
             raise InputError(f"model.{key} can't change within a run, and this one has {saved['model'].get(key)}")
@@ -104,8 +103,10 @@ def pin_start(config: Config) -> Config:
     if config.model.init_from is None:
         return config
     saved = SavedModel.find(config.model.init_from)
-    if (saved.policy is not None) != config.env.is_control:
-        raise InputError(f"model.init_from holds {saved.kind}, which can't play the environment {config.env.name}")
+    if saved.domain is not config.domain:
+        raise InputError(
+            f"model.init_from holds {saved.domain.trains}, which can't play the environment {config.env.name}"
+        )
     for key in sorted(_FIXED_KEYS - {"init_from", "image_size"}):
         if getattr(config.model, key) != getattr(saved.config, key):
             raise InputError(
@@ -115,7 +116,7 @@ def pin_start(config: Config) -> Config:
     return config.model_copy(update={"model": config.model.model_copy(update={"init_from": saved.checkpoint})})
 
 
-def further_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metrics]] | None:
+def extra_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metrics]] | None:
     if not config.eval.inspect:
         return None
     from sapwood.commands.inspect_provider import inspect_scores
@@ -123,15 +124,10 @@ def further_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metric
     return partial(inspect_scores, config.eval.inspect, run.folder / "eval" / "inspect")
 
 
-def _identity(config: Config, world: World) -> Identity:
-    tasks = world.fingerprint()
-    saved = saved_form(config, defaults=False)  # and without its secrets, so that a new key is no change
+def _identity(config: Config, setup: Setup) -> Identity:
+    tasks = setup.fingerprint()
     evaluation = config.eval.max_tasks, config.eval.temperature, config.eval.samples
-    if config.env.is_control:
-        scoring: list[object] = [config.control.reward, config.control.max_episode_steps]
-    else:
-        scoring = [saved["env"], saved.get("sampling")]
-    settings = json.dumps([scoring, evaluation], sort_keys=True)
+    settings = json.dumps([setup.scoring_settings(), evaluation], sort_keys=True)
     return Identity(tasks, hashlib.sha256((tasks + settings).encode()).hexdigest())
 
 
@@ -142,18 +138,18 @@ def _continued(old: Identity, new: Identity, start: int) -> Identity:
     return replace(new, comparable_from=min(old.comparable_from, start + 1) if unchanged else start + 1)
 
 
-async def _train(config: Config, world: World, run: Run, identity: Identity, on_step: OnStep | None) -> None:
+async def _train(config: Config, setup: Setup, run: Run, identity: Identity, on_step: OnStep | None) -> None:
     checkpoints = CheckpointManager(config.checkpoint, run)
     start = checkpoints.newest_whole_step()
     if start > config.loop.iterations:
         raise InputError(f"loop.iterations is {config.loop.iterations}, and the run is already at step {start}")
-    if config.eval.every_steps and not world.held_out_tasks and not config.eval.inspect:
+    if config.eval.every_steps and not setup.held_out_tasks and not config.eval.inspect:
         log.warning("No task is held out, so there is no evaluation. That takes env.holdout and two distinct prompts.")
-    if config.checkpoint.keep_best and not world.held_out_tasks:
+    if config.checkpoint.keep_best and not setup.held_out_tasks:
         raise InputError("checkpoint.keep_best needs held-out tasks, and there are none")
 
     async def train_from(start: int) -> None:
-        learner = world.new_learner()
+        learner = setup.new_learner()
         if config.model.init_from:  # the run keeps its own copy, because its KL reference must outlast the other run
             has_copy = checkpoints.is_whole(0)
             learner.start_from(checkpoints.path(0) if has_copy else find_checkpoint(config.model.init_from))
@@ -166,13 +162,13 @@ async def _train(config: Config, world: World, run: Run, identity: Identity, on_
             run.reconfigured(config, _continued(run.identity(), identity, start)),
             copying_to_sinks(config, run, start),
         ):
-            evaluator = InlineEvaluator(config.eval, run, further_scores(config, run))
+            evaluator = InlineEvaluator(config.eval, run, extra_scores(config, run))
             await run_loop(
                 config.loop, collector, learner, evaluator, checkpoints, run, start, on_step or (lambda _: None)
             )
 
     try:
-        collector = await world.open()
+        collector = await setup.open()
         while True:
             try:
                 await train_from(start)
@@ -183,7 +179,7 @@ async def _train(config: Config, world: World, run: Run, identity: Identity, on_
                 start = checkpoints.newest_whole_step()
                 log.warning("%s. Training goes on from step %d.", error, start)
     finally:
-        await world.close()
+        await setup.close()
 
     from sapwood.runs.plot import plot_rewards
 

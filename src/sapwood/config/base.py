@@ -56,7 +56,7 @@ class Section(BaseModel):
                     raise ValueError(f"{key} must be a number, not {str(value).lower()}")
         return data
 
-    def _refuse_changed(self, keys: tuple[str, ...], reason: str) -> None:
+    def refuse_changed(self, keys: tuple[str, ...], reason: str) -> None:
         for key in keys:
             if getattr(self, key) != type(self).model_fields[key].default:
                 raise ValueError(f"{key} would be ignored, because {reason}")
@@ -67,17 +67,17 @@ class Section(BaseModel):
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            faults = (_describe(fault, list(cls._paths())) for fault in error.errors())
+            faults = (_describe(fault, list(cls.key_paths())) for fault in error.errors())
             lines = (f"{source_of(path)}: {text}" if source_of else text for path, text in faults)
             raise InputError("\n".join(lines)) from None
 
     @classmethod
-    def _paths(cls) -> Iterator[str]:
+    def key_paths(cls) -> Iterator[str]:
         for name, field in cls.model_fields.items():
             yield name
             for kind in get_args(field.annotation) if field.default is None else [field.annotation]:
                 if isinstance(kind, type) and issubclass(kind, Section):
-                    yield from (f"{name}.{path}" for path in kind._paths())
+                    yield from (f"{name}.{path}" for path in kind.key_paths())
 
 
 def _describe(fault: ErrorDetails, schema: list[str]) -> tuple[str, str]:

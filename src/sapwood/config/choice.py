@@ -12,6 +12,7 @@ from pydantic import (
     ConfigDict,
     Field,
     SerializationInfo,
+    ValidationError,
     create_model,
     model_serializer,
     model_validator,
@@ -20,6 +21,7 @@ from pydantic import (
 from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code
 from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
+from sapwood.core.traits import Traits, traits_of
 from sapwood.system.extras import require_extra
 
 
@@ -50,10 +52,10 @@ class Choice(Section):
         own = {key: value for key, value in data.items() if key in cls.model_fields}
         given = {key: value for key, value in data.items() if key not in own}
         entry = cls.registry.get(name)
-        if getattr(entry, "runs_code", False):
+        if (traits := traits_of(entry)).runs_code:
             permit_code(name)
-        if needs := getattr(entry, "needs_extra", None):
-            require_extra(*needs)
+        if traits.needs_extra:
+            require_extra(*traits.needs_extra)
         options = _options_schema(entry, len(cls.arguments)).model_validate(given)
         cls._check_call(name, entry)
         return {**own, "name": name, **{key.removeprefix("option_"): value for key, value in options}}
@@ -83,6 +85,10 @@ class Choice(Section):
     def entry(self) -> Callable[..., Any]:
         return self.registry.get(self.name)
 
+    @property
+    def traits(self) -> Traits:
+        return traits_of(self.entry)
+
     def bind(self) -> Callable[..., Any]:
         """The entry with its options filled in."""
         return partial(self.entry, **self.options)
@@ -107,11 +113,6 @@ class RewardChoice(Choice):
 
 class EnvChoice(Choice):
     registry = ENVS
-
-    @property
-    def is_control(self) -> bool:
-        """Whether it is a simulator or a robot, and not a task for a language model."""
-        return getattr(self.entry, "is_control", False)
 
 
 class PolicyChoice(Choice):
@@ -146,3 +147,11 @@ def _options_schema(entry: Callable[..., Any], arguments: int) -> type[Section]:
             # The prefix lets an option be called `schema` or `json`, which pydantic keeps for itself.
             fields[f"option_{name}"] = annotation, Field(default, alias=name, validate_default=default is not None)
     return create_model("Options", __base__=Section, **fields)
+
+
+def env_traits(data: Mapping[str, Any]) -> Traits:
+    """Of the environment that a config names, before the config is validated."""
+    try:
+        return EnvChoice.model_validate(data.get("env")).traits
+    except ValidationError:  # it is reported with the config's other faults
+        return Traits()

@@ -35,7 +35,7 @@ class ClusterConfig(Section):
     fsdp: bool = False
     """Shards the model over the actors."""
     tensor_parallel: PositiveInt = 1
-    """Cuts each layer over this many actors."""
+    """Shards each layer over this many actors."""
     files: tuple[FilePath, ...] = ()
     """Further files and folders for the workers."""
     variables: tuple[str, ...] = ()
@@ -70,7 +70,7 @@ class ClusterConfig(Section):
 
 class EngineConfig(Section):
     name: Literal["vllm", "sglang"]
-    """`vllm` or `sglang`: an [outside engine](engines.md) draws the samples."""
+    """`vllm` or `sglang`: a [remote engine](engines.md) does the sampling."""
     url: Annotated[tuple[Url, ...], Field(min_length=1)]
     """Its URL, or a list with one for each rollout process."""
     api_key: Text | None = None
@@ -85,5 +85,5 @@ class EngineConfig(Section):
     @field_validator("url", mode="before")
     @classmethod
     def _take_one_url(cls, urls: Any) -> Any:
-        permit_code("the weights of an outside engine")
+        permit_code("the weights of a remote engine")
         return [urls] if isinstance(urls, str) else urls

@@ -2,10 +2,9 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, ValidationError
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import FilePath, Section
-from sapwood.config.choice import EnvChoice
 
 
 class WorldModelConfig(Section):
@@ -48,13 +47,6 @@ class ControlConfig(Section):
 _UPDATE = {"epochs": 10, "num_substeps": 32, "max_grad_norm": 0.5}
 _PPO = {"advantage": "gae", "group_size": 1, "normalize_advantages": True}
 SUPERVISED_LOOP = {"advantage": "imitate", "loss": "cross_entropy", "group_size": 1}
-
-
-def names_control_env(data: dict[str, Any]) -> bool:
-    try:
-        return EnvChoice.model_validate(data.get("env")).is_control
-    except ValidationError:  # it is reported with the config's other faults
-        return False
 
 
 def with_control_defaults(data: dict[str, Any]) -> dict[str, Any]:

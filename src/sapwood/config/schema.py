@@ -1,13 +1,13 @@
 """`Config`: the sections together, and the rules that span them."""
 
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from sapwood.config.base import FilePath, Section
-from sapwood.config.choice import EnvChoice, PolicyChoice
+from sapwood.config.choice import EnvChoice, PolicyChoice, env_traits
 from sapwood.config.cluster import ClusterConfig, EngineConfig
-from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, names_control_env, with_control_defaults
+from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
 from sapwood.config.sections import (
     CheckpointConfig,
     EvalConfig,
@@ -19,11 +19,20 @@ from sapwood.config.sections import (
     ScoringConfig,
 )
 
-_ONLY_FOR_CONTROL = ("policy", "control", "eval.gifs")
-_ONLY_FOR_TEXT = (
-    *(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device")),
-    *("sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off"),
-)
+
+class Domain(NamedTuple):
+    """What a config's checks need to know of the two kinds of run."""
+
+    trains: str
+    unused_keys: tuple[str, ...]
+    """Those of the other kind."""
+    unused_component: str
+
+
+_MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
+_TEXT_KEYS = (*_MODEL_KEYS, "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
+TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
+CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
 
 
 class Config(Section):
@@ -53,15 +62,19 @@ class Config(Section):
     def _defaults_of_the_environment(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
-        env = data.get("env")
-        if isinstance(env, dict) and env.get("name") == "supervised" and isinstance(data.get("loop") or {}, dict):
+        traits = env_traits(data)
+        if traits.is_supervised and isinstance(data.get("loop") or {}, dict):
             return data | {"loop": SUPERVISED_LOOP | (data.get("loop") or {})}
-        return with_control_defaults(data) if names_control_env(data) else data
+        return with_control_defaults(data) if traits.is_control else data
+
+    @property
+    def domain(self) -> Domain:
+        return CONTROL if self.env.traits.is_control else TEXT
 
     @property
     def _unused(self) -> list[tuple[str, str]]:
-        """The keys of the other world, each as its section and its name there, which is empty for a whole section."""
-        return [path.partition(".")[::2] for path in (_ONLY_FOR_TEXT if self.env.is_control else _ONLY_FOR_CONTROL)]
+        """Each unused key as its section and its name there, which is empty for a whole section."""
+        return [path.partition(".")[::2] for path in self.domain.unused_keys]
 
     @model_serializer(mode="wrap")
     def _without_unused_keys(self, dump: SerializerFunctionWrapHandler) -> dict[str, Any]:
@@ -72,26 +85,26 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        loop, world = self.loop, "an action policy" if self.env.is_control else "a language model"
+        loop, env, trains = self.loop, self.env.traits, self.domain.trains
         for section, key in self._unused:
             given = getattr(self, section)
             if key and getattr(given, key) == getattr(type(given)(), key):
                 continue
             if key or given != type(self).model_fields[section].get_default(call_default_factory=True):
                 path = f"{section}.{key}" if key else section
-                raise ValueError(f"{path} would be ignored, because the environment {self.env.name} trains {world}")
+                raise ValueError(f"{path} would be ignored, because the environment {self.env.name} trains {trains}")
         is_supervised = (loop.advantage.name, loop.loss.name, loop.group_size) == tuple(SUPERVISED_LOOP.values())
-        if (self.env.name == "supervised" or self.control.is_cloning) and not is_supervised:
-            user = "cloning from demonstrations" if self.env.is_control else "the supervised environment"
+        if (env.is_supervised or self.control.is_cloning) and not is_supervised:
+            user = "the supervised environment" if env.is_supervised else "cloning from demonstrations"
             raise ValueError(f"{user} sets loop.advantage, loop.loss and loop.group_size itself")
-        if self.env.name in ("supervised", "task_app") and self.scoring != ScoringConfig():
+        if env.scores_itself and self.scoring != ScoringConfig():
             raise ValueError(f"scoring would be ignored, because {self.env.name} has no reward function")
         unused_sampling = self.sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
-        if self.env.name == "supervised" and unused_sampling:
+        if env.is_supervised and unused_sampling:
             raise ValueError(f"sampling.{min(unused_sampling)} would be ignored, because supervised samples nothing")
         if self.checkpoint.keep_best and not self.eval.every_steps:
             raise ValueError("checkpoint.keep_best needs held-out scores, and eval.every_steps is 0")
-        if loop.num_substeps > loop.batch_size and not self.env.is_control:
+        if loop.num_substeps > loop.batch_size and self.domain is TEXT:
             raise ValueError(
                 f"loop.num_substeps ({loop.num_substeps}) can't exceed batch_size ({loop.batch_size}): "
                 "each substep needs a whole group"
@@ -100,6 +113,8 @@ class Config(Section):
 
     @model_validator(mode="after")
     def _check_control(self) -> Self:
+        if self.domain is TEXT:
+            return self
         loop, control = self.loop, self.control
         if control.horizon and (not loop.has_critic or loop.group_size > 1 or control.num_envs):
             raise ValueError(
@@ -108,20 +123,24 @@ class Config(Section):
             )
         if control.horizon and (loop.kl_target or loop.aggregation == "constant_length"):
             raise ValueError("loop.kl_target and constant_length need whole episodes. Set control.horizon to null.")
-        if self.env.is_control and loop.loss.name == "gspo":
-            raise ValueError("gspo needs each episode in one substep, and an action policy's decisions are shuffled")
+        if loop.loss.traits.per_sequence:
+            raise ValueError(f"{loop.loss.name} needs each episode in one substep, and here decisions are shuffled")
         if control.world_model and (control.is_cloning or loop.max_refills or loop.kl_target):
             raise ValueError("control.world_model can't be used with demonstrations, loop.max_refills or kl_target")
         if control.expert_noise and not control.expert_episodes:
             raise ValueError("control.expert_noise would be ignored, because control.expert_episodes is 0")
         if not control.scale_rewards and not loop.has_critic:
             raise ValueError(f"control.scale_rewards would be ignored, because {loop.advantage.name} has no critic")
-        if self.env.is_control and self.policy.name == "flow" and loop.entropy_coef:
-            raise ValueError("loop.entropy_coef would be ignored, because a flow's noise is fixed at policy.std")
+        if self.policy.traits.fixed_entropy and loop.entropy_coef:
+            raise ValueError(f"loop.entropy_coef would be ignored, because the noise of {self.policy.name} is fixed")
+        if self.cluster and (self.cluster.fsdp or self.cluster.tensor_parallel > 1):
+            raise ValueError("cluster.fsdp and cluster.tensor_parallel are for language models")
         if control.is_cloning and loop.beta_kl:
             raise ValueError("cloning from demonstrations takes no loop.beta_kl")
-        if self.env.is_control and loop.advantage.name == "imitate" and not control.is_cloning:
-            raise ValueError("the advantage imitate needs control.demonstrations or control.expert_episodes")
+        if loop.advantage.traits.imitates and not control.is_cloning:
+            raise ValueError(
+                f"the advantage {loop.advantage.name} needs control.demonstrations or control.expert_episodes"
+            )
         return self
 
     @model_validator(mode="after")
@@ -131,10 +150,8 @@ class Config(Section):
             raise ValueError("loop.max_staleness needs workers to play while others train. Add cluster.address=local.")
         if self.eval.inspect and (cluster or engine):
             raise ValueError("eval.inspect needs the model in this process. Give it to `sapwood eval` afterwards.")
-        if cluster and (absent := "reward" if self.env.is_control else "env") in cluster.placements:
+        if cluster and (absent := self.domain.unused_component) in cluster.placements:
             raise ValueError(f"the environment {self.env.name} has no {absent} component: its rollout workers do that")
-        if cluster and self.env.is_control and (cluster.fsdp or cluster.tensor_parallel > 1):
-            raise ValueError("cluster.fsdp and cluster.tensor_parallel are for language models")
         if cluster and ":" in self.model.device:
             raise ValueError("on a cluster, cluster.component_placement chooses the GPUs, and not model.device")
         if engine and (self.sampling.top_k or self.sampling.top_p < 1):

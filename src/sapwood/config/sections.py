@@ -57,7 +57,7 @@ class ModelConfig(Section):
     """The adapter's rank, on every linear layer of the blocks, but not on a mixture's fused experts. 0 trains all
     weights."""
     lora_alpha: PositiveFloat = 32.0
-    """The adapter's product is scaled by alpha / rank."""
+    """The adapter's output is scaled by alpha / rank."""
     lora_attention: bool = True
     """Adapts the attention layers."""
     lora_mlp: bool = True
@@ -73,8 +73,8 @@ class ModelConfig(Section):
     gradient_checkpointing: bool = False
     """Recomputes each layer in backward, for less memory and more time."""
     token_budget: PositiveInt = 1536
-    """Distinct tokens in one pass. It bounds memory and changes no result beyond rounding. Raise it on a GPU, where
-    running out of memory halves it."""
+    """Distinct tokens in one micro-batch. It bounds memory and changes no result beyond rounding. Raise it on a GPU,
+    where running out of memory halves it."""
     kv_cache_gb: PositiveFloat = 2.0
     """The most that the sampler's cache may take. Requests that don't fit wait their turn."""
     max_seq_length: PositiveInt | None = None
@@ -82,14 +82,14 @@ class ModelConfig(Section):
     image_size: PositiveInt | None = None
     """The side, in pixels, that [images](images.md#resolution) are read at. By default the model's own."""
     cuda_graphs: bool = False
-    """On CUDA, runs Llama, Mistral and Qwen models through the tuned pass, and decodes with CUDA graphs. It [has never
-    run on a GPU](performance.md#on-a-gpu)."""
+    """On CUDA, takes the `cuda` [back end](architecture.md#back-ends) for Llama, Mistral and Qwen models. It [has
+    never run on a GPU](performance.md#on-a-gpu)."""
 
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:
         if self.lora_rank == 0:
             keys = ("lora_alpha", "lora_attention", "lora_mlp", "lora_head")
-            self._refuse_changed(keys, "lora_rank is 0, which trains all weights")
+            self.refuse_changed(keys, "lora_rank is 0, which trains all weights")
         return self
 
 
@@ -122,7 +122,7 @@ class LoopConfig(Section):
     """Dynamic sampling: groups with equal rewards are masked, and up to this many more batches are drawn to replace
     them."""
     max_staleness: NonNegativeInt = 0
-    """On a cluster, how many batches are [played ahead](cluster.md#asynchronous-training) of the update."""
+    """On a cluster, how many batches are [sampled ahead](cluster.md#asynchronous-training) of the update."""
     mask_cut_off: bool = False
     """Masks an episode if a reply hit the length limit."""
     length_penalty: NonNegativeFloat = 0.0
@@ -138,7 +138,7 @@ class LoopConfig(Section):
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`constant`; or `linear` or `cosine`, which fall towards 0 at the end of `iterations`."""
     warmup_steps: NonNegativeInt = 0
-    """Steps over which the rate first rises."""
+    """Steps over which the learning rate rises linearly from 0."""
     max_grad_norm: NonNegativeFloat = 1.0
     """Clips the gradient's norm. 0 turns that off."""
     weight_decay: NonNegativeFloat = 0.0
@@ -146,19 +146,19 @@ class LoopConfig(Section):
 
     @property
     def has_critic(self) -> bool:
-        return getattr(self.advantage.entry, "needs_values", False)
+        return self.advantage.traits.needs_values
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:
-        if self.group_size == 1 and (self.advantage.name in ("grpo", "rloo") or self.max_refills):
+        if self.group_size == 1 and (self.advantage.traits.compares_group or self.max_refills):
             user = "max_refills" if self.max_refills else self.advantage.name
             raise ValueError(f"group_size must be at least 2: {user} compares a group's episodes with each other")
         if not self.has_critic:
-            self._refuse_changed(("value_coef", "value_clip"), f"the advantage {self.advantage.name} has no critic")
-        if self.advantage.name == "imitate":
+            self.refuse_changed(("value_coef", "value_clip"), f"the advantage {self.advantage.name} has no critic")
+        if self.advantage.traits.imitates:
             penalties = ("length_penalty", *(["beta_kl"] if self.kl_mode == "reward" else []))
-            self._refuse_changed((*penalties, "normalize_advantages"), "supervised learning doesn't use the reward")
-        if self.max_staleness and self.loss.name in ("cross_entropy", "dro"):
+            self.refuse_changed((*penalties, "normalize_advantages"), "supervised learning doesn't use the reward")
+        if self.max_staleness and self.loss.traits.on_policy_only:
             raise ValueError(f"max_staleness needs a loss with importance weights, and {self.loss.name} has none")
         if self.kl_target and not self.beta_kl:
             raise ValueError("kl_target adapts beta_kl, which must start above 0")
@@ -238,9 +238,9 @@ class LogConfig(Section):
     every_steps: PositiveInt = 1
     """How often a line of progress is printed where there is no terminal. The run folder gets every step."""
     tensorboard: bool = False
-    """[Copies the metrics](evaluation.md#tensorboard-and-weights--biases) to TensorBoard."""
+    """[GymCopies the metrics](evaluation.md#tensorboard-and-weights--biases) to TensorBoard."""
     wandb_project: str | None = None
-    """Copies them to this Weights & Biases project."""
+    """GymCopies them to this Weights & Biases project."""
 
     @model_validator(mode="after")
     def _require_extras(self) -> Self:

@@ -10,10 +10,10 @@ from random import Random
 import torch
 
 from sapwood.config.schema import Config
-from sapwood.control.policies.base_policy import BasePolicy, Prediction
-from sapwood.control.rollout.rollout_runner import Player, unfinished_of
-from sapwood.control.world_model.imagined_env import Dreamer, ImaginedEnv
-from sapwood.core.records import Episode, Group, Share, Unfinished, derive_seed
+from sapwood.control.policies.base_policy import BasePolicy, Prediction, new_policy
+from sapwood.control.rollout.rollout_runner import RolloutRunner, unfinished_of
+from sapwood.control.world_model.imagined_env import ImaginedEnv, LearntDynamics
+from sapwood.core.records import Episode, Group, Share, UnfinishedEpisode, derive_seed
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +22,10 @@ log = logging.getLogger(__name__)
 class Snapshot:
     """The episodes that the last batch cut short travel with the weights, so a collector has nothing to save."""
 
-    policy: BasePolicy
-    unfinished: Sequence[Unfinished]
-    dreamer: Dreamer | None = None
+    policy: BasePolicy | dict[str, torch.Tensor]
+    """On a cluster it is a state dict, because a class from the user's file has another module name in each process."""
+    unfinished: Sequence[UnfinishedEpisode]
+    dynamics: LearntDynamics | None = None
     """The world model, once it has been fitted."""
 
 
@@ -35,12 +36,17 @@ def start_seed(held_out: bool, *parts: int | str) -> int:
 
 class ControlCollector:
     def __init__(
-        self, player: Player, config: Config, device: torch.device, demonstrations: Sequence[Episode], share: Share
+        self,
+        runner: RolloutRunner,
+        config: Config,
+        device: torch.device,
+        demonstrations: Sequence[Episode],
+        share: Share,
     ) -> None:
-        self._player, self._config, self._device, self._share = player, config, device, share
+        self._runner, self._config, self._device, self._share = runner, config, device, share
         self._demonstrations = demonstrations
         self._has_warned = False
-        self._last: tuple[int, list[Unfinished]] | None = None
+        self._last: tuple[int, list[UnfinishedEpisode]] | None = None
         """A step, and the episodes that it cut short. A collector that runs ahead has them before any snapshot does."""
 
     async def collect(self, policy: Snapshot, step: int, draw: int) -> list[Group]:
@@ -49,41 +55,45 @@ class ControlCollector:
             return [(episode,) for episode in share.of(Random(seed).sample(shown, min(loop.batch_size, len(shown))))]
         own, decide = share.of(range(loop.batch_size)), self._deciding(policy, 1.0, seed)
         if model := self._config.control.world_model:
-            is_due = not policy.dreamer or (step - 1) % model.every_steps == 0
-            real = await self._whole(self._player, decide, share.of(range(model.real_batch_size * is_due)), seed)
-            imagined = await self._imagine(policy.dreamer, decide, own, derive_seed(seed)) if policy.dreamer else []
+            is_due = not policy.dynamics or (step - 1) % model.every_steps == 0
+            real = await self._whole(self._runner, decide, share.of(range(model.real_batch_size * is_due)), seed)
+            imagined = await self._imagine(policy.dynamics, decide, own, derive_seed(seed)) if policy.dynamics else []
             return _by_task(self._checked(real)) + _by_task(imagined)
         if not (horizon := self._config.control.horizon):
-            return _by_task(self._checked(await self._whole(self._player, decide, own, seed)))
+            return _by_task(self._checked(await self._whole(self._runner, decide, own, seed)))
 
         if self._last and self._last[0] == step - 1:
             unfinished = self._last[1]
         else:
             unfinished = [replace(e, row=e.row - own.start) for e in policy.unfinished if e.row in own]
-        episodes = await self._player.play(
+        episodes = await self._runner.play(
             decide, self._endless(seed), training=True, horizon=horizon, unfinished=unfinished
         )
         self._last = step, unfinished_of(episodes)
         return [(_in_rows_from(own.start, episode),) for episode in self._checked(episodes)]
 
-    async def _whole(self, player: Player, decide: partial[Prediction], tasks: range, seed: int) -> list[Episode]:
+    async def _whole(
+        self, runner: RolloutRunner, decide: partial[Prediction], tasks: range, seed: int
+    ) -> list[Episode]:
         starts = ((task, start_seed(False, seed, task)) for task in tasks for _ in range(self._config.loop.group_size))
-        return await player.play(decide, starts, training=True)
+        return await runner.play(decide, starts, training=True)
 
     def _endless(self, seed: int) -> Iterator[tuple[int, int]]:
         return ((task, start_seed(False, seed, task)) for task in count(self._share.index, self._share.count))
 
-    async def _imagine(self, dreamer: Dreamer, decide: partial[Prediction], tasks: range, seed: int) -> list[Episode]:
+    async def _imagine(
+        self, dynamics: LearntDynamics, decide: partial[Prediction], tasks: range, seed: int
+    ) -> list[Episode]:
         """No episode goes on into the next batch, by when the model may have changed."""
-        control, env = self._config.control, ImaginedEnv(dreamer)
+        control, env = self._config.control, ImaginedEnv(dynamics)
         env.open(len(tasks) * self._config.loop.group_size, renders=False)
         # The model has learnt the rewards and endings that `control.reward` made.
-        rules = control.model_copy(update={"reward": "environment", "max_episode_steps": dreamer.episode_steps})
-        player = Player(env, rules, self._device)
+        rules = control.model_copy(update={"reward": "environment", "max_episode_steps": dynamics.episode_steps})
+        runner = RolloutRunner(env, rules, self._device)
         if control.horizon:
-            episodes = await player.play(decide, self._endless(seed), training=True, horizon=control.horizon)
+            episodes = await runner.play(decide, self._endless(seed), training=True, horizon=control.horizon)
         else:
-            episodes = await self._whole(player, decide, tasks, seed)
+            episodes = await self._whole(runner, decide, tasks, seed)
         return [
             replace(e, is_reported=False, trajectory=replace(e.trajectory, unfinished=None, is_imagined=True))
             for e in episodes
@@ -96,12 +106,19 @@ class ControlCollector:
         own = self._share.of(range(config.max_tasks))
         starts = ((n, start_seed(True, "eval", n)) for n in own for _ in range(config.samples))
         decide = self._deciding(policy, config.temperature, derive_seed("eval"))
-        films = config.gifs - own.start * config.samples
-        return _by_task(await self._player.play(decide, starts, training=False, films=films))
+        gifs = config.gifs - own.start * config.samples
+        return _by_task(await self._runner.play(decide, starts, training=False, gifs=gifs))
 
     def _deciding(self, snapshot: Snapshot, temperature: float, seed: int) -> partial[Prediction]:
         generator = torch.Generator(self._device).manual_seed(seed + self._share.index)
-        return partial(snapshot.policy.predict_action_batch, temperature=temperature, generator=generator)
+        return partial(self._policy_of(snapshot).predict_action_batch, temperature=temperature, generator=generator)
+
+    def _policy_of(self, snapshot: Snapshot) -> BasePolicy:
+        if isinstance(snapshot.policy, BasePolicy):
+            return snapshot.policy
+        policy = new_policy(self._config.policy, self._runner.env.spaces).to(self._device)
+        policy.load_state_dict(snapshot.policy)
+        return policy
 
     def _checked(self, episodes: list[Episode]) -> list[Episode]:
         if self._config.control.reward == "success" and episodes and "success" not in episodes[0].score.metrics:

@@ -16,7 +16,7 @@ from sapwood.control.envs.batched_env import BatchedEnv, Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import Prediction
 from sapwood.control.policies.distributions import Units
-from sapwood.control.rollout.rollout_runner import Player
+from sapwood.control.rollout.rollout_runner import RolloutRunner
 from sapwood.core.errors import InputError
 from sapwood.core.records import Episode, Score, Trajectory, derive_seed
 
@@ -24,7 +24,7 @@ Demonstration = tuple[Observations, Tensor]
 """An observation and an action [steps, action size] for every step."""
 
 
-async def scripted(player: Player, env: BatchedEnv, config: ControlConfig, seed: int) -> list[Demonstration]:
+async def scripted(runner: RolloutRunner, env: BatchedEnv, config: ControlConfig, seed: int) -> list[Demonstration]:
     """Noise on what is done, and not on what is recorded, shows how to recover (Laskey et al. 2017, "DART")."""
     generator, units = torch.Generator().manual_seed(derive_seed(seed, "expert noise")), Units(env.spaces)
     if config.expert_noise and env.spaces.is_discrete:
@@ -38,7 +38,7 @@ async def scripted(player: Player, env: BatchedEnv, config: ControlConfig, seed:
         return Prediction(torch.cat([done, meant], dim=1)[:, None], torch.zeros(env.count, 1))
 
     starts = ((number, start_seed(False, seed, "demonstration", number)) for number in range(config.expert_episodes))
-    played = (episode.trajectory for episode in await player.play(decide, starts, training=True))
+    played = (episode.trajectory for episode in await runner.play(decide, starts, training=True))
     return [(dict(shown.observations), shown.actions[:, 0, env.spaces.action_size :]) for shown in played if shown]
 
 
@@ -83,7 +83,7 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
 
 
 def as_episode(number: int, shown: Demonstration, spaces: Spaces, chunk: int, device: torch.device) -> Episode:
-    """Every step begins a chunk, so the policy learns to take over at any point. Actions are clipped."""
+    """Every step begins a chunk, so the policy learns to take over at any point. StepSignals are clipped."""
     observations, actions = shown
     actions = actions.clamp(actions.new_tensor(spaces.low), actions.new_tensor(spaces.high)).to(device)
     places = torch.arange(len(actions), device=device)[:, None] + torch.arange(chunk, device=device)

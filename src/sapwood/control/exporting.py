@@ -7,8 +7,7 @@ from torch import Tensor, nn
 
 from sapwood.config.choice import PolicyChoice
 from sapwood.control import policy_files as files
-from sapwood.control.factories import new_policy
-from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.control.policies.base_policy import BasePolicy, new_policy
 from sapwood.control.policies.token_policy import TokenPolicy
 from sapwood.core.errors import InputError
 

@@ -16,29 +16,29 @@ from sapwood.algorithms.objective import divisors, needs_every_action, total_los
 from sapwood.config.schema import Config
 from sapwood.control import policy_files as files
 from sapwood.control.collector import Snapshot
-from sapwood.control.minibatch_trainer import Decisions, Descent
+from sapwood.control.minibatch_trainer import Decisions, MinibatchTrainer
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy
-from sapwood.control.policies.features import Moments
+from sapwood.control.policies.features import RunningMoments
 from sapwood.control.rollout.rollout_runner import unfinished_of
 from sapwood.control.world_model.dynamics import WorldModel
 from sapwood.core.errors import InputError
-from sapwood.core.records import Actions, Episode, Group, Metrics, Trajectory, Unfinished, derive_seed
+from sapwood.core.records import Episode, Group, Metrics, StepSignals, Trajectory, UnfinishedEpisode, derive_seed
 from sapwood.engine.parallel.process_group import ProcessGroup
 
 MAX_SCALED_REWARD = 10.0
 
 
 class ControlLearner:
-    def __init__(self, policy: BasePolicy, config: Config, device: torch.device, peers: ProcessGroup) -> None:
+    def __init__(self, policy: BasePolicy, config: Config, device: torch.device, ranks: ProcessGroup) -> None:
         self._policy, self._loop, self._control, self._seed = policy, config.loop, config.control, config.seed
-        self._device, self._peers = device, peers
-        self._adam = FlatAdam(policy, self._loop.weight_decay, self._loop.max_grad_norm, peers)
-        self._returns = Moments()
+        self._device, self._ranks = device, ranks
+        self._adam = FlatAdam(policy, self._loop.weight_decay, self._loop.max_grad_norm, ranks)
+        self._returns = RunningMoments()
         """Of discounted returns. Rewards are divided by their spread, so one value_clip and one value_coef suit all."""
         self._reference = deepcopy(policy) if self._loop.beta_kl else None
-        self._unfinished: list[Unfinished] = []
-        self._observes = True
+        self._unfinished: list[UnfinishedEpisode] = []
+        self._observes, self._is_on_cluster = True, bool(config.cluster)
         settings = self._control.world_model
         self._world_model = WorldModel(settings, policy, self._seed, device) if settings else None
 
@@ -47,7 +47,8 @@ class ControlLearner:
         return bool(self._adam.state["step"])
 
     def snapshot(self) -> Snapshot:
-        return Snapshot(self._policy, self._unfinished, self._world_model.dreamer() if self._world_model else None)
+        policy = self._policy.state_dict() if self._is_on_cluster else self._policy
+        return Snapshot(policy, self._unfinished, self._world_model.dynamics() if self._world_model else None)
 
     def start_from(self, folder: Path) -> None:
         """Its observation statistics then stay fixed: moving them would undo what it has learnt."""
@@ -57,11 +58,11 @@ class ControlLearner:
         self._observes = False
 
     def save(self, folder: Path) -> None:
-        if self._peers.share.index:
+        if self._ranks.share.index:
             return
         files.save_policy(self._policy, folder)
         model = self._world_model.state() if self._world_model else None
-        state = files.TrainerState(
+        state = files.LearnerState(
             self._adam.state, self._adam.order, self._returns.state_dict(), self._unfinished, model
         )
         files.write_state(state, folder)
@@ -77,7 +78,7 @@ class ControlLearner:
         if self._world_model and state.world_model:
             self._world_model.load(state.world_model)
 
-    def assess(self, groups: Sequence[Group]) -> list[Group]:
+    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
         trajectories = [_trajectory(episode) for group in groups for episode in group if episode.is_trained]
         if not trajectories:
             return list(groups)
@@ -86,15 +87,15 @@ class ControlLearner:
         finals = self._values([_after(t) for t in trajectories if t.final]) if self._loop.has_critic else None
         kls = self._kls(trajectories) if self._reference else None
 
-        def assess(episode: Episode) -> Episode:
+        def with_signals(episode: Episode) -> Episode:
             if not episode.is_trained:
                 return episode
             trajectory = _trajectory(episode)
             kl, own = (None if x is None else tuple(islice(x, len(trajectory.rewards))) for x in (kls, values))
             final = next(finals) if finals and trajectory.final else 0.0
-            return replace(episode, actions=Actions(tuple(next(rewards).tolist()), kl, own, final))
+            return replace(episode, signals=StepSignals(tuple(next(rewards).tolist()), kl, own, final))
 
-        return [tuple(map(assess, group)) for group in groups]
+        return [tuple(map(with_signals, group)) for group in groups]
 
     def _scaled(self, rewards: list[np.ndarray]) -> list[np.ndarray]:
         if not (self._loop.has_critic and self._control.scale_rewards):
@@ -145,7 +146,7 @@ class ControlLearner:
 
         lengths = [len(episode.advantages or ()) for episode in episodes]
         shares = divisors(self._loop, lengths, math.ceil(self._control.max_episode_steps / self._policy.chunk))
-        actions = [episode.actions for episode in episodes if episode.actions]
+        actions = [episode.signals for episode in episodes if episode.signals]
         inputs = {
             "scale": column([1 / share] * length for share, length in zip(shares, lengths, strict=True)),
             "advantages": column(episode.advantages for episode in episodes),
@@ -166,8 +167,8 @@ class ControlLearner:
             rows = torch.arange(len(decisions.actions), device=self._device)
         if not len(rows):
             return {}
-        descent = Descent(self._policy, self._adam, loop, self._peers)
-        metrics = descent.run(decisions, inputs, rows, loss_fn, rate, derive_seed(self._seed, "substeps", step))
+        trainer = MinibatchTrainer(self._policy, self._adam, loop, self._ranks)
+        metrics = trainer.run(decisions, inputs, rows, loss_fn, rate, derive_seed(self._seed, "substeps", step))
         if not (spaces := self._policy.spaces).is_discrete:  # the spread of a Gaussian with that entropy
             numbers = spaces.action_size * decisions.taken[rows].sum().item() / len(rows)
             metrics["action_noise"] = math.exp((metrics["entropy"] or 0) / numbers) / math.sqrt(2 * math.pi * math.e)

@@ -72,11 +72,11 @@ class Decisions:
 
 
 @dataclass(frozen=True)
-class Descent:
+class MinibatchTrainer:
     policy: BasePolicy
     adam: FlatAdam
     config: LoopConfig
-    peers: ProcessGroup
+    group: ProcessGroup
 
     def run(
         self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, loss_fn: TokenLoss, rate: float, seed: int
@@ -87,8 +87,8 @@ class Descent:
         places = torch.arange(len(rows), device=rows.device)
         batches: dict[int, TokenBatch] = {}
         losses, norms, imitating = [], [], None
-        if self.config.advantage.name == "imitate":
-            imitating = torch.Generator(rows.device).manual_seed(derive_seed(seed, self.peers.share.index))
+        if self.config.advantage.traits.imitates:
+            imitating = torch.Generator(rows.device).manual_seed(derive_seed(seed, self.group.share.index))
         for number, (part, given) in enumerate(self._minibatches(decisions, inputs, rows, parts, seed)):
             loss = None
             if len(part.actions):
@@ -97,14 +97,14 @@ class Descent:
                 batches[number] = batch = TokenBatch(scores.logprobs, places[: len(part.actions)], given)
                 loss = loss_fn(batch) @ given["scale"]
                 losses.append(loss.detach())
-            norms.append(self.adam.descend(loss, rate))
+            norms.append(self.adam.step(loss, rate))
 
         names = dict.fromkeys(name for batch in batches.values() for name in batch.logged)
         own_logged = {name: _total([batch.logged[name] for batch in batches.values()]) for name in names}
         entropy = _total([batch.entropy.detach() for number, batch in batches.items() if number < parts])
         gap = (batches[0].logprobs - batches[0].sampled_logprobs).abs().max().item() if 0 in batches else 0.0
         own = own_logged, _total([loss[None] for loss in losses]), entropy, gap
-        all_logged, all_losses, entropies, gaps = zip(*self.peers.gather(own), strict=True)
+        all_logged, all_losses, entropies, gaps = zip(*self.group.gather(own), strict=True)
         logged: Counter[str] = Counter()
         for sums in all_logged:
             logged.update(sums)
@@ -120,7 +120,7 @@ class Descent:
     def _minibatches(
         self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, parts: int, seed: int
     ) -> Iterator[tuple[Decisions, dict[str, Tensor]]]:
-        generator, share = torch.Generator().manual_seed(seed), self.peers.share
+        generator, share = torch.Generator().manual_seed(seed), self.group.share
         for _ in range(self.config.epochs):
             order = rows[torch.randperm(len(rows), generator=generator)]
             columns = (column[order].tensor_split(parts) for column in inputs.values())

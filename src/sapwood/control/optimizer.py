@@ -14,8 +14,8 @@ from sapwood.engine.parallel.process_group import ProcessGroup
 
 
 class FlatAdam:
-    def __init__(self, policy: nn.Module, weight_decay: float, max_grad_norm: float, peers: ProcessGroup) -> None:
-        self._peers = peers
+    def __init__(self, policy: nn.Module, weight_decay: float, max_grad_norm: float, group: ProcessGroup) -> None:
+        self._group = group
         trained = {name: parameter for name, parameter in policy.named_parameters() if parameter.requires_grad}
         self.order, self._parameters = list(trained), list(trained.values())
         if {parameter.dtype for parameter in self._parameters} != {torch.float32}:
@@ -36,14 +36,14 @@ class FlatAdam:
         for name, own in self.state.items():
             own.copy_(state[name])
 
-    def descend(self, loss: Tensor | None, learning_rate: float) -> float:
-        """Returns the norm of the gradient of the peers' summed losses, and takes a step if that is finite."""
+    def step(self, loss: Tensor | None, learning_rate: float) -> float:
+        """Returns the norm of the gradient of the group' summed losses, and takes a step if that is finite."""
         if loss is None:
             gradient = torch.zeros_like(self._flat)
         else:
             parts = torch.autograd.grad(loss, self._parameters, allow_unused=True, materialize_grads=True)
             gradient = _flatten_dense_tensors(parts)
-        self._peers.all_reduce(gradient)
+        self._group.all_reduce(gradient)
         if not math.isfinite(norm := torch.linalg.vector_norm(gradient).item()):
             return norm
         if 0 < self._max_grad_norm < norm:

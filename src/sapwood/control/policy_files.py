@@ -12,7 +12,7 @@ from torch import Tensor
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy
 from sapwood.core.errors import InputError
-from sapwood.core.records import Unfinished
+from sapwood.core.records import UnfinishedEpisode
 from sapwood.engine.trainer.trainer_state import read_fields, write_fields
 from sapwood.system.format_version import current_fields, with_version
 
@@ -20,23 +20,23 @@ _WEIGHTS, _SPACES = "policy.safetensors", "spaces.json"
 
 
 @dataclass(frozen=True)
-class TrainerState:
+class LearnerState:
     adam: dict[str, Tensor]
     """Each moment is one vector, over the parameters in `order`."""
     order: list[str]
     returns: dict[str, Any]
-    unfinished: list[Unfinished]
+    unfinished: list[UnfinishedEpisode]
     world_model: dict[str, Any] | None
 
 
-def write_state(state: TrainerState, folder: Path) -> None:
+def write_state(state: LearnerState, folder: Path) -> None:
     write_fields(vars(state) | {"unfinished": list(map(vars, state.unfinished))}, folder)
 
 
-def read_state(folder: Path, device: torch.device) -> TrainerState:
+def read_state(folder: Path, device: torch.device) -> LearnerState:
     fields = read_fields(folder)
-    unfinished = [Unfinished(**own | {"actions": own["actions"].to(device)}) for own in fields["unfinished"]]
-    return TrainerState(fields["adam"], fields["order"], fields["returns"], unfinished, fields["world_model"])
+    unfinished = [UnfinishedEpisode(**own | {"actions": own["actions"].to(device)}) for own in fields["unfinished"]]
+    return LearnerState(fields["adam"], fields["order"], fields["returns"], unfinished, fields["world_model"])
 
 
 def save_policy(policy: BasePolicy, folder: Path) -> None:

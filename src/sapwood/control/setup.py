@@ -1,4 +1,4 @@
-"""`ControlWorld`: a config's simulators, and the collector and learner that go with them."""
+"""`ControlSetup`: a config's simulators, and the collector and learner that go with them."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ USUAL_ROWS = 16
 _ONLY_WHERE_IT_RUNS = ("workers", "address", "timeout_seconds")
 
 
-class ControlWorld:
+class ControlSetup:
     """Its collector plays a `share` of each batch, in `env` if the simulators are not to be started here."""
 
     held_out_tasks = 2**30
@@ -41,6 +41,9 @@ class ControlWorld:
             except OSError as error:
                 raise InputError(f"can't read {path}: {error.strerror}") from None
         return digest.hexdigest()
+
+    def scoring_settings(self) -> list[object]:
+        return [self._config.control.reward, self._config.control.max_episode_steps]
 
     async def open(self) -> ControlCollector:
         loop, control = self._config.loop, self._config.control

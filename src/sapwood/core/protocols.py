@@ -55,8 +55,8 @@ class Learner(Protocol[Snapshot_co]):
 
     def snapshot(self) -> Snapshot_co: ...
 
-    def assess(self, groups: Sequence[Group]) -> list[Group]:
-        """The same episodes, with `actions` set on those that are to be trained on."""
+    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
+        """The same episodes, with `signals` set on those that are to be trained on: rewards, KL and values."""
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
         """Learns from the episodes that have advantages."""
@@ -69,19 +69,22 @@ class Learner(Protocol[Snapshot_co]):
     def load(self, folder: Path) -> None: ...
 
 
-class World(Protocol):
-    """All that a config's environment brings. Making one is quick, and loads no model."""
+class Setup(Protocol):
+    """A config's environment with its kind of model, and their collector and learner. Making one loads no model."""
 
     held_out_tasks: int
 
     def fingerprint(self) -> str:
         """Changes when the tasks do."""
 
+    def scoring_settings(self) -> list[object]:
+        """The config's values that a held-out score depends on, besides the tasks and the `eval` section."""
+
     async def open(self) -> Collector[Any]:
         """Starts the environment and loads the model."""
 
     def new_learner(self) -> Learner[Any]:
-        """With the starting weights. The world must be open."""
+        """With the starting weights. The setup must be open."""
 
     async def best_constant_reward(self) -> float | None:
         """What always giving one reply would earn on the held-out tasks at best, if the replies can be listed."""

@@ -220,8 +220,8 @@ def _finite(name: object, value: Any) -> float | None:
 
 
 @dataclass(frozen=True)
-class Actions:
-    """An episode as the learner sees it, with one entry for each choice that the policy made."""
+class StepSignals:
+    """What advantages are computed from, with an entry for each action: a sampled token, or a chunk of controls."""
 
     rewards: tuple[float, ...]
     kl: tuple[float, ...] | None = None
@@ -232,7 +232,7 @@ class Actions:
 
 
 @dataclass(frozen=True, eq=False)
-class Unfinished:
+class UnfinishedEpisode:
     """A simulator's episode that the next batch goes on with. Its seed and actions are enough to restore it."""
 
     row: int
@@ -257,21 +257,21 @@ class Trajectory:
     rewards: tuple[float, ...]
     final: Mapping[str, Tensor] | None = None
     """The one observation after the last decision, unless that was a true end."""
-    unfinished: Unfinished | None = None
+    unfinished: UnfinishedEpisode | None = None
     is_imagined: bool = False
     """It was played in a world model."""
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One attempt at a task. The learner adds `actions`, and the loop then `advantages` and the critic's `returns`."""
+    """One try at a task. The learner adds `signals`, and the loop then `advantages` and the critic's `returns`."""
 
     task: int
     score: Score
     calls: tuple[Call, ...] = ()
     masked: bool = False
     """Logged, but neither trained on nor part of its group's baseline."""
-    actions: Actions | None = None
+    signals: StepSignals | None = None
     advantages: tuple[float, ...] | None = None
     returns: tuple[float, ...] | None = None
     role: str | None = None
@@ -293,11 +293,11 @@ class Episode:
 
     @property
     def kl(self) -> float | None:
-        return None if self.actions is None or self.actions.kl is None else float(sum(self.actions.kl))
+        return None if self.signals is None or self.signals.kl is None else float(sum(self.signals.kl))
 
 
 Group = tuple[Episode, ...]
-"""Attempts at one task from one start state."""
+"""Episodes of one task from one start state."""
 
 
 @dataclass(frozen=True, kw_only=True)

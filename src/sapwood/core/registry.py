@@ -9,11 +9,10 @@ from collections.abc import Callable
 from importlib.metadata import entry_points
 from pathlib import Path
 from types import ModuleType
-from typing import Any, TypeVar
+from typing import Any
 
 from sapwood.core.errors import InputError, suggest
-
-Entry = TypeVar("Entry", bound=Callable[..., Any])
+from sapwood.core.traits import Entry, Traits, traits_of
 
 
 class Registry:
@@ -22,14 +21,14 @@ class Registry:
     def __init__(self, kind: str, entry_point_group: str, builtins: dict[str, str]) -> None:
         self.kind = kind
         self._entry_point_group = entry_point_group
-        self._builtins = builtins
+        self.builtins = builtins
         self.registered: dict[str, Callable[..., Any]] = {}
 
     def register(self, name: str) -> Callable[[Entry], Entry]:
         """A decorator that lets a config choose the function or class as `name`."""
         if not isinstance(name, str) or ":" in name:
             raise InputError(f"a registered {self.kind} needs a name with no colon, not {name!r}")
-        if name in self._builtins:
+        if name in self.builtins:
             raise InputError(f"{name} is a built-in {self.kind}. Choose another name.")
 
         def add(entry: Entry) -> Entry:
@@ -38,18 +37,22 @@ class Registry:
 
         return add
 
+    def builtin_traits(self, name: str) -> Traits:
+        """For readers of a run, which must not import the user's code. Any other entry has the default traits."""
+        return traits_of(self.get(name)) if name in self.builtins else Traits()
+
     def get(self, name: str) -> Callable[..., Any]:
         """Finds a registered name, `package.module:name` or `file.py:name`."""
         if name in self.registered:
             return self.registered[name]
-        if name in self._builtins or ":" in name:
-            return import_reference(self._builtins.get(name, name))
+        if name in self.builtins or ":" in name:
+            return import_reference(self.builtins.get(name, name))
         installed = {point.name: point.value for point in entry_points(group=self._entry_point_group)}
         if name in installed:
             return import_reference(installed[name])
         if name.endswith(".py"):
             raise InputError(f"say which {self.kind} in that file, as {name}:NAME")
-        hint = suggest(name, [*self._builtins, *self.registered, *installed])
+        hint = suggest(name, [*self.builtins, *self.registered, *installed])
         raise InputError(f"unknown {self.kind} {name!r}. {hint} Your own is written file.py:NAME.")
 
 

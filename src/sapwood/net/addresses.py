@@ -1,47 +1,14 @@
-"""Addresses, keys and `.env`, for both ends of a connection. It imports no web framework."""
+"""URLs and listening sockets. Importing it needs only the standard library, so that a robot can."""
 
 import errno
-import hmac
 import ipaddress
-import os
 import socket
-from io import StringIO
-from pathlib import Path
 from typing import TYPE_CHECKING
 
-from dotenv import load_dotenv
-
 from sapwood.core.errors import InputError
-from sapwood.system.files import read_text
 
 if TYPE_CHECKING:
     import httpx
-
-APP_KEY_VARIABLE = "ENVIRONMENT_API_KEY"
-
-
-def load_env_file() -> None:
-    """Reads `.env` in the working folder. A variable that is already set stays as it is."""
-    if Path(".env").is_file():
-        load_dotenv(stream=StringIO(read_text(Path(".env"))))
-
-
-def setting(name: str) -> str | None:
-    """An environment variable, from `.env` if need be. An empty one counts as unset."""
-    load_env_file()
-    return os.environ.get(name, "").strip() or None
-
-
-def checked_key(key: str | None, what: str) -> str | None:
-    """The error that an HTTP client gives for such a header would quote it."""
-    if key and not (key.isascii() and key.isprintable() and key == key.strip()):
-        raise InputError(f"{what} must be printable ASCII, with no space at either end")
-    return key
-
-
-def same_key(given: str, expected: str) -> bool:
-    """In constant time."""
-    return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
 
 
 def parse_url(url: str) -> "httpx.URL":
@@ -73,11 +40,6 @@ def is_loopback(host: str) -> bool:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
         return host.lower() == "localhost"
-
-
-def uses_proxy(url: str) -> bool:
-    """Whether a client should heed `HTTP_PROXY` and its kin, which never apply to this machine's own servers."""
-    return not is_loopback(parse_url(url).host)
 
 
 def listen(host: str, port: int) -> socket.socket:

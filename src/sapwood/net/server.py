@@ -20,7 +20,7 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
 
 from sapwood.core.errors import InputError, NotFoundError, PromptTooLongError, SapwoodError
-from sapwood.net.addresses import same_key
+from sapwood.net.keys import same_key
 
 MAX_BODY_BYTES = 4_000_000
 MAX_IMAGE_BYTES = 16_000_000
@@ -96,11 +96,11 @@ def new_app(
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
         exception_handlers=dict.fromkeys(handled, handle),
     )
-    app.add_middleware(_Door, guard=guard, binary_paths=binary_paths)
+    app.add_middleware(BodyLimitMiddleware, guard=guard, binary_paths=binary_paths)
     return app
 
 
-class _Door:
+class BodyLimitMiddleware:
     """Lets a body in only if it is within its limit and is strict JSON, whatever type the client gave it."""
 
     def __init__(self, app: ASGIApp, guard: Guard, binary_paths: Collection[str]) -> None:

@@ -2,16 +2,16 @@
 
 import json
 import re
-import time
 from collections.abc import Mapping
 from typing import Any
 
-import httpx
 from pydantic import PositiveInt
 
 from sapwood.config.permissions import Url
 from sapwood.core.errors import SapwoodError
-from sapwood.net.addresses import below, checked_key, uses_proxy
+from sapwood.net.addresses import parse_url
+from sapwood.net.client import HttpClient
+from sapwood.net.keys import checked_key
 from sapwood.rewards.conversation import conversation
 
 RETRY_SECONDS = (0.5, 2.0)
@@ -47,19 +47,9 @@ def judge(
 
 def _ask(url: str, body: Mapping[str, Any], api_key: str | None) -> str:
     """An error names neither the URL nor the server's reply, since either may hold the key."""
-    headers = {"Authorization": f"Bearer {checked_key(api_key, 'api_key')}"} if api_key else {}
-    endpoint, timeout = below(url, "/chat/completions"), httpx.Timeout(600, connect=5)
-    for pause in (*RETRY_SECONDS, None):
-        try:
-            response = httpx.post(endpoint, json=body, headers=headers, timeout=timeout, trust_env=uses_proxy(url))
-        except httpx.TransportError as error:
-            problem = f"can't be reached ({type(error).__name__})"
-        else:
-            if response.is_success:
-                return response.json()["choices"][0]["message"]["content"] or ""
-            problem = f"answered {response.status_code} {response.reason_phrase}"
-            if response.status_code != 429 and not response.is_server_error:
-                break
-        if pause is not None:
-            time.sleep(pause)
-    raise SapwoodError(f"the judge at {endpoint.host} {problem}")
+    name = f"the judge at {parse_url(url).host}"
+    http = HttpClient(name, url, checked_key(api_key, "api_key"), timeout_seconds=600, connect_seconds=5)
+    reply = http.request_blocking("POST", "/chat/completions", body, retry_seconds=RETRY_SECONDS)
+    if not reply.is_ok:
+        raise SapwoodError(f"{name} answered {reply.status}")
+    return reply.json["choices"][0]["message"]["content"] or ""

@@ -10,6 +10,7 @@ from typing import Annotated, Any, NoReturn
 from pydantic import AfterValidator, Field
 
 from sapwood.core.errors import InputError
+from sapwood.core.traits import Traits
 from sapwood.system.extras import import_extra
 
 _NUMBER = re.compile(r"[-+]?\$?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
@@ -27,6 +28,7 @@ def as_number(value: object) -> Decimal | None:
     return Decimal(re.sub("[$,]", "", text)) if _NUMBER.fullmatch(text) else None
 
 
+@Traits(answer="text", is_match=True, is_inline=True)
 def exact_match(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the completion is the answer, apart from case and surrounding space."""
     answer = row["answer"]
@@ -35,6 +37,7 @@ def exact_match(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     return {"reward": correct, "correct": correct}
 
 
+@Traits(answer="number", is_match=True, is_inline=True)
 def number_match(
     completion: str, row: Mapping[str, Any], *, format_reward: Annotated[float, Field(ge=0, lt=1)] = 0.1
 ) -> dict[str, float]:
@@ -54,6 +57,7 @@ def number_match(
     }
 
 
+@Traits(answer="any", is_inline=True)
 def token_f1(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """Word overlap as in SQuAD (Rajpurkar et al. 2016), with the best of the answers if the row lists several."""
     given = _words(completion)

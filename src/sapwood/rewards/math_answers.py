@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from sapwood.core.traits import Traits
 from sapwood.rewards.final_answer import TEXT_COMMAND, WORD, boxes, final_answers, formulas
 from sapwood.rewards.matching import as_number
 from sapwood.system.extras import import_extra
@@ -16,6 +17,7 @@ _FRACTION = re.compile(r"-?(\\[dt]?frac\{-?[0-9]+\}\{[0-9]+\}|\\[dt]?frac[0-9]{2
 _CLOCK = re.compile(r"[0-9]+:[0-9]{2}")
 
 
+@Traits(answer="text")
 def math(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the final answer equals the row's, which may be a worked solution that ends in `#### n` or a box."""
     solution = str(row["answer"])

@@ -7,10 +7,12 @@ from typing import Any
 
 from sapwood.config.sections import ModelName
 from sapwood.core.errors import InputError, suggest
+from sapwood.core.traits import Traits
 from sapwood.rewards.conversation import as_text, conversation
 from sapwood.system.hub import loading
 
 
+@Traits(loads_model=True)
 def reward_model(
     completion: str,
     row: Mapping[str, Any],

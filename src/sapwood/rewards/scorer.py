@@ -1,13 +1,10 @@
-"""Runs rewards side by side in child processes. Only a process can be stopped whatever it is doing."""
+"""Runs rewards side by side in worker processes, each call with a timeout."""
 
 import asyncio
-import os
 import pickle
-import signal
 import sys
-from asyncio.subprocess import PIPE, Process
 from collections.abc import Mapping
-from contextlib import suppress
+from functools import partial
 from importlib.machinery import PathFinder
 from typing import Any
 
@@ -15,11 +12,11 @@ import cloudpickle
 
 from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
-from sapwood.core.errors import InputError
+from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Score
-from sapwood.rewards import reward_process as worker
-from sapwood.rewards.traits import INLINE, ONE_WORKER, own_seconds
-from sapwood.rewards.weighted import combine
+from sapwood.rewards.reward_process import timed_reward
+from sapwood.rewards.weighted import combine, parts_of
+from sapwood.system.worker_process import ChildExitedError, WorkerProcess
 
 START_SECONDS = 300.0
 """How long a worker may take to import the reward's file, which may load a model."""
@@ -31,16 +28,16 @@ class Scorer:
     """Scores completions with one reward. Workers start when needed, and stay until `close`."""
 
     def __init__(self, reward: RewardChoice, config: ScoringConfig) -> None:
-        self._config = config
-        self._function = reward.bind()
+        self._function, traits = reward.bind(), reward.traits
         self._places = asyncio.Semaphore(1)
-        self._spare = 0 if reward.name in ONE_WORKER else config.workers - 1
-        self._idle: list[Process] = []
-        self._parts = reward.options["parts"] if reward.name == "weighted" else []
+        self._spare = 0 if traits.loads_model else config.workers - 1
+        self._idle: list[WorkerProcess] = []
+        self._parts = parts_of(reward)
         self._part_scorers = [Scorer(part, config) for part in self._parts]
-        self._recipe = None if self._parts or reward.name in INLINE else _recipe(reward)
-        self._first_call_seconds = START_SECONDS if reward.name in ONE_WORKER else 0.0  # it loads its model then
-        self._seconds = config.timeout_seconds + own_seconds(reward)
+        self._recipe = None if self._parts or traits.is_inline else _recipe(reward)
+        self._first_call_seconds = START_SECONDS if traits.loads_model else 0.0  # it loads its model then
+        # A reward's own timeout is waited out, since code that runs too long must get 0 and not be left out.
+        self._seconds = config.timeout_seconds + reward.options.get(traits.timeout_option or "", 0)
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
         if self._parts:
@@ -54,18 +51,18 @@ class Scorer:
             timer = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._use_all_workers)
             try:
                 if process is None:
-                    process = await _spawn()
-                    settings = pickle.dumps(sys.path)
-                    if failure := (await _exchange(process, [settings, self._recipe], START_SECONDS))[0]:
-                        return failure
-                score, taken = await _exchange(process, [pickle.dumps((completion, row, seconds))], seconds)
+                    process = WorkerProcess("the reward's process", self._recipe)
+                    await process.call(None, START_SECONDS)
+                score, taken = await process.call((completion, row), seconds)
                 healthy, is_quick = True, taken < QUICK_SECONDS
                 return score
             except TimeoutError:
                 detail = f"the reward took over {self._seconds:g} s (scoring.timeout_seconds)"
                 return Score(None, failure="timeout", detail=detail)
-            except (asyncio.IncompleteReadError, ConnectionError):
+            except ChildExitedError:
                 return Score(None, failure="error", detail="the reward's process exited or crashed")
+            except SapwoodError as error:  # it couldn't import the reward
+                return Score(None, failure="error", detail=str(error))
             finally:
                 timer.cancel()
                 if not (healthy and is_quick):
@@ -73,7 +70,7 @@ class Scorer:
                 if process and healthy:
                     self._idle.append(process)
                 elif process:
-                    await _kill(process)
+                    process.close()
 
     def _use_all_workers(self) -> None:
         for _ in range(self._spare):
@@ -84,7 +81,7 @@ class Scorer:
         for scorer in self._part_scorers:
             await scorer.close()
         while self._idle:
-            await _kill(self._idle.pop())
+            self._idle.pop().close()
 
 
 def _recipe(reward: RewardChoice) -> bytes:
@@ -95,31 +92,9 @@ def _recipe(reward: RewardChoice) -> bytes:
     if package != "sapwood" and PathFinder.find_spec(package) is None:
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps((function, reward.options))
+        return cloudpickle.dumps(partial(timed_reward, function, reward.options))
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"the reward {reward.name} can't be sent to a worker process ({error}). Put it in a file of its own, and "
             "name it as file.py:function."
         ) from error
-
-
-async def _spawn() -> Process:
-    # In a session of its own, it misses the terminal's Ctrl-C, and can be killed with any children it has.
-    return await asyncio.create_subprocess_exec(
-        sys.executable, "-u", "-P", "-m", worker.__name__, stdin=PIPE, stdout=PIPE, start_new_session=True
-    )
-
-
-async def _exchange(process: Process, payloads: list[bytes], seconds: float) -> Any:
-    assert process.stdin is not None and process.stdout is not None
-    async with asyncio.timeout(seconds):
-        process.stdin.writelines(map(worker.frame, payloads))
-        await process.stdin.drain()
-        size = int.from_bytes(await process.stdout.readexactly(worker.HEADER_BYTES), "big")
-        return pickle.loads(await process.stdout.readexactly(size))
-
-
-async def _kill(process: Process) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(process.pid, signal.SIGKILL)
-    await process.wait()

@@ -16,11 +16,13 @@ from typing import Annotated, Any
 from pydantic import Field
 
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.core.traits import Traits
 from sapwood.rewards.sandbox import bubblewrap, sandboxed
 
 _CHILD = Path(__file__).with_name("unit_test_child.py").read_text()
 
 
+@Traits(timeout_option="timeout_seconds")
 def unit_tests(
     completion: str,
     row: Mapping[str, Any],

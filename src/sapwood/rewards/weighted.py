@@ -47,3 +47,11 @@ def combine(parts: Sequence[Part], scores: Sequence[Score]) -> Score:
         metrics |= {f"{part.metric}_{name}" if name in metrics else name: x for name, x in score.metrics.items()}
         metrics[part.metric] = score.reward
     return Score(total, metrics)
+
+
+def parts_of(reward: RewardChoice) -> Sequence[Part]:
+    return reward.options["parts"] if reward.entry is weighted else ()
+
+
+def needs_answer(reward: RewardChoice) -> bool:
+    return bool(reward.traits.answer) or any(map(needs_answer, parts_of(reward)))

@@ -1,18 +1,19 @@
 """The one set of rules that says what is wrong with a run. Each reads its recent metrics, and names a setting."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from statistics import fmean, pvariance
-from typing import Any, get_args
+from typing import cast, get_args
 
-from sapwood.config.syntax import read_config_file
-from sapwood.core.records import Failure, Metrics
+from sapwood.core.records import Failure
+from sapwood.core.registry import ADVANTAGES
+from sapwood.core.traits import Traits
+from sapwood.runs.reports import HeldOutScores, SavedConfig, SavedLoop, StepMetrics
 from sapwood.runs.run_folder import Run
 
 MIN_STEPS, MIN_GROUPS = 5, 32
 """A rule judges the mean of so many of the latest steps and groups, so that one odd batch raises no alarm."""
-_NOT_BY_GROUP = ("gae", "raw", "reinforce_plus_plus")
 
 
 @dataclass(frozen=True)
@@ -28,24 +29,18 @@ class Finding:
 
 @dataclass(frozen=True)
 class History:
-    config: Mapping[str, Any]
-    """As it is saved. Validating it would import the user's code."""
-    lines: list[Metrics]
-    evaluations: list[Metrics]
+    config: SavedConfig
+    lines: list[StepMetrics]
+    evaluations: list[HeldOutScores]
     since: int = 0
     """The first step with today's tasks, sampling and scoring."""
 
     @classmethod
     def of(cls, run: Run) -> "History":
-        return cls(
-            read_config_file(run.config_path),
-            run.metrics(),
-            run.comparable_evaluations(),
-            run.identity().comparable_from,
-        )
+        return cls(run.saved_config(), run.metrics(), run.comparable_evaluations(), run.identity().comparable_from)
 
     @property
-    def loop(self) -> Mapping[str, Any]:
+    def loop(self) -> SavedLoop:
         return self.config["loop"]
 
     @property
@@ -53,8 +48,8 @@ class History:
         return "control" in self.config
 
     @property
-    def is_supervised(self) -> bool:
-        return self.loop["advantage"]["name"] == "imitate"
+    def advantage(self) -> Traits:
+        return ADVANTAGES.builtin_traits(self.loop["advantage"]["name"])
 
     @property
     def window(self) -> int:
@@ -72,7 +67,9 @@ class History:
     def values(self, name: str, end: int | None = None) -> list[float]:
         """In the window that ends at that step, or at the latest."""
         end = len(self.lines) if end is None else end
-        return [x for line in self.lines[max(0, end - self.window) : end] if (x := line.get(name)) is not None]
+        return [
+            cast(float, x) for line in self.lines[max(0, end - self.window) : end] if (x := line.get(name)) is not None
+        ]
 
     def mean(self, name: str) -> float:
         return fmean(self.values(name) or [0.0])
@@ -83,10 +80,10 @@ Verdict = tuple[str, str] | None
 
 
 def no_signal(run: History) -> Verdict:
-    if run.is_supervised or not (rewards := run.values("reward")):
+    if run.advantage.imitates or not (rewards := run.values("reward")):
         return None
     explore = "the policy's noise (policy.std)" if run.is_control else "sampling.temperature"
-    if run.loop["group_size"] == 1 or run.loop["advantage"]["name"] in _NOT_BY_GROUP:
+    if run.loop["group_size"] == 1 or run.advantage.compares_group is False:
         if not run.mean("reward_std") and len({*rewards, *run.values("reward", run.window)}) == 1:
             evidence = f"In {run.span}, every episode got the reward {rewards[0]:.3g}, as at the start."
             return evidence, f"Give partial credit, start from an easier task with model.init_from, or raise {explore}."
@@ -101,10 +98,10 @@ def no_signal(run: History) -> Verdict:
 
 
 def one_answer(run: History) -> Verdict:
-    if run.is_supervised or run.mean("groups") < 2 or (share := run.mean("top_reply")) < 0.97:
+    if run.advantage.imitates or run.mean("groups") < 2 or (share := run.mean("top_reply")) < 0.97:
         return None
     advice = "Lower loop.learning_rate or raise loop.beta_kl, and see that no constant answer earns a good reward."
-    if (run.lines[0].get("top_reply") or 0) >= 0.97:
+    if max(run.values("top_reply", 1), default=0) >= 0.97:
         advice = "It did so from the start. Reword the prompt, or raise sampling.temperature."
     return f"In {run.span}, {share:.0%} of each batch gave the same reply, whatever the task.", advice
 
@@ -112,7 +109,7 @@ def one_answer(run: History) -> Verdict:
 def entropy_collapse(run: History) -> Verdict:
     name = "action_noise" if run.values("action_noise") else "entropy"  # a density's entropy has no floor
     start = max(run.values(name, run.window), default=0.0)
-    if run.is_supervised or not run.values(name) or (now := run.mean(name)) >= min(0.05, start / 10):
+    if run.advantage.imitates or not run.values(name) or (now := run.mean(name)) >= min(0.05, start / 10):
         return None
     return (
         f"{name} fell from {start:.3g} to {now:z.2g} in {run.span}, so little is being explored.",
@@ -122,7 +119,7 @@ def entropy_collapse(run: History) -> Verdict:
 
 def runaway_kl(run: History) -> Verdict:
     kl, actions = run.mean("kl"), run.mean("length" if run.is_control else "reply_tokens")
-    if run.is_supervised or kl <= max(5.0, 0.5 * actions, 4 * (run.loop["kl_target"] or 0)):
+    if run.advantage.imitates or kl <= max(5.0, 0.5 * actions, 4 * (run.loop["kl_target"] or 0)):
         return None
     return (
         f"In {run.span}, the KL from the starting model was {kl:.3g} in an episode of {actions:.0f} actions.",
@@ -173,8 +170,8 @@ def failing_rewards(run: History) -> Verdict:
 
 def held_out_falls(run: History) -> Verdict:
     """The fall must last for two evaluations or end the run, clear both intervals, and undo a third of any gain."""
-    keys = ("global_step", "reward_mean", "reward_low", "reward_high")
-    rows = [[row[key] or 0.0 for key in keys] for row in run.evaluations if row["reward_low"] is not None]
+    scored = (x for x in run.evaluations if x["reward_low"] is not None)
+    rows = [(x["global_step"], x["reward_mean"] or 0, x["reward_low"] or 0, x["reward_high"] or 0) for x in scored]
     later = rows[-1:] if rows and rows[-1][0] == run.loop["iterations"] else rows[-2:]
     if len(rows) <= len(later):
         return None
@@ -182,15 +179,15 @@ def held_out_falls(run: History) -> Verdict:
     if not all(mean < low and high < best and best - mean >= (best - rows[0][1]) / 3 for _, mean, _, high in later):
         return None
     step, now, *_ = rows[-1]
-    before, after = run.values("reward", max(int(then), run.window)), run.values("reward", int(step))
+    before, after = run.values("reward", max(then, run.window)), run.values("reward", step)
     if not (before and after):
         return None
     noise = math.sqrt(pvariance(before) / len(before) + pvariance(after) / len(after))
-    peak = max(fmean(run.values("reward", max(int(row[0]), run.window)) or before) for row in rows if row[0] >= then)
+    peak = max(fmean(run.values("reward", max(row[0], run.window)) or before) for row in rows if row[0] >= then)
     if fmean(after) - fmean(before) <= max(noise, peak - fmean(after)):  # or it has lost half of its rise again
         return None
     return (
-        f"From step {then:.0f} to {step:.0f}, the training reward rose from {fmean(before):.3g} to {fmean(after):.3g}, "
+        f"From step {then} to {step}, the training reward rose from {fmean(before):.3g} to {fmean(after):.3g}, "
         f"and the held-out score fell from {best:.3g} to {now:.3g}.",
         "Add training tasks, or lower loop.iterations. checkpoint.keep_best keeps the best weights.",
     )

@@ -4,15 +4,16 @@ import math
 from collections import Counter
 from collections.abc import Sequence
 from statistics import fmean, pstdev
-from typing import get_args
+from typing import cast, get_args
 
 import numpy as np
 
 from sapwood.algorithms.advantages import is_constant
 from sapwood.core.records import Episode, Failure, Group, Metrics
+from sapwood.runs.reports import StepMetrics
 
 
-def step_metrics(step: int, groups: Sequence[Group], update: Metrics, seconds: float) -> Metrics:
+def step_metrics(step: int, groups: Sequence[Group], update: Metrics, seconds: float) -> StepMetrics:
     staleness = max((episode.staleness for group in groups for episode in group), default=0)
     groups = [group for group in groups if group[0].role is None and group[0].is_reported]
     episodes = [episode for group in groups for episode in group]
@@ -37,7 +38,7 @@ def step_metrics(step: int, groups: Sequence[Group], update: Metrics, seconds: f
         "step_seconds": seconds,
     }
     finite = {name: value if value is not None and math.isfinite(value) else None for name, value in metrics.items()}
-    return with_env_metrics(finite, groups)
+    return cast(StepMetrics, with_env_metrics(finite, groups))
 
 
 def _reply_metrics(episodes: Sequence[Episode]) -> Metrics:

@@ -7,18 +7,20 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from pydantic_core import from_json
 
 from sapwood.config.saving import config_to_yaml
 from sapwood.config.schema import Config
+from sapwood.config.syntax import read_config_file
 from sapwood.core.errors import InputError
-from sapwood.core.records import Group, Metrics
+from sapwood.core.records import Group
+from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
 from sapwood.runs.rollouts import RolloutLog
 from sapwood.system.files import try_lock, write_atomically, write_table, writing
 from sapwood.system.format_version import current_fields, with_version
@@ -56,22 +58,26 @@ class Run:
     def exists(self) -> bool:
         return self.config_path.is_file() and self._identity_path.is_file()
 
-    def metrics(self) -> list[Metrics]:
+    def saved_config(self) -> SavedConfig:
+        return cast(SavedConfig, read_config_file(self.config_path))
+
+    def metrics(self) -> list[StepMetrics]:
         """A line per step. A last line that is still being written is left out."""
         lines = self._metrics_path.read_text().split("\n")[:-1] if self._metrics_path.exists() else []
         return [_parse(line, f"{self._metrics_path}, line {number}") for number, line in enumerate(lines, start=1)]
 
-    def evaluations(self) -> list[Metrics]:
+    def evaluations(self) -> list[HeldOutScores]:
         if not self._evaluations_path.exists():
             return []
         whole_lines = self._evaluations_path.read_bytes().rpartition(b"\n")[0].decode(errors="replace")
         rows, place = csv.DictReader(io.StringIO(whole_lines, newline="")), str(self._evaluations_path)
-        return [{key.removeprefix("'"): _parse(cell or "null", place) for key, cell in row.items()} for row in rows]
+        parsed = [{key.removeprefix("'"): _parse(cell or "null", place) for key, cell in row.items()} for row in rows]
+        return cast(list[HeldOutScores], parsed)
 
-    def comparable_evaluations(self) -> list[Metrics]:
+    def comparable_evaluations(self) -> list[HeldOutScores]:
         """Those since the tasks or their scoring last changed."""
         since = self.identity().comparable_from
-        return [row for row in self.evaluations() if (row["global_step"] or 0) >= since]
+        return [row for row in self.evaluations() if row["global_step"] >= since]
 
     def checkpoint_path(self, step: int) -> Path:
         return self.checkpoints_folder / f"step_{step:06d}"
@@ -176,7 +182,7 @@ class Run:
         write_atomically(self._identity_path, json.dumps(with_version(asdict(identity)), indent=2) + "\n")
         write_atomically(self.config_path, config)
 
-    def record_step(self, step: int, metrics: Metrics, groups: Sequence[Group]) -> None:
+    def record_step(self, step: int, metrics: StepMetrics, groups: Sequence[Group]) -> None:
         with writing(self._metrics_path), self._metrics_path.open("a") as file:
             file.write(json.dumps(metrics, allow_nan=False) + "\n")
             file.flush()
@@ -184,7 +190,7 @@ class Run:
         self.rollouts.write(step, "train", groups)
         self._copy_to_sinks(step, "train/", metrics)
 
-    def record_evaluation(self, step: int, row: Metrics, groups: Sequence[Group]) -> None:
+    def record_evaluation(self, step: int, row: HeldOutScores, groups: Sequence[Group]) -> None:
         self.rollouts.write(step, "eval", groups)
         self.record_gifs(step, groups)
         write_table(self._evaluations_path, [*self.evaluations(), row])
@@ -197,15 +203,13 @@ class Run:
     def forget_after(self, step: int) -> None:
         """Drops what was logged after a checkpoint, since those steps will be taken again."""
         if self._metrics_path.exists():
-            kept = (json.dumps(line) + "\n" for line in self.metrics() if (line["step"] or 0) <= step)
+            kept = (json.dumps(line) + "\n" for line in self.metrics() if line["step"] <= step)
             write_atomically(self._metrics_path, "".join(kept))
         if self._evaluations_path.exists():
-            write_table(
-                self._evaluations_path, [row for row in self.evaluations() if (row["global_step"] or 0) <= step]
-            )
+            write_table(self._evaluations_path, [row for row in self.evaluations() if row["global_step"] <= step])
         self.rollouts.forget_after(step)
 
-    def _copy_to_sinks(self, step: int, prefix: str, row: Metrics) -> None:
+    def _copy_to_sinks(self, step: int, prefix: str, row: Mapping[str, Any]) -> None:
         values = {prefix + name: x for name, x in row.items() if x is not None and name not in ("step", "global_step")}
         for sink in self.sinks:
             sink(step, values)

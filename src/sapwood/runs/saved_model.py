@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sapwood.config.schema import CONTROL, TEXT, Domain
 from sapwood.config.sections import ModelConfig
-from sapwood.config.syntax import read_config_file
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoint_files import examine, examine_all
 from sapwood.runs.run_folder import Run
@@ -58,14 +58,14 @@ class SavedModel:
     """The `policy` section as it was saved, where the run trained an action policy."""
 
     @property
-    def kind(self) -> str:
-        return "a language model" if self.policy is None else "an action policy"
+    def domain(self) -> Domain:
+        return TEXT if self.policy is None else CONTROL
 
     @property
     def prompting(self) -> Prompting:
         if self.policy is not None or not self.run.exists():  # a Tinker checkpoint has no config
             return Prompting()
-        saved = read_config_file(self.run.config_path)
+        saved = self.run.saved_config()
         system, stops = saved["env"].get("system"), (*saved["sampling"]["stop"], *saved["sampling"]["stop_token_ids"])
         return Prompting(
             system if isinstance(system, str) and "{" not in system else None, saved["env"].get("choices"), stops
@@ -77,7 +77,7 @@ class SavedModel:
         run = Run(checkpoint.parent.parent)
         run.identity()
         # The machine that opens a model need not be the one that trained it.
-        saved = read_config_file(run.config_path)
+        saved = run.saved_config()
         section = saved["model"] | {"device": "auto", "dtype": "auto"}
         return cls(run, checkpoint, ModelConfig.parse(section), saved.get("policy"))
 

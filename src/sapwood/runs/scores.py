@@ -3,14 +3,16 @@
 import math
 from collections.abc import Sequence
 from statistics import NormalDist, fmean, pstdev, stdev
+from typing import cast
 
 from sapwood.core.records import Group, Metrics, Score
 from sapwood.runs.metrics import group_rewards, with_env_metrics
+from sapwood.runs.reports import HeldOutScores
 
 _Z = NormalDist().inv_cdf(0.975)
 
 
-def summarise(step: int, groups: Sequence[Group]) -> Metrics:
+def summarise(step: int, groups: Sequence[Group], extra: Metrics | None = None) -> HeldOutScores:
     """Each task weighs the same, and tasks, not samples, are what the interval treats as independent."""
     rewards = group_rewards(groups)
     means = [fmean(values) for values in rewards]
@@ -23,7 +25,7 @@ def summarise(step: int, groups: Sequence[Group]) -> Metrics:
         "reward_low": low,
         "reward_high": high,
     }
-    return with_env_metrics(row, groups) | _pass_at_k(groups)
+    return cast(HeldOutScores, with_env_metrics(row, groups) | _pass_at_k(groups) | (extra or {}))
 
 
 def paired_gain(before: Sequence[Group], after: Sequence[Group]) -> Metrics:

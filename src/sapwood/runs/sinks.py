@@ -1,4 +1,4 @@
-"""Copies a run's metrics to TensorBoard and Weights & Biases. The run folder stays the truth."""
+"""GymCopies a run's metrics to TensorBoard and Weights & Biases. The run folder stays the truth."""
 
 import uuid
 from collections.abc import Callable, Iterator

@@ -9,19 +9,15 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import httpx
-
 from sapwood.core.errors import InputError, SapwoodError
-from sapwood.net.addresses import checked_key, is_loopback, listen, parse_url, setting, shown_url, url_of, uses_proxy
+from sapwood.net.addresses import is_loopback, listen, parse_url, shown_url, url_of
+from sapwood.net.client import HttpClient, HttpReply, UnreachableError
+from sapwood.net.keys import checked_key, load_env_file, setting
 from sapwood.sdk.home import KEY_VARIABLE, default_data_dir, new_key, stored_key
 from sapwood.system.children import start_sapwood
 
 Json = dict[str, Any]
 _starting = threading.Lock()
-
-
-class UnreachableError(SapwoodError):
-    """The service gave no answer, so the request may or may not have taken effect."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +29,7 @@ class Connection:
 
     @classmethod
     def to(cls, url: str | None, key: str | None) -> "Connection":
+        load_env_file()
         url = url or setting("SAPWOOD_URL")
         if url is None:
             return cls(None, None)
@@ -42,37 +39,29 @@ class Connection:
             raise InputError(f"the service at {shown_url(url)} needs its key. Set {KEY_VARIABLE}.")
         return cls(url.rstrip("/").removesuffix("/v1"), checked_key(key, "the service's key"))
 
-    def client_settings(self) -> dict[str, Any]:
+    @property
+    def http(self) -> HttpClient:
         url, key = (self.url, self.key) if self.url else _embedded(default_data_dir().resolve())
-        timeout = httpx.Timeout(600, connect=10)
-        headers = {"Authorization": f"Bearer {key}"}
-        return {"base_url": url, "headers": headers, "timeout": timeout, "trust_env": uses_proxy(url)}
+        advice = "Is `sapwood serve` running there?" if self.url else ""
+        return HttpClient(self._name, url, key, timeout_seconds=600, connect_seconds=10, advice=advice)
 
     def request(
         self, method: str, path: str, json: Json | None = None, params: Json | None = None, headers: Json | None = None
-    ) -> httpx.Response:
-        try:
-            with httpx.Client(**self.client_settings()) as client:
-                return self.checked(client.request(method, path, json=json, params=params, headers=headers))
-        except httpx.TransportError as error:
-            raise self.unreachable(error) from None
+    ) -> HttpReply:
+        return self.checked(self.http.request_blocking(method, path, json, params, headers))
 
-    def checked(self, response: httpx.Response) -> httpx.Response:
-        if response.is_success:
-            return response
+    def checked(self, reply: HttpReply) -> HttpReply:
+        if reply.is_ok:
+            return reply
         try:
-            message = response.json()["error"]["message"]
-        except (ValueError, KeyError, TypeError):
-            message = f"{self._name} answered {response.status_code} {response.reason_phrase}"
-        if response.status_code == 401:
+            message = reply.json["error"]["message"]
+        except (KeyError, TypeError):
+            message = f"{self._name} answered {reply.summary}"
+        if reply.status == 401:
             message = f"{self._name} refused the key. Set {KEY_VARIABLE} to its own."
-        if response.status_code in (502, 503, 504):  # a proxy's
+        if reply.status in (502, 503, 504):  # a proxy's
             raise UnreachableError(message)
-        raise (InputError if response.is_client_error and response.status_code != 429 else SapwoodError)(message)
-
-    def unreachable(self, error: Exception) -> UnreachableError:
-        advice = " Is `sapwood serve` running there?" if self.url else ""
-        return UnreachableError(f"{self._name} can't be reached ({type(error).__name__}).{advice}")
+        raise (InputError if 400 <= reply.status < 500 and reply.status != 429 else SapwoodError)(message)
 
     @property
     def _name(self) -> str:

@@ -6,7 +6,7 @@ from pathlib import Path
 from platformdirs import user_data_path
 
 from sapwood.core.errors import InputError
-from sapwood.net.addresses import checked_key, setting
+from sapwood.net.keys import checked_key, setting
 from sapwood.system.files import read_text, write_atomically
 
 KEY_VARIABLE = "SAPWOOD_API_KEY"

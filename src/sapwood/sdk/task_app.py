@@ -5,10 +5,9 @@ import inspect
 import math
 import threading
 from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import asynccontextmanager, suppress
+from contextlib import aclosing, asynccontextmanager, suppress
 from typing import Any, Self, TypeVar
 
-import httpx
 from fastapi import FastAPI
 from pydantic import BaseModel, Field
 from starlette.datastructures import Headers
@@ -17,7 +16,9 @@ from starlette.types import ASGIApp
 from sapwood.chat.tool_loop import run_tool_loop
 from sapwood.chat.tools import Handler, Tool, call, tool
 from sapwood.core.errors import InputError, suggest
-from sapwood.net.addresses import APP_KEY_VARIABLE, below, is_loopback, listen, same_key, setting, url_of, uses_proxy
+from sapwood.net.addresses import is_loopback, listen, parse_url, url_of
+from sapwood.net.client import ConnectionPool, HttpClient, UnreachableError
+from sapwood.net.keys import APP_KEY_VARIABLE, load_env_file, same_key, setting
 from sapwood.net.server import MAX_BODY_BYTES, ApiError, new_app, serve_until_signalled, serving
 
 Json = dict[str, Any]
@@ -81,17 +82,18 @@ class TaskApp:
 
     def run(self, host: str = "127.0.0.1", port: int = DEFAULT_PORT) -> None:
         """Serves until Ctrl-C or SIGTERM."""
-        app = self._asgi(host)
+        app = self.asgi_app(host)
         with listen(host, port) as listener:
             checks = "checks" if setting(APP_KEY_VARIABLE) else "takes any caller, since there is no"
             print(f"{self.task_app_id} is at {url_of(listener)}. It {checks} {APP_KEY_VARIABLE}.", flush=True)
             asyncio.run(serve_until_signalled(app, listener))
 
-    def _asgi(self, host: str) -> FastAPI:
+    def asgi_app(self, host: str) -> FastAPI:
         if self._generator is None or not self._tools:
             raise InputError(f"{self.task_app_id} needs a task_generator, and a tool that returns a reward")
         if len(self._splits) > 1 and "split" not in inspect.signature(self._generator).parameters:
             raise InputError(f"{self.task_app_id} declares splits, so its task_generator must take `split`")
+        load_env_file()
         key = setting(APP_KEY_VARIABLE)
         if key is None and not is_loopback(host):
             raise InputError(f"other machines can reach an app on {host}, so it needs a key. Set {APP_KEY_VARIABLE}.")
@@ -102,16 +104,11 @@ class TaskApp:
                 raise ApiError(401, "X-API-Key is missing or wrong", "invalid_api_key")
             return MAX_BODY_BYTES
 
-        clients: dict[bool, httpx.AsyncClient] = {}
-        sizes: dict[str, int] = {}
+        pool, sizes = ConnectionPool(idle_seconds=5), dict[str, int]()
 
         @asynccontextmanager
         async def lifespan(app: FastAPI) -> AsyncIterator[None]:
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=None)
-            async with (
-                httpx.AsyncClient(timeout=None, limits=limits, trust_env=False) as clients[False],
-                httpx.AsyncClient(timeout=None, limits=limits) as clients[True],
-            ):
+            async with aclosing(pool):
                 yield
 
         async def known_sizes() -> dict[str, int]:
@@ -132,8 +129,8 @@ class TaskApp:
 
         @app.post("/rollout")
         async def rollout(body: _Rollout) -> Json:
-            url = str(body.policy.config.get("inference_url"))
-            client, known = clients[uses_proxy(url)], await known_sizes()
+            parse_url(url := str(body.policy.config.get("inference_url")))
+            model, known = HttpClient("the model at inference_url", url, pool=pool), await known_sizes()
             split = str(body.env.config.get("split", "train")) if self._splits else "train"
             if split not in known:
                 raise InputError(f"there is no split {split!r}. {suggest(split, known)}")
@@ -146,7 +143,7 @@ class TaskApp:
             played = await run_tool_loop(
                 task["messages"],
                 tools,
-                lambda chat: _ask(client, url, body.policy.config, offer | {"messages": chat}),
+                lambda chat: _ask(model, body.policy.config, offer | {"messages": chat}),
                 context=task.get("context", {}),
                 max_turns=self._max_turns,
                 may_answer=False,
@@ -179,16 +176,16 @@ class TaskApp:
         return high
 
 
-async def _ask(client: httpx.AsyncClient, url: str, config: Json, asked: Json) -> Json:
-    """Its failures are 503s, which the trainer doesn't lay at the model's door."""
+async def _ask(model: HttpClient, config: Json, asked: Json) -> Json:
+    """Its failures are 503s, which the trainer doesn't blame on the model's reply."""
     settings = {key: config[key] for key in ("model", "temperature", "max_completion_tokens") if key in config}
     try:
-        response = await client.post(below(url, "/chat/completions"), json=settings | asked)
-    except httpx.HTTPError as error:
-        raise ApiError(503, f"the model at inference_url can't be reached ({type(error).__name__})") from None
-    if not response.is_success:
-        raise ApiError(503, f"the model answered {response.status_code}: {response.text[:300]}")
-    return response.json()["choices"][0]["message"]
+        reply = await model.request("POST", "/chat/completions", settings | asked)
+    except UnreachableError as error:
+        raise ApiError(503, str(error)) from None
+    if not reply.is_ok:
+        raise ApiError(503, f"the model answered {reply.summary}")
+    return reply.json["choices"][0]["message"]
 
 
 def _report(run_id: str, given: Mapping[str, Any], turns: int) -> Json:
@@ -213,7 +210,7 @@ class InProcessTaskApp:
         self._app, self._address = app, (host, port)
 
     def __enter__(self) -> Self:
-        app = self._app._asgi(self._address[0]) if isinstance(self._app, TaskApp) else self._app
+        app = self._app.asgi_app(self._address[0]) if isinstance(self._app, TaskApp) else self._app
         listener = listen(*self._address)  # connections queue from here on, so there is nothing to wait for
         self.url, self._stop = url_of(listener), threading.Event()
 

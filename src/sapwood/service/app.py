@@ -15,12 +15,12 @@ from sapwood.net.server import new_app, require_key, serve_until_signalled
 from sapwood.service import job_routes
 from sapwood.service.dashboard import routes as dashboard
 from sapwood.service.dashboard.catalog import runs_of
-from sapwood.service.engine_thread import Engine
-from sapwood.service.job_queue import Jobs
+from sapwood.service.engine_thread import EngineThread
+from sapwood.service.job_queue import JobQueue
 from sapwood.service.models import Models
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import routes as tinker
-from sapwood.service.tinker.checkpoint_store import Shelf
+from sapwood.service.tinker.checkpoint_store import CheckpointStore
 
 MAX_BODY_BYTES = 1_000_000
 OPEN_FILES = 8192
@@ -33,14 +33,14 @@ def serve(settings: Settings, listener: socket.socket, greeting: str | None) -> 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
-    jobs, engine = Jobs(settings), Engine(settings)
+    jobs, engine = JobQueue(settings), EngineThread(settings)
     with jobs.running(), engine.running():
         if greeting:
             print(greeting, flush=True)
         asyncio.run(serve_until_signalled(_build(settings, jobs, engine), listener))
 
 
-def _build(settings: Settings, jobs: Jobs, engine: Engine) -> FastAPI:
+def _build(settings: Settings, jobs: JobQueue, engine: EngineThread) -> FastAPI:
     def guard(path: str, headers: Headers) -> int:
         if path != "/health":
             how = "TINKER_API_KEY" if path.startswith(tinker.PREFIX) else "`Authorization: Bearer KEY`"
@@ -55,10 +55,10 @@ def _build(settings: Settings, jobs: Jobs, engine: Engine) -> FastAPI:
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    shelf = Shelf(settings.data_dir)
+    checkpoint_store = CheckpointStore(settings.data_dir)
     documents_the_key = Depends(HTTPBearer(auto_error=False))
-    for router in (job_routes.job_routes(jobs), openai_routes(Models(settings, engine, jobs, shelf))):
+    for router in (job_routes.job_routes(jobs), openai_routes(Models(settings, engine, jobs, checkpoint_store))):
         app.include_router(router, dependencies=[documents_the_key])
-    app.include_router(tinker.tinker_routes(settings, engine, shelf))
+    app.include_router(tinker.tinker_routes(settings, engine, checkpoint_store))
     app.include_router(dashboard.dashboard_routes(lambda: runs_of(jobs)))
     return app

@@ -1,4 +1,4 @@
-"""`Engine`: the one copy of each base model, and the saved weights in use over it.
+"""`EngineThread`: the one copy of each base model, and the saved weights in use over it.
 
 All of torch's work is on one thread with its own event loop, so a long step holds up no route.
 """
@@ -30,7 +30,7 @@ Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
-class Source:
+class ModelSource:
     """A base model, and perhaps saved weights. `key` tells those from all others, and `find` opens them."""
 
     base: str
@@ -38,7 +38,7 @@ class Source:
     find: Callable[[], SavedModel] | None = field(default=None, compare=False)
 
 
-class Engine:
+class EngineThread:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.offered = list(settings.permissions.models) if settings.permissions else None
@@ -73,7 +73,7 @@ class Engine:
         if length > (limit := self._settings.max_prompt_tokens):
             raise PromptTooLongError(f"{what} has {length} tokens, and the limit is {limit} (--max-prompt-tokens)")
 
-    def sampler(self, source: Source) -> SamplingClient:
+    def sampler(self, source: ModelSource) -> SamplingClient:
         """Only on the engine's thread."""
         if source.find:
             return self._trained(source)
@@ -85,6 +85,6 @@ class Engine:
             self._bases[source.base] = SamplingClient(load_model(config))
         return self._bases[source.base]
 
-    def _load_trained(self, source: Source) -> SamplingClient:
+    def _load_trained(self, source: ModelSource) -> SamplingClient:
         assert source.find
-        return source.find().sampler(self.sampler(Source(source.base)).model)
+        return source.find().sampler(self.sampler(ModelSource(source.base)).model)

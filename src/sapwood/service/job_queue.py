@@ -1,4 +1,4 @@
-"""`Jobs`: a service's queue. It accepts, describes, cancels and resumes jobs, and keeps its runner going."""
+"""`JobQueue`: a service's queue. It accepts, describes, cancels and resumes jobs, and keeps its runner going."""
 
 import hashlib
 import json
@@ -11,12 +11,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
 
 from sapwood.config.permissions import permit_url, restricted_to
+from sapwood.config.schema import TEXT
 from sapwood.core.errors import InputError
 from sapwood.net.server import ApiError
 from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.reports import JobStatus
 from sapwood.runs.run_folder import Run
 from sapwood.service.job_folder import JobFolder
 from sapwood.service.runner import GRACE_SECONDS, Runner
@@ -35,7 +36,7 @@ def model_id(job: Job, step: int | None = None) -> str:
     return f"rl:{job.id}" + ("" if step is None else f":{step}")
 
 
-class Jobs:
+class JobQueue:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.store = Store(settings.data_dir / "jobs.db")
@@ -88,7 +89,7 @@ class Jobs:
                     created=time.time(),
                     owner=self._owner,
                     run_folder=str(self._claim(config.output_dir) or Path("jobs", job_id, "run")),
-                    model=ACTION_POLICY if config.env.is_control else config.model.name,
+                    model=config.model.name if config.domain is TEXT else ACTION_POLICY,
                     steps=config.loop.iterations,
                     episodes_per_step=config.loop.batch_size * config.loop.group_size,
                     idempotency_key=idempotency_key,
@@ -179,7 +180,7 @@ class Jobs:
             lock.close()
         return "interrupted"
 
-    def describe(self, job: Job) -> dict[str, Any]:
+    def describe(self, job: Job) -> JobStatus:
         run = self.run(job)
         try:
             history, evaluations = History.of(run), run.evaluations()
@@ -187,7 +188,8 @@ class Jobs:
         except (InputError, OSError):  # it has not begun, is removing its folder, or is damaged
             lines, evaluations, findings = [], [], []
         step = len(lines)
-        latest = {n: next((x[n] for x in reversed(lines) if x.get(n) is not None), 0.0) for n in ("reward", "loss")}
+        reward = next((x["reward"] for x in reversed(lines) if x["reward"] is not None), 0.0)
+        loss = next((x["loss"] for x in reversed(lines) if x["loss"] is not None), 0.0)
         has_succeeded, can_chat = job.status == "succeeded", job.model != ACTION_POLICY
         return {
             "job_id": job.id,
@@ -195,7 +197,8 @@ class Jobs:
             "created": job.created,
             "model": job.model,
             "step": step,
-            **latest,
+            "reward": reward,
+            "loss": loss,
             "progress": {
                 "current_rollout": step * job.episodes_per_step,
                 "total_rollouts": job.steps * job.episodes_per_step,
@@ -203,7 +206,7 @@ class Jobs:
             },
             "held_out": evaluations[-1] if evaluations else None,
             "findings": list(map(asdict, findings)),
-            "final_reward": latest["reward"] if job.is_finished and lines else None,
+            "final_reward": reward if job.is_finished and lines else None,
             "model_id": model_id(job) if has_succeeded and can_chat else None,
             "checkpoints": [
                 {"step": saved, "path": str(path), "model_id": model_id(job, saved) if can_chat else None}

@@ -1,12 +1,13 @@
 """The routes under `/api/rl/jobs`."""
 
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict
 
-from sapwood.service.job_queue import Jobs
+from sapwood.service.job_queue import JobQueue
 from sapwood.service.store import Job
 from sapwood.service.submission import Submission
 
@@ -21,14 +22,14 @@ class Resumption(BaseModel):
     task_app_api_key: str = ""
 
 
-def job_routes(jobs: Jobs) -> APIRouter:
+def job_routes(jobs: JobQueue) -> APIRouter:
     router = APIRouter(prefix=PREFIX, tags=["jobs"])
     found = Depends(jobs.get)
 
     @router.post("")
     def submit_job(
         body: Submission, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
-    ) -> dict[str, Any]:
+    ) -> Mapping[str, Any]:
         """Queues a job. The same `Idempotency-Key` with the same body gives the same job."""
         return jobs.describe(jobs.submit(body, idempotency_key or None))
 
@@ -38,7 +39,7 @@ def job_routes(jobs: Jobs) -> APIRouter:
         return {"jobs": [jobs.describe(job) for job in jobs.store.newest(limit)]}
 
     @router.get("/{job_id}")
-    def get_job(job: Job = found) -> dict[str, Any]:
+    def get_job(job: Job = found) -> Mapping[str, Any]:
         return jobs.describe(job)
 
     @router.get("/{job_id}/metrics")
@@ -62,11 +63,11 @@ def job_routes(jobs: Jobs) -> APIRouter:
             return PlainTextResponse(file.read(MAX_LOG_BYTES), headers={"X-Content-Type-Options": "nosniff"})
 
     @router.post("/{job_id}/cancel")
-    def cancel_job(job: Job = found) -> dict[str, Any]:
+    def cancel_job(job: Job = found) -> Mapping[str, Any]:
         return jobs.describe(jobs.cancel(job))
 
     @router.post("/{job_id}/resume")
-    def resume_job(job: Job = found, body: Resumption | None = None) -> dict[str, Any]:
+    def resume_job(job: Job = found, body: Resumption | None = None) -> Mapping[str, Any]:
         """Queues an interrupted, failed or cancelled job again, to go on from its newest checkpoint."""
         body = body or Resumption()
         return jobs.describe(jobs.resume(job, body.task_app_url, body.task_app_api_key))

@@ -18,11 +18,11 @@ from sapwood.core.errors import suggest
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.net.server import ApiError
 from sapwood.runs.saved_model import SavedModel
-from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, Engine, Source
-from sapwood.service.job_queue import Jobs, model_id
+from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, EngineThread, ModelSource
+from sapwood.service.job_queue import JobQueue, model_id
 from sapwood.service.settings import Settings
 from sapwood.service.store import ACTION_POLICY
-from sapwood.service.tinker.checkpoint_store import SCHEME, Place, Shelf
+from sapwood.service.tinker.checkpoint_store import SCHEME, CheckpointStore, TinkerPath
 
 if TYPE_CHECKING:
     from sapwood.engine.sampler.sampling_client import SamplingClient
@@ -33,7 +33,7 @@ class _Served:
     name: str
     template: ChatTemplate
     sampler: "SamplingClient"
-    engine: Engine
+    engine: EngineThread
 
     def settings(self, request: SamplingRequest) -> SamplingParams:
         request.refuse_unsupported()
@@ -59,8 +59,10 @@ class _Served:
 
 
 class Models:
-    def __init__(self, settings: Settings, engine: Engine, jobs: Jobs, shelf: Shelf) -> None:
-        self._settings, self._engine, self._jobs, self._shelf = settings, engine, jobs, shelf
+    def __init__(
+        self, settings: Settings, engine: EngineThread, jobs: JobQueue, checkpoint_store: CheckpointStore
+    ) -> None:
+        self._settings, self._engine, self._jobs, self._checkpoint_store = settings, engine, jobs, checkpoint_store
         self._offered = engine.offered
         short = {Path(name).name: name for name in reversed(self._offered or ()) if Path(name).is_absolute()}
         self._bases = short | {name: name for name in self._offered or ()}
@@ -80,7 +82,7 @@ class Models:
         try:
             name = model or (self._offered or [ModelConfig.model_fields["name"].default])[0]
             base = self._bases.get(name)
-            source = Source(base) if base else await asyncio.to_thread(self._find, name)
+            source = ModelSource(base) if base else await asyncio.to_thread(self._find, name)
             yield await self._engine.call(self._open, name, source)
         finally:
             self._samples -= samples
@@ -96,21 +98,21 @@ class Models:
                     found |= dict.fromkeys([*final, model_id(job, step), str(path)], (job.model, path))
         return found
 
-    def _find(self, name: str) -> Source:
+    def _find(self, name: str) -> ModelSource:
         if name.startswith(SCHEME):
-            if self._engine.offers((source := self._shelf.source(Place.parse(name))).base):
+            if self._engine.offers((source := self._checkpoint_store.source(TinkerPath.parse(name))).base):
                 return source
         elif found := self._job_models(name).get(name):
             base, checkpoint = found
-            return Source(base, checkpoint, partial(SavedModel.find, checkpoint))
+            return ModelSource(base, checkpoint, partial(SavedModel.find, checkpoint))
         elif self._offered is None and not name.startswith("rl:"):
-            return Source(ModelConfig.parse({"name": name}).name)
+            return ModelSource(ModelConfig.parse({"name": name}).name)
         hint = "Trained weights are served if their base model is offered." if name.startswith(("rl:", SCHEME)) else ""
         raise ApiError(
             404, f"there is no model {name!r}. {hint or suggest(name, self._offered or ())}", "model_not_found"
         )
 
-    def _open(self, name: str, source: Source) -> _Served:
+    def _open(self, name: str, source: ModelSource) -> _Served:
         sampler = self._engine.sampler(source)
         model, size = sampler.model, sampler.image_size if source.find else self._settings.image_size
         if (key := (source.base, size)) not in self._templates:

@@ -9,7 +9,7 @@ from typing import Any
 from pydantic import BaseModel, ConfigDict, Field
 
 from sapwood.commands.launch import pin_start
-from sapwood.config.control import names_control_env
+from sapwood.config.choice import env_traits
 from sapwood.config.loading import compose
 from sapwood.config.permissions import Permissions, restricted_to
 from sapwood.config.saving import escaped
@@ -43,13 +43,13 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
     permissions = permissions and replace(permissions, upload=upload)
     with restricted_to(permissions):
         data, _ = compose(submission.config, [{"env.path": escaped(str(upload))}] if upload else [])
-        model, env = data.get("model") or {}, data.get("env")
-        if permissions and names_control_env(data):  # model.name is unused, and its default must pass
+        model, traits = data.get("model") or {}, env_traits(data)
+        if permissions and traits.is_control:  # model.name is unused, and its default must pass
             permissions = replace(permissions, models=[*permissions.models, ModelConfig.model_fields["name"].default])
         elif permissions and isinstance(model, dict):
             data["model"] = {"name": next(iter(permissions.models))} | model
-    if isinstance(env, dict) and env.get("name") == "task_app" and env.get("api_key") is None:
-        env["api_key"] = ""  # not the default, which would be the operator's own key
+    if traits.key_variable and data["env"].get("api_key") is None:
+        data["env"]["api_key"] = ""  # not the default, which would be the operator's own key
     with restricted_to(permissions):
         config = Config.parse(data)
     if config.loop.iterations * config.loop.batch_size * config.loop.group_size > MAX_EPISODES:
@@ -59,9 +59,9 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
 
 
 def check_app(config: Config) -> None:
-    """From here, since this is the machine that has to reach it."""
-    if config.env.name == "task_app":
-        config.env.bind()().splits()
+    """An environment that calls a server is tried from here, since this is the machine that has to reach it."""
+    if config.env.traits.key_variable:
+        config.env.bind()().tasks()
 
 
 def _save(upload: Upload, folder: Path, max_bytes: int) -> Path:

@@ -26,11 +26,11 @@ def scoring_datum(call: Call) -> Datum:
 
 def training_data(episode: Episode, loss_scale: float) -> Iterator[tuple[Call, Datum]]:
     """A datum for each call that had a choice to make, with its share of the episode's advantages."""
-    assert episode.actions is not None
+    assert episode.signals is not None
     per_action = {
         "advantages": episode.advantages,
         "weights": episode.advantages,
-        "old_values": episode.actions.values,
+        "old_values": episode.signals.values,
         "returns": episode.returns,
     }
     start = 0

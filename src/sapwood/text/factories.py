@@ -82,7 +82,7 @@ def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) 
         config.sampling.max_new_tokens,
         config.seed,
         samples_elsewhere=bool(config.cluster or config.engine),
-        lends_device=bool(config.engine and config.engine.collocated),
+        offloads=bool(config.engine and config.engine.collocated),
     )
 
 

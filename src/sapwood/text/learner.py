@@ -15,7 +15,7 @@ import torch
 from sapwood.algorithms.objective import divisors, loss_metrics, needs_every_action, total_loss
 from sapwood.config.sections import LoopConfig
 from sapwood.core.errors import GradientError
-from sapwood.core.records import Actions, AdamParams, Call, Episode, Group, Metrics, derive_seed
+from sapwood.core.records import AdamParams, Call, Episode, Group, Metrics, StepSignals, derive_seed
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.trainer.passes import ForwardOutput
@@ -36,7 +36,10 @@ class _Substep:
 
 
 class TextLearner:
-    """Where it `samples_elsewhere`, a snapshot is bare weights. If it `lends_device`, it then leaves its device."""
+    """If it `samples_elsewhere`, a snapshot is bare weights and not a sampler.
+
+    With a collocated engine it `offloads`: the trainer moves to the CPU during sampling.
+    """
 
     def __init__(
         self,
@@ -46,9 +49,9 @@ class TextLearner:
         seed: int,
         *,
         samples_elsewhere: bool = False,
-        lends_device: bool = False,
+        offloads: bool = False,
     ) -> None:
-        self._samples_elsewhere, self._lends_device = samples_elsewhere, lends_device
+        self._samples_elsewhere, self._offloads = samples_elsewhere, offloads
         self._client = client
         self._config = config
         self._max_new_tokens = max_new_tokens
@@ -62,11 +65,11 @@ class TextLearner:
     def snapshot(self) -> SamplingClient | Weights:
         if not self._samples_elsewhere:
             return self._client.sampler_for_next_update()
-        self.lend_device()
+        self.offload()
         return self._client.frozen_weights()
 
-    def lend_device(self) -> None:
-        if self._lends_device:
+    def offload(self) -> None:
+        if self._offloads:
             self._client.move_to(torch.device("cpu"))
 
     def start_from(self, folder: Path) -> None:
@@ -78,15 +81,15 @@ class TextLearner:
     def load(self, folder: Path) -> None:
         self._client.load_state(folder)
 
-    def assess(self, groups: Sequence[Group]) -> list[Group]:
-        if self._lends_device:
+    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
+        if self._offloads:
             self._client.move_to(self._client.model.device)
         calls = [call for group in groups for episode in group if episode.is_trained for call in episode.calls]
         references = iter(self._reference_logprobs(calls) if self._config.beta_kl else ())
         critic = self._client.forward(list(map(scoring_datum, calls))).values if self._config.has_critic else None
         remaining_values = iter(critic or ())
 
-        def assess(episode: Episode) -> Episode:
+        def with_signals(episode: Episode) -> Episode:
             if not episode.is_trained:
                 return episode
             calls, kl, values = episode.calls, None, None
@@ -97,9 +100,9 @@ class TextLearner:
             if self._config.has_critic:
                 values = tuple(value for _ in calls for value in next(remaining_values).tolist())
             rewards = action_rewards(calls, episode.score.reward or 0.0)
-            return replace(episode, calls=calls, actions=Actions(rewards, kl, values))
+            return replace(episode, calls=calls, signals=StepSignals(rewards, kl, values))
 
-        return [tuple(map(assess, group)) for group in groups]
+        return [tuple(map(with_signals, group)) for group in groups]
 
     def _reference_logprobs(self, calls: Sequence[Call]) -> list[list[float]]:
         if self._client.version == 0:

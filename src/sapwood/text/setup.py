@@ -1,4 +1,4 @@
-"""`TextWorld`: a config's tasks and language model, and the collector and learner that go with them."""
+"""`TextSetup`: a config's tasks and language model, and the collector and learner that go with them."""
 
 from __future__ import annotations
 
@@ -6,6 +6,7 @@ from contextlib import AsyncExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from sapwood.config.saving import saved_form
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.protocols import Collector
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from sapwood.text.learner import TextLearner
 
 
-class TextWorld:
+class TextSetup:
     """Its collector plays a `share` of each batch."""
 
     def __init__(self, config: Config, share: Share = WHOLE) -> None:
@@ -30,6 +31,10 @@ class TextWorld:
 
     def fingerprint(self) -> str:
         return self._builder.fingerprint()
+
+    def scoring_settings(self) -> list[object]:
+        saved = saved_form(self._config, defaults=False)  # and without its secrets, so that a new key is no change
+        return [saved["env"], saved.get("sampling")]
 
     @cached_property
     def _model(self) -> Model:
@@ -70,7 +75,7 @@ class TextWorld:
 
         learner = wiring.new_learner(self._model, self._config)
         if self._config.engine:
-            self._exits.callback(learner.lend_device)
+            self._exits.callback(learner.offload)
         return learner
 
     async def best_constant_reward(self) -> float | None:

@@ -10,14 +10,14 @@ from sapwood.runs.scores import summarise
 
 
 class InlineEvaluator:
-    """`further_scores` gives more columns for a snapshot of the policy."""
+    """`extra_scores` gives more columns for a snapshot of the policy."""
 
     def __init__(
-        self, config: EvalConfig, run: Run, further_scores: Callable[[Any], Awaitable[Metrics]] | None = None
+        self, config: EvalConfig, run: Run, extra_scores: Callable[[Any], Awaitable[Metrics]] | None = None
     ) -> None:
         self._every = config.every_steps
         self._run = run
-        self._further_scores = further_scores
+        self._extra_scores = extra_scores
 
     def is_due(self, step: int, last: bool) -> bool:
         """Before the first step, at every multiple of `every_steps` and after the last, once each."""
@@ -26,6 +26,6 @@ class InlineEvaluator:
         return all(row["global_step"] != step for row in self._run.evaluations())
 
     async def record(self, step: int, groups: Sequence[Group], policy: object) -> None:
-        further = await self._further_scores(policy) if self._further_scores else {}
+        further = await self._extra_scores(policy) if self._extra_scores else {}
         if groups or further:
-            self._run.record_evaluation(step, summarise(step, groups) | further, groups)
+            self._run.record_evaluation(step, summarise(step, groups, further), groups)

@@ -6,8 +6,9 @@ from itertools import takewhile
 
 from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import GradientError, PromptTooLongError, SapwoodError
-from sapwood.core.records import Group, Metrics
+from sapwood.core.records import Group
 from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.reports import HeldOutScores, StepMetrics
 
 log = logging.getLogger(__name__)
 
@@ -21,9 +22,9 @@ class Health:
     What it knows of earlier steps comes from the run folder, so a resumed run stops only where an unbroken one would.
     """
 
-    def __init__(self, lines: Sequence[Metrics] = (), evaluations: Sequence[Metrics] = ()) -> None:
+    def __init__(self, lines: Sequence[StepMetrics] = (), evaluations: Sequence[HeldOutScores] = ()) -> None:
         self._reported: set[str] = set()
-        self._has_worked = any(line["episodes"] for line in (*lines, *evaluations))
+        self._has_worked = any(x["episodes"] for x in lines) or any(x["episodes"] for x in evaluations)
         self._empty_steps = len(
             list(takewhile(lambda line: not line["episodes"] and not line["updates"], reversed(lines)))
         )
@@ -50,7 +51,7 @@ class Health:
         for finding in diagnose(history):
             self._report(finding.rule, str(finding))
 
-    def check_signal(self, metrics: Metrics) -> None:
+    def check_signal(self, metrics: StepMetrics) -> None:
         if metrics["updates"]:
             return
         has_rewards = metrics["episodes"] or metrics.get("imagined_steps")
@@ -59,7 +60,7 @@ class Health:
             cause = "every episode was masked, as cut off or as one of a constant group"
         self._report(cause, f"step {metrics['step']} has no learning signal and is skipped: {cause}.")
 
-    def check_gradient(self, metrics: Metrics) -> None:
+    def check_gradient(self, metrics: StepMetrics) -> None:
         if metrics["grad_norm"] is None:
             raise GradientError(
                 f"a gradient of step {metrics['step']} was NaN or infinite, and was not applied. Look for very large "

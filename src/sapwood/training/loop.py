@@ -8,10 +8,10 @@ from typing import TypeVar
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.config.sections import LoopConfig
 from sapwood.core.protocols import Collector, Learner
-from sapwood.core.records import Metrics
 from sapwood.runs.checkpoints import CheckpointManager
 from sapwood.runs.diagnosis import History
 from sapwood.runs.metrics import step_metrics
+from sapwood.runs.reports import StepMetrics
 from sapwood.runs.run_folder import Run
 from sapwood.training.batch import collect_batch
 from sapwood.training.evaluation import InlineEvaluator
@@ -29,7 +29,7 @@ async def run_loop(
     checkpoints: CheckpointManager,
     run: Run,
     start: int,
-    on_step: Callable[[Metrics], None],
+    on_step: Callable[[StepMetrics], None],
 ) -> None:
     """Trains from the weights of step `start`. It waits only between updates, so cancelling it saves a whole step."""
     history = History.of(run)
@@ -53,7 +53,7 @@ async def run_loop(
         with checkpoints.saving_on_failure(learner, step - 1):
             await asyncio.sleep(0)  # a collector may never wait, and a signal is heeded only at a wait
             groups = health.check(await collect_batch(config, collector, learner.snapshot(), step), step, training=True)
-        groups = assign_advantages(learner.assess(groups), config, beta_kl)
+        groups = assign_advantages(learner.add_reference_and_values(groups), config, beta_kl)
         update = learner.update(groups, step, rate, beta_kl) | {"learning_rate": rate, "beta_kl": beta_kl}
 
         metrics = step_metrics(step, groups, update, time.perf_counter() - began)

@@ -3,7 +3,7 @@
 import math
 
 from sapwood.config.sections import LoopConfig
-from sapwood.core.records import Metrics
+from sapwood.runs.reports import StepMetrics
 
 KL_GAIN = 0.5
 KL_MAX_ERROR = 0.2
@@ -18,7 +18,7 @@ def learning_rate(config: LoopConfig, step: int) -> float:
     return config.learning_rate * factors[config.lr_schedule]
 
 
-def kl_coefficient(config: LoopConfig, previous: Metrics | None) -> float:
+def kl_coefficient(config: LoopConfig, previous: StepMetrics | None) -> float:
     """With a target, the controller of Ziegler et al. 2019: it moves the last step's value by at most a tenth."""
     if config.kl_target is None or previous is None or not (beta := previous.get("beta_kl")):
         return config.beta_kl

@@ -1,4 +1,4 @@
-"""`Parcel`: the user's code and data files, for workers on machines that don't have them."""
+"""`CodeBundle`: the user's code and data files, for workers on machines that don't have them."""
 
 import hashlib
 import os
@@ -14,12 +14,12 @@ from sapwood.core.errors import InputError
 
 
 @dataclass(frozen=True)
-class Parcel:
+class CodeBundle:
     files: dict[Path, bytes]
     search_path: list[str]
 
     @classmethod
-    def of(cls, paths: Iterable[Path]) -> "Parcel":
+    def of(cls, paths: Iterable[Path]) -> "CodeBundle":
         """These files and folders, the `.py` files beside each one that is code, and every module of the user's own."""
         wanted = set(_own_modules())
         for path in paths:

@@ -8,18 +8,79 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, Self
 
-from sapwood.cluster.runtime.code_bundle import Parcel
+from sapwood.cluster.runtime.code_bundle import CodeBundle
 from sapwood.cluster.runtime.handle import Handle, Member
-from sapwood.cluster.runtime.host import AsyncHost, Host, Seat
+from sapwood.cluster.runtime.host import ActorHost, AsyncActorHost, WorkerInfo
 from sapwood.cluster.runtime.placement import PlacementStrategy
 from sapwood.cluster.runtime.ray_cluster import Cluster, Site
-from sapwood.cluster.runtime.serialization import pack
+from sapwood.cluster.runtime.serialization import Packed, pack
 from sapwood.core.errors import InputError, SapwoodError, suggest
 from sapwood.net.addresses import is_loopback
 
 CLOSE_SECONDS = 5.0
 _SLIVER = 0.001
 """What a process claims of its resource, so that any number can share one."""
+
+
+class WorkerProcesses:
+    """A group's Ray actors, which start at once. Its methods are apart from `WorkerGroup`, whose are the workers'."""
+
+    def __init__(self, kind: type, recipe: Packed, cluster: Cluster, sites: list[Site], name: str) -> None:
+        if name in cluster.groups:
+            raise InputError(f"a group named {name} is already running. Give `launch` another name.")
+        self._kind, self._recipe, self._cluster, self._sites, self._name = kind, recipe, cluster, sites, name
+        self._id, self._bundle = uuid.uuid4().hex, CodeBundle.of(cluster.files)
+        self.members = [self._spawn(rank, reserved) for rank, reserved in enumerate(cluster.reserve(sites))]
+        cluster.groups[name] = self.close
+
+    def _spawn(self, rank: int, reserved: Any) -> Member:
+        import ray
+        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
+
+        cluster, site = self._cluster, self._sites[rank]
+        device, store = "cuda" if site.kind == "gpu" else "cpu", cluster.store_address
+        info = WorkerInfo(
+            uuid.uuid4().hex, self._name, self._id, rank, len(self._sites), device, store, cluster.timeout_seconds
+        )
+        variables = {"OMP_NUM_THREADS": str(site.threads)} | (
+            {} if site.kind == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
+        )
+        if is_loopback(store[0]):
+            loopback = "lo0" if sys.platform == "darwin" else "lo"
+            variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
+        is_async = bool(inspect.getmembers(self._kind, inspect.iscoroutinefunction))
+        host: Any = ray.remote(
+            type(f"{self._name}_{rank}", (AsyncActorHost if is_async else ActorHost,), {})
+        )  # as `ps` shows it
+        actor = host.options(
+            num_cpus=_SLIVER * (site.kind == "cpu"),
+            num_gpus=_SLIVER * (site.kind == "gpu"),
+            scheduling_strategy=PlacementGroupSchedulingStrategy(reserved),
+        ).remote(info, variables | cluster.variables, self._bundle, self._recipe)
+        return Member(actor, info)
+
+    def replace(self, rank: int) -> None:
+        """Only for workers that send each other nothing, since a replacement joins no process group."""
+        import ray
+
+        ray.kill(self.members[rank].actor)
+        self.members[rank] = self._spawn(rank, *self._cluster.reserve([self._sites[rank]]))
+
+    def kill(self) -> None:
+        import ray
+
+        if self.members:
+            del self._cluster.groups[self._name]
+        while self.members:
+            ray.kill(self.members.pop().actor)
+
+    def close(self) -> None:
+        try:
+            if self.members:
+                with suppress(SapwoodError):
+                    Handle(self.members, "close").wait(CLOSE_SECONDS)
+        finally:
+            self.kill()
 
 
 class Ranks:
@@ -50,13 +111,17 @@ class WorkerGroup(Ranks):
     ) -> Self:
         """Starts the processes and waits until each has made its worker. `name` is by default the class's."""
         strategy = PlacementStrategy.parse(placement) if isinstance(placement, str) else placement
-        self._start(cluster, cluster._locate(strategy), name or self._kind.__name__)
+        name = name or self._kind.__name__
+        if self._members:
+            raise InputError(f"this group of {self._kind.__name__} is already running")
+        self._processes = WorkerProcesses(self._kind, self._recipe, cluster, cluster.locate(strategy), name)
+        self._members = self._processes.members
         try:
             for member in self._members:
-                cluster._store.set(f"worker/{self._name}/{member.seat.rank}", member.seat.id)
+                cluster.store.set(f"worker/{name}/{member.info.rank}", member.info.id)
             Handle(self._members, None).wait()
         except BaseException:
-            self._kill()
+            self._processes.kill()
             raise
         return self
 
@@ -68,56 +133,5 @@ class WorkerGroup(Ranks):
 
     def close(self) -> None:
         """Calls each worker's `close`, and ends its process."""
-        try:
-            if self._members:
-                with suppress(SapwoodError):
-                    Handle(self._members, "close").wait(CLOSE_SECONDS)
-        finally:
-            self._kill()
-
-    def _start(self, cluster: Cluster, sites: list[Site], name: str) -> None:
-        if self._members or name in cluster._groups:
-            raise InputError(f"a group named {name} is already running. Give `launch` another name.")
-        self._cluster, self._sites, self._name, self._id = cluster, sites, name, uuid.uuid4().hex
-        self._parcel = Parcel.of(cluster._files)
-        self._members = [self._spawn(rank, reserved) for rank, reserved in enumerate(cluster._reserve(sites))]
-        cluster._groups[name] = self.close
-
-    def _spawn(self, rank: int, reserved: Any) -> Member:
-        import ray
-        from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
-
-        cluster, site = self._cluster, self._sites[rank]
-        device, store = "cuda" if site.kind == "gpu" else "cpu", cluster._store_address
-        seat = Seat(
-            uuid.uuid4().hex, self._name, self._id, rank, len(self._sites), device, store, cluster.timeout_seconds
-        )
-        variables = {"OMP_NUM_THREADS": str(site.threads)} | (
-            {} if site.kind == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
-        )
-        if is_loopback(store[0]):
-            loopback = "lo0" if sys.platform == "darwin" else "lo"
-            variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
-        is_async = bool(inspect.getmembers(self._kind, inspect.iscoroutinefunction))
-        host: Any = ray.remote(type(f"{self._name}_{rank}", (AsyncHost if is_async else Host,), {}))  # as `ps` shows it
-        actor = host.options(
-            num_cpus=_SLIVER * (site.kind == "cpu"),
-            num_gpus=_SLIVER * (site.kind == "gpu"),
-            scheduling_strategy=PlacementGroupSchedulingStrategy(reserved),
-        ).remote(seat, variables | cluster._variables, self._parcel, self._recipe)
-        return Member(actor, seat)
-
-    def _replace(self, rank: int) -> None:
-        """For workers that send each other nothing."""
-        import ray
-
-        ray.kill(self._members[rank].actor)
-        self._members[rank] = self._spawn(rank, *self._cluster._reserve([self._sites[rank]]))
-
-    def _kill(self) -> None:
-        import ray
-
         if self._members:
-            del self._cluster._groups[self._name]
-        while self._members:
-            ray.kill(self._members.pop().actor)
+            self._processes.close()

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.cluster.runtime.host import Failure, Seat
+from sapwood.cluster.runtime.host import Failure, WorkerInfo
 from sapwood.cluster.runtime.serialization import pack
 from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import WorkerLostError, WorkerTimeoutError
@@ -18,7 +18,7 @@ class Member:
     """One process of a group. It can be sent to another worker, which may then call it."""
 
     actor: Any
-    seat: Seat
+    info: WorkerInfo
 
 
 class Handle:
@@ -39,16 +39,16 @@ class Handle:
 
     def _take(self, place: int, done: Future[Any]) -> None:
         """Runs on a thread of Ray's."""
-        seat = self._members[place].seat
+        info = self._members[place].info
         outcome = (
-            Failure(WorkerLostError(f"{seat.label} has died", seat.id), False) if done.exception() else done.result()
+            Failure(WorkerLostError(f"{info.label} has died", info.id), False) if done.exception() else done.result()
         )
         self._outcomes[place] = outcome
-        if len(self._outcomes) == len(self._members) or (isinstance(outcome, Failure) and not outcome.is_echo):
+        if len(self._outcomes) == len(self._members) or (isinstance(outcome, Failure) and not outcome.is_secondary):
             with suppress(InvalidStateError):
                 self._settled.set_result(None)
 
-    def _cancel(self) -> None:
+    def cancel(self) -> None:
         """A call that has begun ends only if it looks for this."""
         import ray
 
@@ -60,12 +60,12 @@ class Handle:
 
     def wait(self, timeout: float | None = None) -> list[Any]:
         """After a `TimeoutError` the call goes on, and may be waited for again."""
-        seconds = self._members[0].seat.timeout if timeout is None else timeout
+        seconds = self._members[0].info.timeout if timeout is None else timeout
         wait([self._settled], seconds)
         return self._results(seconds)
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
-        return self._within(self._members[0].seat.timeout).__await__()
+        return self._within(self._members[0].info.timeout).__await__()
 
     async def _within(self, seconds: float) -> list[Any]:
         await asyncio.wait([asyncio.wrap_future(self._settled)], timeout=seconds)
@@ -73,9 +73,9 @@ class Handle:
 
     def _results(self, seconds: float) -> list[Any]:
         outcomes = dict(self._outcomes)
-        failures = sorted((x for x in outcomes.values() if isinstance(x, Failure)), key=lambda x: x.is_echo)
-        silent = [member.seat for place, member in enumerate(self._members) if place not in outcomes]
-        if failures and not (failures[0].is_echo and silent):
+        failures = sorted((x for x in outcomes.values() if isinstance(x, Failure)), key=lambda x: x.is_secondary)
+        silent = [member.info for place, member in enumerate(self._members) if place not in outcomes]
+        if failures and not (failures[0].is_secondary and silent):
             error = failures[0].error  # a worker knows only its own environment's secrets
             error.args = tuple(hide_secrets(part) if isinstance(part, str) else part for part in error.args)
             raise error

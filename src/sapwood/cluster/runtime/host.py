@@ -6,14 +6,14 @@ import traceback
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.cluster.runtime.code_bundle import Parcel
+from sapwood.cluster.runtime.code_bundle import CodeBundle
 from sapwood.cluster.runtime.serialization import Packed, pack
 from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import InputError, SapwoodError
 
 
 @dataclass(frozen=True)
-class Seat:
+class WorkerInfo:
     """A worker's place in its group and its cluster."""
 
     id: str
@@ -33,21 +33,21 @@ class Seat:
 @dataclass(frozen=True)
 class Failure:
     error: Exception
-    is_echo: bool
+    is_secondary: bool
     """It came from torch.distributed, so the cause is likely in another worker."""
 
 
-class _Host:
-    def __init__(self, seat: Seat, variables: dict[str, str], parcel: Parcel, recipe: Packed) -> None:
-        self._seat = seat
+class _ActorHost:
+    def __init__(self, info: WorkerInfo, variables: dict[str, str], bundle: CodeBundle, recipe: Packed) -> None:
+        self.worker_info = info
         self._failure: Failure | None = None
         os.environ.update(variables)
         try:
-            root = parcel.unwrap()
-            kind, args, kwargs = recipe.open(seat.device)
+            root = bundle.unwrap()
+            kind, args, kwargs = recipe.open(info.device)
             self._worker = worker = kind.__new__(kind)
-            worker._seat, worker._root, worker.device = seat, root, seat.device
-            worker.rank, worker.world_size, worker.group_name = seat.rank, seat.world_size, seat.group_name
+            worker.worker_info, worker.code_root, worker.device = info, root, info.device
+            worker.rank, worker.world_size, worker.group_name = info.rank, info.world_size, info.group_name
             worker.__init__(*args, **kwargs)
         except Exception as error:
             self._failure = self._describe(error)
@@ -66,11 +66,11 @@ class _Host:
             return Failure(error, False)
         text = hide_secrets("".join(traceback.format_exception(error)))
         kind = InputError if isinstance(error, InputError) else SapwoodError
-        is_echo = any(sign in str(error).lower() for sign in ("gloo", "nccl"))
-        return Failure(kind(f"{self._seat.label} failed:\n{text}"), is_echo)
+        is_secondary = any(sign in str(error).lower() for sign in ("gloo", "nccl"))
+        return Failure(kind(f"{self.worker_info.label} failed:\n{text}"), is_secondary)
 
 
-class Host(_Host):
+class ActorHost(_ActorHost):
     def call(self, method: str | None, arguments: Packed) -> Packed | Failure:
         try:
             return self._failure or pack(self._begin(method, arguments))
@@ -78,7 +78,7 @@ class Host(_Host):
             return self._describe(error)
 
 
-class AsyncHost(_Host):
+class AsyncActorHost(_ActorHost):
     async def call(self, method: str | None, arguments: Packed) -> Packed | Failure:
         try:
             result = None if self._failure else self._begin(method, arguments)

@@ -46,17 +46,17 @@ class Cluster:
         timeout_seconds: float = 1800.0,
     ) -> None:
         self.timeout_seconds = timeout_seconds
-        self._files = [Path(path).resolve() for path in files]
+        self.files = [Path(path).resolve() for path in files]
         if unset := [name for name in variables if name not in os.environ]:
             raise InputError(f"the workers are to get the variable {unset[0]}, and it is not set")
-        self._variables = {name: os.environ[name] for name in variables}
+        self.variables = {name: os.environ[name] for name in variables}
         self._reserved: dict[tuple[str, Kind, int], Any] = {}
         self._moved: set[tuple[str, Kind, int]] = set()
-        self._groups: dict[str, Callable[[], None]] = {}
+        self.groups: dict[str, Callable[[], None]] = {}
         with ExitStack() as exits:
             exits.enter_context(connected(address))
             self._listener = exits.enter_context(listen(self._nodes()[0]["NodeManagerAddress"], 0))
-            self._store_address: tuple[str, int] = self._listener.getsockname()[:2]
+            self.store_address: tuple[str, int] = self._listener.getsockname()[:2]
             self._exits = exits.pop_all()
 
     def __enter__(self) -> Self:
@@ -70,19 +70,19 @@ class Cluster:
         from ray.util import remove_placement_group
 
         with self._exits:
-            for close in reversed(list(self._groups.values())):
+            for close in reversed(list(self.groups.values())):
                 close()
             while self._reserved:
                 remove_placement_group(self._reserved.popitem()[1])
-            vars(self).pop("_store", None)
+            vars(self).pop("store", None)
 
     @cached_property
-    def _store(self) -> Any:
+    def store(self) -> Any:
         """Where torch.distributed's groups meet. It is in this process, so that it outlives any worker."""
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         timeout, descriptor = timedelta(seconds=self.timeout_seconds), self._listener.detach()
-        host, port = self._store_address
+        host, port = self.store_address
         return TCPStore(
             host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=descriptor
         )
@@ -95,7 +95,7 @@ class Cluster:
         alive = (node for node in ray.nodes() if node["Alive"])
         return sorted(alive, key=lambda node: (node["NodeID"] != here, node["NodeManagerAddress"], node["NodeID"]))
 
-    def _locate(self, strategy: PlacementStrategy) -> list[Site]:
+    def locate(self, strategy: PlacementStrategy) -> list[Site]:
         nodes = [node for node in self._nodes() if dict(strategy.labels).items() <= node["Labels"].items()]
         where = f"the nodes labelled {dict(strategy.labels)}" if strategy.labels else "the cluster's nodes"
         if not nodes:
@@ -122,8 +122,8 @@ class Cluster:
             raise InputError("a placement needs at least one process")
         return sites
 
-    def _probe(self, sites: Sequence[Site]) -> None:
-        """Waits until each site's node has answered or been declared dead, well after its workers' end."""
+    def wait_for_nodes(self, sites: Sequence[Site]) -> None:
+        """Waits until each site's node has answered or been declared dead, which Ray does long after its workers."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
@@ -133,7 +133,7 @@ class Cluster:
             [ping.options(num_cpus=0, **own).remote() for own in options], num_returns=len(nodes), timeout=PROBE_SECONDS
         )
 
-    def _reserve(self, sites: Sequence[Site]) -> list[Any]:
+    def reserve(self, sites: Sequence[Site]) -> list[Any]:
         """A placement group for each site. Each resource has its own, which all the processes on it share.
 
         A resource whose node has died is taken from any other node that has the site's labels.

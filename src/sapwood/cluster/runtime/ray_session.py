@@ -10,7 +10,6 @@ import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
-from unittest.mock import patch
 
 from sapwood.core.errors import InputError
 from sapwood.system.extras import import_extra
@@ -56,11 +55,19 @@ def connected(address: str) -> Iterator[None]:
 
 @contextmanager
 def local_only() -> Iterator[None]:
-    """Even with its dashboard and statistics off, Ray starts a process that asks cloud metadata servers where it is."""
+    """Keeps a new Ray on loopback and silent. Ray has no public setting for either of these two cases.
+
+    With its dashboard and statistics off, it still starts a process that asks cloud metadata servers where it is. And
+    it reads the loopback variable only as it is imported, which the user's program may already have done.
+    """
     from ray._private import node, ray_constants
 
-    with patch.object(node.Node, "start_api_server"), patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False):
+    usual = node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER
+    node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = lambda *args, **kwargs: None, False
+    try:
         yield
+    finally:
+        node.Node.start_api_server, ray_constants.ENABLE_RAY_CLUSTER = usual
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from sapwood.cluster.runtime.group import WorkerGroup
-from sapwood.cluster.runtime.host import Seat
+from sapwood.cluster.runtime.host import WorkerInfo
 from sapwood.cluster.runtime.serialization import Packed, pack
 from sapwood.core.errors import InputError, SapwoodError
 
@@ -29,8 +29,8 @@ class Worker:
     group_name: str
     device: str
     """`cuda` or `cpu`. The tensors that it is sent arrive there."""
-    _seat: Seat
-    _root: Path
+    worker_info: WorkerInfo
+    code_root: Path
     """What stands for `/` in the paths of the launching process's files."""
 
     @classmethod
@@ -48,10 +48,10 @@ class Worker:
 
         dist.init_process_group(
             "cpu:gloo,cuda:nccl" if self.device == "cuda" else "gloo",
-            store=self._store_under(self._seat.group_id),
+            store=self._store_under(self.worker_info.group_id),
             rank=self.rank,
             world_size=self.world_size,
-            timeout=timedelta(seconds=self._seat.timeout),
+            timeout=timedelta(seconds=self.worker_info.timeout),
         )
         return dist.group.WORLD
 
@@ -76,7 +76,7 @@ class Worker:
     def _store(self) -> Any:
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        return TCPStore(*self._seat.store, timeout=timedelta(seconds=self._seat.timeout))
+        return TCPStore(*self.worker_info.store, timeout=timedelta(seconds=self.worker_info.timeout))
 
     def _store_under(self, prefix: str) -> Any:
         from torch.distributed import PrefixStore  # type: ignore[attr-defined]
@@ -97,10 +97,10 @@ class Worker:
             other = self._store.get(f"worker/{group}/{rank}").decode()
         except dist.DistError:
             raise SapwoodError(f"no worker {rank} of a group {group!r} has been launched") from None
-        pair = sorted((self._seat.id, other))
+        pair = sorted((self.worker_info.id, other))
         if other not in self._links:
-            store, timeout = self._store_under("/".join(pair)), timedelta(seconds=self._seat.timeout)
-            self._links[other] = dist.ProcessGroupGloo(store, pair.index(self._seat.id), 2, timeout)
+            store, timeout = self._store_under("/".join(pair)), timedelta(seconds=self.worker_info.timeout)
+            self._links[other] = dist.ProcessGroupGloo(store, pair.index(self.worker_info.id), 2, timeout)
         return self._links[other], pair.index(other)
 
 

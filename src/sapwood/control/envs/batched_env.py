@@ -65,7 +65,7 @@ class BatchedEnv(ABC):
     def step(self, actions: Tensor, lengths: list[int]) -> Steps:
         """Each row takes the first of its `actions` [rows, chunk, action size], up to its length or its episode's end.
 
-        Actions may be out of bounds. A row of length 0 has no episode.
+        StepSignals may be out of bounds. A row of length 0 has no episode.
         """
 
     def render(self, row: int, size: int) -> NDArray[np.uint8]:
@@ -73,7 +73,7 @@ class BatchedEnv(ABC):
         raise InputError(f"{type(self).__name__} can't draw frames, so eval.gifs must be 0")
 
     def expert_actions(self) -> Tensor:
-        """What a scripted player would do now in each row, [rows, action size]. It may know more than is observed."""
+        """What a scripted expert would do now in each row, [rows, action size]. It may know more than is observed."""
         raise InputError(f"{type(self).__name__} has no scripted expert. Give control.demonstrations a file.")
 
     def pause(self) -> None:  # noqa: B027 (optional)

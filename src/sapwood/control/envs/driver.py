@@ -83,14 +83,11 @@ class Driver:
             is_scalar=done.shape == (),
         )
 
-    def describe(self, _: None = None) -> Spaces:
-        return self.spaces
-
     def reset(self, seed: int) -> Arrays:
         self._has_begun = True
         return self._observe(self._env.reset(seed=seed)[0])
 
-    def expert_action(self, _: None = None) -> NDArray[np.float32]:
+    def expert_action(self) -> NDArray[np.float32]:
         try:
             act = self._env.get_wrapper_attr("expert_action")
         except AttributeError:

@@ -2,21 +2,17 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
-import numpy as np
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt
 
 from sapwood.config.choice import locate_file
 from sapwood.config.permissions import permit_code
 from sapwood.control.envs.driver import Driver
-from sapwood.control.envs.vector_env import LinkedRows
-from sapwood.control.envs.workers import InProcess, Worker
+from sapwood.control.envs.local_links import InProcessLink, WorkerLink
+from sapwood.control.envs.vector_env import VectorEnv
 from sapwood.core.errors import InputError
 from sapwood.core.registry import import_reference
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 def _checked_id(id: Any) -> Any:
@@ -36,7 +32,7 @@ GymId = Annotated[str, BeforeValidator(_checked_id)]
 Kwargs = Annotated[dict[str, Any], AfterValidator(_checked_kwargs)]
 
 
-class Copies(LinkedRows):
+class GymCopies(VectorEnv):
     """`make` is told whether its environment must render, and is pickled for workers."""
 
     def __init__(self, make: Callable[[bool], Any], workers: int, pixels: int | None, kept_state: int = 0) -> None:
@@ -49,22 +45,17 @@ class Copies(LinkedRows):
         make = partial(_new_driver, self._make, renders, self._pixels, self._kept_state)
         workers = min(self._workers, count)
         for number in range(workers):
-            self._links.append(Worker(make, len(range(number, count, workers))))
+            self.links.append(WorkerLink(make, len(range(number, count, workers))))
         if not workers:
-            self._links.append(InProcess(make, count))
-        self._connect()
-
-    def expert_actions(self) -> "Tensor":
-        from torch import from_numpy
-
-        return from_numpy(np.stack(list(self._call("expert_action", dict.fromkeys(range(self.count))).values())))
+            self.links.append(InProcessLink(make, count))
+        self.connect()
 
 
 def _new_driver(make: Callable[[bool], Any], renders: bool, pixels: int | None, kept_state: int) -> Driver:
     return Driver(make(renders or bool(pixels)), pixels, kept_state=kept_state)
 
 
-class GymnasiumEnv(Copies):
+class GymnasiumEnv(GymCopies):
     needs_extra = ("gymnasium", "control")
 
     def __init__(

@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt
 
 from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps, TensorEnv
 from sapwood.control.envs.driver import resized
-from sapwood.control.envs.gym_env import Copies, GymId, Kwargs, make_gymnasium
+from sapwood.control.envs.gym_env import GymCopies, GymId, Kwargs, make_gymnasium
 from sapwood.control.envs.spaces import Spaces
 from sapwood.core.errors import InputError
 
@@ -43,7 +43,7 @@ class ManiSkillEnv:
         if options["obs_mode"] != "state":
             raise InputError("ManiSkill is supported with obs_mode `state` only")
         if sim_backend == "physx_cpu":
-            return Copies(partial(_make_one, id, options), workers, None)
+            return GymCopies(partial(_make_one, id, options), workers, None)
         if workers:
             raise InputError("env.workers would be ignored, because physx_cuda is batched itself")
         return BatchedManiSkill(id, options)

@@ -6,13 +6,13 @@ from typing import Any
 
 from pydantic import NonNegativeInt, PositiveInt
 
-from sapwood.control.envs.gym_env import Copies
+from sapwood.control.envs.gym_env import GymCopies
 from sapwood.core.errors import InputError, suggest
 
 FRAME_SIZE = 256
 
 
-class MetaWorldEnv(Copies):
+class MetaWorldEnv(GymCopies):
     needs_extra = ("metaworld", "metaworld")
 
     def __init__(

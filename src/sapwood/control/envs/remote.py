@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Annotated, Any
 from urllib.parse import urlsplit
 
+import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, PositiveFloat
 
 from sapwood.config.permissions import permit_host, permit_variable
-from sapwood.control.envs.batched_env import Observations, Steps
-from sapwood.control.envs.driver import Outcome
+from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.envs.robot_protocol import KEY_VARIABLE, PROTOCOL, Wire, decode
 from sapwood.control.envs.spaces import Spaces
-from sapwood.control.envs.vector_env import LinkedRows
+from sapwood.control.envs.vector_env import RowsInfo, RowsStep, VectorEnv
 from sapwood.core.errors import InputError, SapwoodError
-from sapwood.net.addresses import setting
+from sapwood.core.traits import Traits
+from sapwood.net.keys import load_env_file, setting
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -51,11 +52,13 @@ Addresses = Annotated[
 ]
 
 
-class RemoteEnv(LinkedRows):
+@Traits(single_process_option="address")
+class RemoteEnv(VectorEnv):
     is_repeatable = False
 
     def __init__(self, *, address: Addresses, timeout_seconds: PositiveFloat = 60.0) -> None:
         super().__init__()
+        load_env_file()
         self._addresses, self._timeout = address, timeout_seconds
         self._moved: list[int] = []
 
@@ -63,30 +66,30 @@ class RemoteEnv(LinkedRows):
         if not (key := setting(KEY_VARIABLE)):
             raise InputError(f"set {KEY_VARIABLE} to the key that the robot was started with")
         for address in self._addresses[:count]:
-            self._links.append(_RobotLink(address, key, self._timeout))
-        self._connect()
+            self.links.append(_RobotLink(address, key, self._timeout))
+        self.connect()
 
     def reset(self, seeds: Mapping[int, int]) -> Observations:
         """A reset may take long, and the other robots must not run on meanwhile."""
-        self._call("stop", dict.fromkeys(range(self.count)))
+        self.call("stop", dict.fromkeys(self.links, ()))
         return super().reset(seeds)
 
     def step(self, actions: Tensor, lengths: list[int]) -> Steps:
         """A robot doesn't know when the trainer ends its episode, at a success or a step limit."""
-        self._call("stop", {row: None for row in self._moved if not lengths[row]})
+        self.call("stop", {self.links[row]: () for row in self._moved if not lengths[row]})
         self._moved = [row for row, length in enumerate(lengths) if length]
         return super().step(actions, lengths)
 
+    expert_actions = BatchedEnv.expert_actions
+
     def pause(self) -> None:
-        for link in self._links:
+        for link in self.links:
             with suppress(SapwoodError):  # its own watchdog has stopped a robot that can't be reached
-                link.ask("stop", {0: None})
-                link.hear()
+                link.send("stop")
+                link.recv()
 
 
 class _RobotLink:
-    size = 1
-
     def __init__(self, address: str, key: str, timeout: float) -> None:
         self._address, self._timeout = address, timeout
         try:
@@ -121,33 +124,39 @@ class _RobotLink:
             raise SapwoodError(str(reply["error"]))
         return reply
 
-    def ask(self, method: str, arguments: Mapping[int, Any]) -> None:
-        self._method, argument = method, arguments[0]
-        if method != "describe":
-            name = {"reset": "seed", "step": "actions", "render": "size"}.get(method)
-            fields = {name: argument.tolist() if method == "step" else argument} if name else {}
-            with self._talking():
-                self._wire.send({"op": method, **fields}, self._timeout)
-
-    def hear(self) -> Sequence[Any]:
-        if self._method == "describe":
-            return [self._spaces]
+    def send(self, method: str, *arguments: Any) -> None:
+        self._method, fields = method, {}
+        match method, arguments:
+            case "describe", _:
+                return
+            case "reset", [seeds]:
+                fields = {"seed": seeds[0]}
+            case "step", [actions, lengths]:
+                fields = {"actions": actions[0, : lengths[0]].tolist()}
+            case "render", [_, size]:
+                fields = {"size": size}
         with self._talking():
-            return [self._read(self._reply())]
+            self._wire.send({"op": method, **fields}, self._timeout)
+
+    def recv(self) -> Any:
+        if self._method == "describe":
+            return RowsInfo(self._spaces, 1, is_repeatable=False)
+        with self._talking():
+            return self._read(self._reply())
 
     def _read(self, reply: dict[str, Any]) -> Any:
         if self._method == "stop":
             return None
         if self._method == "render":
             return decode(reply, Spaces({"image": tuple(reply["shape"])}, (0,), (0,)))["image"]
-        observation = decode(reply["observation"], self._spaces)
+        observations = {name: part[None] for name, part in decode(reply["observation"], self._spaces).items()}
         if self._method == "reset":
-            return observation
-        ends = bool(reply["terminated"]), bool(reply["truncated"])
-        success = None if reply.get("success") is None else bool(reply["success"])
+            return observations
         if (steps := int(reply["steps"])) < 1:
             raise ValueError("steps must be at least 1")
-        return Outcome(observation, float(reply["reward"]), steps, *ends, success, bool(reply.get("success_now")))
+        flags = reply["terminated"], reply["truncated"], reply.get("success"), reply.get("success_now")
+        table = np.array([[float(reply["reward"]), steps, *map(bool, flags)]])
+        return RowsStep(observations, table, reply.get("success") is not None)
 
     def close(self) -> None:
         self._wire.close()

@@ -1,87 +1,120 @@
-"""A `BatchedEnv` made of separate environments, each behind a `Link`: in this process, in a worker or on a network."""
+"""`VectorEnv`: one `BatchedEnv` over rows that run apart: in this process, in workers, on a cluster or on robots."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Protocol
+from itertools import accumulate
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
-from sapwood.control.envs.driver import Arrays, Outcome
+from sapwood.control.envs.driver import Arrays
+from sapwood.control.envs.spaces import Spaces
 from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from sapwood.control.envs.spaces import Spaces
+
+class RowsInfo(NamedTuple):
+    spaces: Spaces
+    size: int
+    is_repeatable: bool
+
+
+class RowsStep(NamedTuple):
+    """`Steps` in NumPy, so that a worker need not import torch."""
+
+    observations: Arrays
+    table: NDArray[np.float64]
+    """[rows, 6]: the other fields of `Steps`, in their order."""
+    reports_success: bool
 
 
 class Link(Protocol):
-    """Calls a method of some `Driver`s. Asking and hearing are apart, so that several links can work at once."""
+    """Calls some rows. `send` and `recv` are apart, so that several links can work at once.
 
-    size: int
+    The methods are `describe`, which gives a `RowsInfo`, and those of `BatchedEnv` with arrays for tensors.
+    """
 
-    def ask(self, method: str, arguments: Mapping[int, Any]) -> None:
-        """One argument for each driver that is to be called."""
+    def send(self, method: str, *arguments: Any) -> None: ...
 
-    def hear(self) -> Sequence[Any]: ...
+    def recv(self) -> Any: ...
 
     def close(self) -> None: ...
 
 
-class LinkedRows(BatchedEnv):
+def common_spaces(found: Sequence[Spaces]) -> Spaces:
+    if unlike := [spaces for spaces in found if spaces != found[0]]:
+        raise InputError(f"the environments must be alike, and have {found[0]} and {unlike[0]}, or other bounds")
+    return found[0]
+
+
+def blank_observations(spaces: Spaces, rows: int) -> Arrays:
+    shapes = spaces.observations.items()
+    return {name: np.zeros((rows, *shape), np.uint8 if name == "image" else np.float32) for name, shape in shapes}
+
+
+class VectorEnv(BatchedEnv):
+    """A subclass's `open` fills `links`, and then calls `connect`."""
+
     def __init__(self) -> None:
-        self._links: list[Link] = []
+        self.links: list[Link] = []
 
-    def _connect(self) -> None:
-        """Call it once `_links` is filled."""
-        self._places = [(link, place) for link in self._links for place in range(link.size)]
-        self.count = len(self._places)
-        found: list[Spaces] = list(self._call("describe", dict.fromkeys(range(self.count))).values())
-        if unlike := [spaces for spaces in found if spaces != found[0]]:
-            raise InputError(f"the environments must be alike, and have {found[0]} and {unlike[0]}, or other bounds")
-        self.spaces = found[0]
-        self._seen: Arrays = {
-            name: np.zeros((self.count, *shape), np.uint8 if name == "image" else np.float32)
-            for name, shape in self.spaces.observations.items()
+    def connect(self) -> None:
+        found: list[RowsInfo] = list(self.call("describe", dict.fromkeys(self.links, ())).values())
+        self.spaces, sizes = common_spaces([info.spaces for info in found]), [info.size for info in found]
+        self.count, self.is_repeatable = sum(sizes), all(info.is_repeatable for info in found)
+        self._rows = {
+            link: slice(stop - n, stop) for link, n, stop in zip(self.links, sizes, accumulate(sizes), strict=True)
         }
+        self._seen = blank_observations(self.spaces, self.count)
 
-    def _call(self, method: str, arguments: Mapping[int, Any]) -> dict[int, Any]:
-        rows: dict[Link, list[int]] = {}
-        for row in arguments:
-            rows.setdefault(self._places[row][0], []).append(row)
-        for link, own in rows.items():
-            link.ask(method, {self._places[row][1]: arguments[row] for row in own})
-        return {row: result for link, own in rows.items() for row, result in zip(own, link.hear(), strict=True)}
+    def call(self, method: str, arguments: Mapping[Link, Sequence[Any]]) -> dict[Link, Any]:
+        for link, own in arguments.items():
+            link.send(method, *own)
+        return {link: link.recv() for link in arguments}
 
-    def _observe(self, observations: Mapping[int, Arrays]) -> Observations:
+    def _observe(self, parts: Mapping[Link, Arrays]) -> Observations:
         from torch import from_numpy
 
-        for row, observation in observations.items():
-            for name, part in self._seen.items():
-                part[row] = observation[name]
-        return {name: from_numpy(part.copy()) for name, part in self._seen.items()}
+        for link, observations in parts.items():
+            for name, seen in self._seen.items():
+                seen[self._rows[link]] = observations[name]
+        return {name: from_numpy(seen.copy()) for name, seen in self._seen.items()}
+
+    def _find(self, row: int) -> tuple[Link, int]:
+        return next((link, row - rows.start) for link, rows in self._rows.items() if row < rows.stop)
 
     def reset(self, seeds: Mapping[int, int]) -> Observations:
-        return self._observe(self._call("reset", seeds))
+        own: dict[Link, list[dict[int, int]]] = {}
+        for row, seed in seeds.items():
+            link, place = self._find(row)
+            own.setdefault(link, [{}])[0][place] = seed
+        return self._observe(self.call("reset", own))
 
     def step(self, actions: Tensor, lengths: list[int]) -> Steps:
         from torch import from_numpy
 
-        chunks = actions.cpu().numpy()
-        results: dict[int, Outcome] = self._call("step", {row: chunks[row, :n] for row, n in enumerate(lengths) if n})
-        table = np.zeros((self.count, 6))
-        table[list(results)] = [[value or 0 for value in outcome[1:]] for outcome in results.values()]
-        rewards, steps, terminated, truncated, success, success_now = from_numpy(table).unbind(1)
-        is_told = any(outcome.success is not None for outcome in results.values())
-        observations = self._observe({row: outcome.observation for row, outcome in results.items()})
-        return Steps(observations, rewards, steps, terminated, truncated, *([success, success_now] if is_told else []))
+        chunks, table = actions.cpu().numpy(), np.zeros((self.count, 6))
+        own = {link: (chunks[rows], lengths[rows]) for link, rows in self._rows.items() if any(lengths[rows])}
+        steps: dict[Link, RowsStep] = self.call("step", own)
+        for link, step in steps.items():
+            table[self._rows[link]] = step.table
+        columns = from_numpy(table).unbind(1)[: 6 if any(step.reports_success for step in steps.values()) else 4]
+        return Steps(self._observe({link: step.observations for link, step in steps.items()}), *columns)
 
     def render(self, row: int, size: int) -> NDArray[np.uint8]:
-        return self._call("render", {row: size})[row]
+        link, place = self._find(row)
+        return self.call("render", {link: (place, size)})[link]
+
+    def expert_actions(self) -> Tensor:
+        from torch import from_numpy
+
+        return from_numpy(np.concatenate(list(self.call("expert_actions", dict.fromkeys(self.links, ())).values())))
 
     def close(self) -> None:
-        while self._links:
-            self._links.pop().close()
+        while self.links:
+            self.links.pop().close()

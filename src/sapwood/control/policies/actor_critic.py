@@ -12,11 +12,11 @@ from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import Evaluation, Prediction
 from sapwood.control.policies.distributions import Categorical, Gaussian
-from sapwood.control.policies.features import Perceiving
+from sapwood.control.policies.features import FeaturePolicy
 from sapwood.core.errors import InputError
 
 
-class ActorCritic(Perceiving):
+class ActorCritic(FeaturePolicy):
     """Actor and critic are separate stacks of tanh layers. They share only the encoder of an image."""
 
     def __init__(

@@ -6,8 +6,11 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
+from sapwood.config.choice import PolicyChoice
 from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
+from sapwood.core.errors import InputError
+from sapwood.core.records import derive_seed
 
 
 class Prediction(NamedTuple):
@@ -54,3 +57,12 @@ class BasePolicy(nn.Module, ABC):
 
     def observe(self, observations: Observations) -> None:
         """Updates any statistics of observations. It is never called between a batch's sampling and its update."""
+
+
+def new_policy(choice: PolicyChoice, spaces: Spaces, seed: int = 0) -> BasePolicy:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "policy"))
+        policy = choice.bind()(spaces)
+    if not isinstance(policy, BasePolicy):
+        raise InputError(f"a policy must be a sapwood.BasePolicy, and {choice.name} gives {type(policy).__name__}")
+    return policy.eval()

@@ -9,6 +9,7 @@ from pydantic import Field, PositiveFloat, PositiveInt
 from sapwood.config.base import Text
 from sapwood.config.sections import ModelName
 from sapwood.core.errors import InputError
+from sapwood.core.traits import Traits
 
 if TYPE_CHECKING:
     from sapwood.control.envs.spaces import Spaces
@@ -47,6 +48,7 @@ def cnn(
     return ActorCritic(spaces, hidden, chunk, std, learn_std, normalize)
 
 
+@Traits(fixed_entropy=True)
 def flow(
     spaces: Spaces,
     *,

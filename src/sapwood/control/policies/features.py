@@ -1,4 +1,4 @@
-"""`Perceiving`: a policy that turns its observations into one vector, by running statistics and convolutions."""
+"""`FeaturePolicy`: a policy that turns its observations into one vector, by running statistics and convolutions."""
 
 import math
 from abc import ABC
@@ -14,7 +14,7 @@ MIN_VARIANCE = 1e-4
 """A number that has hardly varied so far must not swamp the others when it does."""
 
 
-class Moments(nn.Module):
+class RunningMoments(nn.Module):
     count: Tensor
     mean: Tensor
     variance: Tensor
@@ -40,11 +40,11 @@ MAX_DEVIATIONS = 10.0
 IMAGE_FEATURES = 128
 
 
-class Perceiving(BasePolicy, ABC):
+class FeaturePolicy(BasePolicy, ABC):
     def __init__(self, spaces: Spaces, chunk: int, normalize: bool) -> None:
         super().__init__(spaces, chunk)
         state, image = spaces.observations.get("state"), spaces.observations.get("image")
-        self.moments = Moments(state) if state and normalize else None
+        self.moments = RunningMoments(state) if state and normalize else None
         self.encoder = _encoder(*image) if image else None
         self.feature_size = (state[0] if state else 0) + (IMAGE_FEATURES if image else 0)
 

@@ -16,10 +16,10 @@ from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.actor_critic import Stack
 from sapwood.control.policies.base_policy import Evaluation, Prediction
 from sapwood.control.policies.distributions import HALF_LOG_TAU, Units
-from sapwood.control.policies.features import Perceiving
+from sapwood.control.policies.features import FeaturePolicy
 
 
-class FlowPolicy(Perceiving):
+class FlowPolicy(FeaturePolicy):
     """Time runs from noise at 0 to actions at 1. Points are [rows, times, chunk, action size], in `Units`."""
 
     def __init__(

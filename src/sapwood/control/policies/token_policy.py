@@ -18,7 +18,7 @@ from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy, Evaluation, Prediction
 from sapwood.control.policies.distributions import Units
-from sapwood.control.policies.features import Moments
+from sapwood.control.policies.features import RunningMoments
 from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE, Image
 from sapwood.core.records import SamplingParams, TokenSet, derive_seed
@@ -72,7 +72,7 @@ class TokenPolicy(BasePolicy):
         self.adapter = nn.ParameterList(tensor.detach() for tensor in start.tensors.values())
         self.value_head = nn.ParameterList(tensor.detach() for tensor in head.values())
         state = spaces.observations.get("state")
-        self.moments = Moments(state) if state else None
+        self.moments = RunningMoments(state) if state else None
         meaning = derive_seed(model.fingerprint, str(self._image_size), bins) % 2**62
         self.register_buffer("meaning", torch.tensor(meaning))
         self.register_load_state_dict_pre_hook(_require_same_encoding)

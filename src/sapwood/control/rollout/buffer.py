@@ -14,10 +14,10 @@ from torch import Tensor
 
 from sapwood.control.envs.batched_env import Observations, Steps
 from sapwood.control.policies.base_policy import Prediction
-from sapwood.core.records import Episode, Score, Trajectory, Unfinished
+from sapwood.core.records import Episode, Score, Trajectory, UnfinishedEpisode
 
 
-class Tape:
+class RolloutBuffer:
     def __init__(self) -> None:
         self._ticks: list[dict[str, Tensor]] = []
 
@@ -40,7 +40,7 @@ FRAME_SIZE = 256
 MAX_FRAMES = 100
 
 
-class Film:
+class GifRecorder:
     """When it is full it drops every other frame, and from then on takes half as many."""
 
     def __init__(self) -> None:
@@ -62,13 +62,13 @@ class Film:
 
 
 @dataclass
-class Attempt:
+class EpisodeState:
     task: int
     row: int
     seed: int
     first_tick: int
-    film: Film | None = None
-    earlier: Unfinished | None = None
+    recorder: GifRecorder | None = None
+    earlier: UnfinishedEpisode | None = None
     """The part of the episode that earlier batches played."""
     reward: float = 0.0
     steps: int = 0
@@ -81,18 +81,18 @@ class Attempt:
     """The observation after its last decision, unless that was a true end."""
 
     @classmethod
-    def continuing(cls, earlier: Unfinished) -> Attempt:
+    def continuing(cls, earlier: UnfinishedEpisode) -> EpisodeState:
         row = earlier.row
         return cls(row, row, earlier.seed, 0, None, earlier, earlier.reward, earlier.steps, earlier.success)
 
-    def episode(self, tape: Tape | None, tells_success: bool) -> Episode:
-        metrics = {"success": self.success, "success_at_end": self.success_now} if tells_success else {}
+    def episode(self, buffer: RolloutBuffer | None, reports_success: bool) -> Episode:
+        metrics = {"success": self.success, "success_at_end": self.success_now} if reports_success else {}
         reward = self.reward if self.is_over else sum(self.rewards)  # so a NaN costs only its part, and the last
         score = Score.of({"reward": reward, "length": self.steps, **metrics})
-        trajectory = tape.cut(self.row, self.first_tick, self.rewards, self.final) if tape else None
+        trajectory = buffer.cut(self.row, self.first_tick, self.rewards, self.final) if buffer else None
         if trajectory and not self.is_over:
             actions = torch.cat([self.earlier.actions, trajectory.actions]) if self.earlier else trajectory.actions
-            rest = Unfinished(self.row, self.seed, actions.clone(), self.reward, self.steps, self.success)
+            rest = UnfinishedEpisode(self.row, self.seed, actions.clone(), self.reward, self.steps, self.success)
             trajectory = replace(trajectory, unfinished=rest)
-        gif = self.film.gif() if self.film else None
+        gif = self.recorder.gif() if self.recorder else None
         return Episode(self.task, score, is_reported=self.is_over, trajectory=trajectory, gif=gif)

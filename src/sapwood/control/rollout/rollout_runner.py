@@ -1,4 +1,4 @@
-"""`Player`: plays episodes in the rows of a `BatchedEnv`. A row takes the next start as soon as it is free."""
+"""`RolloutRunner`: plays episodes in the rows of a `BatchedEnv`. A row takes the next start as soon as it is free."""
 
 import asyncio
 import math
@@ -10,17 +10,17 @@ import torch
 from sapwood.config.control import ControlConfig
 from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.policies.base_policy import Prediction
-from sapwood.control.rollout.buffer import FRAME_SIZE, Attempt, Film, Tape
+from sapwood.control.rollout.buffer import FRAME_SIZE, EpisodeState, GifRecorder, RolloutBuffer
 from sapwood.core.errors import InputError, SapwoodError
-from sapwood.core.records import Episode, Unfinished
+from sapwood.core.records import Episode, UnfinishedEpisode
 
 Decide = Callable[[Observations], Prediction]
 
 
-class Player:
+class RolloutRunner:
     def __init__(self, env: BatchedEnv, config: ControlConfig, device: torch.device) -> None:
-        self._env, self._config, self._device = env, config, device
-        self._standing: list[Unfinished] = []
+        self.env, self._config, self._device = env, config, device
+        self._in_progress: list[UnfinishedEpisode] = []
         """The episodes that the rows are in the middle of. Like a cache, it only saves playing them again."""
 
     async def play(
@@ -30,100 +30,100 @@ class Player:
         *,
         training: bool,
         horizon: int | None = None,
-        unfinished: Sequence[Unfinished] = (),
-        films: int = 0,
+        unfinished: Sequence[UnfinishedEpisode] = (),
+        gifs: int = 0,
     ) -> list[Episode]:
         """`starts` gives each episode's task and seed. It stops when all have ended, or after `horizon` decisions."""
         try:
-            attempts = [Attempt.continuing(earlier) for earlier in await self._restore(unfinished)]
-            live, tape = {attempt.row: attempt for attempt in attempts}, Tape() if training else None
-            tells_success = False
+            states = [EpisodeState.continuing(earlier) for earlier in await self._restore(unfinished)]
+            live, buffer = {state.row: state for state in states}, RolloutBuffer() if training else None
+            reports_success = False
             for tick in range(horizon) if horizon else count():
-                free = (row for row in range(self._env.count) if row not in live)
-                new = [Attempt(task, row, seed, tick) for row, (task, seed) in zip(free, starts, strict=False)]
-                for attempt in new:
-                    attempt.film = Film() if len(attempts) < films else None
-                    attempts.append(live.setdefault(attempt.row, attempt))
+                free = (row for row in range(self.env.count) if row not in live)
+                new = [EpisodeState(task, row, seed, tick) for row, (task, seed) in zip(free, starts, strict=False)]
+                for state in new:
+                    state.recorder = GifRecorder() if len(states) < gifs else None
+                    states.append(live.setdefault(state.row, state))
                 if new:
-                    self._see(self._env.reset({attempt.row: attempt.seed for attempt in new}))
+                    self._set_observations(self.env.reset({state.row: state.seed for state in new}))
                 if not live:
                     break
-                tells_success |= self._tick(decide, live, tape).success is not None
-                live = {row: attempt for row, attempt in live.items() if not attempt.is_over}
+                reports_success |= self._tick(decide, live, buffer).success is not None
+                live = {row: state for row, state in live.items() if not state.is_over}
                 await asyncio.sleep(0)  # a request to stop needs a turn
         finally:
-            self._env.pause()
-        for attempt in live.values():
-            attempt.final = self._row(attempt.row)
-        episodes = [attempt.episode(tape, tells_success) for attempt in attempts]
-        self._standing = unfinished_of(episodes)
+            self.env.pause()
+        for state in live.values():
+            state.final = self._row(state.row)
+        episodes = [state.episode(buffer, reports_success) for state in states]
+        self._in_progress = unfinished_of(episodes)
         return episodes
 
-    def _tick(self, decide: Decide, live: dict[int, Attempt], tape: Tape | None) -> Steps:
+    def _tick(self, decide: Decide, live: dict[int, EpisodeState], buffer: RolloutBuffer | None) -> Steps:
         before, limit = self._seen, self._config.max_episode_steps
         _require_finite("an observation", before.get("state"), live)
         with torch.no_grad():
             prediction = Prediction(*(part.detach() for part in decide(before)))
         _require_finite("the policy", prediction.actions, live)
-        lengths = [0] * self._env.count
-        for row, attempt in live.items():
-            lengths[row] = min(prediction.actions.shape[1], limit - attempt.steps)
-            if attempt.film and attempt.film.wants(len(attempt.rewards)):
-                attempt.film.add(self._env.render(row, FRAME_SIZE))
+        lengths = [0] * self.env.count
+        for row, state in live.items():
+            lengths[row] = min(prediction.actions.shape[1], limit - state.steps)
+            if state.recorder and state.recorder.wants(len(state.rewards)):
+                state.recorder.add(self.env.render(row, FRAME_SIZE))
         steps = self._step(prediction.actions, lengths)
-        self._see(steps.observations)
-        if tape:
-            tape.add(before, prediction, steps)
-        self._tally(steps, live, training=tape is not None)
+        self._set_observations(steps.observations)
+        if buffer:
+            buffer.add(before, prediction, steps)
+        self._tally(steps, live, training=buffer is not None)
         return steps
 
     def _step(self, actions: torch.Tensor, lengths: list[int]) -> Steps:
-        return self._env.step(actions[..., : self._env.spaces.action_size], lengths)  # without the policy's notes
+        return self.env.step(actions[..., : self.env.spaces.action_size], lengths)  # without the policy's notes
 
-    def _tally(self, steps: Steps, live: dict[int, Attempt], training: bool) -> None:
+    def _tally(self, steps: Steps, live: dict[int, EpisodeState], training: bool) -> None:
         columns = (steps.rewards, steps.steps, steps.terminated, steps.truncated, steps.success, steps.success_now)
-        table = list(zip(*([0] * self._env.count if c is None else c.tolist() for c in columns), strict=True))
-        for row, attempt in live.items():
+        table = list(zip(*([0] * self.env.count if c is None else c.tolist() for c in columns), strict=True))
+        for row, state in live.items():
             reward, taken, terminated, truncated, success, success_now = table[row]
             if self._config.reward == "success":  # evaluation plays on, to see whether the success lasts
-                reward, terminated = float(success and not attempt.success), terminated or (success and training)
-            attempt.rewards.append(reward)
-            attempt.reward += reward
-            attempt.steps += int(taken)
-            attempt.success, attempt.success_now = bool(attempt.success or success), bool(success_now)
-            attempt.is_over = bool(terminated or truncated or attempt.steps >= self._config.max_episode_steps)
-            if attempt.is_over and not terminated:
-                attempt.final = self._row(row)
+                reward, terminated = float(success and not state.success), terminated or (success and training)
+            state.rewards.append(reward)
+            state.reward += reward
+            state.steps += int(taken)
+            state.success, state.success_now = bool(state.success or success), bool(success_now)
+            state.is_over = bool(terminated or truncated or state.steps >= self._config.max_episode_steps)
+            if state.is_over and not terminated:
+                state.final = self._row(row)
 
-    def _see(self, observations: Observations) -> None:
-        expected = {name: (self._env.count, *shape) for name, shape in self._env.spaces.observations.items()}
+    def _set_observations(self, observations: Observations) -> None:
+        expected = {name: (self.env.count, *shape) for name, shape in self.env.spaces.observations.items()}
         if (found := {name: tuple(part.shape) for name, part in observations.items()}) != expected:
-            raise InputError(f"{type(self._env).__name__} gave observations of shape {found}, not {expected}")
+            raise InputError(f"{type(self.env).__name__} gave observations of shape {found}, not {expected}")
         self._seen = {name: part.to(self._device, copy=True) for name, part in observations.items()}
 
     def _row(self, row: int) -> Observations:
         _require_finite("an observation", self._seen.get("state"), [row])
         return {name: part[row].clone() for name, part in self._seen.items()}
 
-    async def _restore(self, unfinished: Sequence[Unfinished]) -> list[Unfinished]:
+    async def _restore(self, unfinished: Sequence[UnfinishedEpisode]) -> list[UnfinishedEpisode]:
         """After an evaluation or a resume, plays these episodes' actions again. Those that can't go on are dropped."""
-        standing, self._standing = self._standing, []
+        standing, self._in_progress = self._in_progress, []
         if list(unfinished) == standing:
             return standing
         limit = self._config.max_episode_steps
-        kept = {e.row: e for e in unfinished if self._env.is_repeatable and e.row < self._env.count and e.steps < limit}
+        kept = {e.row: e for e in unfinished if self.env.is_repeatable and e.row < self.env.count and e.steps < limit}
         if not kept:
             return []
-        self._see(self._env.reset({row: episode.seed for row, episode in kept.items()}))
-        actions = torch.zeros(self._env.count, *next(iter(kept.values())).actions.shape[1:], device=self._device)
+        self._set_observations(self.env.reset({row: episode.seed for row, episode in kept.items()}))
+        actions = torch.zeros(self.env.count, *next(iter(kept.values())).actions.shape[1:], device=self._device)
         for tick in count():
             rows = {row for row, episode in kept.items() if tick < len(episode.actions)}
             if not rows:
                 break
             for row in rows:
                 actions[row] = kept[row].actions[tick]
-            steps = self._step(actions, [actions.shape[1] * (row in rows) for row in range(self._env.count)])
-            self._see(steps.observations)
+            steps = self._step(actions, [actions.shape[1] * (row in rows) for row in range(self.env.count)])
+            self._set_observations(steps.observations)
             kept = {
                 row: e for row, e in kept.items() if row not in rows or not (steps.terminated + steps.truncated)[row]
             }
@@ -137,6 +137,6 @@ def _require_finite(source: str, values: torch.Tensor | None, rows: Iterable[int
         raise SapwoodError(f"{source} holds NaN or infinity, so no further action was sent")
 
 
-def unfinished_of(episodes: Sequence[Episode]) -> list[Unfinished]:
+def unfinished_of(episodes: Sequence[Episode]) -> list[UnfinishedEpisode]:
     found = (episode.trajectory.unfinished for episode in episodes if episode.trajectory)
     return sorted(filter(None, found), key=lambda unfinished: unfinished.row)

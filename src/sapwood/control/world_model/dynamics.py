@@ -10,7 +10,7 @@ from sapwood.config.control import WorldModelConfig
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy
 from sapwood.control.world_model.ensemble import Ensemble, Transitions, inputs_of
-from sapwood.control.world_model.imagined_env import Dreamer
+from sapwood.control.world_model.imagined_env import LearntDynamics
 from sapwood.core.errors import InputError
 from sapwood.core.records import Metrics, Trajectory, derive_seed
 from sapwood.engine.parallel.process_group import SINGLE_PROCESS
@@ -30,12 +30,12 @@ class WorldModel:
         self._data: Transitions | None = None
         self._longest = 0
 
-    def dreamer(self) -> Dreamer | None:
+    def dynamics(self) -> LearntDynamics | None:
         if self._data is None:
             return None
         states = self._data.inputs[:, : self._spaces.observations["state"][0]]
         seen = torch.cat([states, self._data.outcomes[:, -1:]], dim=1)
-        return Dreamer(self._ensemble, self._spaces, seen, self._config.rollout_steps or self._longest)
+        return LearntDynamics(self._ensemble, self._spaces, seen, self._config.rollout_steps or self._longest)
 
     def learn(self, trajectories: Sequence[Trajectory], step: int) -> Metrics:
         """Fits again if any of these is real."""
@@ -74,7 +74,7 @@ class WorldModel:
         for update in range(config.updates):
             rows = torch.randint(len(data.inputs), (config.members, MINIBATCH), generator=generator)
             outcomes, endings = self._ensemble.errors(Transitions(*(x[rows] for x in data)))
-            norms.append(self._adam.descend(outcomes + endings, config.learning_rate * (1 - update / config.updates)))
+            norms.append(self._adam.step(outcomes + endings, config.learning_rate * (1 - update / config.updates)))
         return norms
 
     def state(self) -> dict[str, Any] | None:

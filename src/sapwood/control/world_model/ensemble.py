@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from sapwood.control.envs.spaces import Spaces
-from sapwood.control.policies.features import MIN_VARIANCE, Moments
+from sapwood.control.policies.features import MIN_VARIANCE, RunningMoments
 
 
 class Transitions(NamedTuple):
@@ -38,7 +38,7 @@ class Ensemble(nn.Module):
         super().__init__()
         (state,) = spaces.observations["state"]
         widths = [state + chunk * (spaces.action_size + 1) - 1, *hidden, state + 2]
-        self.members, self.inputs, self.outcomes = members, Moments((widths[0],)), Moments((state + 1,))
+        self.members, self.inputs, self.outcomes = members, RunningMoments((widths[0],)), RunningMoments((state + 1,))
         shapes = list(pairwise(widths))
         self.weights = nn.ParameterList(torch.randn(members, i, o, generator=generator) / i**0.5 for i, o in shapes)
         self.biases = nn.ParameterList(torch.zeros(members, 1, width) for _, width in shapes)

@@ -13,7 +13,7 @@ from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights, write_weights
-from sapwood.engine.remote.servers import SERVERS, GenerateRequest, Server
+from sapwood.engine.remote.servers import SERVERS, EngineServer, GenerateRequest
 from sapwood.engine.sampler.request import Request
 
 MIN_TEMPERATURE = 0.01
@@ -22,7 +22,7 @@ MIN_TEMPERATURE = 0.01
 
 @dataclass(frozen=True)
 class RemoteSampler:
-    server: Server
+    server: EngineServer
     vocabulary: Vocabulary
     weights: Weights
     adapter: str | None
@@ -48,7 +48,7 @@ class RemoteSampler:
         if not self.is_tempered and (params.temperature not in (0, 1) or request.allowed):
             raise InputError(
                 f"the log-probs of {server.name} ignore temperature and constraints. Start it "
-                f"{server.for_tempered_logprobs}."
+                f"{server.tempered_logprobs_advice}."
             )
         return asyncio.ensure_future(self._complete(request))
 

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
-import httpx
-
 from sapwood.config.cluster import EngineConfig
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Token
-from sapwood.net.addresses import below, checked_key, shown_url, uses_proxy
+from sapwood.net.addresses import shown_url
+from sapwood.net.client import ConnectionPool, HttpClient, UnreachableError
+from sapwood.net.keys import checked_key
 
 MAX_CONNECTIONS = 512
 
@@ -29,7 +29,7 @@ class GenerateRequest:
 
     @property
     def options(self) -> dict[str, Any]:
-        """What both engines name alike. Each filter is turned off, or the model's own defaults would apply."""
+        """The options that both engines name alike. Filters are turned off, or the model's defaults would apply."""
         return {
             "temperature": self.temperature,
             "top_p": 1.0,
@@ -42,44 +42,37 @@ class GenerateRequest:
         }
 
 
-class Server(ABC):
+class EngineServer(ABC):
     max_allowed: ClassVar[int]
     """The largest set of tokens that it can be told to choose from."""
-    for_tempered_logprobs: ClassVar[str]
-    for_key: ClassVar[str] = "Give its key as engine.api_key."
+    tempered_logprobs_advice: ClassVar[str]
+    key_advice: ClassVar[str] = "Give its key as engine.api_key."
     flags: ClassVar[dict[str, str]]
     """What a server must be started with for a route to work."""
 
     def __init__(self, url: str, config: EngineConfig) -> None:
-        self.name, self._url = f"{config.name} at {shown_url(url)}", url
-        self._is_collocated = config.collocated
-        self._key = checked_key(config.api_key, "engine.api_key")
-        self._client = httpx.AsyncClient(
-            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
-            timeout=httpx.Timeout(config.timeout_seconds, pool=None),
-            limits=httpx.Limits(max_connections=MAX_CONNECTIONS, max_keepalive_connections=0),  # idle ones go stale
-            trust_env=uses_proxy(url),
+        self.name, self._is_collocated = f"{config.name} at {shown_url(url)}", config.collocated
+        self._pool, key = ConnectionPool(MAX_CONNECTIONS, idle_seconds=0), checked_key(config.api_key, "engine.api_key")
+        advice = "Check engine.url and engine.timeout_seconds."
+        self._http = HttpClient(
+            self.name, url, key, timeout_seconds=config.timeout_seconds, advice=advice, pool=self._pool
         )
 
-    async def _call(self, route: str, body: Any = None, method: str = "POST", query: str = "") -> Any:
-        url = below(self._url, route)
+    async def call(self, route: str, body: Any = None, method: str = "POST", query: str = "") -> Any:
         try:
-            reply = await self._client.request(method, url.copy_merge_params(query), json=body)
-        except httpx.TimeoutException:
-            raise SapwoodError(f"{self.name} has not answered {route} within engine.timeout_seconds") from None
-        except httpx.HTTPError as error:
-            kind = InputError if method == "GET" else SapwoodError  # which only the first contact is
-            raise kind(f"can't reach {self.name}: {type(error).__name__} {error}") from None
-        if reply.is_error:
+            reply = await self._http.request(method, route, body, query)
+        except UnreachableError as error:
+            kind = InputError if method == "GET" else SapwoodError  # only the first contact is a GET
+            raise kind(str(error)) from None
+        if not reply.is_ok:
             advice = f" It must be started with {self.flags[route]}." if route in self.flags else ""
-            advice = f" {self.for_key}" if reply.status_code in (401, 403) else advice
-            said = reply.text.replace(self._key, "...") if self._key else reply.text
-            kind = InputError if reply.status_code < 500 else SapwoodError
-            raise kind(f"{self.name} answered {route} with {reply.status_code} {said[:400]}.{advice}")
-        return reply.json() if "json" in reply.headers.get("content-type", "") else None
+            advice = f" {self.key_advice}" if reply.status in (401, 403) else advice
+            kind = InputError if reply.status < 500 else SapwoodError
+            raise kind(f"{self.name} answered {route} with {reply.summary}.{advice}")
+        return reply.json
 
     async def close(self) -> None:
-        await self._client.aclose()
+        await self._pool.aclose()
 
     @abstractmethod
     async def connect(self) -> None: ...
@@ -108,9 +101,9 @@ class Server(ABC):
     async def resume_memory(self) -> None: ...
 
 
-class Vllm(Server):
+class Vllm(EngineServer):
     max_allowed = 1024
-    for_tempered_logprobs = "with --logprobs-mode processed_logprobs"
+    tempered_logprobs_advice = "with --logprobs-mode processed_logprobs"
     flags: ClassVar[dict[str, str]] = {
         "/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank that fits",
         "/collective_rpc": "VLLM_SERVER_DEV_MODE=1",
@@ -119,13 +112,13 @@ class Vllm(Server):
     }
 
     async def connect(self) -> None:
-        self._base = (await self._call("/v1/models", method="GET"))["data"][0]["id"]
+        self._base = (await self.call("/v1/models", method="GET"))["data"][0]["id"]
         if self._is_collocated:  # a run that was killed leaves it asleep
             await self.resume_memory()
 
     async def _complete(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any]) -> Any:
         body = {"model": adapter or self._base, "prompt": list(tokens), **options}
-        return (await self._call("/v1/completions", body))["choices"][0]
+        return (await self.call("/v1/completions", body))["choices"][0]
 
     async def generate(self, request: GenerateRequest) -> list[Token]:
         options = {
@@ -143,41 +136,41 @@ class Vllm(Server):
         return [entry[str(token)]["logprob"] for token, entry in zip(tokens[1:], found[1:], strict=True)]
 
     async def load_adapter(self, name: str, folder: Path) -> None:
-        await self._call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        await self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
 
     async def unload_adapter(self, name: str) -> None:
-        await self._call("/v1/unload_lora_adapter", {"lora_name": name})
+        await self.call("/v1/unload_lora_adapter", {"lora_name": name})
 
     async def load_weights(self, folder: Path) -> None:
-        await self._call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
-        if not (await self._call("/reset_prefix_cache") or {}).get("success", True):
+        await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
+        if not (await self.call("/reset_prefix_cache") or {}).get("success", True):
             raise SapwoodError(f"{self.name} kept keys from its old weights. Is something else using it?")
 
     async def release_memory(self) -> None:
-        await self._call("/sleep", query="level=1")
+        await self.call("/sleep", query="level=1")
 
     async def resume_memory(self) -> None:
-        await self._call("/wake_up")
+        await self.call("/wake_up")
 
 
-class Sglang(Server):
+class Sglang(EngineServer):
     max_allowed = 0
-    for_tempered_logprobs = "without SGLANG_RETURN_ORIGINAL_LOGPROB"
-    for_key = "It must be started with --admin-api-key, and that key given as engine.api_key."
+    tempered_logprobs_advice = "without SGLANG_RETURN_ORIGINAL_LOGPROB"
+    key_advice = "It must be started with --admin-api-key, and that key given as engine.api_key."
     flags: ClassVar[dict[str, str]] = {
         "/load_lora_adapter": "--enable-lora, --lora-target-modules all and a --max-lora-rank that fits",
     }
 
     async def connect(self) -> None:
-        info = await self._call("/server_info", method="GET")
+        info = await self.call("/server_info", method="GET")
         # Without the first it would silently keep its memory, and without the second it would lose its weights.
         if self._is_collocated and not (info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")):
             raise InputError(f"{self.name} must be started with --enable-memory-saver --enable-weights-cpu-backup")
-        await self.resume_memory()  # harmless when it is awake, and so a trial of the admin key
+        await self.resume_memory()  # harmless when it is awake, so it serves to test the admin key
 
     async def _generate(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any], start: int) -> Any:
         body = {"input_ids": list(tokens), "sampling_params": options, "lora_path": adapter}
-        return (await self._call("/generate", body | {"return_logprob": True, "logprob_start_len": start}))["meta_info"]
+        return (await self.call("/generate", body | {"return_logprob": True, "logprob_start_len": start}))["meta_info"]
 
     async def generate(self, request: GenerateRequest) -> list[Token]:
         options = request.options | {"max_new_tokens": request.max_tokens, "sampling_seed": request.seed}
@@ -191,19 +184,19 @@ class Sglang(Server):
         return [logprob for logprob, *_ in found["input_token_logprobs"][1:]]
 
     async def load_adapter(self, name: str, folder: Path) -> None:
-        await self._call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+        await self.call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
 
     async def unload_adapter(self, name: str) -> None:
-        await self._call("/unload_lora_adapter", {"lora_name": name})
+        await self.call("/unload_lora_adapter", {"lora_name": name})
 
     async def load_weights(self, folder: Path) -> None:
-        await self._call("/update_weights_from_disk", {"model_path": str(folder)})
+        await self.call("/update_weights_from_disk", {"model_path": str(folder)})
 
     async def release_memory(self) -> None:
-        await self._call("/release_memory_occupation", {})
+        await self.call("/release_memory_occupation", {})
 
     async def resume_memory(self) -> None:
-        await self._call("/resume_memory_occupation", {})
+        await self.call("/resume_memory_occupation", {})
 
 
-SERVERS: dict[str, type[Server]] = {"vllm": Vllm, "sglang": Sglang}
+SERVERS: dict[str, type[EngineServer]] = {"vllm": Vllm, "sglang": Sglang}

@@ -3,7 +3,7 @@
 import asyncio
 import json
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 import typer
 
@@ -11,8 +11,8 @@ from sapwood.cli.process import as_command
 from sapwood.core.errors import SapwoodError
 from sapwood.examples.heart_disease.app import build_app, classify, messages_for
 from sapwood.examples.heart_disease.patients import Patient, read_patients, split
-from sapwood.sdk.inference_client import InferenceClient
-from sapwood.sdk.job import RLJob
+from sapwood.runs.reports import JobStatus
+from sapwood.sdk.clients import InferenceClient, RLJob
 from sapwood.sdk.task_app import InProcessTaskApp
 
 CONFIG = {
@@ -36,7 +36,7 @@ _WORDS = ("no heart disease", "heart disease")
 def train(data: Path | None, split_seed: int, overrides: list[str]) -> str:
     shown = {0}
 
-    def show(status: dict[str, Any]) -> None:
+    def show(status: JobStatus) -> None:
         if status["step"] not in shown:
             shown.add(status["step"])
             print(
@@ -50,7 +50,7 @@ def train(data: Path | None, split_seed: int, overrides: list[str]) -> str:
             result = job.poll_until_complete(on_status=show)
         except KeyboardInterrupt:
             result = job.cancel()  # its app is about to go
-    if result["status"] != "succeeded":
+    if result["status"] != "succeeded" or not result["model_id"]:
         raise SapwoodError(f"the job {result['status']}. {result['error'] or ''}")
     for row in job.get_metrics()["evaluations"]:
         print(f"Held-out balanced accuracy at step {row['global_step']}: {row['balanced_accuracy']:.3f}")

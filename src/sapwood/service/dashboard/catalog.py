@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from sapwood.runs.run_folder import Run
-from sapwood.service.job_queue import Jobs
+from sapwood.service.job_queue import JobQueue
 
 MAX_DEPTH = 3
 
@@ -35,5 +35,5 @@ def runs_under(folder: Path) -> list[Entry]:
     return [Entry(path.name if path == folder else path.relative_to(folder).as_posix(), Run(path)) for path in found]
 
 
-def runs_of(jobs: Jobs) -> list[Entry]:
+def runs_of(jobs: JobQueue) -> list[Entry]:
     return [Entry(job.id, jobs.run(job), jobs.status(job), job.error) for job in jobs.store.newest()]

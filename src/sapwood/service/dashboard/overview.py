@@ -12,7 +12,6 @@ from typing import Any
 import numpy as np
 
 from sapwood.core.errors import InputError
-from sapwood.core.records import Metrics
 from sapwood.runs.diagnosis import History, diagnose
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.catalog import Entry
@@ -58,7 +57,7 @@ def _summary(folder: Path, changed: tuple[int, ...]) -> Json:
             "step": len(run.lines),
             "steps": run.loop["iterations"],
             "env": " ".join(str(config["env"][key]) for key in ("name", "id", "task") if key in config["env"]),
-            "model": config["policy" if run.is_control else "model"]["name"],
+            "model": config.get("policy", config["model"])["name"],
             "is_control": run.is_control,
             "reward": run.mean("reward") if rewards else None,
             "held_out": run.evaluations[-1] if run.evaluations else None,
@@ -82,12 +81,12 @@ def _details(folder: Path, changed: tuple[int, ...], every: bool) -> Json:
     return {"curves": curves, "config": dict(_flattened(run.config))}
 
 
-def _speed(line: Metrics) -> float | None:
+def _speed(line: Mapping[str, Any]) -> float | None:
     amount, seconds = line.get("tokens_sampled", line.get("env_steps")), line.get("step_seconds")
     return amount / seconds if amount and seconds else None
 
 
-def _curves(rows: Sequence[Metrics], axis: str, only: Sequence[str]) -> dict[str, Json]:
+def _curves(rows: Sequence[Mapping[str, Any]], axis: str, only: Sequence[str]) -> dict[str, Json]:
     """Past `MAX_POINTS`, a point is the mean of some neighbours, and has their range, so that no spike is hidden."""
     names = only or [name for name in dict.fromkeys(chain.from_iterable(rows)) if name not in _NOT_CURVES]
     starts = np.arange(0, len(rows), -(-len(rows) // MAX_POINTS) or 1)

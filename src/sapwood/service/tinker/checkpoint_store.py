@@ -1,4 +1,4 @@
-"""`Shelf`: Tinker's runs and checkpoints on disk. `tinker://RUN/KIND/NAME` is the folder `tinker/RUN/KIND/NAME`."""
+"""Tinker's runs and checkpoints on disk. `tinker://RUN/KIND/NAME` is the folder `tinker/RUN/KIND/NAME`."""
 
 import math
 import re
@@ -18,7 +18,7 @@ from sapwood.core.errors import InputError, NotFoundError
 from sapwood.runs.checkpoint_files import publish
 from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel, find_checkpoint
-from sapwood.service.engine_thread import Source
+from sapwood.service.engine_thread import ModelSource
 from sapwood.system.files import try_lock, write_atomically
 from sapwood.system.format_version import FORMAT_VERSION, require_known
 
@@ -45,7 +45,7 @@ class Label(_Stored):
 
 
 @dataclass(frozen=True)
-class Place:
+class TinkerPath:
     run: str
     kind: str
     name: str
@@ -60,13 +60,13 @@ class Place:
         return f"{SCHEME}{self.run}/{self.kind}/{self.name}"
 
     @classmethod
-    def parse(cls, path: str) -> "Place":
+    def parse(cls, path: str) -> "TinkerPath":
         if not path.startswith(SCHEME) or len(parts := path.removeprefix(SCHEME).split("/")) != 3:
             raise InputError(f"{path[:200]!r} is not of the form {SCHEME}RUN/{STATE}/NAME")
         return cls(*parts)
 
 
-class Shelf:
+class CheckpointStore:
     """Any thread may read it. One at a time may change it."""
 
     def __init__(self, data_dir: Path) -> None:
@@ -77,7 +77,7 @@ class Shelf:
             raise NotFoundError(f"there is no training run {run[:200]!r} in {self._root.parent}")
         return self._root / run
 
-    def folder(self, place: Place) -> Path:
+    def folder(self, place: TinkerPath) -> Path:
         return self._run_folder(place.run) / place.kind / place.name
 
     def add_run(self, run: str, model: Mapping[str, Any], user_metadata: Mapping[str, Any] | None) -> None:
@@ -98,32 +98,32 @@ class Shelf:
                 found[folder.name] = self.run(folder.name)
         return dict(sorted(found.items(), key=lambda pair: -pair[1].time))
 
-    def label(self, place: Place) -> Label:
+    def label(self, place: TinkerPath) -> Label:
         if (file := self.folder(place) / _LABEL_FILE).is_file() and not _has_expired(label := _read(Label, file)):
             return label
         raise NotFoundError(f"there is no checkpoint {place}. It was never saved, was deleted, or has expired.")
 
-    def checkpoints(self, run: str) -> dict[Place, Label]:
+    def checkpoints(self, run: str) -> dict[TinkerPath, Label]:
         """Newest first, leaving out any that can't be read."""
         found = {}
         for folder in self._run_folder(run).glob("*/[!.]*"):
             with suppress(InputError):
-                place = Place(run, folder.parent.name, folder.name)
+                place = TinkerPath(run, folder.parent.name, folder.name)
                 found[place] = self.label(place)
         return dict(sorted(found.items(), key=lambda pair: -pair[1].time))
 
-    def source(self, place: Place) -> Source:
+    def source(self, place: TinkerPath) -> ModelSource:
         """The weights that are there now, and never any that later take their name."""
         saved = self.label(place).time
-        return Source(self.run(place.run).model["name"], (place, saved), partial(self.open, place, saved))
+        return ModelSource(self.run(place.run).model["name"], (place, saved), partial(self.open, place, saved))
 
-    def open(self, place: Place, saved: float | None = None) -> SavedModel:
+    def open(self, place: TinkerPath, saved: float | None = None) -> SavedModel:
         if saved not in (None, self.label(place).time):
             raise InputError(f"{place} has been overwritten since this client was made. Make a new one.")
         config = ModelConfig.parse(self.run(place.run).model)
         return SavedModel(Run(self._run_folder(place.run)), find_checkpoint(self.folder(place)), config)
 
-    def save(self, place: Place, step: int, write: Callable[[Path], None], label: Label, overwrite: bool) -> None:
+    def save(self, place: TinkerPath, step: int, write: Callable[[Path], None], label: Label, overwrite: bool) -> None:
         if not overwrite and place in self.checkpoints(place.run):
             raise InputError(f"{place} already exists. Choose another name, or pass overwrite=True.")
         whole = self.folder(place).with_name(f".whole-{place.name}")
@@ -131,11 +131,11 @@ class Shelf:
             publish(whole, step, write, {_LABEL_FILE: label.model_dump_json(indent=2)})
             _put_in_place(whole)
 
-    def set_ttl(self, place: Place, seconds: int | None) -> None:
+    def set_ttl(self, place: TinkerPath, seconds: int | None) -> None:
         label = self.label(place).model_copy(update={"expires": expiry(seconds)})
         write_atomically(self.folder(place) / _LABEL_FILE, label.model_dump_json(indent=2))
 
-    def delete(self, place: Place) -> None:
+    def delete(self, place: TinkerPath) -> None:
         if not self.folder(place).exists():
             raise NotFoundError(f"there is no checkpoint {place}")
         _remove(self.folder(place))

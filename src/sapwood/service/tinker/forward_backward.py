@@ -7,7 +7,7 @@ import numpy as np
 from sapwood.core.errors import InputError, suggest
 from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.trainer.training_client import TrainingClient
-from sapwood.service.engine_thread import Engine
+from sapwood.service.engine_thread import EngineThread
 from sapwood.service.tinker import wire
 
 MAX_CELLS = 2**24
@@ -17,7 +17,7 @@ _INPUTS = {
 }
 
 
-def run_pass(engine: Engine, client: TrainingClient, request: Any) -> bytes:
+def run_pass(engine: EngineThread, client: TrainingClient, request: Any) -> bytes:
     loss = request.loss_fn
     if loss == "stable_reinforce":
         raise InputError(

@@ -91,7 +91,7 @@ def _json(content: Mapping[str, Any], status: int = 200) -> Response:
     return Response(json.dumps(content), status, media_type="application/json")
 
 
-class Lane:
+class OperationQueue:
     """Runs one model's operations one at a time, by their numbers, which start at 1.
 
     A submission that was refused has still used up its number. So one that is missing is waited for only so long.

@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any
 from sapwood.config.sections import ModelConfig
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import AdamParams
-from sapwood.service.engine_thread import Engine, Source
+from sapwood.service.engine_thread import EngineThread, ModelSource
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import bodies
-from sapwood.service.tinker.checkpoint_store import SAMPLER, STATE, Label, Place, Shelf, expiry
+from sapwood.service.tinker.checkpoint_store import SAMPLER, STATE, CheckpointStore, Label, TinkerPath, expiry
 from sapwood.service.tinker.futures import Result
 from sapwood.service.tinker.sampling import sampler_id
-from sapwood.service.tinker.sessions import Sampler, Sessions, Trainer
+from sapwood.service.tinker.sessions import SamplerEntry, Sessions, Trainer
 
 if TYPE_CHECKING:
     from sapwood.engine.trainer.training_client import TrainingClient
@@ -30,8 +30,15 @@ LORA_ALPHA = 32.0
 
 
 class Operations:
-    def __init__(self, settings: Settings, engine: Engine, sessions: Sessions, shelf: Shelf) -> None:
-        self._settings, self._engine, self._sessions, self._shelf = settings, engine, sessions, shelf
+    def __init__(
+        self, settings: Settings, engine: EngineThread, sessions: Sessions, checkpoint_store: CheckpointStore
+    ) -> None:
+        self._settings, self._engine, self._sessions, self._checkpoint_store = (
+            settings,
+            engine,
+            sessions,
+            checkpoint_store,
+        )
         self._being_made = 0
 
     def _offered(self, base: str) -> str:
@@ -44,8 +51,8 @@ class Operations:
             )
         return name
 
-    def _source(self, path: str, base: str | None) -> Source:
-        source = self._shelf.source(Place.parse(path))
+    def _source(self, path: str, base: str | None) -> ModelSource:
+        source = self._checkpoint_store.source(TinkerPath.parse(path))
         if self._offered(source.base) != self._offered(base or source.base):
             raise InputError(f"{path} was trained from {source.base}, not {base}")
         return source
@@ -56,9 +63,9 @@ class Operations:
             raise InputError("give base_model or model_path")
         if id not in session.samplers:
             path, base = body.model_path, body.base_model
-            source = self._source(path, base) if path else Source(self._offered(base or ""))
+            source = self._source(path, base) if path else ModelSource(self._offered(base or ""))
             loaded = await self._engine.call(self._engine.sampler, source) if path else None  # it may be overwritten
-            session.add_sampler(id, Sampler(source, path, loaded))
+            session.add_sampler(id, SamplerEntry(source, path, loaded))
         return id
 
     async def create_model(self, body: bodies.CreateModel) -> Result:
@@ -69,15 +76,15 @@ class Operations:
         return await self._add_trainer(body, section, secrets.randbits(63) if lora.seed is None else lora.seed)
 
     async def load_weights(self, body: bodies.LoadWeights) -> Result:
-        place = Place.parse(body.path)
+        place = TinkerPath.parse(body.path)
         self._source(body.path, body.base_model)
         if body.optimizer and place.kind != STATE:
             raise InputError(f"{place} has no optimizer state. Use create_training_client_from_state, or save_state.")
 
         def restore(client: TrainingClient) -> None:
-            (client.load_state if body.optimizer else client.start_from)(self._shelf.open(place).checkpoint)
+            (client.load_state if body.optimizer else client.start_from)(self._checkpoint_store.open(place).checkpoint)
 
-        return await self._add_trainer(body, self._shelf.run(place.run).model, 0, restore)
+        return await self._add_trainer(body, self._checkpoint_store.run(place.run).model, 0, restore)
 
     async def _add_trainer(
         self,
@@ -94,8 +101,8 @@ class Operations:
         def make() -> TrainingClient:
             from sapwood.text.factories import new_client
 
-            restore(client := new_client(self._engine.sampler(Source(config.name)).model, config, seed=seed))
-            self._shelf.add_run(body.model_id, section, body.user_metadata)
+            restore(client := new_client(self._engine.sampler(ModelSource(config.name)).model, config, seed=seed))
+            self._checkpoint_store.add_run(body.model_id, section, body.user_metadata)
             return client
 
         if body.model_id not in session.trainers:
@@ -114,7 +121,7 @@ class Operations:
 
     async def in_turn(self, body: Any, operation: Callable[[Trainer, Any], Awaitable[Result]]) -> Result:
         trainer = self._sessions.trainer(body.model_id)
-        async with trainer.lane.turn(body.seq_id):
+        async with trainer.queue.turn(body.seq_id):
             return await operation(trainer, body)
 
     async def run_pass(self, trainer: Trainer, request: Any) -> Result:
@@ -130,10 +137,12 @@ class Operations:
         return {"metrics": {"unclipped_grad_l2:mean": norm}}
 
     async def save(self, trainer: Trainer, body: bodies.Save, kind: str = STATE) -> Result:
-        place = Place(trainer.id, kind, uuid.uuid4().hex if body.path is None else body.path)
+        place = TinkerPath(trainer.id, kind, uuid.uuid4().hex if body.path is None else body.path)
         label = Label(time=time.time(), user_metadata=body.user_metadata, expires=expiry(body.ttl_seconds))
         write = partial(trainer.client.save_state, optimizer=kind == STATE)
-        await self._engine.call(self._shelf.save, place, trainer.client.version, write, label, body.overwrite)
+        await self._engine.call(
+            self._checkpoint_store.save, place, trainer.client.version, write, label, body.overwrite
+        )
         return {"path": str(place)}
 
     async def save_for_sampler(self, trainer: Trainer, body: bodies.SaveForSampler) -> Result:
@@ -147,7 +156,7 @@ class Operations:
             self._sessions.add_snapshot(trainer, id, snapshot, body.kind == "inflight")
             result = {"sampling_session_id": id}
         # Otherwise the keys of every earlier version would stay until the cache was full.
-        await self._engine.call(lambda: self._engine.sampler(Source(trainer.base)).clear_cache())
+        await self._engine.call(lambda: self._engine.sampler(ModelSource(trainer.base)).clear_cache())
         return result
 
     async def save_external(self, trainer: Trainer, body: bodies.Operation) -> Result:

@@ -12,10 +12,10 @@ from fastapi import APIRouter, FastAPI, Request, Response
 
 from sapwood.core.errors import InputError
 from sapwood.net.server import ApiError
-from sapwood.service.engine_thread import Engine
+from sapwood.service.engine_thread import EngineThread
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import bodies, sampling, wire
-from sapwood.service.tinker.checkpoint_store import Shelf
+from sapwood.service.tinker.checkpoint_store import CheckpointStore
 from sapwood.service.tinker.futures import Futures, Result
 from sapwood.service.tinker.operations import Operations
 from sapwood.service.tinker.run_routes import Json, run_routes
@@ -31,9 +31,9 @@ SWEEP_SECONDS = 1
 SWEEPS_A_TIDY = 600
 
 
-def tinker_routes(settings: Settings, engine: Engine, shelf: Shelf) -> APIRouter:
+def tinker_routes(settings: Settings, engine: EngineThread, checkpoint_store: CheckpointStore) -> APIRouter:
     sessions, futures = Sessions(settings), Futures()
-    operations = Operations(settings, engine, sessions, shelf)
+    operations = Operations(settings, engine, sessions, checkpoint_store)
 
     async def sweep() -> None:
         for number in count(1):
@@ -45,7 +45,7 @@ def tinker_routes(settings: Settings, engine: Engine, shelf: Shelf) -> APIRouter
 
     async def tidy() -> None:
         try:
-            await engine.call(shelf.tidy)
+            await engine.call(checkpoint_store.tidy)
         except OSError as error:
             log.warning("Can't tidy Tinker's checkpoints: %s", error)
 
@@ -59,7 +59,7 @@ def tinker_routes(settings: Settings, engine: Engine, shelf: Shelf) -> APIRouter
     router = APIRouter(prefix=PREFIX, include_in_schema=False, lifespan=sweeping)
     _session_routes(router, settings, engine, sessions)
     _work_routes(router, engine, sessions, futures, operations)
-    run_routes(router, engine, sessions, shelf)
+    run_routes(router, engine, sessions, checkpoint_store)
 
     @router.api_route("/{route:path}", methods=["GET", "POST", "PUT", "DELETE"])
     async def unsupported(route: str, request: Request) -> None:
@@ -70,7 +70,7 @@ def tinker_routes(settings: Settings, engine: Engine, shelf: Shelf) -> APIRouter
     return router
 
 
-def _session_routes(router: APIRouter, settings: Settings, engine: Engine, sessions: Sessions) -> None:
+def _session_routes(router: APIRouter, settings: Settings, engine: EngineThread, sessions: Sessions) -> None:
     @router.post("/client/config")
     async def client_config() -> Json:
         """A batch's chunks then come in order. Each sample in flight holds a socket."""
@@ -128,7 +128,7 @@ def _session_routes(router: APIRouter, settings: Settings, engine: Engine, sessi
 
 
 def _work_routes(
-    router: APIRouter, engine: Engine, sessions: Sessions, futures: Futures, operations: Operations
+    router: APIRouter, engine: EngineThread, sessions: Sessions, futures: Futures, operations: Operations
 ) -> None:
     def in_turn(body: Any, operation: Callable[[Trainer, Any], Awaitable[Result]]) -> Json:
         return futures.submit(f"{body.model_id}/{body.seq_id}", partial(operations.in_turn, body, operation))

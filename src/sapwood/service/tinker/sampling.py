@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from sapwood.core.errors import InputError
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
-from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, Engine
+from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, EngineThread
 from sapwood.service.tinker import bodies, wire
-from sapwood.service.tinker.sessions import Sampler, Sessions
+from sapwood.service.tinker.sessions import SamplerEntry, Sessions
 
 MAX_TOP = 256
 MAX_RANKED = 2**22
@@ -17,7 +17,7 @@ def sampler_id(session_or_model: str, number: int) -> str:
     return f"{session_or_model.partition(':')[0]}:sample:{number}"
 
 
-async def sample(engine: Engine, sessions: Sessions, body: bodies.Sample) -> bytes:
+async def sample(engine: EngineThread, sessions: Sessions, body: bodies.Sample) -> bytes:
     session, sampler = sessions.of(body.sampling_session_id), sessions.sampler(body.sampling_session_id)
     _check(body)
     session.sampling.add(task := asyncio.create_task(engine.run(_sample(engine, sampler, body, session.places))))
@@ -40,7 +40,7 @@ def _check(body: bodies.Sample) -> None:
         raise InputError(f"topk_prompt_logprobs and topk_sample_logprobs must be from 0 to {MAX_TOP}")
 
 
-async def _sample(engine: Engine, sampler: Sampler, body: bodies.Sample, places: asyncio.Semaphore) -> bytes:
+async def _sample(engine: EngineThread, sampler: SamplerEntry, body: bodies.Sample, places: asyncio.Semaphore) -> bytes:
     prompt, given = [token for chunk in body.prompt.chunks for token in chunk.tokens], body.sampling_params
     engine.check_length("the prompt", len(prompt))
     params = SamplingParams(

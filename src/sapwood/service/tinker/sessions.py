@@ -10,9 +10,9 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from sapwood.core.errors import InputError
-from sapwood.service.engine_thread import Source
+from sapwood.service.engine_thread import ModelSource
 from sapwood.service.settings import Settings
-from sapwood.service.tinker.futures import Lane
+from sapwood.service.tinker.futures import OperationQueue
 
 if TYPE_CHECKING:
     from sapwood.engine.sampler.sampling_client import SamplingClient
@@ -26,8 +26,8 @@ _INFLIGHT = "inflight"
 
 
 @dataclass(frozen=True)
-class Sampler:
-    source: Source
+class SamplerEntry:
+    source: ModelSource
     path: str | None = None
     snapshot: SamplingClient | None = None
     """The weights, if they are held in memory. Otherwise `source` finds them."""
@@ -39,8 +39,8 @@ class Trainer:
     base: str
     rank: int
     client: TrainingClient
-    lane: Lane = field(default_factory=Lane)
-    snapshots: OrderedDict[str, Sampler] = field(default_factory=OrderedDict)
+    queue: OperationQueue = field(default_factory=OperationQueue)
+    snapshots: OrderedDict[str, SamplerEntry] = field(default_factory=OrderedDict)
     """Least recently used first."""
     followers: set[str] = field(default_factory=set)
     """The ids of its inflight samplers. They share one snapshot, which each inflight save replaces."""
@@ -52,15 +52,15 @@ class Trainer:
 
 
 @dataclass
-class Session:
+class ClientSession:
     places: asyncio.Semaphore
     """For its samples at the scheduler, so that its backlog holds up no other client. Of the engine's thread."""
     heard: float = field(default_factory=monotonic)
     trainers: dict[str, Trainer] = field(default_factory=dict)
-    samplers: dict[str, Sampler] = field(default_factory=dict)
+    samplers: dict[str, SamplerEntry] = field(default_factory=dict)
     sampling: set[asyncio.Task[Any]] = field(default_factory=set)
 
-    def add_sampler(self, id: str, sampler: Sampler) -> None:
+    def add_sampler(self, id: str, sampler: SamplerEntry) -> None:
         self.samplers[id] = sampler
         for old in [id for id, own in self.samplers.items() if own.snapshot][:-MAX_LOADED]:
             self.samplers[old] = replace(self.samplers[old], snapshot=None)
@@ -71,13 +71,13 @@ class Sessions:
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._sessions: dict[str, Session] = {}
+        self._sessions: dict[str, ClientSession] = {}
 
     def begin(self) -> str:
-        self._sessions[id := secrets.token_hex(8)] = Session(asyncio.Semaphore(self._settings.max_samples))
+        self._sessions[id := secrets.token_hex(8)] = ClientSession(asyncio.Semaphore(self._settings.max_samples))
         return id
 
-    def of(self, id: str) -> Session:
+    def of(self, id: str) -> ClientSession:
         if not (session := self._sessions.get(id.partition(":")[0])):
             raise InputError(
                 f"the session has ended: it was closed, was silent for {self._settings.session_seconds:g} s "
@@ -87,7 +87,7 @@ class Sessions:
         return session
 
     def end(self, id: str) -> None:
-        """Training operations that are already in their lane still run, so that no last save is lost."""
+        """Training operations that are already in their queue still run, so that no last save is lost."""
         if session := self._sessions.pop(id, None):
             for task in session.sampling:
                 task.cancel()
@@ -109,7 +109,7 @@ class Sessions:
         if session := self._sessions.get(id.partition(":")[0]):
             session.trainers.pop(id, None)
 
-    def sampler(self, id: str) -> Sampler:
+    def sampler(self, id: str) -> SamplerEntry:
         session = self.of(id)
         for trainer in session.trainers.values():
             if (key := _INFLIGHT if id in trainer.followers else id) in trainer.snapshots:
@@ -127,7 +127,7 @@ class Sessions:
         if is_inflight:
             trainer.followers.add(id)
             id = _INFLIGHT
-        trainer.snapshots[id] = Sampler(Source(trainer.base), snapshot=snapshot)
+        trainer.snapshots[id] = SamplerEntry(ModelSource(trainer.base), snapshot=snapshot)
         trainer.snapshots.move_to_end(id)
         if len(trainer.snapshots) > MAX_SNAPSHOTS:
             trainer.snapshots.popitem(last=False)

@@ -4,11 +4,11 @@ import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
-import httpx
 import numpy as np
 
 from sapwood.core.errors import InputError, SapwoodError
-from sapwood.net.addresses import shown_url, uses_proxy
+from sapwood.net.addresses import shown_url
+from sapwood.net.client import HttpClient
 from sapwood.system.extras import import_extra
 
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff"
@@ -42,21 +42,16 @@ class RemoteRetriever:
     """It posts `{"queries": [query], "topk": count}`, and reads `{"result": [[document, ...]]}`."""
 
     def __init__(self, url: str) -> None:
-        self._url = url
-        self._tls = httpx.create_ssl_context()  # once, since it reads every certificate
+        self._http = HttpClient(f"the retriever at {shown_url(url)}", url, timeout_seconds=30)
 
     async def search(self, query: str, count: int) -> list[str]:
+        reply = await self._http.request("POST", "", {"queries": [query], "topk": count, "return_scores": True})
+        if not reply.is_ok:
+            raise SapwoodError(f"{self._http.name} answered {reply.status}")
         try:
-            async with httpx.AsyncClient(timeout=30, trust_env=uses_proxy(self._url), verify=self._tls) as client:
-                response = await client.post(self._url, json={"queries": [query], "topk": count, "return_scores": True})
-            if not response.is_success:
-                raise SapwoodError(f"the retriever at {shown_url(self._url)} answered {response.status_code}")
-            return [_text(found) for found in response.json()["result"][0][:count]]
-        except httpx.HTTPError as error:
-            problem = f"can't be reached ({type(error).__name__})"
-        except (ValueError, LookupError, TypeError, AttributeError):
-            problem = 'should answer {"result": [[{"contents": "..."}]]}'
-        raise SapwoodError(f"the retriever at {shown_url(self._url)} {problem}")
+            return [_text(found) for found in reply.json["result"][0][:count]]
+        except (LookupError, TypeError, AttributeError):
+            raise SapwoodError(self._http.name + ' should answer {"result": [[{"contents": "..."}]]}') from None
 
 
 def _text(found: Any) -> str:

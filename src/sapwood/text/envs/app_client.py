@@ -1,107 +1,64 @@
 """The trainer's side of the task-app contract: its requests, and how it reads the replies."""
 
-import json
 import math
-import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
 from statistics import fmean
 from typing import Any
 
-import httpx
-
 from sapwood.core.errors import InputError
 from sapwood.core.records import Score
-from sapwood.net.addresses import APP_KEY_VARIABLE, below, checked_key, shown_url, uses_proxy
+from sapwood.net.addresses import shown_url
+from sapwood.net.client import ConnectionPool, HttpClient, HttpReply, UnreachableError
+from sapwood.net.keys import APP_KEY_VARIABLE, checked_key
 
 CHECK_SECONDS = 10.0
 MAX_REPLY_BYTES = 64_000_000
-
-
-@dataclass(frozen=True)
-class Answer:
-    status: int
-    body: Any
-    """None if it is not JSON."""
-    complaint: str
-    """The status and the start of the body, with no key in it."""
+_REWARD_KEYS = ("outcome_objectives.reward", "outcome_reward", "mean_return", "outcome_score", "reward_mean")
+_RETURNS_KEYS = ("episode_returns", "episode_rewards")
 
 
 class AppClient:
     def __init__(self, url: str, key: str | None) -> None:
-        self.name = f"the task app at {shown_url(url)}"
-        self._url, self._key = url, checked_key(key, "the task app's key")
-        self._settings: dict[str, Any] = {"headers": {"X-API-Key": key} if key else {}, "trust_env": uses_proxy(url)}
-        self._client: httpx.AsyncClient | None = None
+        self.name, self._pool = f"the task app at {shown_url(url)}", ConnectionPool()
+        key = checked_key(key, "the task app's key")
+        self._http = HttpClient(self.name, url, key, "X-API-Key", connect_seconds=CHECK_SECONDS, pool=self._pool)
 
     def check(self) -> dict[str, int]:
         """Says what is wrong with the app, or else gives its splits' sizes."""
-        with httpx.Client(timeout=CHECK_SECONDS, **self._settings) as client:
-            try:
-                health, info = (client.get(below(self._url, route)) for route in ("/health", "/task_info"))
-            except httpx.TimeoutException:
-                raise InputError(f"{self.name} didn't answer within {CHECK_SECONDS:g} s") from None
-            except httpx.HTTPError as error:
-                cause = self.describe(error)
-                raise InputError(f"{self.name} can't be reached ({cause}). Start it, or correct env.url.") from None
-        answers = [self._read(response.status_code, response.content) for response in (health, info)]
-        if answers[0].status != 200:
-            raise InputError(f"{self.name} answered /health with {answers[0].complaint}. {self.advice(answers[0])}")
-        if self.refuses_key(answers[1]):
-            raise InputError(f"{self.name} answered /task_info with {answers[1].complaint}. {self.advice(answers[1])}")
-        return split_sizes(answers[1].body) if answers[1].status == 200 else {}
+        http = replace(self._http, timeout_seconds=CHECK_SECONDS, advice="Start it, or correct env.url.")
+        try:
+            health, info = (http.request_blocking("GET", route) for route in ("/health", "/task_info"))
+        except UnreachableError as error:
+            raise InputError(str(error)) from None
+        if health.status != 200:
+            raise self.refusal("/health", health)
+        if refuses_key(info):
+            raise self.refusal("/task_info", info)
+        return split_sizes(info.json) if info.status == 200 else {}
 
-    async def rollout(self, body: dict[str, Any], token: str) -> Answer:
-        """It raises httpx's errors. The caller sets the deadline."""
-        if self._client is None:
-            # Servers commonly close an idle connection after 5 s, and reusing one just then would fail.
-            limits = httpx.Limits(max_connections=None, max_keepalive_connections=None, keepalive_expiry=2)
-            timeout = httpx.Timeout(None, connect=CHECK_SECONDS)
-            self._client = httpx.AsyncClient(timeout=timeout, limits=limits, **self._settings)
-        content = bytearray()
-        async with self._client.stream("POST", below(self._url, "/rollout"), json=body) as response:
-            async for chunk in response.aiter_bytes():
-                content += chunk
-                if len(content) > MAX_REPLY_BYTES:
-                    return Answer(response.status_code, None, f"a reply of over {MAX_REPLY_BYTES / 1e6:g} MB")
-        return self._read(response.status_code, bytes(content), token)
+    async def rollout(self, body: dict[str, Any], token: str) -> HttpReply:
+        """The caller sets the deadline. `token` is the episode's, which the app's error may quote."""
+        reply = await self._http.request("POST", "/rollout", body, max_bytes=MAX_REPLY_BYTES)
+        return replace(reply, secrets=[*reply.secrets, token])
 
     async def close(self) -> None:
-        if self._client is not None:
-            await self._client.aclose()
-            self._client = None
+        await self._pool.aclose()
 
-    def describe(self, error: Exception) -> str:
-        return scrub(f"{type(error).__name__}: {error}".removesuffix(": "), self._key)
+    def refusal(self, route: str, reply: HttpReply) -> InputError:
+        return InputError(f"{self.name} answered {route} with {reply.summary}. {self.advice(reply)}")
 
-    @staticmethod
-    def refuses_key(answer: Answer) -> bool:
-        return answer.status in (401, 403) or (answer.status == 400 and "key" in answer.complaint.lower())
-
-    def advice(self, answer: Answer) -> str:
-        if self.refuses_key(answer):
-            sent = "The key that was sent is not the app's" if self._key else "No key was sent"
+    def advice(self, reply: HttpReply) -> str:
+        if refuses_key(reply):
+            sent = "The key that was sent is not the app's" if self._http.key else "No key was sent"
             return f"{sent}: set {APP_KEY_VARIABLE}, or env.api_key, to the one that the app has."
-        if answer.status in (400, 422):
+        if reply.status in (400, 422):
             return "Give what it asks for under env.policy_config (such as prompt_template) or env.env_config."
-        return "Is env.url the app's own root?" if answer.status < 500 else "The app's own log may say why."
-
-    def _read(self, status: int, content: bytes, token: str | None = None) -> Answer:
-        try:
-            body = json.loads(content)
-        except (ValueError, RecursionError):
-            body = None
-        if status == 200 and body is not None:
-            return Answer(status, body, "200")
-        text = content[:2000].decode(errors="replace")
-        text = scrub(text.replace(token, "TOKEN") if token else text, self._key)
-        return Answer(status, body, f"{status}: {text}" if text else str(status))
+        return "Is env.url the app's own root?" if reply.status < 500 else "The app's own log may say why."
 
 
-_REWARD_KEYS = ("outcome_objectives.reward", "outcome_reward", "mean_return", "outcome_score", "reward_mean")
-_RETURNS_KEYS = ("episode_returns", "episode_rewards")
-_KEY_FRAGMENT = 4
-"""Any run of this many of a key's characters is taken to be a quote of it."""
+def refuses_key(reply: HttpReply) -> bool:
+    return reply.status in (401, 403) or (reply.status == 400 and "key" in reply.summary.lower())
 
 
 def split_sizes(info: Any) -> dict[str, int]:
@@ -137,19 +94,6 @@ def _reward_sources(reply: Any) -> list[Any]:
     total = [sum(rewards)] if rewards and all(map(_is_number, rewards)) else rewards
     returns = (given if isinstance(given := _at(metrics, key), list) else [given] for key in _RETURNS_KEYS)
     return [*([_at(metrics, key)] for key in _REWARD_KEYS), *returns, total]
-
-
-def scrub(text: str, *secrets: str | None) -> str:
-    """An app's error, short and fit for a log. It may quote a key, or a part of one."""
-    text = " ".join(text[:2000].split())
-    hidden = [False] * len(text)
-    for secret in filter(None, secrets):
-        width = min(_KEY_FRAGMENT, len(secret))
-        for start in range(len(text) - width + 1):
-            if text[start : start + width] in secret:
-                hidden[start : start + width] = [True] * width
-    masked = "".join("\0" if hide else character for character, hide in zip(text, hidden, strict=True))
-    return re.sub(r"\0+|\bsk[-_][\w*.\0-]{4,}", "[hidden]", masked)[:500]
 
 
 def _at(value: Any, path: str) -> Any:

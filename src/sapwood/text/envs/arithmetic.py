@@ -73,7 +73,7 @@ class MathTasksEnv(SingleTurnEnv):
     ) -> None:
         super().__init__(reward, holdout)
         for index, task in enumerate(tasks):
-            if reward.name == "number_match" and as_number(task.answer) is None:
+            if reward.traits.answer == "number" and as_number(task.answer) is None:
                 raise InputError(
                     f"env.tasks.{index}: the answer {task.answer!r} is not a number. To compare text, set "
                     "env.reward to exact_match."

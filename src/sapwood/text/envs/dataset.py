@@ -16,7 +16,7 @@ from sapwood.core.errors import InputError
 from sapwood.core.limits import check_size
 from sapwood.core.records import Message
 from sapwood.rewards.matching import as_number, comparable
-from sapwood.rewards.traits import needs_answer
+from sapwood.rewards.weighted import needs_answer
 from sapwood.text.data.image_column import ImageColumn
 from sapwood.text.data.readers import Source, chat_of, read_rows
 from sapwood.text.data.row import Row, Template
@@ -46,6 +46,7 @@ class DatasetEnv(SingleTurnEnv):
         split: str = "train",
     ) -> None:
         super().__init__(reward, holdout, choices)
+        self._labels = choices
         self._source, self._encoding, self._split = str(path), encoding, split
         self._system, self._prompt, self._answer = (
             None if text is None else Template(text, f"env.{option}")
@@ -73,8 +74,8 @@ class DatasetEnv(SingleTurnEnv):
                 raise InputError(f"{self._source}, {place}: {error}") from None
         if not tasks:
             raise InputError(f"{self._source} has no rows")
-        if self._choices and self._answer and not self._needs_answer:
-            _warn_of_other_answers(tasks, self._choices)
+        if self._labels and self._answer and not self._needs_answer:
+            _warn_of_other_answers(tasks, self._labels)
         return tasks
 
     def _task(self, row: Row) -> Task:
@@ -97,19 +98,16 @@ class DatasetEnv(SingleTurnEnv):
 
     def _check_answer(self, answer: Any) -> None:
         """A task that no reply can get right would only waste samples and lower the score."""
+        reward, traits = self.reward_choice, self.reward_choice.traits
         if answer is None or not comparable(answer) or (isinstance(answer, float) and math.isnan(answer)):
-            raise InputError(f"there is no answer, and {self._reward.name} needs one")
-        if isinstance(answer, dict | list) and self._reward.name not in ("token_f1", "weighted"):
-            raise InputError(f"the answer {answer!r:.60} is not text or a number, as {self._reward.name} needs")
-        if self._reward.name == "number_match" and as_number(answer) is None:
+            raise InputError(f"there is no answer, and {reward.name} needs one")
+        if isinstance(answer, dict | list) and traits.answer in ("text", "number"):
+            raise InputError(f"the answer {answer!r:.60} is not text or a number, as {reward.name} needs")
+        if traits.answer == "number" and as_number(answer) is None:
             raise InputError(f"the answer {answer!r} is not a number")
-        is_match = self._reward.name in ("exact_match", "number_match")
-        if (
-            is_match
-            and self._choices
-            and not any(self._reward.bind()(c, {"answer": answer})["correct"] for c in self._choices)
-        ):
-            raise InputError(f"the answer {answer!r} is not one of env.choices ({', '.join(self._choices)})")
+        scores = (reward.bind()(label, {"answer": answer})["correct"] for label in self._labels or ())
+        if traits.is_match and self._labels and not any(scores):
+            raise InputError(f"the answer {answer!r} is not one of env.choices ({', '.join(self._labels)})")
 
 
 def _warn_of_other_answers(tasks: Sequence[Task], choices: Sequence[str]) -> None:

@@ -75,18 +75,18 @@ class Env(ABC):
 class SingleTurnEnv(Env):
     """One reply to each prompt, scored by a reward function on the task's `row`."""
 
-    _scorer: Scoring | None = None
+    reward_scorer: Scoring | None = None
     """On a cluster it may be set before `start`, to one that calls reward workers."""
 
     def __init__(
         self, reward: RewardChoice, holdout: float, choices: Sequence[str] | None = None, regex: str | None = None
     ) -> None:
         self.holdout = holdout
-        self._reward = reward
+        self.reward_choice = reward
         self._choices, self._regex = choices, regex
 
     async def start(self, scoring: ScoringConfig) -> None:
-        self._scorer = self._scorer or Scorer(self._reward, scoring)
+        self.reward_scorer = self.reward_scorer or Scorer(self.reward_choice, scoring)
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
         reply = await policy.chat(task.messages, choices=self._choices, regex=self._regex)
@@ -103,10 +103,10 @@ class SingleTurnEnv(Env):
     async def _score(self, completion: str, task: Task) -> Score:
         row = Row(task.row)
         row.messages = task.messages
-        assert self._scorer is not None
-        return await self._scorer.score(completion, row)
+        assert self.reward_scorer is not None
+        return await self.reward_scorer.score(completion, row)
 
     async def close(self) -> None:
-        if self._scorer:
-            await self._scorer.close()
-        self._scorer = None
+        if self.reward_scorer:
+            await self.reward_scorer.close()
+        self.reward_scorer = None

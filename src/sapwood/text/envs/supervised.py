@@ -8,12 +8,14 @@ from statistics import fmean
 from sapwood.config.base import Text
 from sapwood.core.errors import InputError
 from sapwood.core.records import Message
+from sapwood.core.traits import Traits
 from sapwood.text.data.image_column import ImageColumn
 from sapwood.text.data.readers import Source, chat_of, read_rows
 from sapwood.text.envs.env import Env, Holdout, Task
 from sapwood.text.rollout.policy import Policy
 
 
+@Traits(is_supervised=True, scores_itself=True)
 class SupervisedEnv(Env):
     """Every assistant turn of each row's `messages` is trained on. The reward is their mean log-prob per token."""
 

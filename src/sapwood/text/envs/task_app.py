@@ -9,7 +9,6 @@ from dataclasses import replace
 from random import Random
 from typing import Annotated, Any
 
-import httpx
 from pydantic import Field, JsonValue, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import Text
@@ -17,8 +16,11 @@ from sapwood.config.permissions import ListenHost, Url
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import Failure, Score
-from sapwood.net.addresses import APP_KEY_VARIABLE, below, is_loopback, listen, parse_url, setting, url_of
-from sapwood.text.envs.app_client import Answer, AppClient, score_of
+from sapwood.core.traits import Traits
+from sapwood.net.addresses import below, is_loopback, listen, parse_url, url_of
+from sapwood.net.client import HttpReply, UnreachableError
+from sapwood.net.keys import APP_KEY_VARIABLE, load_env_file, setting
+from sapwood.text.envs.app_client import AppClient, refuses_key, score_of
 from sapwood.text.envs.env import Env, Holdout, Task
 from sapwood.text.rollout.policy import Policy
 
@@ -28,7 +30,7 @@ BACKOFF_SECONDS = 0.5
 MAX_TASKS = 100_000
 """Of a larger split only the first are used, unless `size` asks for more."""
 _EVAL_SPLITS = ("validation", "val", "dev", "eval", "test")
-_BLAMES_THE_REPLY = (400, 422, 500, 502)
+_MODEL_FAULT_STATUSES = (400, 422, 500, 502)
 """What apps answer when the model's output breaks them."""
 
 
@@ -36,6 +38,7 @@ class _TransportFault(Exception):
     """The attempt says nothing about the model, so it may be made again."""
 
 
+@Traits(scores_itself=True, key_variable=APP_KEY_VARIABLE, single_process_option="listen_port")
 class TaskAppEnv(Env):
     in_lockstep = False
 
@@ -60,6 +63,7 @@ class TaskAppEnv(Env):
     ) -> None:
         if public_url and not listen_port:
             raise InputError("env.public_url must lead to a fixed port of this machine. Give it as env.listen_port.")
+        load_env_file()
         self.app = AppClient(url, setting(APP_KEY_VARIABLE) if api_key is None else api_key)
         self.holdout, self.max_failure_rate = holdout, max_failure_rate
         self._size, self._eval_split = size, eval_split
@@ -147,12 +151,12 @@ class TaskAppEnv(Env):
                     answer = await self.app.rollout(self._request(task, policy, session.token), session.token)
             except TimeoutError:
                 return Score(None, failure="timeout", detail=f"no reply in {self._timeout:g} s (env.timeout_seconds)")
-            except httpx.HTTPError as error:
-                raise _TransportFault(f"the connection failed with {self.app.describe(error)}") from None
+            except UnreachableError as error:
+                raise _TransportFault(f"the connection failed: {error}") from None
             unanswered = await session.last_unanswered()
         # With a call unanswered, what the app says is about that failure, and not about the model.
         if unanswered is None:
-            return self._judge(answer, has_calls=bool(policy.calls))
+            return self._score(answer, has_calls=bool(policy.calls))
         if refusal := unanswered.refusal:
             failure: Failure = "too_long" if refusal.get("code") == "context_length_exceeded" else "error"
             return Score(None, failure=failure, detail=f"its call to the model was refused: {refusal['message']}")
@@ -163,20 +167,20 @@ class TaskAppEnv(Env):
             log.warning("The app gave up waiting for the model, so only %d episodes now run at once.", self._limit)
         raise _TransportFault("it gave up waiting for the model. Lower sampling.max_new_tokens")
 
-    def _judge(self, answer: Answer, has_calls: bool) -> Score:
-        if answer.status == 200 and answer.body is None:
-            return Score(None, failure="error", detail=f"its reply is not JSON: {answer.complaint}")
+    def _score(self, answer: HttpReply, has_calls: bool) -> Score:
+        if answer.status == 200 and answer.json is None:
+            return Score(None, failure="error", detail=f"its reply is not JSON: {answer.summary}")
         if answer.status == 200 and has_calls:
-            return score_of(answer.body)
+            return score_of(answer.json)
         if answer.status == 200:
             return Score(None, failure="error", detail="it gave a reward without calling the model at inference_url")
-        said = f"it answered /rollout with {answer.complaint}"
-        if has_calls and answer.status in _BLAMES_THE_REPLY:  # a retry would hide the penalty
+        said = f"it answered /rollout with {answer.summary}"
+        if has_calls and answer.status in _MODEL_FAULT_STATUSES:  # a retry would hide the penalty
             return Score(self._floor, failure="floored", detail=f"after the model's reply, {said}")
         if answer.status >= 500 or answer.status in (408, 429):
             raise _TransportFault(said if has_calls else f"{said}, before any call of its had reached the model")
-        if not self._has_worked and (answer.status in (405, 422) or self.app.refuses_key(answer)):
-            raise InputError(f"{self.app.name} answered /rollout with {answer.complaint}. {self.app.advice(answer)}")
+        if not self._has_worked and (answer.status in (405, 422) or refuses_key(answer)):
+            raise self.app.refusal("/rollout", answer)
         return Score(None, failure="error", detail=f"{said}. {self.app.advice(answer)}")
 
     def _request(self, task: Task, policy: Policy, token: str) -> dict[str, Any]:

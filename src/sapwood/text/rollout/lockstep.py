@@ -29,7 +29,7 @@ Complete = Callable[[Sequence[int], SamplingParams, Watcher | None], Awaitable[S
 
 
 @dataclass(frozen=True)
-class _Ask:
+class _PendingCall:
     prompt: Sequence[int]
     params: SamplingParams
     watcher: Watcher | None
@@ -40,13 +40,15 @@ async def run_in_lockstep(
     sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]
 ) -> list[Result]:
     """Runs each episode with a function to sample by. A request's own fault goes to its episode; others end all."""
-    asks: list[list[_Ask]] = [[] for _ in episodes]
+    pending: list[list[_PendingCall]] = [[] for _ in episodes]
     changed = asyncio.Event()
 
     async def complete(episode: int, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
-        asks[episode].append(ask := _Ask(prompt, params, watcher, asyncio.get_running_loop().create_future()))
+        pending[episode].append(
+            call := _PendingCall(prompt, params, watcher, asyncio.get_running_loop().create_future())
+        )
         changed.set()
-        return await ask.reply
+        return await call.reply
 
     tasks = [asyncio.ensure_future(episode(partial(complete, i))) for i, episode in enumerate(episodes)]
     for task in tasks:
@@ -55,10 +57,10 @@ async def run_in_lockstep(
     try:
         while not all(task.done() for task in tasks):
             try:
-                async with asyncio.timeout(patience if any(asks) else None):
+                async with asyncio.timeout(patience if any(pending) else None):
                     await changed.wait()
                 changed.clear()
-                if not all(task.done() or waiting for task, waiting in zip(tasks, asks, strict=True)):
+                if not all(task.done() or waiting for task, waiting in zip(tasks, pending, strict=True)):
                     continue
             except TimeoutError:
                 if patience == STALL_SECONDS:
@@ -68,8 +70,8 @@ async def run_in_lockstep(
                         STALL_SECONDS,
                     )
                 patience = STALLED_SECONDS
-            batch = [ask for waiting in asks for ask in waiting]
-            for waiting in asks:
+            batch = [call for waiting in pending for call in waiting]
+            for waiting in pending:
                 waiting.clear()
             await _run_round(sampler, batch)
         return [task.result() for task in tasks]
@@ -102,22 +104,22 @@ async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], A
         await asyncio.gather(*tasks, return_exceptions=True)
 
 
-async def _run_round(sampler: Sampler, batch: Sequence[_Ask]) -> None:
-    outcomes = await asyncio.gather(*(_submit(sampler, ask) for ask in batch), return_exceptions=True)
-    for ask, outcome in zip(batch, outcomes, strict=True):
+async def _run_round(sampler: Sampler, batch: Sequence[_PendingCall]) -> None:
+    outcomes = await asyncio.gather(*(_submit(sampler, call) for call in batch), return_exceptions=True)
+    for call, outcome in zip(batch, outcomes, strict=True):
         if isinstance(outcome, BaseException) and not isinstance(outcome, InputError):
             raise outcome
-        if ask.reply.cancelled():
+        if call.reply.cancelled():
             continue
         if isinstance(outcome, InputError):
-            ask.reply.set_exception(outcome)
+            call.reply.set_exception(outcome)
         else:
-            ask.reply.set_result(outcome)
+            call.reply.set_result(outcome)
 
 
-def _submit(sampler: Sampler, ask: _Ask) -> asyncio.Future[Sample]:
+def _submit(sampler: Sampler, call: _PendingCall) -> asyncio.Future[Sample]:
     try:
-        return sampler.submit(ask.prompt, ask.params, ask.watcher)
+        return sampler.submit(call.prompt, call.params, call.watcher)
     except InputError as error:
         refused: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
         refused.set_exception(error)

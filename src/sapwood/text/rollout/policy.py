@@ -30,8 +30,8 @@ class Policy:
         self._complete = complete
         self._seed = seed
         self._sampler = sampler
-        self._asked: Counter[int] = Counter()
-        self._said: dict[tuple[int, str], Call] = {}
+        self._uses_of_prompt: Counter[int] = Counter()
+        self._replies: dict[tuple[int, str], Call] = {}
         """Each reply, by its place in its chat and by what is left of it once it has been parsed."""
 
     @property
@@ -113,7 +113,7 @@ class Policy:
         messages, previous = list(turn.messages), self._previous
         for place, message in enumerate(messages):
             said = Reply(str(message.get("content") or ""), message.get("reasoning_content", ""), calls_of(message))
-            if message["role"] == "assistant" and (call := self._said.get((place, _gist(said)))):
+            if message["role"] == "assistant" and (call := self._replies.get((place, _reply_key(said)))):
                 messages[place], previous = {"role": "assistant", "content": call.sample.text}, call
         try:
             prompt = self.template.prepare(replace(turn, messages=messages), previous)
@@ -125,19 +125,19 @@ class Policy:
         """Samples and records one call, with a seed of the episode's."""
         # Keyed by the prompt, so that calls made side by side get the same streams in whatever order they come.
         stream = derive_seed(self._seed, *prompt.tokens)
-        self._asked[stream] += 1
-        params = replace(params, seed=derive_seed(stream, self._asked[stream]))
+        self._uses_of_prompt[stream] += 1
+        params = replace(params, seed=derive_seed(stream, self._uses_of_prompt[stream]))
         sample = await self._complete(prompt.tokens, params, watcher)
         self.calls.append(
             Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, self._sampler.version)
         )
         reply = prompt.reader.read(sample.text)
-        self._said[len(prompt.messages), _gist(reply)] = self.calls[-1]
+        self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1]
         return sample
 
     def restart(self) -> None:
         """Forgets every call. The same calls made again get the same samples, so a retry is no second chance."""
-        self.calls, self._asked, self._said = [], Counter(), {}
+        self.calls, self._uses_of_prompt, self._replies = [], Counter(), {}
 
     async def imitate(self, messages: Sequence[Message], text: str) -> Sample:
         """Records `text` as the assistant's next turn, with the model's log-probs. Turns may be gathered."""
@@ -162,7 +162,7 @@ class Policy:
         self.calls[-1] = replace(self.calls[-1], reward=self.calls[-1].reward + float(value))
 
 
-def _gist(reply: Reply) -> str:
+def _reply_key(reply: Reply) -> str:
     """A reply that comes back without its thinking is another reply, and doesn't get the thinking back."""
     calls = [(call.name, parsed(call.arguments)) for call in reply.tool_calls]
     return json.dumps([reply.content.strip(), reply.reasoning.strip(), calls], sort_keys=True)

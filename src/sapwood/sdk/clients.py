@@ -1,4 +1,4 @@
-"""`RLJob`: a training run on a service."""
+"""`RLJob` and `InferenceClient`: train on a service, and chat with the result."""
 
 import base64
 import logging
@@ -10,12 +10,15 @@ from typing import Any, Self
 from urllib.parse import quote
 
 from sapwood.config.base import locate
+from sapwood.config.choice import env_traits
 from sapwood.config.loading import compose, map_text
 from sapwood.config.saving import escaped, secrets_of
 from sapwood.config.schema import Config
 from sapwood.core.errors import NOTE, InputError
-from sapwood.net.addresses import APP_KEY_VARIABLE, setting
-from sapwood.sdk.connection import Connection, Json, UnreachableError
+from sapwood.net.client import HttpReply, UnreachableError
+from sapwood.net.keys import APP_KEY_VARIABLE, setting
+from sapwood.runs.reports import JobStatus
+from sapwood.sdk.connection import Connection, Json
 
 JOBS_ROUTE = "/api/rl/jobs"
 FINISHED = ("succeeded", "failed", "cancelled")
@@ -47,7 +50,7 @@ class RLJob:
         app = {"env.url": task_app_url, "env.api_key": task_app_api_key}
         changes = [overrides] if isinstance(overrides, Mapping | str) else list(overrides or ())
         app_changes = {key: escaped(value) for key, value in app.items() if value is not None}
-        return cls(connection, submission=pack(config_path, [*changes, app_changes], connection.url is None))
+        return cls(connection, submission=_submission(config_path, [*changes, app_changes], connection.url is None))
 
     @classmethod
     def from_job_id(cls, job_id: str, backend_url: str | None = None, api_key: str | None = None) -> Self:
@@ -58,18 +61,18 @@ class RLJob:
         if self.job_id is None:
             headers = {"Idempotency-Key": self._idempotency_key}
             accepted = self._connection.request("POST", JOBS_ROUTE, json=self._submission, headers=headers)
-            self.job_id = str(accepted.json()["job_id"])
+            self.job_id = str(accepted.json["job_id"])
         return self.job_id
 
-    def get_status(self) -> Json:
-        return self._request("GET").json()
+    def get_status(self) -> JobStatus:
+        return self._request("GET").json
 
     def get_metrics(self) -> Json:
         """`steps` has the lines of `metrics.jsonl`, and `evaluations` the held-out scores."""
-        return self._request("GET", "/metrics").json()
+        return self._request("GET", "/metrics").json
 
     def get_events(self, after: int = 0) -> list[Json]:
-        return self._request("GET", "/events", params={"after": after}).json()["events"]
+        return self._request("GET", "/events", params={"after": after}).json["events"]
 
     def get_logs(self) -> str:
         content = b""
@@ -77,18 +80,21 @@ class RLJob:
             content += more
         return content.decode(errors="replace")
 
-    def cancel(self) -> Json:
+    def cancel(self) -> JobStatus:
         """Its status, once its process has gone."""
-        return self._request("POST", "/cancel").json()
+        return self._request("POST", "/cancel").json
 
-    def resume(self, task_app_url: str | None = None, task_app_api_key: str | None = None) -> Json:
+    def resume(self, task_app_url: str | None = None, task_app_api_key: str | None = None) -> JobStatus:
         """Continues an interrupted, failed or cancelled job. Give `task_app_url` if its app has moved."""
         key = task_app_api_key or (task_app_url and setting(APP_KEY_VARIABLE)) or ""
-        return self._request("POST", "/resume", json={"task_app_url": task_app_url, "task_app_api_key": key}).json()
+        return self._request("POST", "/resume", json={"task_app_url": task_app_url, "task_app_api_key": key}).json
 
     def poll_until_complete(
-        self, timeout: float | None = None, interval: float = 2.0, on_status: Callable[[Json], object] | None = None
-    ) -> Json:
+        self,
+        timeout: float | None = None,
+        interval: float = 2.0,
+        on_status: Callable[[JobStatus], object] | None = None,
+    ) -> JobStatus:
         """The last status. An interrupted job is resumed. After `timeout` seconds it raises, and the job goes on."""
         began = answered = time.monotonic()
         while True:
@@ -109,7 +115,7 @@ class RLJob:
                 raise TimeoutError(f"{self.job_id} has not finished after {timeout:g} s")
             time.sleep(min(interval, left))
 
-    def _request(self, method: str, route: str = "", json: Json | None = None, params: Json | None = None) -> Any:
+    def _request(self, method: str, route: str = "", json: Json | None = None, params: Json | None = None) -> HttpReply:
         if not self.job_id:
             raise InputError("this job has not been submitted")
         return self._connection.request(method, f"{JOBS_ROUTE}/{quote(self.job_id, safe='')}{route}", json, params)
@@ -118,13 +124,14 @@ class RLJob:
 log = logging.getLogger(__name__)
 
 
-def pack(
+def _submission(
     source: str | Path | Mapping[str, Any], overrides: Sequence[str | Mapping[str, Any]], is_embedded: bool
 ) -> dict[str, Any]:
+    """A config as a request's body. It is composed and checked here, where its files and variables are."""
     data, source_of = compose(source, overrides)
-    model, env = data.get("model"), data.get("env")
-    if isinstance(env, dict) and env.get("name") == "task_app" and env.get("api_key") is None:
-        env["api_key"] = setting(APP_KEY_VARIABLE)
+    model = data.get("model")
+    if (variable := env_traits(data).key_variable) and data["env"].get("api_key") is None:
+        data["env"]["api_key"] = setting(variable)
     name = model.get("name") if isinstance(model, dict) else None
     is_theirs = not is_embedded and isinstance(name, str) and not locate(name).is_dir()  # perhaps a folder over there
     if is_theirs:
@@ -143,3 +150,21 @@ def pack(
         except OSError as error:
             raise InputError(f"can't read {path}: {error.strerror}") from None
     return body
+
+
+class InferenceClient:
+    """With no `base_url` or `SAPWOOD_URL`, the service is embedded."""
+
+    def __init__(self, api_key: str | None = None, base_url: str | None = None) -> None:
+        self._connection = Connection.to(base_url, api_key)
+
+    async def create_chat_completion(
+        self, model: str, messages: Sequence[Mapping[str, Any]], **options: Any
+    ) -> dict[str, Any]:
+        """`options` are the other keys of OpenAI's request."""
+        if options.get("stream"):
+            raise InputError("InferenceClient returns whole replies. To stream, use the openai package.")
+        if not model:  # as from a job that failed. The service would answer with its base model.
+            raise InputError(f"model must be a model's name or a job's model_id, not {model!r}")
+        body = {"model": model, "messages": list(messages), **options}
+        return self._connection.checked(await self._connection.http.request("POST", "/v1/chat/completions", body)).json

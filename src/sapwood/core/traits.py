@@ -1,0 +1,49 @@
+"""`Traits`: what a registry entry says of itself, so that no other code needs to know its name."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import Any, Literal, TypeVar
+
+Entry = TypeVar("Entry", bound=Callable[..., Any])
+_ATTRIBUTES = ("needs_extra", "runs_code", "needs_values", "is_control")
+"""These traits may also be plain attributes of an entry, which subclasses and wrappers then inherit."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """A decorator for a function or class. Subclasses and wrappers declare their own. See docs/reference/traits.md."""
+
+    needs_extra: tuple[str, str] | None = None
+    runs_code: bool = False
+    # Of an advantage.
+    needs_values: bool = False
+    compares_group: bool | None = None
+    imitates: bool = False
+    # Of a loss.
+    skips_without_advantage: Literal["action", "batch"] | None = None
+    on_policy_only: bool = False
+    per_sequence: bool = False
+    # Of a reward.
+    answer: Literal["text", "number", "any"] | None = None
+    is_match: bool = False
+    is_inline: bool = False
+    loads_model: bool = False
+    timeout_option: str | None = None
+    # Of an environment.
+    is_control: bool = False
+    is_supervised: bool = False
+    scores_itself: bool = False
+    key_variable: str | None = None
+    single_process_option: str | None = None
+    # Of an action policy.
+    fixed_entropy: bool = False
+
+    def __call__(self, entry: Entry) -> Entry:
+        entry.sapwood_traits = entry, self  # type: ignore[attr-defined]
+        return entry
+
+
+def traits_of(entry: Callable[..., Any]) -> Traits:
+    owner, traits = getattr(entry, "sapwood_traits", (None, Traits()))
+    attributes = {name: getattr(entry, name) for name in _ATTRIBUTES if hasattr(entry, name)}
+    return replace(traits if owner is entry else Traits(), **attributes)

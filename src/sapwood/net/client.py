@@ -1,0 +1,143 @@
+"""The one HTTP client. Its errors name the server and the cause, and never hold a key."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import aclosing, contextmanager
+from dataclasses import dataclass, field
+from functools import cache, cached_property
+from typing import Any
+
+import httpx
+
+from sapwood.core.errors import SapwoodError
+from sapwood.net.addresses import below, is_loopback, parse_url
+from sapwood.net.keys import scrub
+
+_tls = cache(httpx.create_ssl_context)  # making one reads every certificate
+
+
+class UnreachableError(SapwoodError):
+    """The server gave no answer, so the request may or may not have taken effect."""
+
+
+@dataclass(frozen=True)
+class HttpReply:
+    status: int
+    content: bytes
+    secrets: Sequence[str | None] = field(default=(), repr=False)
+
+    @property
+    def is_ok(self) -> bool:
+        return 200 <= self.status < 300
+
+    @cached_property
+    def json(self) -> Any:
+        """None if the body is not JSON."""
+        try:
+            return json.loads(self.content)
+        except (ValueError, RecursionError):
+            return None
+
+    @property
+    def summary(self) -> str:
+        """The status and the start of the body, for a message."""
+        return f"{self.status}: {scrub(self.content[:2000].decode(errors='replace'), *self.secrets)}".removesuffix(": ")
+
+
+class ConnectionPool:
+    """For one event loop. Servers commonly close an idle connection after 5 s, and reusing one just then would fail."""
+
+    def __init__(self, size: int | None = None, idle_seconds: float = 2.0) -> None:
+        self._limits = httpx.Limits(max_connections=size, keepalive_expiry=idle_seconds)
+        self._clients: dict[bool, httpx.AsyncClient] = {}
+
+    def client(self, proxied: bool) -> httpx.AsyncClient:
+        if proxied not in self._clients:
+            verify = _tls(trust_env=proxied)
+            self._clients[proxied] = httpx.AsyncClient(limits=self._limits, trust_env=proxied, verify=verify)
+        return self._clients[proxied]
+
+    async def aclose(self) -> None:
+        while self._clients:
+            await self._clients.popitem()[1].aclose()
+
+
+@dataclass(frozen=True)
+class HttpClient:
+    """Requests to one server. A route joins the path of `url`, whose query is kept."""
+
+    name: str
+    """What messages call the server."""
+    url: str = field(repr=False)
+    key: str | None = field(default=None, repr=False)
+    key_header: str = "Authorization"
+    timeout_seconds: float | None = None
+    connect_seconds: float | None = None
+    """By default `timeout_seconds`."""
+    advice: str = ""
+    """What to add to the message when it gives no answer."""
+    pool: ConnectionPool | None = None
+    """Without one, each request has its own connection."""
+
+    async def request(
+        self, method: str, route: str, body: Any = None, query: Any = None, max_bytes: float = math.inf
+    ) -> HttpReply:
+        async with aclosing(ConnectionPool()) as own:
+            client, content = (self.pool or own).client(self._is_proxied), bytearray()
+            with self._reaching(route):
+                async with client.stream(method, json=body, **self._options(route, query)) as response:
+                    async for chunk in response.aiter_bytes():
+                        content += chunk
+                        if len(content) > max_bytes:
+                            return HttpReply(response.status_code, f"a reply of over {max_bytes / 1e6:g} MB".encode())
+        return HttpReply(response.status_code, bytes(content), [self.key])
+
+    def request_blocking(
+        self,
+        method: str,
+        route: str,
+        body: Any = None,
+        query: Any = None,
+        headers: Mapping[str, str] | None = None,
+        retry_seconds: Sequence[float] = (),
+    ) -> HttpReply:
+        """While the server is unreachable, busy or failing, it tries again after each of `retry_seconds`."""
+        options, proxied = self._options(route, query, headers), self._is_proxied
+        try:
+            with self._reaching(route):
+                got = httpx.request(method, json=body, trust_env=proxied, verify=_tls(trust_env=proxied), **options)
+            if not retry_seconds or (got.status_code != 429 and not got.is_server_error):
+                return HttpReply(got.status_code, got.content, [self.key])
+        except UnreachableError:
+            if not retry_seconds:
+                raise
+        time.sleep(retry_seconds[0])
+        return self.request_blocking(method, route, body, query, headers, retry_seconds[1:])
+
+    @property
+    def _is_proxied(self) -> bool:
+        """`HTTP_PROXY` and its kin never apply to this machine's own servers."""
+        return not is_loopback(parse_url(self.url).host)
+
+    def _options(self, route: str, query: Any, headers: Mapping[str, str] | None = None) -> dict[str, Any]:
+        url = below(self.url, route) if route else parse_url(self.url)
+        key = f"Bearer {self.key}" if self.key_header == "Authorization" else self.key
+        return {
+            "url": url.copy_merge_params(query) if query else url,
+            "headers": {**(headers or {}), **({self.key_header: key} if self.key else {})},
+            "timeout": httpx.Timeout(
+                self.timeout_seconds, connect=self.connect_seconds or self.timeout_seconds, pool=None
+            ),
+        }
+
+    @contextmanager
+    def _reaching(self, route: str) -> Iterator[None]:
+        try:
+            yield
+        except httpx.HTTPError as error:
+            cause = f"can't be reached ({scrub(f'{type(error).__name__}: {error}'.removesuffix(': '), self.key)})"
+            if self.timeout_seconds and isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
+                cause = f"has not answered {route or 'a request'} within {self.timeout_seconds:g} s"
+            raise UnreachableError(f"{self.name} {cause}. {self.advice}".strip()) from None

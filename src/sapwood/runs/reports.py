@@ -1,0 +1,75 @@
+"""What a run and a job report. These are dicts at run time, because users get them as JSON, YAML or CSV."""
+
+from typing import Any, NotRequired, TypedDict
+
+
+class SavedLoop(TypedDict):
+    iterations: int
+    batch_size: int
+    group_size: int
+    advantage: dict[str, Any]
+    beta_kl: float
+    kl_target: float | None
+
+
+class SavedConfig(TypedDict):
+    """What readers use of `config.yaml`. They can't validate it as a `Config`, which would import the user's code."""
+
+    model: dict[str, Any]
+    env: dict[str, Any]
+    loop: SavedLoop
+    sampling: NotRequired[dict[str, Any]]
+    policy: NotRequired[dict[str, Any]]
+
+
+class StepMetrics(TypedDict):
+    """The keys of a line of `metrics.jsonl` that code reads. Learners, losses and environments add others."""
+
+    step: int
+    reward: float | None
+    kl: float | None
+    beta_kl: float
+    loss: float | None
+    grad_norm: float | None
+    updates: int
+    episodes: int
+    episodes_masked: int
+    step_seconds: float
+    reward_std: float | None
+    groups_constant: int
+    groups_single: int
+
+
+class HeldOutScores(TypedDict):
+    """A row of an evaluation's CSV, besides the environment's own metrics."""
+
+    global_step: int
+    episodes: int
+    reward_mean: float | None
+    reward_std: float | None
+    reward_low: float | None
+    reward_high: float | None
+
+
+class JobProgress(TypedDict):
+    current_rollout: int
+    total_rollouts: int
+    total_steps: int
+
+
+class JobStatus(TypedDict):
+    job_id: str
+    status: str
+    created: float
+    model: str
+    step: int
+    reward: float
+    loss: float
+    progress: JobProgress
+    held_out: HeldOutScores | None
+    findings: list[dict[str, str]]
+    final_reward: float | None
+    model_id: str | None
+    checkpoints: list[dict[str, Any]]
+    run_folder: str
+    error: str | None

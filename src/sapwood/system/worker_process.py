@@ -1,0 +1,116 @@
+"""`WorkerProcess`: user code in a child process, the only way to stop it whatever it is doing."""
+
+import asyncio
+import os
+import pickle
+import signal
+import socket
+import subprocess
+import sys
+import time
+import traceback
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from multiprocessing.connection import Connection
+from typing import Any
+
+from sapwood.core.errors import InputError, SapwoodError
+
+ORPHAN_SECONDS = 2.0
+"""The parent kills a child whose request is overdue. If the parent has died, the child ends itself this much later."""
+
+
+class ChildExitedError(SapwoodError):
+    pass
+
+
+class WorkerProcess:
+    """`recipe` is a pickled function that gives a context manager. The child enters it, and calls what it yields.
+
+    Requests are numbered, so a late reply to one that was abandoned is never taken for the next one's.
+    """
+
+    def __init__(self, name: str, recipe: bytes, variables: Mapping[str, str] | None = None) -> None:
+        ours, theirs = socket.socketpair()
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-u", "-P", "-m", __name__, str(theirs.fileno())],
+                env={**os.environ, **(variables or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=2,  # what it prints must not mix with a command's own output
+                pass_fds=[theirs.fileno()],
+                start_new_session=True,  # it misses the terminal's Ctrl-C, and can be killed with its own children
+            )
+        self._name, self._pipe, self._number = f"{name} (process {self._process.pid})", Connection(ours.detach()), 0
+        with suppress(OSError):
+            self._pipe.send((sys.path, recipe, name))
+
+    def send(self, arguments: tuple[Any, ...] | None, seconds: float) -> None:
+        """With no arguments, the reply only tells that the child has started."""
+        self._number, self._seconds, self._deadline = self._number + 1, seconds, time.monotonic() + seconds
+        with suppress(OSError):  # `recv` says what became of the child
+            self._pipe.send((self._number, arguments, seconds))
+
+    def recv(self) -> Any:
+        """The reply to the last request. It raises the child's error, `TimeoutError` or `ChildExitedError`."""
+        while self._pipe.poll(max(0.0, self._deadline - time.monotonic())):
+            if reply := self._read():
+                return reply[0]
+        raise TimeoutError(f"{self._name} has not replied in {self._seconds:g} s")
+
+    async def call(self, arguments: tuple[Any, ...] | None, seconds: float) -> Any:
+        """`send` and `recv`, without blocking the event loop while the child works."""
+        self.send(arguments, seconds)
+        loop, readable, descriptor = asyncio.get_running_loop(), asyncio.Event(), self._pipe.fileno()
+        loop.add_reader(descriptor, readable.set)
+        try:
+            async with asyncio.timeout(seconds):
+                while not (self._pipe.poll() and (reply := self._read())):
+                    readable.clear()
+                    await readable.wait()
+        finally:
+            loop.remove_reader(descriptor)
+        return reply[0]
+
+    def _read(self) -> list[Any]:
+        """The next reply in a list, which is empty if that was to an earlier request."""
+        try:
+            number, result, error = self._pipe.recv()
+        except (EOFError, OSError):
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(1)
+            raise ChildExitedError(f"{self._name} died with status {self._process.returncode}") from None
+        if error and number == self._number:
+            raise error
+        return [result] * (number == self._number)
+
+    def close(self, grace_seconds: float = 0.0) -> None:
+        """The child exits when its socket closes. After the grace, it is killed with whatever it has started."""
+        self._pipe.close()
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(grace_seconds)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, signal.SIGKILL)
+        self._process.wait()
+
+
+def _serve(pipe: Connection) -> None:
+    os.set_inheritable(pipe.fileno(), False)
+    with suppress(EOFError, OSError), ExitStack() as exits:
+        (sys.path[:], recipe, name), handler = pipe.recv(), None
+        while True:
+            number, arguments, seconds = pipe.recv()
+            result, error = None, None
+            signal.setitimer(signal.ITIMER_REAL, seconds + ORPHAN_SECONDS)  # unhandled, it ends even C code
+            try:
+                handler = handler or exits.enter_context(pickle.loads(recipe)())
+                result = None if arguments is None else handler(*arguments)
+            except Exception as failure:  # as text, since the parent may lack its class
+                error = SapwoodError(f"{name} failed:\n{traceback.format_exc()}")
+                error = InputError(str(failure)) if isinstance(failure, InputError) else error
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            pipe.send((number, result, error))
+
+
+if __name__ == "__main__":
+    _serve(Connection(int(sys.argv[1])))
