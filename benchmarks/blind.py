@@ -5,7 +5,7 @@ import sys
 import torch
 
 import sapwood
-from sapwood.control.collector import start_seed
+from sapwood.control.rollout.rollout_runner import start_seed
 
 DEMONSTRATIONS = 10
 

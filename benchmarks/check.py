@@ -16,7 +16,11 @@ if __name__ == "__main__":
     parser.add_argument("configs", nargs="+")
     parser.add_argument("--keep", help="a folder for the runs")
     options = parser.parse_args()
-    print("| config | seconds to check | seconds foretold | taken | ratio | GB foretold | taken |\n" + "|---" * 7 + "|")
+    print(
+        "| config | seconds to check | seconds estimated | actual | ratio | GB estimated | actual |\n"
+        + "|---" * 7
+        + "|"
+    )
     for config in options.configs:
         began = time.perf_counter()
         print(said := subprocess.check_output([*SAPWOOD, "check", config], text=True), file=sys.stderr)
@@ -28,6 +32,6 @@ if __name__ == "__main__":
         taken = time.perf_counter() - began
         assert status == 0
         amount, unit, memory = re.search(r"(?s)Time +about (\S+) (\w+):.*Memory +about (\S+)", said).groups()
-        foretold = float(amount) * SECONDS[unit]
-        times = f"{checking:.0f} | {foretold:.0f} | {taken:.0f} | {foretold / taken:.2f}"
+        estimated = float(amount) * SECONDS[unit]
+        times = f"{checking:.0f} | {estimated:.0f} | {taken:.0f} | {estimated / taken:.2f}"
         print(f"| {config} | {times} | {memory} | {usage.ru_maxrss * 1024 / 1e9:.1f} |", flush=True)

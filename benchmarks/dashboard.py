@@ -11,7 +11,7 @@ from pathlib import Path
 from statistics import median
 
 from sapwood.runs.run_folder import Run
-from sapwood.service.dashboard.report import write_report
+from sapwood.service.dashboard.html_page import write_report
 from sapwood.system.files import write_table
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))

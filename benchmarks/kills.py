@@ -20,7 +20,7 @@ SHAPE = {"vocab_size": 512, "hidden_size": 64, "intermediate_size": 96, "num_hid
 # Commands are forked from a process that has made the slow imports, so that kills fall on work and not on those.
 IMPORTED = [
     "sapwood.text.factories",
-    "sapwood.control.factories",
+    "sapwood.control.learner",
     "sapwood.runs.plot",
     "transformers.models.qwen3.modeling_qwen3",
     "gymnasium",

@@ -75,7 +75,7 @@ def main() -> None:
         print("vLLM is left out. To include it, set VLLM_PYTHON.", file=sys.stderr)
 
     rate, found = measure("matrix_rate.py")["gflops"], {}
-    print("| workload | run by | seconds (range) | times Sapwood's | peak GB | tokens sampled | share of the limit |")
+    print("| workload | run by | seconds (range) | times Sapwood's | peak GB | tokens sampled | share of peak FLOP/s |")
     print("|---" * 7 + "|")
     for title, results in comparisons(options):
         found[title], ours = results, results["Sapwood"]

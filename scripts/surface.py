@@ -43,7 +43,12 @@ ONLY = {
     sapwood.SingleTurnEnv: _ENV,
 }
 """An allow-list of promised members, for the classes that have others for Sapwood's own modules to use."""
-INTERNAL_ARGUMENTS = {"Model": "target_device", "SamplingClient": "weights", "TrainingClient": "plan"}
+INTERNAL_ARGUMENTS = {
+    "Model": "target_device",
+    "SamplingClient": "weights",
+    "TrainingClient": "plan",
+    "TokenBatch": "inputs",
+}
 MADE_FOR_YOU = ("Run", "CheckpointManager", "InlineEvaluator", "Policy", "WorkerGroup", "RLJob")
 
 
@@ -102,7 +107,7 @@ def routes() -> Iterator[str]:
     with tempfile.TemporaryDirectory() as folder:
         unused = dict.fromkeys(Settings.__annotations__, 1)
         settings = Settings(**unused | {"data_dir": Path(folder), "key": "key", "permissions": None})
-        service = app._build(settings, app.JobQueue(settings), app.EngineThread(settings))
+        service = app.build_app(settings, app.JobQueue(settings), app.EngineThread(settings))
     task_app = sapwood.TaskApp(task_app_id="any")
     task_app.task_generator(lambda index: None)
     task_app.tool("any")(lambda: None)

@@ -11,59 +11,55 @@ if TYPE_CHECKING:
     from sapwood.chat.tools import tool as tool
     from sapwood.cluster.runtime.channel import Channel as Channel
     from sapwood.cluster.runtime.group import WorkerGroup as WorkerGroup
-    from sapwood.cluster.runtime.placement import ExplicitPlacement as ExplicitPlacement
-    from sapwood.cluster.runtime.placement import NodePlacement as NodePlacement
-    from sapwood.cluster.runtime.placement import PackedPlacement as PackedPlacement
-    from sapwood.cluster.runtime.placement import PlacementStrategy as PlacementStrategy
+    from sapwood.cluster.runtime.placement import (
+        ExplicitPlacement as ExplicitPlacement,
+        NodePlacement as NodePlacement,
+        PackedPlacement as PackedPlacement,
+        PlacementStrategy as PlacementStrategy,
+    )
     from sapwood.cluster.runtime.ray_cluster import Cluster as Cluster
     from sapwood.cluster.runtime.worker import Worker as Worker
     from sapwood.commands.evaluate import OfflineEvaluator as OfflineEvaluator
-    from sapwood.commands.launch import resume as resume
-    from sapwood.commands.launch import train as train
+    from sapwood.commands.launch import resume as resume, train as train
     from sapwood.config.choice import RewardChoice as RewardChoice
     from sapwood.config.loading import load_config as load_config
     from sapwood.config.sections import LoopConfig as LoopConfig
-    from sapwood.control.envs.batched_env import BatchedEnv as BatchedEnv
-    from sapwood.control.envs.batched_env import Steps as Steps
-    from sapwood.control.envs.batched_env import TensorEnv as TensorEnv
+    from sapwood.control.envs.batched_env import BatchedEnv as BatchedEnv, Steps as Steps, TensorEnv as TensorEnv
     from sapwood.control.envs.robot import serve_env as serve_env
     from sapwood.control.envs.spaces import Spaces as Spaces
     from sapwood.control.policies.base_policy import BasePolicy as BasePolicy
-    from sapwood.core.errors import InputError as InputError
-    from sapwood.core.errors import SapwoodError as SapwoodError
-    from sapwood.core.errors import WorkerLostError as WorkerLostError
+    from sapwood.core.errors import (
+        InputError as InputError,
+        SapwoodError as SapwoodError,
+        WorkerLostError as WorkerLostError,
+    )
     from sapwood.core.images import Image as Image
-    from sapwood.core.records import AdamParams as AdamParams
-    from sapwood.core.records import SamplingParams as SamplingParams
-    from sapwood.core.registry import get_env_cls as get_env_cls
-    from sapwood.core.registry import get_reward as get_reward
-    from sapwood.core.registry import register_advantage as register_advantage
-    from sapwood.core.registry import register_env as register_env
-    from sapwood.core.registry import register_policy as register_policy
-    from sapwood.core.registry import register_policy_loss as register_policy_loss
-    from sapwood.core.registry import register_reward as register_reward
+    from sapwood.core.records import AdamParams as AdamParams, SamplingParams as SamplingParams
+    from sapwood.core.registry import (
+        get_env_cls as get_env_cls,
+        get_reward as get_reward,
+        register_advantage as register_advantage,
+        register_env as register_env,
+        register_policy as register_policy,
+        register_policy_loss as register_policy_loss,
+        register_reward as register_reward,
+    )
     from sapwood.core.traits import Traits as Traits
     from sapwood.engine.model.base_model import Model as Model
     from sapwood.engine.sampler.sampling_client import SamplingClient as SamplingClient
     from sapwood.engine.scoring.datum import Datum as Datum
     from sapwood.engine.trainer.training_client import TrainingClient as TrainingClient
     from sapwood.runs.checkpoints import CheckpointManager as CheckpointManager
-    from sapwood.sdk.clients import InferenceClient as InferenceClient
-    from sapwood.sdk.clients import RLJob as RLJob
-    from sapwood.sdk.task_app import InProcessTaskApp as InProcessTaskApp
-    from sapwood.sdk.task_app import TaskApp as TaskApp
+    from sapwood.sdk.clients import InferenceClient as InferenceClient, RLJob as RLJob
+    from sapwood.sdk.task_app import InProcessTaskApp as InProcessTaskApp, TaskApp as TaskApp
     from sapwood.text.envs.arithmetic import MathTask as MathTask
-    from sapwood.text.envs.env import Env as Env
-    from sapwood.text.envs.env import SingleTurnEnv as SingleTurnEnv
-    from sapwood.text.envs.env import Task as Task
+    from sapwood.text.envs.env import Env as Env, SingleTurnEnv as SingleTurnEnv, Task as Task
     from sapwood.text.groups import EnvGroupBuilder as EnvGroupBuilder
-    from sapwood.text.rollout.policy import Policy as Policy
-    from sapwood.text.rollout.scripted import ScriptedPolicy as ScriptedPolicy
+    from sapwood.text.rollout.policy import Policy as Policy, ScriptedPolicy as ScriptedPolicy
     from sapwood.training.evaluation import InlineEvaluator as InlineEvaluator
 
-_MODULES = {
-    name: module for module, name in re.findall(r"from (\S+) import (\w+) as ", Path(__file__).read_text("utf-8"))
-}
+_IMPORTS = re.findall(r"from (sapwood\S+) import (\(.*?\)|.*?\n)", Path(__file__).read_text("utf-8"), re.DOTALL)
+_MODULES = {name: module for module, names in _IMPORTS for name in re.findall(r"as (\w+)", names)}
 """Read from the imports above, so that each public name is listed once."""
 __all__ = sorted(_MODULES)
 

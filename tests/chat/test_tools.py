@@ -5,14 +5,12 @@ import json
 import jsonschema
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sapwood import Model, SamplingClient
-from sapwood.chat.formats import FALLBACK
-from sapwood.chat.reply import ReplyReader
+from sapwood.chat.formats import FALLBACK, ReplyReader
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Reply, Schema, ToolCall, ToolSpec, Turn
 

@@ -17,12 +17,12 @@ from typer.testing import CliRunner
 
 from sapwood import InputError, Model, OfflineEvaluator, TrainingClient, train
 from sapwood.cli.main import app
-from sapwood.commands import launch as assemble
+from sapwood.commands import launch
 from sapwood.config.saving import config_to_yaml
 from sapwood.core.records import Episode, Score
 from sapwood.engine.tree.prefix_tree import build_tree
+from sapwood.runs.metrics import paired_gain, summarise
 from sapwood.runs.run_folder import Run
-from sapwood.runs.scores import paired_gain, summarise
 
 LEARNED = ("loop={iterations: 12, learning_rate: 3e-3}", "checkpoint.every_steps=4", "eval.every_steps=4")
 INSPECT_TASK = """
@@ -212,7 +212,7 @@ def test_a_sweep_runs_its_grid_resumes_and_compares(config_of, tmp_path, monkeyp
         ("1e-3", "''a, b'"),
     ]
     assert [row["global_step"] for row in rows] == ["3"] * 4
-    assert assemble.resumed_config(folder / rows[3]["run"], []).env.options["system"] == "a, b"
+    assert launch.resumed_config(folder / rows[3]["run"], []).env.options["system"] == "a, b"
     assert (folder / "sweep.png").exists()
 
     with pytest.raises(InputError, match="other settings"):

@@ -9,12 +9,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 import sapwood
-from sapwood.cluster.run_ahead import RunAhead
-from sapwood.cluster.runtime import code_bundle as bundle
+from sapwood.cluster.rollout_workers import RunAhead
+from sapwood.cluster.runtime import code_bundle
 from sapwood.cluster.runtime.serialization import pack
 from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.config.permissions import Permissions, restricted_to
@@ -118,12 +117,12 @@ def test_a_worker_without_the_users_files_gets_copies(config_of, tmp_path, monke
     source = "def reward(completion, row):\n    from neighbour_of_score import WORTH\n    return WORTH"
     (tmp_path / "score.py").write_text(source)
     sent = WorkerConfig.of(config_of("cluster={}", f"env.reward={tmp_path}/score.py:reward"), None)
-    sent = bundle.CodeBundle.of(sent.files)
+    bundle = code_bundle.CodeBundle.of(sent.files)
     for name in ("score.py", "neighbour_of_score.py", "rows.csv"):
         (tmp_path / name).unlink()
-    monkeypatch.setattr(bundle, "_scratch", lambda: str(tmp_path / "node"))
+    monkeypatch.setattr(code_bundle, "_scratch", lambda: str(tmp_path / "node"))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    env = sent.config(sent.unwrap()).env
+    env = sent.config(bundle.unwrap()).env
     assert Path(env.options["path"]).is_relative_to(tmp_path / "node")
     assert (len(env.bind()().tasks()), env.options["reward"].bind()("", {})) == (8, 7)
 

@@ -77,7 +77,7 @@ def test_success_is_reported_at_any_time_and_at_the_end(config_of, success_at, a
 
 
 def test_evaluation_starts_where_training_never_does(config_of):
-    from sapwood.control.collector import start_seed
+    from sapwood.control.rollout.rollout_runner import start_seed
 
     assert {start_seed(True, n) % 2 for n in range(50)} == {1}
     assert {start_seed(False, n) % 2 for n in range(50)} == {0}

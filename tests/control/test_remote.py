@@ -12,8 +12,7 @@ from contextlib import contextmanager
 import pytest
 import torch
 from safetensors.torch import load_file
-from servers import KEY as SERVICE_KEY
-from servers import SAPWOOD, service, wait_for
+from servers import KEY as SERVICE_KEY, SAPWOOD, service, wait_for
 from toys import HERE, toy
 
 import sapwood

@@ -11,7 +11,7 @@ import transformers
 import sapwood
 from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
 from sapwood.engine.backends.cpu import cpu_linear, merged_lora
-from sapwood.engine.backends.cuda import graphs
+from sapwood.engine.backends.cuda import cuda_backend
 from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.model.linear import BASE_OPS, AdaptedLinear, LinearOp
 from sapwood.engine.tree.prefix_tree import Branch, Tree
@@ -60,7 +60,8 @@ def test_a_back_end_is_chosen_at_load_with_its_reason(model_of, architecture, se
 def test_a_run_logs_its_back_end_once_and_reuses_activations(config_of, caplog, monkeypatch):
     known, apply = [], cpu_linear._LoraLinear.apply
     monkeypatch.setattr(cpu_linear._LoraLinear, "apply", lambda *given: known.append(given[6]) or apply(*given))
-    sapwood.train(config_of("loop.iterations=1"))
+    with caplog.at_level("INFO", "sapwood"):
+        sapwood.train(config_of("loop.iterations=1"))
     assert caplog.text.count("runs on the cpu back end: it supports this architecture") == 1
     assert sum(result is not None for result in known) == 2 * 7
 
@@ -227,7 +228,7 @@ def test_graphs_are_captured_once_a_shape_and_again_when_the_cache_moves(model_o
 
         return replay
 
-    monkeypatch.setattr(graphs, "capture", capture)
+    monkeypatch.setattr(cuda_backend, "capture", capture)
     plain = SamplingClient(model_of())
     for count, prompts in enumerate(([[5, 6], [7, 8], [9]], [STEM, STEM[::-1], STEM[5:]]), 1):
         ours, theirs = (tiny.sample_each(x, prompts, max_tokens=20, stop=()) for x in (sampler, plain))

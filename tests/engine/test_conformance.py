@@ -186,4 +186,4 @@ def test_a_route_that_the_engine_lacks_is_an_error_that_says_how_to_start_it(fol
         assert httpx.post(f"{engine.url}/v1/no_such_route", trust_env=False).status_code == 404
         server = Vllm(f"{engine.url}/elsewhere", EngineConfig(name="vllm", url=engine.url))
         with pytest.raises(InputError, match=r"answered /sleep with 404.*--enable-sleep-mode"):
-            asyncio.run(server.release_memory())
+            asyncio.run(server.set_asleep(True))

@@ -1,7 +1,6 @@
 import numpy as np
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 
 from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.tree.prefix_cache import PrefixCache

@@ -16,7 +16,7 @@ import sapwood
 from sapwood.cli.main import app
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard import episodes, overview
-from sapwood.service.dashboard.catalog import Entry, runs_under
+from sapwood.service.dashboard.overview import Entry, runs_under
 
 expect.set_options(timeout=30_000)
 STEPS = 3

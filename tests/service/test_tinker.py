@@ -13,8 +13,7 @@ import pytest
 import tinker
 import tiny
 import torch
-from hypothesis import given
-from hypothesis import strategies as st
+from hypothesis import given, strategies as st
 from peft import PeftModel
 from servers import KEY, service, wait_for
 from tinker import types
@@ -26,7 +25,7 @@ import sapwood
 from sapwood.cli.main import app
 from sapwood.net.server import ApiError
 from sapwood.service.tinker import futures, sessions, wire
-from sapwood.service.tinker.checkpoint_store import CheckpointStore, Label, Place
+from sapwood.service.tinker.checkpoint_store import CheckpointStore, Label, TinkerPath
 
 # As existing scripts do, these use a future as its client, which the SDK still allows.
 pytestmark = pytest.mark.filterwarnings("ignore:.*deprecated.*:FutureWarning")
@@ -306,7 +305,11 @@ def test_runs_and_checkpoints_are_listed_overwritten_expired_and_deleted(served,
 
 
 def test_a_save_that_a_crash_cut_short_is_finished_and_what_expired_is_deleted(tmp_path):
-    shelf, new, old = CheckpointStore(tmp_path), Place("run", "weights", "new"), Place("run", "weights", "old")
+    shelf, new, old = (
+        CheckpointStore(tmp_path),
+        TinkerPath("run", "weights", "new"),
+        TinkerPath("run", "weights", "old"),
+    )
     shelf.add_run("run", {"name": "base"}, None)
     for place, expires in ((new, None), (old, 1.0)):
         label = Label(time=1, user_metadata=None, expires=expires)

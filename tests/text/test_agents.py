@@ -13,7 +13,7 @@ from sapwood import Env, InputError, ScriptedPolicy, Task
 from sapwood.chat.formats import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.core.records import Episode, Score
-from sapwood.training.batch import collect_batch
+from sapwood.training.step import collect_batch
 
 HELLO = [{"role": "user", "content": "Hi"}]
 

@@ -10,7 +10,7 @@ import tiny
 import transformers
 
 import sapwood
-from sapwood.cluster.worker_config import Job
+from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.commands.export import export
 from sapwood.runs.saved_model import SavedModel
 
@@ -96,7 +96,7 @@ def test_a_scripted_player_sees_the_images(config_of):
 
 
 def test_a_worker_with_a_copy_of_the_data_finds_the_images_where_they_were(config_of, tmp_path):
-    job, root = Job.of(config_of("cluster.address=local"), None), tmp_path / "worker"
+    job, root = WorkerConfig.of(config_of("cluster.address=local"), None), tmp_path / "worker"
     (copy := root / (tmp_path / "rows.csv").relative_to("/")).parent.mkdir(parents=True)
     copy.write_text("photo,answer\npictures/1.png,yes\n")
     assert [task.messages[0]["images"] for task in tasks(job.config(root))] == [

@@ -15,7 +15,8 @@ from servers import PICK, MockApp, ask, pick_a
 
 import sapwood
 from sapwood import EnvGroupBuilder, InputError, SapwoodError
-from sapwood.text.envs.app_client import score_of, scrub, split_sizes
+from sapwood.net.keys import scrub
+from sapwood.text.envs.app_client import score_of, split_sizes
 
 APP_KEY = "Zq7rT2-vXw9LpK4m"
 

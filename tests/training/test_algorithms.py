@@ -8,7 +8,7 @@ import tiny
 import torch
 
 from sapwood import InputError, LoopConfig, Model, OfflineEvaluator, TrainingClient, load_config, resume, train
-from sapwood.training.schedules import kl_coefficient
+from sapwood.training.step import kl_coefficient
 
 SAMPLED = ("eval={temperature: 1, samples: 32}", "loop={iterations: 12, learning_rate: 3e-3, num_substeps: 2}")
 

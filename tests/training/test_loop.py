@@ -10,8 +10,8 @@ from safetensors.torch import load_file
 
 from sapwood import InputError, LoopConfig, SapwoodError, register_advantage, register_reward, train
 from sapwood.core.records import Episode, Score
-from sapwood.runs.scores import summarise
-from sapwood.training.schedules import learning_rate
+from sapwood.runs.metrics import summarise
+from sapwood.training.step import learning_rate
 
 FREE = "env.choices=null"
 

@@ -16,10 +16,8 @@ def assign_advantages(groups: Sequence[Group], config: LoopConfig, beta_kl: floa
     kl_penalty = beta_kl if config.kl_mode == "reward" else 0.0
     roles = [group[0].role for group in groups]
     # Apart, since an estimator may use the whole batch's mean, and one role's reward says nothing of another's.
-    assigned = {
-        role: iter(_assign([group for group in groups if group[0].role == role], config, kl_penalty))
-        for role in dict.fromkeys(roles)
-    }
+    by_role = {role: [group for group in groups if group[0].role == role] for role in dict.fromkeys(roles)}
+    assigned = {role: iter(_assign(own, config, kl_penalty)) for role, own in by_role.items()}
     return [next(assigned[role]) for role in roles]
 
 
@@ -61,13 +59,9 @@ def _group_rewards(episodes: Sequence[Episode], kl_penalty: float, length_penalt
 def _estimate(estimator: Estimator, groups: Sequence[GroupRewards]) -> list[list[Floats]]:
     results = estimator(groups)
     try:
-        estimates = [
-            [
-                np.broadcast_to(np.asarray(value, float), rewards.shape)
-                for value, rewards in zip(result, group.per_action, strict=True)
-            ]
-            for result, group in zip(results, groups, strict=True)
-        ]
+        shapes = ([rewards.shape for rewards in group.per_action] for group in groups)
+        pairs = (zip(*both, strict=True) for both in zip(results, shapes, strict=True))
+        estimates = [[np.broadcast_to(np.asarray(value, float), shape) for value, shape in own] for own in pairs]
     except (TypeError, ValueError):
         raise InputError(
             "an advantage function must return, for each group, a number or an array of its actions for each episode"

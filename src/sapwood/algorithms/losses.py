@@ -21,7 +21,15 @@ MAX_LOG_RATIO = 20.0
 """Log-ratios are clamped to this before `exp`, which keeps losses and gradients finite."""
 
 
-_SOURCES = {"entropy": "from a pass with entropy=True, as loop.entropy_coef makes", "values": "from a value head"}
+def _input(name: str, source: str = "in every datum") -> Tensor:
+    """A property of `TokenBatch`. If the input is missing, it says where that should have come from."""
+
+    def read(batch: TokenBatch) -> Tensor:
+        if name not in batch.inputs:
+            raise InputError(f"this loss needs `{name}` {source}")
+        return batch.inputs[name]
+
+    return property(read)  # type: ignore[return-value]
 
 
 @dataclass(frozen=True)
@@ -32,54 +40,25 @@ class TokenBatch:
     """Under the weights being trained; the gradient flows through these."""
     datum: Tensor
     """Which datum each token is from, counted from 0 within this batch."""
-    _inputs: Mapping[str, Tensor]
+    inputs: Mapping[str, Tensor]
     logged: dict[str, Tensor] = field(default_factory=dict)
 
     def log(self, name: str, values: Tensor) -> None:
         """Reports a value per token. The loop logs its mean as the metric `loss_NAME`."""
         self.logged[name] = values.detach()
 
-    def _input(self, name: str) -> Tensor:
-        if name not in self._inputs:
-            raise InputError(f"this loss needs `{name}` {_SOURCES.get(name, 'in every datum')}")
-        return self._inputs[name]
-
-    @property
-    def sampled_logprobs(self) -> Tensor:
-        return self._input("logprobs")
-
-    @property
-    def reference_logprobs(self) -> Tensor:
-        """The loop supplies these when `beta_kl` is above 0."""
-        return self._input("reference_logprobs")
-
-    @property
-    def advantages(self) -> Tensor:
-        return self._input("advantages")
-
-    @property
-    def weights(self) -> Tensor:
-        return self._input("weights")
-
-    @property
-    def entropy(self) -> Tensor:
-        """Of the distribution that each token is scored under."""
-        return self._input("entropy")
-
-    @property
-    def values(self) -> Tensor:
-        """The value head's, now."""
-        return self._input("values")
-
-    @property
-    def old_values(self) -> Tensor:
-        """The value head's, when the batch was collected."""
-        return self._input("old_values")
-
-    @property
-    def returns(self) -> Tensor:
-        """The value head's targets."""
-        return self._input("returns")
+    sampled_logprobs = _input("logprobs")
+    reference_logprobs = _input("reference_logprobs")
+    """The loop supplies these when `beta_kl` is above 0."""
+    advantages = _input("advantages")
+    weights = _input("weights")
+    entropy = _input("entropy", "from a pass with entropy=True, as loop.entropy_coef makes")
+    """Of the distribution that each token is scored under."""
+    values = _input("values", "from a value head")
+    old_values = _input("old_values")
+    """The value head's, when the batch was collected."""
+    returns = _input("returns")
+    """The value head's targets."""
 
     @property
     def ratio(self) -> Tensor:
@@ -127,7 +106,7 @@ def ppo(
 def gspo(batch: TokenBatch, *, clip_low_threshold: Low = 1 - 3e-4, clip_high_threshold: High = 1 + 4e-4) -> Tensor:
     """Zheng et al. 2025, "Group Sequence Policy Optimization": PPO on the geometric mean of a reply's ratios."""
     log_ratio = (batch.logprobs - batch.sampled_logprobs).detach()
-    mask = batch._inputs.get("sequence_ratio_mask", log_ratio.new_ones(len(log_ratio)))
+    mask = batch.inputs.get("sequence_ratio_mask", log_ratio.new_ones(len(log_ratio)))
     zeros = log_ratio.new_zeros(len(batch.datum.bincount()))
     means = zeros.index_add(0, batch.datum, log_ratio * mask) / zeros.index_add(0, batch.datum, mask).clamp(min=1e-9)
     ratio = (means[batch.datum].clamp(max=MAX_LOG_RATIO) + (batch.logprobs - batch.logprobs.detach())).exp()

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from sapwood.api.openai_requests import SamplingRequest
-from sapwood.chat.reply import before_any
+from sapwood.chat.formats import before_any
 from sapwood.chat.template import ChatTemplate, Prompt
 from sapwood.chat.turn import Reply, Turn
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
@@ -62,10 +62,8 @@ class _Choice:
         reply = self.prompt.reader.read(text, whole=sample is not None)
         content, reasoning = reply.content[len(self._sent.content) :], reply.reasoning[len(self._sent.reasoning) :]
         fresh = [token for token in tokens[self.sent_tokens :] if token.id not in self._stop_ids]
-        self._sent, self.sent_tokens = (
-            Reply(self._sent.content + content, self._sent.reasoning + reasoning),
-            len(tokens),
-        )
+        self._sent = Reply(self._sent.content + content, self._sent.reasoning + reasoning)
+        self.sent_tokens = len(tokens)
         return Delta(self.index, Reply(content, reasoning, reply.tool_calls), fresh, sample)
 
 

@@ -6,27 +6,30 @@ import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
 from contextlib import AbstractAsyncContextManager, aclosing
-from typing import Protocol
+from itertools import accumulate
+from typing import Any, Protocol
 
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from sapwood.api.generation import Responder, generate
-from sapwood.api.openai_replies import Json, chat_choice, text_choice
+from sapwood.api.generation import Delta, Responder, generate
 from sapwood.api.openai_requests import MAX_N, ChatRequest, CompletionRequest
-from sapwood.chat.template import Prompt
+from sapwood.chat.template import ChatTemplate, Prompt
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.core.records import Token
 from sapwood.net.server import ApiError
 
+Json = dict[str, Any]
 
-class Host(Protocol):
+
+class ModelHost(Protocol):
     def model_names(self, request: Request) -> Sequence[str]: ...
 
     def responder(self, request: Request, model: str | None, samples: int) -> AbstractAsyncContextManager[Responder]:
         """Open for as long as the request lasts. If the client hangs up, it is left by cancellation."""
 
 
-def openai_routes(host: Host) -> APIRouter:
+def openai_routes(host: ModelHost) -> APIRouter:
     router = APIRouter(tags=["inference"])
 
     @router.post("/v1/chat/completions")
@@ -54,7 +57,7 @@ def _model(name: str) -> Json:
     return {"id": name, "object": "model", "created": 0, "owned_by": "sapwood"}
 
 
-async def _replies(host: Host, request: Request, body: ChatRequest | CompletionRequest) -> AsyncGenerator[Json]:
+async def _replies(host: ModelHost, request: Request, body: ChatRequest | CompletionRequest) -> AsyncGenerator[Json]:
     """The chunks of a stream, or else one whole reply."""
     is_chat = isinstance(body, ChatRequest)
     samples = body.n * (1 if isinstance(body, ChatRequest) else len(body.prompts()))
@@ -135,3 +138,49 @@ class _Completion(Response):
             except SapwoodError as error:
                 await event(json.dumps(ApiError.of(error).body))
             return await event("[DONE]", more=False)
+
+
+def chat_choice(delta: Delta, template: ChatTemplate, *, stream: bool, first: bool, top: int | None) -> Json:
+    message = delta.reply.message()
+    if not first:
+        del message["role"]
+    for number, call in enumerate(message.get("tool_calls", ())):
+        call |= {"id": secrets.token_hex(5)[:9]} | ({"index": number} if stream else {})  # the length Mistral needs
+
+    def entry(token: int, logprob: float) -> Json:
+        text = template.piece(token)
+        return {"token": text, "logprob": logprob, "bytes": None if "\ufffd" in text else list(text.encode())}
+
+    entries = (entry(t.id, t.logprob) | {"top_logprobs": [entry(*x) for x in t.top[:top]]} for t in delta.tokens)
+    return {
+        "index": delta.index,
+        "delta" if stream else "message": message,
+        "logprobs": None if top is None else {"content": list(entries)},
+        "finish_reason": _finish_reason(delta),
+    }
+
+
+def text_choice(delta: Delta, template: ChatTemplate, *, offset: int, top: int | None) -> Json:
+    """`offset` is the length of the text that earlier chunks held."""
+    return {
+        "index": delta.index,
+        "text": delta.reply.content,
+        "logprobs": None if top is None else _text_logprobs(delta.tokens, template, offset, top),
+        "finish_reason": _finish_reason(delta),
+    }
+
+
+def _text_logprobs(tokens: Sequence[Token], template: ChatTemplate, offset: int, top: int) -> Json:
+    texts = [template.piece(token.id) for token in tokens]
+    return {
+        "tokens": texts,
+        "token_logprobs": [token.logprob for token in tokens],
+        "top_logprobs": [{template.piece(i): value for i, value in reversed(token.top[:top])} for token in tokens],
+        "text_offset": list(accumulate(map(len, texts), initial=offset))[:-1],
+    }
+
+
+def _finish_reason(delta: Delta) -> str | None:
+    if delta.sample is None:
+        return None
+    return "tool_calls" if delta.reply.tool_calls and delta.sample.stop_reason == "stop" else delta.sample.stop_reason

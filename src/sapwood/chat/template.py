@@ -7,10 +7,9 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
 
-from sapwood.chat.formats import FALLBACK, CallFormat, learn_call_format
+from sapwood.chat.formats import END_THINK, FALLBACK, THINK, CallFormat, ReplyReader, learn_call_format
 from sapwood.chat.history import for_fallback, for_own_template
 from sapwood.chat.image_parts import ImageTokens, as_parts, blanked, expanded, filled, images_of
-from sapwood.chat.reply import END_THINK, THINK, ReplyReader
 from sapwood.chat.turn import ToolCall, ToolSpec, Turn
 from sapwood.chat.turn_grammar import turn_grammar
 from sapwood.core.errors import InputError
@@ -41,20 +40,22 @@ class Prompt:
         return replace(params, grammar=self.grammar, max_tokens=params.max_tokens + self.frame_tokens, stop=None)
 
 
-def _blind() -> ImageTokens:
+def _no_images() -> ImageTokens:
     raise InputError("this model can't be given images here")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, eos_ids: Sequence[int] = (), sight: Callable[[], ImageTokens] = _blind) -> None:
-        """`sight` is called when a chat has images, and raises if the model takes none."""
-        self._tokenizer, self._sight = tokenizer, sight
+    def __init__(
+        self, tokenizer: Any, eos_ids: Sequence[int] = (), image_tokenizer: Callable[[], ImageTokens] = _no_images
+    ) -> None:
+        """`image_tokenizer` is called when a chat has images, and raises if the model takes none."""
+        self._tokenizer, self._image_tokenizer = tokenizer, image_tokenizer
         self.eos_ids = eos_ids
 
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
         """A constrained turn has thinking off, so that the whole of a small cap is left for the answer."""
         if images := images_of(turn.messages):
-            self._sight()
+            self._image_tokenizer()
         calls, chat = self._own_calls or FALLBACK, list(map(self._as_shown, turn.messages))
         grammar = turn_grammar(turn, calls, self._added_tokens)
         if self._own_calls:
@@ -94,7 +95,7 @@ class ChatTemplate:
     @cached_property
     def _placeholder(self) -> int | None:
         with suppress(InputError):
-            return self._sight().placeholder
+            return self._image_tokenizer().placeholder
         return None
 
     def encode(self, messages: Sequence[Message], previous: Call | None = None) -> Sequence[int]:
@@ -127,7 +128,7 @@ class ChatTemplate:
         whole = [*previous.prompt, *previous.sample.tokens] if previous else []
         if (blank := self._placeholder) is None:
             return self._splice(fresh, whole)
-        seen = expanded(fresh, images, self._sight())
+        seen = expanded(fresh, images, self._image_tokenizer())
         return filled(self._splice(blanked(seen, blank), blanked(whole, blank)), blank, seen)
 
     def _splice(self, fresh: list[int], whole: list[int]) -> list[int]:

@@ -18,11 +18,8 @@ def turn_grammar(turn: Turn, calls: CallFormat, added_tokens: Mapping[str, int])
     def literal(text: str) -> str:
         present = sorted((token for token in added_tokens if token.strip() and token in text), key=len, reverse=True)
         parts = re.split(f"({'|'.join(map(re.escape, present))})", text) if present else [text]
-        return " ".join(
-            f"<[{added_tokens[part]}]>" if part in present else json.dumps(part, ensure_ascii=False)
-            for part in parts
-            if part
-        )
+        quoted = {part: json.dumps(part, ensure_ascii=False) for part in parts}
+        return " ".join(f"<[{added_tokens[part]}]>" if part in present else quoted[part] for part in parts if part)
 
     starts, rules = [], []
     if tools := turn.tools:
@@ -59,11 +56,7 @@ def _closed(schema: Any) -> Any:
             closed[key] = _closed(value)
     listed, required = schema.get("properties"), schema.get("required", [])
     stands_alone = schema.keys().isdisjoint({"anyOf", "oneOf", "$ref", "minProperties"})
-    if (
-        isinstance(listed, dict)
-        and isinstance(required, list)
-        and stands_alone
-        and set(map(str, required)) <= {*listed}
-    ):
+    is_plain = isinstance(listed, dict) and isinstance(required, list) and stands_alone
+    if is_plain and set(map(str, required)) <= {*schema["properties"]}:
         closed.setdefault("additionalProperties", False)
     return closed

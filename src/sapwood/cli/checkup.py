@@ -56,9 +56,8 @@ def _scores(checkup: CheckResult, config: Config) -> dict[str, str]:
 
 
 def _costs(checkup: CheckResult, config: Config) -> dict[str, str]:
-    time = (
-        f"about {_duration(checkup.run_seconds)}: {config.loop.iterations} steps of {_duration(checkup.step_seconds)}"
-    )
+    steps = f"{config.loop.iterations} steps of {_duration(checkup.step_seconds)}"
+    time = f"about {_duration(checkup.run_seconds)}: {steps}"
     if checkup.held_out and config.eval.every_steps:
         time += f", and {_duration(checkup.evaluation_seconds)} for each evaluation"
     if config.eval.inspect:

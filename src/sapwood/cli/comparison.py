@@ -9,7 +9,7 @@ from typing import Any
 import typer
 from rich.table import Table
 
-from sapwood.cli.progress import with_progress
+from sapwood.cli.run_display import with_progress
 from sapwood.cli.terminal import command, err, number, out, plain, short_path
 from sapwood.commands.evaluate import OfflineEvaluator
 from sapwood.commands.sweep import plan_sweep
@@ -89,11 +89,8 @@ def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
     if curves:
         plot_held_out(curves, folder / "sweep.png")
     out.print(f"Wrote {short_path(folder / 'sweep.csv')}{' and sweep.png' * bool(curves)}", soft_wrap=True)
-    scored = {
-        point.run.folder: row["reward_mean"]
-        for point, row in zip(points, rows, strict=True)
-        if row["finished"] and row.get("reward_mean") is not None
-    }
+    finished = ((point, row) for point, row in zip(points, rows, strict=True) if row["finished"])
+    scored = {point.run.folder: row["reward_mean"] for point, row in finished if row.get("reward_mean") is not None}
     if scored:
         best = short_path(max(scored, key=scored.__getitem__))
         out.print(f"To take the highest: {command('export', best, 'OUT')}", soft_wrap=True)

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import sapwood
 from sapwood.core.errors import SapwoodError
 
 if TYPE_CHECKING:
     from sapwood.runs.reports import JobStatus
-    from sapwood.sdk.clients import RLJob
 
 app = typer.Typer(help="Manage a service's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -20,12 +20,6 @@ JobId = Annotated[str, typer.Argument(metavar="JOB")]
 Server = Annotated[
     str | None, typer.Option(metavar="URL", help="By default SAPWOOD_URL, or else the jobs in your data folder.")
 ]
-
-
-def _job(job_id: str, server: str | None) -> "RLJob":
-    from sapwood.sdk.clients import RLJob
-
-    return RLJob.from_job_id(job_id, server)
 
 
 @app.command("list")
@@ -47,7 +41,7 @@ def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, h
 @app.command()
 def show(job: JobId, server: Server = None) -> None:
     """A job's status, as JSON."""
-    print(json.dumps(_job(job, server).get_status(), indent=2))
+    print(json.dumps(sapwood.RLJob.from_job_id(job, server).get_status(), indent=2))
 
 
 @app.command()
@@ -55,13 +49,13 @@ def logs(job: JobId, server: Server = None) -> None:
     """What a job has printed."""
     from sapwood.cli.terminal import plain
 
-    print(plain(_job(job, server).get_logs().replace("\r", "\n")), end="")
+    print(plain(sapwood.RLJob.from_job_id(job, server).get_logs().replace("\r", "\n")), end="")
 
 
 @app.command()
 def cancel(job: JobId, server: Server = None) -> None:
     """Stop a job. Its checkpoints are kept."""
-    print(job, _job(job, server).cancel()["status"])
+    print(job, sapwood.RLJob.from_job_id(job, server).cancel()["status"])
 
 
 @app.command()
@@ -71,21 +65,19 @@ def resume(
     task_app_url: Annotated[str | None, typer.Option(metavar="URL", help="If the job's task app has moved.")] = None,
 ) -> None:
     """Continue an interrupted, failed or cancelled job, and wait for it."""
-    found = _job(job, server)
+    found = sapwood.RLJob.from_job_id(job, server)
     found.resume(task_app_url)
     _follow(found)
 
 
 def submit(config: Path, overrides: Sequence[str], server: str, poll: bool) -> None:
-    from sapwood.sdk.clients import RLJob
-
-    job = RLJob.from_config(config, server, overrides=overrides)
+    job = sapwood.RLJob.from_config(config, server, overrides=overrides)
     print(job.submit(), flush=True)
     if poll:
         _follow(job)
 
 
-def _follow(job: "RLJob") -> None:
+def _follow(job: "sapwood.RLJob") -> None:
     from sapwood.cli.terminal import err, number, plain
 
     shown, warned = [""], set[str]()

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+import sapwood
 from sapwood.cli import jobs, serving
 from sapwood.cli.process import as_command
 from sapwood.core.errors import InputError
@@ -24,9 +25,7 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or TOML file.")]
-Trained = Annotated[
-    str, typer.Argument(metavar="RUN", help="A run folder, one of its checkpoints, or a tinker:// path.")
-]
+Trained = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint, or a tinker:// path.")]
 DataDir = Annotated[Path | None, typer.Option(help="For a tinker:// path: the service's, if it is not the default.")]
 Step = Annotated[int | None, typer.Option(help="Which checkpoint. By default the newest.")]
 Overrides = Annotated[
@@ -42,13 +41,13 @@ def init(
 ) -> None:
     """Write a starter config: by default first_run.yaml, here."""
     from sapwood.cli.terminal import command
-    from sapwood.commands import starters as templates
+    from sapwood.commands import starters
 
     if show:
-        for name, path in templates.templates().items():
-            print(f"{name:16}{templates.summary(path)}")
+        for name, path in starters.templates().items():
+            print(f"{name:16}{starters.summary(path)}")
         return
-    paths = list(map(str, templates.write_template(template, folder)))
+    paths = list(map(str, starters.write_template(template, folder)))
     print(f"Wrote {' and '.join(paths)}. Change what you need, then:")
     print(*(f"  {command('train', path)}" for path in paths), sep="\n")
 
@@ -66,12 +65,11 @@ def train(
     if poll or server is not None:
         raise InputError("--server needs a URL, and --poll needs --server")
 
-    from sapwood.cli.progress import show_training
-    from sapwood.commands import launch as assemble
-    from sapwood.config.loading import load_config
+    from sapwood.cli.run_display import show_training
+    from sapwood.commands import launch
 
-    loaded = load_config(config, overrides or [])
-    return show_training(loaded, lambda on_step: assemble.train(loaded, on_step=on_step))
+    loaded = sapwood.load_config(config, overrides or [])
+    return show_training(loaded, lambda on_step: launch.train(loaded, on_step=on_step))
 
 
 @app.command()
@@ -83,24 +81,22 @@ def resume(
     ] = False,
 ) -> None:
     """Continue a run from its newest whole checkpoint."""
-    from sapwood.cli.progress import show_training
-    from sapwood.commands import launch as assemble
+    from sapwood.cli.run_display import show_training
+    from sapwood.commands import launch
 
-    config = assemble.resumed_config(run, overrides or [])
-    show_training(config, lambda on_step: assemble.continue_run(config, allow_changed_tasks, on_step))
+    config = launch.resumed_config(run, overrides or [])
+    show_training(config, lambda on_step: launch.continue_run(config, allow_changed_tasks, on_step))
 
 
 @app.command()
 def preview(config: ConfigFile, overrides: Overrides = None) -> None:
     """Print each task's prompt and answer as JSON Lines. No model is loaded."""
-    from sapwood.config.loading import load_config
     from sapwood.config.schema import TEXT
-    from sapwood.text.groups import EnvGroupBuilder
 
-    loaded = load_config(config, overrides or [])
+    loaded = sapwood.load_config(config, overrides or [])
     if loaded.domain is not TEXT:
         raise InputError(f"the environment {loaded.env.name} is a simulator or a robot, and has no prompts to show")
-    builder = EnvGroupBuilder.from_config(loaded)
+    builder = sapwood.EnvGroupBuilder.from_config(loaded)
     held_out = set(builder.held_out)
     ascii_only = sys.stdout.encoding.lower() != "utf-8"
     for index, task in enumerate(builder.tasks):
@@ -121,9 +117,8 @@ def check(
     from sapwood.cli.checkup import print_checkup
     from sapwood.cli.terminal import err
     from sapwood.commands.check import check
-    from sapwood.config.loading import load_config
 
-    loaded = load_config(config, overrides or [])
+    loaded = sapwood.load_config(config, overrides or [])
     with err.status("playing one batch and a short evaluation"):
         checkup = check(loaded, groups)
     print_checkup(checkup, loaded)
@@ -132,7 +127,7 @@ def check(
 @app.command()
 def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:
     """Write report.html into a run folder: curves, diagnosis and some episodes, in one file."""
-    from sapwood.service.dashboard.report import write_report
+    from sapwood.service.dashboard.html_page import write_report
 
     print(write_report(run))
 
@@ -191,14 +186,14 @@ def chat(
 ) -> None:
     """Talk to the trained model."""
     from sapwood.cli.chat import chat
-    from sapwood.core.records import SamplingParams
 
-    chat(_saved(run, step, data_dir), system, SamplingParams(max_tokens=max_tokens, temperature=temperature), free)
+    params = sapwood.SamplingParams(max_tokens=max_tokens, temperature=temperature)
+    chat(_saved(run, step, data_dir), system, params, free)
 
 
 def _saved(run: str, step: int | None, data_dir: Path | None) -> "SavedModel":
     from sapwood.runs.saved_model import SavedModel
-    from sapwood.sdk.home import default_data_dir
+    from sapwood.sdk.connection import default_data_dir
     from sapwood.service.tinker.checkpoint_store import SCHEME, CheckpointStore, TinkerPath
 
     if not run.startswith(SCHEME):

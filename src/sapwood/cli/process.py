@@ -13,13 +13,14 @@ from sapwood.core.errors import InputError, SapwoodError
 from sapwood.net.keys import load_env_file
 
 
-class _Warnings(logging.Handler):
+class _TerminalHandler(logging.Handler):
     """Prints above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
         from sapwood.cli.terminal import err, plain  # not at the top: `--help` needs no rich
 
-        err.print(f"{getattr(record, 'label', 'warning')}: {plain(self.format(record))}", style="yellow")
+        label, style = ("note", "dim") if record.levelno == logging.INFO else ("warning", "yellow")
+        err.print(f"{getattr(record, 'label', label)}: {plain(self.format(record))}", style=style)
 
 
 @contextmanager
@@ -28,7 +29,8 @@ def as_command() -> Iterator[None]:
     os.environ.setdefault("HF_HUB_DISABLE_TELEMETRY", "1")
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # a reply may hold characters that the terminal lacks
-    logging.getLogger("sapwood").addHandler(_Warnings(logging.WARNING))
+    logging.getLogger("sapwood").addHandler(_TerminalHandler())
+    logging.getLogger("sapwood").setLevel(logging.INFO)
     try:
         load_env_file()
         yield

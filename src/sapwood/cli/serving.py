@@ -44,21 +44,21 @@ def serve(
     from sapwood.config.sections import ModelConfig
     from sapwood.net.addresses import listen, url_of
     from sapwood.net.keys import checked_key, setting
-    from sapwood.sdk import home
+    from sapwood.sdk import connection
     from sapwood.service import app
     from sapwood.service.settings import Settings
 
-    folder = (data_dir or home.default_data_dir()).resolve()
+    folder = (data_dir or connection.default_data_dir()).resolve()
     models = [ModelConfig.parse({"name": name}).name for name in model or [ModelConfig().name]]
     hosts = [name.lower() for name in allow_host or ()]
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
         raise InputError(f"can't make the data folder {folder}: {error.strerror}") from None
-    given_key = checked_key(setting(home.KEY_VARIABLE), home.KEY_VARIABLE)
+    given_key = checked_key(setting(connection.KEY_VARIABLE), connection.KEY_VARIABLE)
     settings = Settings(
         data_dir=folder,
-        key=given_key or str(home.stored_key(folder, create=True)),
+        key=given_key or str(connection.stored_key(folder, create=True)),
         permissions=Permissions(models, allow_code, allow_files, allow_env or (), hosts) if embedded is None else None,
         workers=workers,
         max_queued_jobs=max_queued_jobs,
@@ -74,7 +74,7 @@ def serve(
     with listen(host, port) if embedded is None else socket.socket(fileno=embedded) as listener:
         greeting = (
             f"Sapwood is at {url_of(listener)}, with its dashboard at /ui/ and its API docs at /docs.\n"
-            f"Key     {home.KEY_VARIABLE if given_key else f'in {home.key_path(folder)}'}\n"
+            f"Key     {connection.KEY_VARIABLE if given_key else f'in {connection.key_path(folder)}'}\n"
             f"Models  {', '.join(models)}\nData    {folder}"
         )
         app.serve(settings, listener, greeting if embedded is None else None)
@@ -88,7 +88,7 @@ def ui(
     """Serve the dashboard: live curves, diagnosis, comparisons and episodes."""
     from sapwood.net.addresses import is_loopback, listen, url_of
     from sapwood.net.keys import checked_key, setting
-    from sapwood.sdk.home import KEY_VARIABLE
+    from sapwood.sdk.connection import KEY_VARIABLE
     from sapwood.service.dashboard import routes
 
     if not runs.is_dir():

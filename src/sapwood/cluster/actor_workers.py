@@ -49,17 +49,15 @@ class ActorWorker(Worker):
         assert config.cluster is not None
         self.device = device.type
         if spaces:
-            from sapwood.control.factories import new_learner
+            from sapwood.control.learner import new_learner
 
             self._learner = new_learner(spaces, config, group)
         else:
-            from sapwood.text import factories as wiring
+            from sapwood.text import factories
 
-            model, layout = wiring.load_parallel(
-                config.model, device, config.cluster.fsdp, config.cluster.tensor_parallel
-            )
+            model, plan = factories.load_parallel(config.model, device, config.cluster)
             model.log_backend()
-            self._learner = wiring.new_learner(model, config, layout)
+            self._learner = factories.new_learner(model, config, plan)
 
     def publish(self) -> PublishedWeights | None:
         import ray

@@ -3,16 +3,16 @@
 import asyncio
 from collections.abc import Coroutine, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, Generic, TypeVar
 
 from sapwood.cluster.actor_workers import PublishedWeights, release_cached_memory
-from sapwood.cluster.env_workers import ClusterEnv
-from sapwood.cluster.reward_workers import RemoteScorer
+from sapwood.cluster.helper_workers import ClusterEnv, RemoteScorer
 from sapwood.cluster.runtime.handle import Handle, Member
 from sapwood.cluster.runtime.worker import Worker
 from sapwood.cluster.supervisor import Supervisor
 from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.config.schema import TEXT
+from sapwood.config.sections import LoopConfig
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, WorkerLostError
@@ -104,12 +104,8 @@ class ClusterCollector:
         supervisor = self._supervisor
 
         def begin(rank: int) -> Handle:
-            return Handle(
-                [supervisor.members("rollout")[rank]],
-                method,
-                supervisor.members("env") or supervisor.members("reward"),
-                *arguments,
-            )
+            helpers = supervisor.members("env") or supervisor.members("reward")
+            return Handle([supervisor.members("rollout")[rank]], method, helpers, *arguments)
 
         async def finish(rank: int) -> Any:
             while True:
@@ -127,3 +123,38 @@ class ClusterCollector:
             for task, handle in zip(tasks, handles, strict=True):
                 task.cancel()
                 handle.cancel()
+
+
+Snapshot = TypeVar("Snapshot")
+
+
+class RunAhead(Generic[Snapshot]):
+    """Asynchronous training: a collector that plays later steps' batches while the learner updates.
+
+    A batch is played by the weights of `max_staleness` steps before its own, however fast either side is.
+    The inner collector must have handed its work to other processes by its first `await`.
+    """
+
+    def __init__(self, collector: Collector[Snapshot], config: LoopConfig) -> None:
+        self._collector, self._config = collector, config
+        self._begun: dict[int, tuple[int, asyncio.Task[list[Group]]]] = {}
+
+    async def collect(self, policy: Snapshot, step: int, draw: int) -> list[Group]:
+        if draw:
+            return await self._collector.collect(policy, step, draw)
+        for later in range(step, min(step + self._config.max_staleness, self._config.iterations) + 1):
+            if later not in self._begun:
+                self._begun[later] = later - step, asyncio.create_task(self._collector.collect(policy, later, 0))
+        await asyncio.sleep(0)  # they start now, since an update gives no task a turn
+        staleness, batch = self._begun.pop(step)
+        return [tuple(replace(episode, staleness=staleness) for episode in group) for group in await batch]
+
+    async def evaluate(self, policy: Snapshot) -> list[Group]:
+        return await self._collector.evaluate(policy)
+
+    def forget(self) -> None:
+        """Drops the batches that were begun."""
+        while self._begun:
+            _, (_, batch) = self._begun.popitem()
+            if not batch.cancel() and not batch.cancelled():
+                batch.exception()  # or asyncio logs it

@@ -4,10 +4,8 @@ import asyncio
 from contextlib import ExitStack
 
 from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner, PublishedWeights
-from sapwood.cluster.env_workers import EnvWorker
-from sapwood.cluster.reward_workers import RewardWorker
-from sapwood.cluster.rollout_workers import ClusterCollector, RolloutWorker
-from sapwood.cluster.run_ahead import RunAhead
+from sapwood.cluster.helper_workers import EnvWorker, RewardWorker
+from sapwood.cluster.rollout_workers import ClusterCollector, RolloutWorker, RunAhead
 from sapwood.cluster.runtime.placement import PlacementStrategy
 from sapwood.cluster.runtime.ray_cluster import Cluster, Site
 from sapwood.cluster.supervisor import Supervisor
@@ -32,6 +30,7 @@ class ClusterSetup:
         require_extra("ray", "ray")
         self._config, self._settings, self._local = config, config.cluster, local
         self.held_out_tasks = local.held_out_tasks
+        self.fingerprint, self.scoring_settings = local.fingerprint, local.scoring_settings
         self._strategies = {name: self._strategy(name, own) for name, own in config.cluster.placements.items()}
         self._reward = None
         if "reward" in self._strategies:
@@ -49,23 +48,12 @@ class ClusterSetup:
         labels = self._settings.node_groups[own.node_group] if own.node_group else {}
         return PlacementStrategy.parse(own.placement, labels=labels, resource=resource)
 
-    def fingerprint(self) -> str:
-        return self._local.fingerprint()
-
-    def scoring_settings(self) -> list[object]:
-        return self._local.scoring_settings()
-
     async def open(self) -> RunAhead[PublishedWeights]:
         config, settings = self._config, self._settings
         sent = WorkerConfig.of(config, self._reward)
-        cluster = self._exits.enter_context(
-            Cluster(
-                settings.address,
-                files=sent.files,
-                variables=settings.variables,
-                timeout_seconds=settings.timeout_seconds,
-            )
-        )
+        address, variables, seconds = settings.address, settings.variables, settings.timeout_seconds
+        cluster = Cluster(address, files=sent.files, variables=variables, timeout_seconds=seconds)
+        self._exits.enter_context(cluster)
         sites = self._place(cluster)
         cluster.reserve([site for own in sites.values() for site in own])
         self._supervisor = supervisor = Supervisor(cluster, settings, sites, sent)
@@ -101,9 +89,7 @@ class ClusterSetup:
         if sites["actor"][0].kind == "gpu" and len({(site.node, site.resources) for site in sites["actor"]}) < actors:
             raise InputError("each actor needs a GPU of its own, as NCCL does")
         if counts.get("env", rollouts) < rollouts:
-            raise InputError(
-                f"each of the {rollouts} rollout workers needs an env worker, and there are {counts['env']}"
-            )
+            raise InputError(f"each of {rollouts} rollout workers needs an env worker, and there are {counts['env']}")
         option = config.env.traits.single_process_option
         if config.env.options.get(option or "") and counts.get("env", rollouts) > 1:
             raise InputError(f"only one process can use env.{option}, so place one rollout and at most one env worker")

@@ -38,11 +38,8 @@ class Supervisor:
 
     def recover(self, lost: WorkerLostError) -> None:
         """Replaces the worker, unless that is done. With the actors gone there is nothing to play, so it raises."""
-        if (
-            self._end
-            or lost.worker in (member.info.id for member in self.members("actor"))
-            or not self.members("actor")
-        ):
+        actors = [member.info.id for member in self.members("actor")]
+        if self._end or not actors or lost.worker in actors:
             raise self.lose_learner(lost)
         for component, group in self._groups.items():
             for rank, member in enumerate(group.members):

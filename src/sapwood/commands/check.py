@@ -20,12 +20,11 @@ from sapwood.core.errors import SapwoodError
 from sapwood.core.protocols import Collector, Learner, Setup
 from sapwood.core.records import Group, Sample, SamplingParams, Watcher
 from sapwood.runs.diagnosis import Finding, History, diagnose
-from sapwood.runs.metrics import step_metrics
+from sapwood.runs.metrics import step_metrics, summarise
 from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
-from sapwood.runs.scores import summarise
 from sapwood.system.signals import run_until_signalled
-from sapwood.training.batch import collect_batch
 from sapwood.training.health import Health
+from sapwood.training.step import collect_batch
 
 HELD_OUT_TASKS = 64
 CONSTANT_REPLIES = 3

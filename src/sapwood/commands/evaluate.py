@@ -8,9 +8,9 @@ from typing import Any
 from sapwood.commands.launch import extra_scores, resumed_config, setup_of
 from sapwood.core.errors import InputError
 from sapwood.core.records import Group
-from sapwood.runs.checkpoint_files import Checkpoint, examine_all
+from sapwood.runs.checkpoints import Checkpoint, examine_all
+from sapwood.runs.metrics import paired_gain, summarise
 from sapwood.runs.run_folder import Run
-from sapwood.runs.scores import paired_gain, summarise
 from sapwood.system.files import require_writable, write_table
 from sapwood.system.signals import run_until_signalled
 from sapwood.training.health import Health

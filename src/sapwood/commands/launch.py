@@ -13,6 +13,7 @@ from typing import Any
 from sapwood.cluster.setup import ClusterSetup
 from sapwood.config.loading import load_config, unused_run_folder
 from sapwood.config.schema import TEXT, Config
+from sapwood.config.sections import ADAPTER_KEYS
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, LearnerLostError
 from sapwood.core.protocols import Setup
@@ -29,7 +30,6 @@ from sapwood.training.loop import run_loop
 
 log = logging.getLogger(__name__)
 
-_FIXED_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head", "image_size", "init_from"}
 
 OnStep = Callable[[StepMetrics], None]
 
@@ -87,7 +87,7 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
     config = load_config(run.config_path, overrides)
     saved, given = run.saved_config(), config.model_dump(mode="json")
-    for key in sorted(_FIXED_KEYS):
+    for key in sorted(ADAPTER_KEYS | {"image_size", "init_from"}):
         if given["model"].get(key) != saved["model"].get(key):
             raise InputError(f"model.{key} can't change within a run, and this one has {saved['model'].get(key)}")
     if any(override.startswith("policy") for override in overrides) and given.get("policy") != saved.get("policy"):
@@ -104,10 +104,9 @@ def pin_start(config: Config) -> Config:
         return config
     saved = SavedModel.find(config.model.init_from)
     if saved.domain is not config.domain:
-        raise InputError(
-            f"model.init_from holds {saved.domain.trains}, which can't play the environment {config.env.name}"
-        )
-    for key in sorted(_FIXED_KEYS - {"init_from", "image_size"}):
+        trains = saved.domain.trains
+        raise InputError(f"model.init_from holds {trains}, which can't play the environment {config.env.name}")
+    for key in sorted(ADAPTER_KEYS):
         if getattr(config.model, key) != getattr(saved.config, key):
             raise InputError(
                 f"model.init_from has {key} {getattr(saved.config, key)}, so this run must too. To start from it with "
@@ -163,9 +162,7 @@ async def _train(config: Config, setup: Setup, run: Run, identity: Identity, on_
             copying_to_sinks(config, run, start),
         ):
             evaluator = InlineEvaluator(config.eval, run, extra_scores(config, run))
-            await run_loop(
-                config.loop, collector, learner, evaluator, checkpoints, run, start, on_step or (lambda _: None)
-            )
+            await run_loop(config.loop, collector, learner, evaluator, checkpoints, run, start, on_step)
 
     try:
         collector = await setup.open()

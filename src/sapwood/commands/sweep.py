@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from sapwood.commands import launch as assemble
+from sapwood.commands import launch
 from sapwood.config.loading import load_config
 from sapwood.config.saving import escaped, hide_secrets, saved_form, secrets_of
 from sapwood.config.schema import Config
@@ -32,10 +32,10 @@ class Point:
     def is_finished(self) -> bool:
         return self.run.checkpoint_path(self.config.loop.iterations).exists() and self.run.plot_path.exists()
 
-    def train(self, on_step: assemble.OnStep) -> Run:
+    def train(self, on_step: launch.OnStep) -> Run:
         if self.run.config_path.exists():
-            return assemble.continue_run(assemble.pin_start(self.config), False, on_step)
-        return assemble.train(self.config, on_step=on_step)
+            return launch.continue_run(launch.pin_start(self.config), False, on_step)
+        return launch.train(self.config, on_step=on_step)
 
     def result(self) -> dict[str, Any]:
         """The settings, then the last held-out scores, or with no evaluation the last batch's reward."""
@@ -78,7 +78,7 @@ def _shows_a_secret(value: str, config: Config) -> bool:
 
 def _is_same(saved: dict[str, Any], config: Config) -> bool:
     """A key that was added since the run began makes no difference, so long as it has its default."""
-    pinned, saved = assemble.pin_start(config), saved | {"output_dir": escaped(str(config.output_dir))}
+    pinned, saved = launch.pin_start(config), saved | {"output_dir": escaped(str(config.output_dir))}
     return _is_within(saved, saved_form(pinned)) and _is_within(saved_form(pinned, defaults=False), saved)
 
 

@@ -7,16 +7,8 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import (
-    BeforeValidator,
-    ConfigDict,
-    Field,
-    SerializationInfo,
-    ValidationError,
-    create_model,
-    model_serializer,
-    model_validator,
-)
+from pydantic import ConfigDict, Field, SerializationInfo, ValidationError, create_model, model_serializer
+from pydantic.functional_validators import BeforeValidator, model_validator
 
 from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code

@@ -4,20 +4,11 @@ from typing import Any, NamedTuple, Self
 
 from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
+from sapwood.config import sections
 from sapwood.config.base import FilePath, Section
 from sapwood.config.choice import EnvChoice, PolicyChoice, env_traits
 from sapwood.config.cluster import ClusterConfig, EngineConfig
 from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
-from sapwood.config.sections import (
-    CheckpointConfig,
-    EvalConfig,
-    LogConfig,
-    LoopConfig,
-    ModelConfig,
-    RolloutsConfig,
-    SamplingConfig,
-    ScoringConfig,
-)
 
 
 class Domain(NamedTuple):
@@ -29,7 +20,7 @@ class Domain(NamedTuple):
     unused_component: str
 
 
-_MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
+_MODEL_KEYS = tuple(f"model.{key}" for key in sections.ModelConfig.model_fields if key not in ("init_from", "device"))
 _TEXT_KEYS = (*_MODEL_KEYS, "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
 TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
 CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
@@ -40,20 +31,20 @@ class Config(Section):
     """For the adapter's start, the order of tasks and sampling. The held-out split doesn't depend on it."""
     output_dir: FilePath | None = None
     """The run folder, which must be new or empty. By default `runs/NAME-TIME`, after the config."""
-    model: ModelConfig = Field(default_factory=ModelConfig)
+    model: sections.ModelConfig = Field(default_factory=sections.ModelConfig)
     policy: PolicyChoice = Field(default_factory=lambda: PolicyChoice.parse({}))
     """A simulator's [action policy](control.md#policies). Of `model`, only `init_from` and `device` then apply."""
     env: EnvChoice
     """The tasks and their reward: see [Tasks and rewards](tasks.md) and [Task apps](task-apps.md); or a
     [simulator](control.md), which changes some defaults and has no `sampling` or `scoring`."""
-    loop: LoopConfig = Field(default_factory=LoopConfig)
+    loop: sections.LoopConfig = Field(default_factory=sections.LoopConfig)
     control: ControlConfig = ControlConfig()
-    sampling: SamplingConfig = SamplingConfig()
-    scoring: ScoringConfig = ScoringConfig()
-    eval: EvalConfig = EvalConfig()
-    checkpoint: CheckpointConfig = CheckpointConfig()
-    rollouts: RolloutsConfig = RolloutsConfig()
-    log: LogConfig = LogConfig()
+    sampling: sections.SamplingConfig = sections.SamplingConfig()
+    scoring: sections.ScoringConfig = sections.ScoringConfig()
+    eval: sections.EvalConfig = sections.EvalConfig()
+    checkpoint: sections.CheckpointConfig = sections.CheckpointConfig()
+    rollouts: sections.RolloutsConfig = sections.RolloutsConfig()
+    log: sections.LogConfig = sections.LogConfig()
     cluster: ClusterConfig | None = None
     engine: EngineConfig | None = None
 
@@ -97,7 +88,7 @@ class Config(Section):
         if (env.is_supervised or self.control.is_cloning) and not is_supervised:
             user = "the supervised environment" if env.is_supervised else "cloning from demonstrations"
             raise ValueError(f"{user} sets loop.advantage, loop.loss and loop.group_size itself")
-        if env.scores_itself and self.scoring != ScoringConfig():
+        if env.scores_itself and self.scoring != sections.ScoringConfig():
             raise ValueError(f"scoring would be ignored, because {self.env.name} has no reward function")
         unused_sampling = self.sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
         if env.is_supervised and unused_sampling:
@@ -138,9 +129,7 @@ class Config(Section):
         if control.is_cloning and loop.beta_kl:
             raise ValueError("cloning from demonstrations takes no loop.beta_kl")
         if loop.advantage.traits.imitates and not control.is_cloning:
-            raise ValueError(
-                f"the advantage {loop.advantage.name} needs control.demonstrations or control.expert_episodes"
-            )
+            raise ValueError(f"{loop.advantage.name} needs control.demonstrations or control.expert_episodes")
         return self
 
     @model_validator(mode="after")

@@ -3,16 +3,8 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import (
-    BeforeValidator,
-    Field,
-    NonNegativeFloat,
-    NonNegativeInt,
-    PositiveFloat,
-    PositiveInt,
-    field_validator,
-    model_validator,
-)
+from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import FilePath, Section, Text, locate
 from sapwood.config.choice import AdvantageChoice, LossChoice
@@ -46,6 +38,9 @@ def _inspect_task(task: Any) -> Any:
     if not path.is_file():
         raise ValueError(f"there is no file {path}")
     return f"{path}{task.removeprefix(file)}"
+
+
+ADAPTER_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head"}
 
 
 class ModelConfig(Section):
@@ -88,8 +83,7 @@ class ModelConfig(Section):
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:
         if self.lora_rank == 0:
-            keys = ("lora_alpha", "lora_attention", "lora_mlp", "lora_head")
-            self.refuse_changed(keys, "lora_rank is 0, which trains all weights")
+            self.refuse_changed(tuple(sorted(ADAPTER_KEYS - {"lora_rank"})), "lora_rank is 0, which trains all weights")
         return self
 
 

@@ -10,10 +10,13 @@ from random import Random
 import torch
 
 from sapwood.config.schema import Config
+from sapwood.control.demonstrations import as_episode, read_demonstrations, scripted
+from sapwood.control.envs.batched_env import BatchedEnv
 from sapwood.control.policies.base_policy import BasePolicy, Prediction, new_policy
-from sapwood.control.rollout.rollout_runner import RolloutRunner, unfinished_of
-from sapwood.control.world_model.imagined_env import ImaginedEnv, LearntDynamics
+from sapwood.control.rollout.rollout_runner import RolloutRunner, start_seed, unfinished_of
+from sapwood.control.world_model.ensemble import ImaginedEnv, LearntDynamics
 from sapwood.core.records import Episode, Group, Share, UnfinishedEpisode, derive_seed
+from sapwood.engine.model.device import choose_device
 
 log = logging.getLogger(__name__)
 
@@ -29,21 +32,9 @@ class Snapshot:
     """The world model, once it has been fitted."""
 
 
-def start_seed(held_out: bool, *parts: int | str) -> int:
-    """Odd seeds are held out, so no evaluation starts where training or a demonstration did."""
-    return derive_seed(*parts) % 2**30 * 2 + held_out
-
-
 class ControlCollector:
-    def __init__(
-        self,
-        runner: RolloutRunner,
-        config: Config,
-        device: torch.device,
-        demonstrations: Sequence[Episode],
-        share: Share,
-    ) -> None:
-        self._runner, self._config, self._device, self._share = runner, config, device, share
+    def __init__(self, runner: RolloutRunner, config: Config, demonstrations: Sequence[Episode], share: Share) -> None:
+        self._runner, self._config, self._device, self._share = runner, config, runner.device, share
         self._demonstrations = demonstrations
         self._has_warned = False
         self._last: tuple[int, list[UnfinishedEpisode]] | None = None
@@ -66,9 +57,8 @@ class ControlCollector:
             unfinished = self._last[1]
         else:
             unfinished = [replace(e, row=e.row - own.start) for e in policy.unfinished if e.row in own]
-        episodes = await self._runner.play(
-            decide, self._endless(seed), training=True, horizon=horizon, unfinished=unfinished
-        )
+        starts = self._endless(seed)
+        episodes = await self._runner.play(decide, starts, training=True, horizon=horizon, unfinished=unfinished)
         self._last = step, unfinished_of(episodes)
         return [(_in_rows_from(own.start, episode),) for episode in self._checked(episodes)]
 
@@ -94,11 +84,8 @@ class ControlCollector:
             episodes = await runner.play(decide, self._endless(seed), training=True, horizon=control.horizon)
         else:
             episodes = await self._whole(runner, decide, tasks, seed)
-        return [
-            replace(e, is_reported=False, trajectory=replace(e.trajectory, unfinished=None, is_imagined=True))
-            for e in episodes
-            if e.trajectory
-        ]
+        imagined = ((e, replace(e.trajectory, unfinished=None, is_imagined=True)) for e in episodes if e.trajectory)
+        return [replace(episode, is_reported=False, trajectory=trajectory) for episode, trajectory in imagined]
 
     async def evaluate(self, policy: Snapshot) -> list[Group]:
         """The same starts and random streams every time."""
@@ -137,3 +124,14 @@ def _in_rows_from(first: int, episode: Episode) -> Episode:
 
 def _by_task(episodes: Sequence[Episode]) -> list[Group]:
     return [tuple(group) for _, group in groupby(episodes, lambda episode: episode.task)]
+
+
+async def new_collector(env: BatchedEnv, config: Config, share: Share) -> ControlCollector:
+    device, control = choose_device(config.model.device), config.control
+    runner = RolloutRunner(env, control, device)
+    shown = read_demonstrations(control.demonstrations, env.spaces) if control.demonstrations else []
+    if control.expert_episodes:
+        shown += await scripted(runner, env, control, config.seed)
+    chunk = new_policy(config.policy, env.spaces).chunk if shown else 1
+    episodes = [as_episode(number, one, env.spaces, chunk, device) for number, one in enumerate(shown)]
+    return ControlCollector(runner, config, episodes, share)

@@ -11,12 +11,11 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.config.control import ControlConfig
-from sapwood.control.collector import start_seed
 from sapwood.control.envs.batched_env import BatchedEnv, Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import Prediction
 from sapwood.control.policies.distributions import Units
-from sapwood.control.rollout.rollout_runner import RolloutRunner
+from sapwood.control.rollout.rollout_runner import RolloutRunner, start_seed
 from sapwood.core.errors import InputError
 from sapwood.core.records import Episode, Score, Trajectory, derive_seed
 
@@ -87,11 +86,7 @@ def as_episode(number: int, shown: Demonstration, spaces: Spaces, chunk: int, de
     observations, actions = shown
     actions = actions.clamp(actions.new_tensor(spaces.low), actions.new_tensor(spaces.high)).to(device)
     places = torch.arange(len(actions), device=device)[:, None] + torch.arange(chunk, device=device)
-    trajectory = Trajectory(
-        {name: part.to(device) for name, part in observations.items()},
-        actions[places.clamp(max=len(actions) - 1)],
-        places < len(actions),
-        actions.new_zeros(len(actions)),
-        (0.0,) * len(actions),
-    )
+    seen, steps = {name: part.to(device) for name, part in observations.items()}, len(actions)
+    chunks, taken = actions[places.clamp(max=steps - 1)], places < steps
+    trajectory = Trajectory(seen, chunks, taken, actions.new_zeros(steps), (0.0,) * steps)
     return Episode(number, Score(0.0), is_reported=False, trajectory=trajectory)

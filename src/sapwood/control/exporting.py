@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from sapwood.config.choice import PolicyChoice
-from sapwood.control import policy_files as files
+from sapwood.control import policy_files
 from sapwood.control.policies.base_policy import BasePolicy, new_policy
 from sapwood.control.policies.token_policy import TokenPolicy
 from sapwood.core.errors import InputError
@@ -36,10 +36,10 @@ class _Deployed(nn.Module):
 
 def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> str | None:
     """Returns the name of the base model, if it wrote an adapter."""
-    spaces = files.read_spaces(checkpoint)
+    spaces = policy_files.read_spaces(checkpoint)
     policy = new_policy(choice, spaces).requires_grad_(False)
-    files.load_policy(policy, checkpoint)
-    files.write_spaces(spaces, folder)
+    policy_files.load_policy(policy, checkpoint)
+    policy_files.write_spaces(spaces, folder)
     if isinstance(policy, TokenPolicy):
         policy.write(folder)
         return choice.options["model"]

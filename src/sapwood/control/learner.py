@@ -14,17 +14,19 @@ from torch import Tensor
 from sapwood.algorithms.advantages import discounted
 from sapwood.algorithms.objective import divisors, needs_every_action, total_loss
 from sapwood.config.schema import Config
-from sapwood.control import policy_files as files
+from sapwood.control import policy_files
 from sapwood.control.collector import Snapshot
+from sapwood.control.envs.spaces import Spaces
 from sapwood.control.minibatch_trainer import Decisions, MinibatchTrainer
 from sapwood.control.optimizer import FlatAdam
-from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.control.policies.base_policy import BasePolicy, new_policy
 from sapwood.control.policies.features import RunningMoments
 from sapwood.control.rollout.rollout_runner import unfinished_of
 from sapwood.control.world_model.dynamics import WorldModel
 from sapwood.core.errors import InputError
 from sapwood.core.records import Episode, Group, Metrics, StepSignals, Trajectory, UnfinishedEpisode, derive_seed
-from sapwood.engine.parallel.process_group import ProcessGroup
+from sapwood.engine.model.device import choose_device
+from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup
 
 MAX_SCALED_REWARD = 10.0
 
@@ -52,24 +54,24 @@ class ControlLearner:
 
     def start_from(self, folder: Path) -> None:
         """Its observation statistics then stay fixed: moving them would undo what it has learnt."""
-        files.load_policy(self._policy, folder)
-        self._returns.load_state_dict(files.read_state(folder, self._device).returns)
+        policy_files.load_policy(self._policy, folder)
+        self._returns.load_state_dict(policy_files.read_state(folder, self._device).returns)
         self._reference = deepcopy(self._policy) if self._loop.beta_kl else None
         self._observes = False
 
     def save(self, folder: Path) -> None:
         if self._ranks.share.index:
             return
-        files.save_policy(self._policy, folder)
+        policy_files.save_policy(self._policy, folder)
         model = self._world_model.state() if self._world_model else None
-        state = files.LearnerState(
+        state = policy_files.LearnerState(
             self._adam.state, self._adam.order, self._returns.state_dict(), self._unfinished, model
         )
-        files.write_state(state, folder)
+        policy_files.write_state(state, folder)
 
     def load(self, folder: Path) -> None:
-        files.load_policy(self._policy, folder)
-        state = files.read_state(folder, self._device)
+        policy_files.load_policy(self._policy, folder)
+        state = policy_files.read_state(folder, self._device)
         if state.order != self._adam.order:
             raise InputError(f"{folder} has the parameters in another order. Start from it with model.init_from.")
         self._adam.load(state.adam)
@@ -184,3 +186,8 @@ def _after(trajectory: Trajectory) -> Trajectory:
     """One made-up decision at its final observation, of which only the value is read."""
     final = {name: part[None] for name, part in (trajectory.final or {}).items()}
     return replace(trajectory, observations=final, actions=trajectory.actions[-1:], taken=trajectory.taken[-1:])
+
+
+def new_learner(spaces: Spaces, config: Config, group: ProcessGroup = SINGLE_PROCESS) -> ControlLearner:
+    device = choose_device(config.model.device)
+    return ControlLearner(new_policy(config.policy, spaces, config.seed).to(device), config, device, group)

@@ -26,11 +26,8 @@ class FlatAdam:
         ):
             parameter.data = part.view_as(parameter)
         self._weight_decay, self._max_grad_norm = weight_decay, max_grad_norm
-        self.state = {
-            "step": self._flat.new_zeros(()),
-            "exp_avg": torch.zeros_like(self._flat),
-            "exp_avg_sq": torch.zeros_like(self._flat),
-        }
+        moments = {name: torch.zeros_like(self._flat) for name in ("exp_avg", "exp_avg_sq")}
+        self.state = {"step": self._flat.new_zeros(()), **moments}
 
     def load(self, state: dict[str, Tensor]) -> None:
         for name, own in self.state.items():

@@ -58,14 +58,14 @@ class ControlSetup:
                 f"there are {self.env.count}."
             )
 
-        from sapwood.control import factories as wiring
+        from sapwood.control.collector import new_collector  # not at the top: a config is checked without torch
 
-        return await wiring.new_collector(self.env, self._config, self._share)
+        return await new_collector(self.env, self._config, self._share)
 
     def new_learner(self) -> ControlLearner:
-        from sapwood.control import factories as wiring
+        from sapwood.control.learner import new_learner
 
-        return wiring.new_learner(self.env.spaces, self._config)
+        return new_learner(self.env.spaces, self._config)
 
     async def best_constant_reward(self) -> None:
         return None

@@ -3,9 +3,6 @@
 import difflib
 from collections.abc import Iterable
 
-NOTE = {"label": "note"}
-"""As a log record's `extra`, it marks a message that is always shown though nothing is wrong."""
-
 
 class SapwoodError(Exception):
     """A failure whose message is complete in itself."""

@@ -103,14 +103,8 @@ ADVANTAGES = Registry(
     {name: f"sapwood.algorithms.advantages:{name}" for name in ("grpo", "rloo", "raw", "gae", "imitate")}
     | {"reinforce++": "sapwood.algorithms.advantages:reinforce_plus_plus"},
 )
-LOSSES = Registry(
-    "loss",
-    "sapwood.losses",
-    {
-        name: f"sapwood.algorithms.losses:{name}"
-        for name in ("cross_entropy", "importance_sampling", "ppo", "cispo", "gspo", "dro")
-    },
-)
+_LOSS_NAMES = ("cross_entropy", "importance_sampling", "ppo", "cispo", "gspo", "dro")
+LOSSES = Registry("loss", "sapwood.losses", {name: f"sapwood.algorithms.losses:{name}" for name in _LOSS_NAMES})
 REWARDS = Registry(
     "reward",
     "sapwood.rewards",
@@ -139,11 +133,8 @@ ENVS = Registry(
         "remote": "sapwood.control.envs.remote:RemoteEnv",
     },
 )
-POLICIES = Registry(
-    "policy",
-    "sapwood.policies",
-    {name: f"sapwood.control.policies.builtin:{name}" for name in ("mlp", "cnn", "flow", "tokens")},
-)
+_POLICY_ENTRIES = {name: f"sapwood.control.policies.builtin:{name}" for name in ("mlp", "cnn", "flow", "tokens")}
+POLICIES = Registry("policy", "sapwood.policies", _POLICY_ENTRIES)
 REGISTRIES = {registry.kind: registry for registry in (ADVANTAGES, LOSSES, REWARDS, ENVS, POLICIES)}
 
 register_advantage = ADVANTAGES.register

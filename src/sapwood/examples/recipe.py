@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, TypedDict, Unpack
 
 from sapwood.cli.process import as_command
-from sapwood.cli.progress import show_training
+from sapwood.cli.run_display import show_training
 from sapwood.commands.launch import train
 from sapwood.config.loading import compose, unused_run_folder
 from sapwood.config.schema import Config

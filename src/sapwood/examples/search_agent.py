@@ -14,7 +14,7 @@ from sapwood.examples import recipe
 from sapwood.rewards.matching import token_f1
 from sapwood.text.data.corpus import Corpus, Question, read_corpus
 from sapwood.text.data.retrieval import Bm25, RemoteRetriever
-from sapwood.text.rollout.scripted import Player
+from sapwood.text.rollout.policy import Player
 
 SYSTEM = "Think, then search or answer."
 _THOUGHT = "Think: [^\n]{1,60}\n"
@@ -105,10 +105,7 @@ if __name__ == "__main__":
     parser.add_argument("--data", help="passages and questions, as JSON Lines or in SQuAD's format")
     parser.add_argument("--retriever-url", help="a retriever to ask, in place of BM25 over the passages")
     options = parser.parse_args()
-    env = {
-        "name": "sapwood.examples.search_agent:SearchAgent",
-        "path": options.data,
-        "retriever_url": options.retriever_url,
-    }
+    env = {"name": "sapwood.examples.search_agent:SearchAgent"}
+    env |= {"path": options.data, "retriever_url": options.retriever_url}
     own = {"env": env, "sampling.max_new_tokens": 48, "eval": {"max_tasks": 80, "temperature": 1.0}}
     recipe.run("search_agent", options, own, novice)

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from sapwood import Env, Policy, Task
 from sapwood.core.records import Message
 from sapwood.examples import recipe
-from sapwood.text.rollout.scripted import Player
+from sapwood.text.rollout.policy import Player
 
 FACTS = {
     "Can it fly?": {"bee", "eagle", "duck", "swan"},
@@ -78,10 +78,8 @@ class TwentyQuestions(Env):
                 break
             answer = truth = oracle(move, task.answer)
             if self._mode == "self-play":
-                question = [
-                    {"role": "system", "content": f"Answer for {described(task.answer)}."},
-                    {"role": "user", "content": move},
-                ]
+                system = {"role": "system", "content": f"Answer for {described(task.answer)}."}
+                question = [system, {"role": "user", "content": move}]
                 answer = (await policy.role("answerer").chat(question, choices=REPLIES[move])).text
             truths[move] = answer == truth
             chat += [{"role": "assistant", "content": move}, {"role": "user", "content": answer}]

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from random import Random
 
-from sapwood.cli.progress import with_progress
+from sapwood.cli.run_display import with_progress
 from sapwood.cli.terminal import err
 from sapwood.commands.launch import train
 from sapwood.config.schema import Config
@@ -15,7 +15,7 @@ from sapwood.runs.run_folder import Run
 from sapwood.system.files import write_atomically
 from sapwood.text.envs.env import Task
 from sapwood.text.groups import EnvGroupBuilder
-from sapwood.text.rollout.scripted import Player, ScriptedPolicy
+from sapwood.text.rollout.policy import Player, ScriptedPolicy
 
 WARM_BATCH, WARM_RATE = 8, 1e-3
 

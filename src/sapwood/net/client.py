@@ -4,7 +4,7 @@ import json
 import math
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager
+from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
 from typing import Any
@@ -78,6 +78,7 @@ class HttpClient:
     """By default `timeout_seconds`."""
     advice: str = ""
     """What to add to the message when it gives no answer."""
+    headers: Mapping[str, str] = field(default_factory=dict)
     pool: ConnectionPool | None = None
     """Without one, each request has its own connection."""
 
@@ -94,39 +95,32 @@ class HttpClient:
                             return HttpReply(response.status_code, f"a reply of over {max_bytes / 1e6:g} MB".encode())
         return HttpReply(response.status_code, bytes(content), [self.key])
 
-    def request_blocking(
-        self,
-        method: str,
-        route: str,
-        body: Any = None,
-        query: Any = None,
-        headers: Mapping[str, str] | None = None,
-        retry_seconds: Sequence[float] = (),
-    ) -> HttpReply:
-        """While the server is unreachable, busy or failing, it tries again after each of `retry_seconds`."""
-        options, proxied = self._options(route, query, headers), self._is_proxied
-        try:
-            with self._reaching(route):
-                got = httpx.request(method, json=body, trust_env=proxied, verify=_tls(trust_env=proxied), **options)
-            if not retry_seconds or (got.status_code != 429 and not got.is_server_error):
-                return HttpReply(got.status_code, got.content, [self.key])
-        except UnreachableError:
-            if not retry_seconds:
-                raise
-        time.sleep(retry_seconds[0])
-        return self.request_blocking(method, route, body, query, headers, retry_seconds[1:])
+    def request_blocking(self, method: str, route: str, body: Any = None, query: Any = None) -> HttpReply:
+        options, proxied = self._options(route, query), self._is_proxied
+        with self._reaching(route):
+            got = httpx.request(method, json=body, trust_env=proxied, verify=_tls(trust_env=proxied), **options)
+        return HttpReply(got.status_code, got.content, [self.key])
+
+    def post_retrying(self, route: str, body: Any, pauses: Sequence[float]) -> HttpReply:
+        """While the server is unreachable, busy or failing, it tries again after each of these pauses."""
+        for seconds in pauses:
+            with suppress(UnreachableError):
+                if (reply := self.request_blocking("POST", route, body)).status != 429 and reply.status < 500:
+                    return reply
+            time.sleep(seconds)
+        return self.request_blocking("POST", route, body)
 
     @property
     def _is_proxied(self) -> bool:
         """`HTTP_PROXY` and its kin never apply to this machine's own servers."""
         return not is_loopback(parse_url(self.url).host)
 
-    def _options(self, route: str, query: Any, headers: Mapping[str, str] | None = None) -> dict[str, Any]:
+    def _options(self, route: str, query: Any) -> dict[str, Any]:
         url = below(self.url, route) if route else parse_url(self.url)
         key = f"Bearer {self.key}" if self.key_header == "Authorization" else self.key
         return {
             "url": url.copy_merge_params(query) if query else url,
-            "headers": {**(headers or {}), **({self.key_header: key} if self.key else {})},
+            "headers": {**self.headers, **({self.key_header: key} if self.key else {})},
             "timeout": httpx.Timeout(
                 self.timeout_seconds, connect=self.connect_seconds or self.timeout_seconds, pool=None
             ),

@@ -12,7 +12,7 @@ from sapwood.core.errors import SapwoodError
 from sapwood.net.addresses import parse_url
 from sapwood.net.client import HttpClient
 from sapwood.net.keys import checked_key
-from sapwood.rewards.conversation import conversation
+from sapwood.rewards.reward_model import conversation
 
 RETRY_SECONDS = (0.5, 2.0)
 _INSTRUCTIONS = """You grade the last assistant message of a chat. You are sent JSON that holds the chat \
@@ -49,7 +49,7 @@ def _ask(url: str, body: Mapping[str, Any], api_key: str | None) -> str:
     """An error names neither the URL nor the server's reply, since either may hold the key."""
     name = f"the judge at {parse_url(url).host}"
     http = HttpClient(name, url, checked_key(api_key, "api_key"), timeout_seconds=600, connect_seconds=5)
-    reply = http.request_blocking("POST", "/chat/completions", body, retry_seconds=RETRY_SECONDS)
+    reply = http.post_retrying("/chat/completions", body, RETRY_SECONDS)
     if not reply.is_ok:
         raise SapwoodError(f"{name} answered {reply.status}")
     return reply.json["choices"][0]["message"]["content"] or ""

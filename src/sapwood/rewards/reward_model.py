@@ -1,4 +1,4 @@
-"""A reward from a `transformers` sequence-classification model."""
+"""A reward from a `transformers` sequence-classification model, and the chat that it and a judge are shown."""
 
 import importlib
 from collections.abc import Mapping
@@ -7,8 +7,8 @@ from typing import Any
 
 from sapwood.config.sections import ModelName
 from sapwood.core.errors import InputError, suggest
+from sapwood.core.records import Message
 from sapwood.core.traits import Traits
-from sapwood.rewards.conversation import as_text, conversation
 from sapwood.system.hub import loading
 
 
@@ -57,3 +57,14 @@ def _load(name: str, device: str) -> tuple[Any, Any]:
         raise InputError(f"{name} is not a trained classifier: it has no weights for {missing[0]}")
     classifier = classifier.float() if device == "cpu" else classifier.to(device)
     return tokenizer, classifier.requires_grad_(False)
+
+
+def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:
+    """In a run, the row carries the chat that the model saw. Any other row gives its `messages` or `prompt`."""
+    asked = getattr(row, "messages", None) or row.get("messages") or row.get("prompt") or []
+    before = [{"role": "user", "content": asked}] if isinstance(asked, str) else list(asked)
+    return [*before, {"role": "assistant", "content": completion}]
+
+
+def as_text(chat: list[Message]) -> str:
+    return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in chat)

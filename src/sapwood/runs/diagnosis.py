@@ -67,9 +67,8 @@ class History:
     def values(self, name: str, end: int | None = None) -> list[float]:
         """In the window that ends at that step, or at the latest."""
         end = len(self.lines) if end is None else end
-        return [
-            cast(float, x) for line in self.lines[max(0, end - self.window) : end] if (x := line.get(name)) is not None
-        ]
+        found = (line.get(name) for line in self.lines[max(0, end - self.window) : end])
+        return [cast(float, value) for value in found if value is not None]
 
     def mean(self, name: str) -> float:
         return fmean(self.values(name) or [0.0])

@@ -1,16 +1,16 @@
-"""A step's line of `metrics.jsonl`."""
+"""Episodes as numbers: a step's metrics, and held-out means with their intervals, pass@k and paired gains."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import fmean, pstdev
+from statistics import NormalDist, fmean, pstdev, stdev
 from typing import cast, get_args
 
 import numpy as np
 
 from sapwood.algorithms.advantages import is_constant
-from sapwood.core.records import Episode, Failure, Group, Metrics
-from sapwood.runs.reports import StepMetrics
+from sapwood.core.records import Episode, Failure, Group, Metrics, Score
+from sapwood.runs.reports import HeldOutScores, StepMetrics
 
 
 def step_metrics(step: int, groups: Sequence[Group], update: Metrics, seconds: float) -> StepMetrics:
@@ -64,3 +64,64 @@ def with_env_metrics(own: Metrics, groups: Sequence[Group]) -> Metrics:
         values = ([e.score.metrics[name] for e in group if name in e.score.metrics] for group in groups)
         means[f"env_{name}" if name in own else name] = fmean(fmean(task) for task in values if task)
     return own | means
+
+
+_Z = NormalDist().inv_cdf(0.975)
+
+
+def summarise(step: int, groups: Sequence[Group], extra: Metrics | None = None) -> HeldOutScores:
+    """Each task weighs the same, and tasks, not samples, are what the interval treats as independent."""
+    rewards = group_rewards(groups)
+    means = [fmean(values) for values in rewards]
+    low, high = _wilson(means) if means and set(means) <= {0.0, 1.0} else _normal(means)
+    row: Metrics = {
+        "global_step": step,
+        "episodes": sum(map(len, rewards)),
+        "reward_mean": fmean(means) if means else None,
+        "reward_std": pstdev(reward for values in rewards for reward in values) if means else None,
+        "reward_low": low,
+        "reward_high": high,
+    }
+    return cast(HeldOutScores, with_env_metrics(row, groups) | _pass_at_k(groups) | (extra or {}))
+
+
+def paired_gain(before: Sequence[Group], after: Sequence[Group]) -> Metrics:
+    """The mean change in reward over the tasks that both scored. Pairing removes the spread between tasks."""
+    pairs = (group_rewards(pair) for pair in zip(before, after, strict=True))
+    return mean_gain([fmean(pair[1]) - fmean(pair[0]) for pair in pairs if len(pair) == 2])
+
+
+def mean_gain(gains: Sequence[float]) -> Metrics:
+    low, high = _normal(gains)
+    return {"gain": fmean(gains) if gains else None, "gain_low": low, "gain_high": high}
+
+
+def _pass_at_k(groups: Sequence[Group]) -> Metrics:
+    """The unbiased estimate of Chen et al. 2021, for k of 1, 2, 4 and so on up to the number of samples."""
+    samples = max(map(len, groups), default=0)
+    passes = [[_passed(episode.score) for episode in group if episode.score.reward is not None] for group in groups]
+    row: Metrics = {}
+    for k in sorted({samples, *(2**n for n in range(samples.bit_length()))}) if samples > 1 else ():
+        chances = [1 - math.comb(task.count(False), k) / math.comb(len(task), k) for task in passes if len(task) >= k]
+        row[f"pass@{k}"] = fmean(chances) if chances else None
+    return row
+
+
+def _passed(score: Score) -> bool:
+    return score.metrics.get("correct", score.metrics.get("success", score.reward or 0.0)) >= 1
+
+
+def _wilson(values: Sequence[float]) -> tuple[float, float]:
+    """95% for scores of 0 and 1. Unlike the normal interval, it holds near both ends."""
+    n, mean = len(values), fmean(values)
+    shrink = 1 + _Z**2 / n
+    centre = (mean + _Z**2 / (2 * n)) / shrink
+    half = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2)) / shrink
+    return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
+
+
+def _normal(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
+    if len(values) < 2:
+        return None, None
+    half = _Z * stdev(values) / math.sqrt(len(values))
+    return fmean(values) - half, fmean(values) + half

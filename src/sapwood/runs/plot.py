@@ -31,9 +31,8 @@ def plot_held_out(curves: Mapping[str, Rows], path: Path) -> None:
     figure, axes = _canvas("Held-out reward, with 95% intervals")
     span = max((row["global_step"] for rows in curves.values() for row in rows), default=1)
     for index, (name, rows) in enumerate(curves.items()):
-        nudge = (
-            span * min(0.008, 0.05 / len(curves)) * (index - (len(curves) - 1) / 2)
-        )  # or the bars would hide each other
+        spacing = span * min(0.008, 0.05 / len(curves))  # or the bars would hide each other
+        nudge = spacing * (index - (len(curves) - 1) / 2)
         _held_out(axes, rows, name, None, nudge)
     for level in {row["constant_reward"] for rows in curves.values() for row in rows if "constant_reward" in row}:
         axes.axhline(level, color="grey", linestyle="--", linewidth=1, label=f"best constant answer ({level:.2f})")

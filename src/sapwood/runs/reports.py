@@ -51,12 +51,6 @@ class HeldOutScores(TypedDict):
     reward_high: float | None
 
 
-class JobProgress(TypedDict):
-    current_rollout: int
-    total_rollouts: int
-    total_steps: int
-
-
 class JobStatus(TypedDict):
     job_id: str
     status: str
@@ -65,7 +59,7 @@ class JobStatus(TypedDict):
     step: int
     reward: float
     loss: float
-    progress: JobProgress
+    progress: dict[str, int]
     held_out: HeldOutScores | None
     findings: list[dict[str, str]]
     final_reward: float | None

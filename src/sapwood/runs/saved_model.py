@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from sapwood.config.schema import CONTROL, TEXT, Domain
 from sapwood.config.sections import ModelConfig
 from sapwood.core.errors import InputError
-from sapwood.runs.checkpoint_files import examine, examine_all
+from sapwood.runs.checkpoints import examine, examine_all
 from sapwood.runs.run_folder import Run
 
 if TYPE_CHECKING:
@@ -67,9 +67,8 @@ class SavedModel:
             return Prompting()
         saved = self.run.saved_config()
         system, stops = saved["env"].get("system"), (*saved["sampling"]["stop"], *saved["sampling"]["stop_token_ids"])
-        return Prompting(
-            system if isinstance(system, str) and "{" not in system else None, saved["env"].get("choices"), stops
-        )
+        is_fixed = isinstance(system, str) and "{" not in system
+        return Prompting(system if is_fixed else None, saved["env"].get("choices"), stops)
 
     @classmethod
     def find(cls, path: str | Path, step: int | None = None) -> "SavedModel":

@@ -14,7 +14,7 @@ from sapwood.config.choice import env_traits
 from sapwood.config.loading import compose, map_text
 from sapwood.config.saving import escaped, secrets_of
 from sapwood.config.schema import Config
-from sapwood.core.errors import NOTE, InputError
+from sapwood.core.errors import InputError
 from sapwood.net.client import HttpReply, UnreachableError
 from sapwood.net.keys import APP_KEY_VARIABLE, setting
 from sapwood.runs.reports import JobStatus
@@ -137,7 +137,7 @@ def _submission(
     if is_theirs:
         del data["model"]["name"]
     if not is_embedded and data.pop("output_dir", None):
-        log.warning("output_dir is dropped, because the service chooses a job's folder.", extra=NOTE)
+        log.warning("output_dir is dropped, because the service chooses a job's folder.", extra={"label": "note"})
     config = Config.parse(data, source_of)
 
     given = config.model_dump(mode="json", exclude_unset=True)

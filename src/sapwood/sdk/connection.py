@@ -1,20 +1,49 @@
-"""Where a script's requests go: to the service that it names, or else to one that is started for it."""
+"""Where a script's requests go, and with which key: to the service that it names, or to one started for it."""
 
 import atexit
 import os
+import secrets
 import subprocess
 import sys
 import threading
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
+
+from platformdirs import user_data_path
 
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.net.addresses import is_loopback, listen, parse_url, shown_url, url_of
 from sapwood.net.client import HttpClient, HttpReply, UnreachableError
 from sapwood.net.keys import checked_key, load_env_file, setting
-from sapwood.sdk.home import KEY_VARIABLE, default_data_dir, new_key, stored_key
 from sapwood.system.children import start_sapwood
+from sapwood.system.files import read_text, write_atomically
+
+KEY_VARIABLE = "SAPWOOD_API_KEY"
+
+
+def default_data_dir() -> Path:
+    return Path(setting("SAPWOOD_DATA_DIR") or user_data_path("sapwood", appauthor=False)).expanduser()
+
+
+def key_path(data_dir: Path) -> Path:
+    return data_dir / "api_key"
+
+
+def new_key() -> str:
+    return f"tml-{secrets.token_urlsafe(32)}"  # Tinker's client takes no key without this prefix
+
+
+def stored_key(data_dir: Path, create: bool = False) -> str | None:
+    path = key_path(data_dir)
+    if not path.exists():
+        if not create:
+            return None
+        write_atomically(path, new_key() + "\n", mode=0o600)
+    if not (key := read_text(path).strip()):
+        raise InputError(f"{path} is empty. Delete it to have a new key made.")
+    return checked_key(key, str(path))
+
 
 Json = dict[str, Any]
 _starting = threading.Lock()
@@ -48,7 +77,7 @@ class Connection:
     def request(
         self, method: str, path: str, json: Json | None = None, params: Json | None = None, headers: Json | None = None
     ) -> HttpReply:
-        return self.checked(self.http.request_blocking(method, path, json, params, headers))
+        return self.checked(replace(self.http, headers=headers or {}).request_blocking(method, path, json, params))
 
     def checked(self, reply: HttpReply) -> HttpReply:
         if reply.is_ok:

@@ -13,8 +13,7 @@ from pydantic import BaseModel, Field
 from starlette.datastructures import Headers
 from starlette.types import ASGIApp
 
-from sapwood.chat.tool_loop import run_tool_loop
-from sapwood.chat.tools import Handler, Tool, call, tool
+from sapwood.chat.tools import Handler, Tool, call, run_tool_loop, tool
 from sapwood.core.errors import InputError, suggest
 from sapwood.net.addresses import is_loopback, listen, parse_url, url_of
 from sapwood.net.client import ConnectionPool, HttpClient, UnreachableError
@@ -28,19 +27,19 @@ ENDLESS = 2**24
 Generator = TypeVar("Generator", bound=Callable[..., Any])
 
 
-class _Env(BaseModel):
+class _RolloutEnv(BaseModel):
     seed: int = Field(0, ge=0)
     config: Json = {}
 
 
-class _Policy(BaseModel):
+class _RolloutPolicy(BaseModel):
     config: Json
 
 
 class _Rollout(BaseModel):
     run_id: str = ""
-    env: _Env = _Env()
-    policy: _Policy
+    env: _RolloutEnv = _RolloutEnv()
+    policy: _RolloutPolicy
 
 
 class TaskApp:

@@ -14,7 +14,7 @@ from sapwood.api.openai_routes import openai_routes
 from sapwood.net.server import new_app, require_key, serve_until_signalled
 from sapwood.service import job_routes
 from sapwood.service.dashboard import routes as dashboard
-from sapwood.service.dashboard.catalog import runs_of
+from sapwood.service.dashboard.overview import runs_of
 from sapwood.service.engine_thread import EngineThread
 from sapwood.service.job_queue import JobQueue
 from sapwood.service.models import Models
@@ -37,10 +37,10 @@ def serve(settings: Settings, listener: socket.socket, greeting: str | None) -> 
     with jobs.running(), engine.running():
         if greeting:
             print(greeting, flush=True)
-        asyncio.run(serve_until_signalled(_build(settings, jobs, engine), listener))
+        asyncio.run(serve_until_signalled(build_app(settings, jobs, engine), listener))
 
 
-def _build(settings: Settings, jobs: JobQueue, engine: EngineThread) -> FastAPI:
+def build_app(settings: Settings, jobs: JobQueue, engine: EngineThread) -> FastAPI:
     def guard(path: str, headers: Headers) -> int:
         if path != "/health":
             how = "TINKER_API_KEY" if path.startswith(tinker.PREFIX) else "`Authorization: Bearer KEY`"
@@ -55,10 +55,10 @@ def _build(settings: Settings, jobs: JobQueue, engine: EngineThread) -> FastAPI:
     async def health() -> dict[str, str]:
         return {"status": "ok"}
 
-    checkpoint_store = CheckpointStore(settings.data_dir)
+    store = CheckpointStore(settings.data_dir)
     documents_the_key = Depends(HTTPBearer(auto_error=False))
-    for router in (job_routes.job_routes(jobs), openai_routes(Models(settings, engine, jobs, checkpoint_store))):
+    for router in (job_routes.job_routes(jobs), openai_routes(Models(settings, engine, jobs, store))):
         app.include_router(router, dependencies=[documents_the_key])
-    app.include_router(tinker.tinker_routes(settings, engine, checkpoint_store))
+    app.include_router(tinker.tinker_routes(settings, engine, store))
     app.include_router(dashboard.dashboard_routes(lambda: runs_of(jobs)))
     return app

@@ -59,10 +59,8 @@ class _Served:
 
 
 class Models:
-    def __init__(
-        self, settings: Settings, engine: EngineThread, jobs: JobQueue, checkpoint_store: CheckpointStore
-    ) -> None:
-        self._settings, self._engine, self._jobs, self._checkpoint_store = settings, engine, jobs, checkpoint_store
+    def __init__(self, settings: Settings, engine: EngineThread, jobs: JobQueue, store: CheckpointStore) -> None:
+        self._settings, self._engine, self._jobs, self._store = settings, engine, jobs, store
         self._offered = engine.offered
         short = {Path(name).name: name for name in reversed(self._offered or ()) if Path(name).is_absolute()}
         self._bases = short | {name: name for name in self._offered or ()}
@@ -100,7 +98,7 @@ class Models:
 
     def _find(self, name: str) -> ModelSource:
         if name.startswith(SCHEME):
-            if self._engine.offers((source := self._checkpoint_store.source(TinkerPath.parse(name))).base):
+            if self._engine.offers((source := self._store.source(TinkerPath.parse(name))).base):
                 return source
         elif found := self._job_models(name).get(name):
             base, checkpoint = found
@@ -108,14 +106,13 @@ class Models:
         elif self._offered is None and not name.startswith("rl:"):
             return ModelSource(ModelConfig.parse({"name": name}).name)
         hint = "Trained weights are served if their base model is offered." if name.startswith(("rl:", SCHEME)) else ""
-        raise ApiError(
-            404, f"there is no model {name!r}. {hint or suggest(name, self._offered or ())}", "model_not_found"
-        )
+        hint = hint or suggest(name, self._offered or ())
+        raise ApiError(404, f"there is no model {name!r}. {hint}", "model_not_found")
 
     def _open(self, name: str, source: ModelSource) -> _Served:
         sampler = self._engine.sampler(source)
         model, size = sampler.model, sampler.image_size if source.find else self._settings.image_size
         if (key := (source.base, size)) not in self._templates:
-            sight = cache(partial(model.image_tokenizer, size))
-            self._templates[key] = ChatTemplate(model.tokenizer, model.eos_ids, sight)
+            image_tokenizer = cache(partial(model.image_tokenizer, size))
+            self._templates[key] = ChatTemplate(model.tokenizer, model.eos_ids, image_tokenizer)
         return _Served(name, self._templates[key], sampler, self._engine)

@@ -84,10 +84,8 @@ class Runner:
         with lock, folder.log_path.open("ab") as output:
             if job.cancelling:
                 return self._finish(job, "cancelled")
-            arguments, environment = (
-                folder.prepare_command(run),
-                _environment(job, self._settings.permissions) | folder.secrets(),
-            )
+            arguments = folder.prepare_command(run)
+            environment = _environment(job, self._settings.permissions) | folder.secrets()
             step, log_start = _newest_step(run), output.tell()
             event = ("resumed", f"from step {step}") if run.exists() else ("started", "")
             self._store.change(job.id, *event, status="running")

@@ -10,7 +10,7 @@ from typing import Any
 
 from sapwood.chat.template import ChatTemplate
 from sapwood.config.saving import hide_secrets
-from sapwood.config.sections import EvalConfig, SamplingConfig
+from sapwood.config.schema import Config
 from sapwood.core.errors import InputError, PromptTooLongError, SapwoodError, WorkerLostError
 from sapwood.core.protocols import Sampler
 from sapwood.core.records import WHOLE, Call, Episode, Group, SamplingParams, Score, Share
@@ -20,17 +20,9 @@ from sapwood.text.rollout.policy import Policy
 
 
 class TextCollector:
-    def __init__(
-        self,
-        builder: EnvGroupBuilder,
-        template: ChatTemplate,
-        sampling: SamplingConfig,
-        evaluation: EvalConfig,
-        share: Share = WHOLE,
-    ) -> None:
+    def __init__(self, builder: EnvGroupBuilder, template: ChatTemplate, config: Config, share: Share = WHOLE) -> None:
         self._builder, self._share = builder, share
-        self._template = template
-        self._evaluation = evaluation
+        self._template, self._evaluation, sampling = template, config.eval, config.sampling
         self._params = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=sampling.temperature,
@@ -112,11 +104,8 @@ def _parts(task: int, score: Score, policy: Policy) -> list[Episode]:
 
     if score.reward is None:
         return [Episode(task, score, calls(policy))]
-    others = [
-        Episode(task, Score(sum(call.reward for call in other.calls)), calls(other), role=name)
-        for name, other in policy.roles.items()
-        if other.calls
-    ]
+    players = {name: other for name, other in policy.roles.items() if other.calls}
+    others = [Episode(task, Score(sum(c.reward for c in x.calls)), calls(x), role=name) for name, x in players.items()]
     metrics = {**score.metrics, **{f"reward_{other.role}": other.score.reward or 0.0 for other in others}}
     total = score.reward + sum(call.reward for call in policy.calls)
     return [Episode(task, replace(score, reward=total, metrics=metrics), calls(policy)), *others]

@@ -5,8 +5,9 @@ from contextlib import nullcontext
 import torch
 
 from sapwood.chat.template import ChatTemplate
+from sapwood.config.cluster import ClusterConfig
 from sapwood.config.schema import Config
-from sapwood.config.sections import ModelConfig
+from sapwood.config.sections import ADAPTER_KEYS, ModelConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model
@@ -25,70 +26,42 @@ from sapwood.text.learner import TextLearner
 
 def load_model(config: ModelConfig, target_device: torch.device | None = None) -> Model:
     """`target_device` is the device that it will be moved to."""
-    model = Model(
-        config.name,
-        device=config.device,
-        dtype=config.dtype,
-        share_prefixes=config.share_prefixes,
-        gradient_checkpointing=config.gradient_checkpointing,
-        token_budget=config.token_budget,
-        kv_cache_gb=config.kv_cache_gb,
-        max_seq_length=config.max_seq_length,
-        image_size=config.image_size,
-        cuda_graphs=config.cuda_graphs and choose_device(config.device).type == "cuda",
-        target_device=target_device,
-    )
+    options = config.model_dump(exclude={*ADAPTER_KEYS, "init_from"})
+    options["cuda_graphs"] &= choose_device(config.device).type == "cuda"
+    model = Model(**options, target_device=target_device)
     keep_freed_memory()
     return model
 
 
-def load_parallel(
-    config: ModelConfig, device: torch.device, fsdp: bool, tensor_parallel: int
-) -> tuple[Model, ParallelPlan]:
+def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterConfig) -> tuple[Model, ParallelPlan]:
     """For one process of torch.distributed's default group. A model that is to be sharded is loaded on the CPU."""
     from sapwood.engine.parallel.fsdp import FullySharded
     from sapwood.engine.parallel.tensor_parallel import TensorParallel
 
-    if not fsdp and tensor_parallel == 1:
+    if not cluster.fsdp and cluster.tensor_parallel == 1:
         return load_model(config), ParallelPlan(ProcessGroup(torch.distributed.group.WORLD))
     dtype = str(choose_dtype(config.dtype, device)).removeprefix("torch.")
     model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
     if model.is_vision_language:  # peers encode different images, so they couldn't gather the encoder together
         raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't shard {model.name}, which takes images")
-    return model, FullySharded(device) if fsdp else TensorParallel(device, tensor_parallel)
+    return model, FullySharded(device) if cluster.fsdp else TensorParallel(device, cluster.tensor_parallel)
 
 
 def new_client(
     model: Model, config: ModelConfig, value_head: bool = False, seed: int = 0, plan: ParallelPlan | None = None
 ) -> TrainingClient:
-    return TrainingClient(
-        model,
-        lora_rank=config.lora_rank,
-        lora_alpha=config.lora_alpha,
-        lora_attention=config.lora_attention,
-        lora_mlp=config.lora_mlp,
-        lora_head=config.lora_head,
-        value_head=value_head,
-        seed=seed,
-        plan=plan,
-    )
+    return TrainingClient(model, **config.model_dump(include=ADAPTER_KEYS), value_head=value_head, seed=seed, plan=plan)
 
 
 def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) -> TextLearner:
     client = new_client(model, config.model, config.loop.has_critic, config.seed, plan)
-    return TextLearner(
-        client,
-        config.loop,
-        config.sampling.max_new_tokens,
-        config.seed,
-        samples_elsewhere=bool(config.cluster or config.engine),
-        offloads=bool(config.engine and config.engine.collocated),
-    )
+    elsewhere, offloads = bool(config.cluster or config.engine), bool(config.engine and config.engine.collocated)
+    return TextLearner(client, config.loop, config.sampling.max_new_tokens, config.seed, elsewhere, offloads)
 
 
 def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
     template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer)
-    return TextCollector(builder, template, config.sampling, config.eval, share)
+    return TextCollector(builder, template, config, share)
 
 
 def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:

@@ -18,9 +18,9 @@ from sapwood.core.errors import GradientError
 from sapwood.core.records import AdamParams, Call, Episode, Group, Metrics, StepSignals, derive_seed
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.sampler.sampling_client import SamplingClient
+from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.trainer.passes import ForwardOutput
 from sapwood.engine.trainer.training_client import TrainingClient
-from sapwood.text.datums import action_rewards, sampled_logprobs, scoring_datum, training_data
 
 log = logging.getLogger(__name__)
 
@@ -47,7 +47,6 @@ class TextLearner:
         config: LoopConfig,
         max_new_tokens: int,
         seed: int,
-        *,
         samples_elsewhere: bool = False,
         offloads: bool = False,
     ) -> None:
@@ -179,3 +178,46 @@ def _sampling_metrics(calls: Sequence[Call]) -> Metrics:
         "tokens_sampled": sampled,
         "tokens_total": sampled + sum(len(call.prompt) for call in calls),
     }
+
+
+def sampled_logprobs(call: Call) -> list[float]:
+    return [call.sample.logprobs[i] for i in call.free]
+
+
+def scoring_datum(call: Call) -> Datum:
+    free, sample = call.free, call.sample
+    return Datum(
+        model_input=call.prompt + sample.tokens[:-1],
+        target_tokens=[sample.tokens[i] for i in free],
+        positions=[len(call.prompt) - 1 + i for i in free],
+        allowed=[sample.allowed[i] for i in free],
+        temperature=call.temperature,
+        logprobs=sampled_logprobs(call),
+        reference_logprobs=call.reference_logprobs,
+    )
+
+
+def training_data(episode: Episode, loss_scale: float) -> Iterator[tuple[Call, Datum]]:
+    """A datum for each call that had a choice to make, with its share of the episode's advantages."""
+    assert episode.signals is not None
+    per_action = {"advantages": episode.advantages, "weights": episode.advantages}
+    per_action |= {"old_values": episode.signals.values, "returns": episode.returns}
+    start = 0
+    for call in episode.calls:
+        stop = start + len(call.free)
+        if stop > start:
+            inputs = {name: values[start:stop] for name, values in per_action.items() if values is not None}
+            yield call, replace(scoring_datum(call), loss_scale=loss_scale, **inputs)  # type: ignore[arg-type]
+        start = stop
+
+
+def action_rewards(calls: Sequence[Call], total: float) -> tuple[float, ...]:
+    """Prompts and forced tokens take no place here, so discounting never counts them."""
+    rewards = [0.0] * sum(len(call.free) for call in calls)
+    if rewards:
+        stop = 0
+        for call in calls:
+            stop += len(call.free)
+            rewards[max(0, stop - 1)] += call.reward
+        rewards[-1] += total - sum(call.reward for call in calls)
+    return tuple(rewards)

@@ -38,9 +38,9 @@ class TextSetup:
 
     @cached_property
     def _model(self) -> Model:
-        from sapwood.text import factories as wiring
+        from sapwood.text import factories
 
-        model = wiring.load_model(self._config.model)
+        model = factories.load_model(self._config.model)
         model.log_backend()
         return model
 
@@ -51,13 +51,11 @@ class TextSetup:
         await self.env.start(config.scoring)
         self._exits.push_async_callback(self.env.close)
 
-        from sapwood.text import (
-            factories as wiring,  # torch is first imported here, after every check that can do without it
-        )
+        from sapwood.text import factories  # torch is first imported here, after the quick checks
 
         if not config.engine:
-            collector = wiring.new_collector(self._model, config, self._builder, share)
-            return WeightsCollector(collector, partial(wiring.serving, self._model)) if config.cluster else collector
+            collector = factories.new_collector(self._model, config, self._builder, share)
+            return WeightsCollector(collector, partial(factories.serving, self._model)) if config.cluster else collector
 
         from sapwood.engine.model.vocabulary import load_vocabulary
         from sapwood.engine.remote.remote_engine import RemoteEngine
@@ -68,12 +66,12 @@ class TextSetup:
         engine = RemoteEngine(config.engine, config.engine.url[share.index], vocabulary, folder)
         self._exits.push_async_callback(engine.close)
         await engine.start()
-        return WeightsCollector(wiring.new_collector(vocabulary, config, self._builder, share), engine.serving)
+        return WeightsCollector(factories.new_collector(vocabulary, config, self._builder, share), engine.serving)
 
     def new_learner(self) -> TextLearner:
-        from sapwood.text import factories as wiring
+        from sapwood.text import factories
 
-        learner = wiring.new_learner(self._model, self._config)
+        learner = factories.new_learner(self._model, self._config)
         if self._config.engine:
             self._exits.callback(learner.offload)
         return learner

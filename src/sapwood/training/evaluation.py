@@ -5,8 +5,8 @@ from typing import Any
 
 from sapwood.config.sections import EvalConfig
 from sapwood.core.records import Group, Metrics
+from sapwood.runs.metrics import summarise
 from sapwood.runs.run_folder import Run
-from sapwood.runs.scores import summarise
 
 
 class InlineEvaluator:

@@ -25,9 +25,8 @@ class Health:
     def __init__(self, lines: Sequence[StepMetrics] = (), evaluations: Sequence[HeldOutScores] = ()) -> None:
         self._reported: set[str] = set()
         self._has_worked = any(x["episodes"] for x in lines) or any(x["episodes"] for x in evaluations)
-        self._empty_steps = len(
-            list(takewhile(lambda line: not line["episodes"] and not line["updates"], reversed(lines)))
-        )
+        empty = takewhile(lambda line: not line["episodes"] and not line["updates"], reversed(lines))
+        self._empty_steps = len(list(empty))
 
     def check(self, groups: list[Group], step: int, *, training: bool) -> list[Group]:
         scores = [episode.score for group in groups for episode in group]

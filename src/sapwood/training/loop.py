@@ -13,10 +13,9 @@ from sapwood.runs.diagnosis import History
 from sapwood.runs.metrics import step_metrics
 from sapwood.runs.reports import StepMetrics
 from sapwood.runs.run_folder import Run
-from sapwood.training.batch import collect_batch
 from sapwood.training.evaluation import InlineEvaluator
 from sapwood.training.health import Health
-from sapwood.training.schedules import kl_coefficient, learning_rate
+from sapwood.training.step import collect_batch, kl_coefficient, learning_rate
 
 Snapshot = TypeVar("Snapshot")
 
@@ -29,7 +28,7 @@ async def run_loop(
     checkpoints: CheckpointManager,
     run: Run,
     start: int,
-    on_step: Callable[[StepMetrics], None],
+    on_step: Callable[[StepMetrics], None] | None,
 ) -> None:
     """Trains from the weights of step `start`. It waits only between updates, so cancelling it saves a whole step."""
     history = History.of(run)
@@ -59,7 +58,8 @@ async def run_loop(
         metrics = step_metrics(step, groups, update, time.perf_counter() - began)
         run.record_step(step, metrics, groups)
         history.lines.append(metrics)
-        on_step(metrics)
+        if on_step:
+            on_step(metrics)
         with checkpoints.saving_on_failure(learner, step, prune=False):  # the weights may have diverged before this
             health.check_gradient(metrics)
         health.check_signal(metrics)

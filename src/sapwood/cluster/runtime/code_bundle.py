@@ -56,12 +56,8 @@ def _scratch() -> str:
 
 
 def _own_modules() -> Iterable[Path]:
-    installed = [
-        *site.getsitepackages(),
-        site.getusersitepackages(),
-        sysconfig.get_path("stdlib"),
-        Path(__file__).parents[2],
-    ]
+    package = Path(__file__).parents[2]
+    installed = [*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"), package]
     folders = tuple(os.path.join(str(folder), "") for folder in installed)
     for module in list(sys.modules.values()):
         file = getattr(module, "__dict__", {}).get("__file__")

@@ -42,16 +42,13 @@ class WorkerProcesses:
         info = WorkerInfo(
             uuid.uuid4().hex, self._name, self._id, rank, len(self._sites), device, store, cluster.timeout_seconds
         )
-        variables = {"OMP_NUM_THREADS": str(site.threads)} | (
-            {} if site.kind == "gpu" else {"CUDA_VISIBLE_DEVICES": ""}
-        )
+        variables = {"OMP_NUM_THREADS": str(site.threads)} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
         if is_loopback(store[0]):
             loopback = "lo0" if sys.platform == "darwin" else "lo"
             variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         is_async = bool(inspect.getmembers(self._kind, inspect.iscoroutinefunction))
-        host: Any = ray.remote(
-            type(f"{self._name}_{rank}", (AsyncActorHost if is_async else ActorHost,), {})
-        )  # as `ps` shows it
+        base = AsyncActorHost if is_async else ActorHost
+        host: Any = ray.remote(type(f"{self._name}_{rank}", (base,), {}))  # named so for `ps`
         actor = host.options(
             num_cpus=_SLIVER * (site.kind == "cpu"),
             num_gpus=_SLIVER * (site.kind == "gpu"),

@@ -40,9 +40,8 @@ class Handle:
     def _take(self, place: int, done: Future[Any]) -> None:
         """Runs on a thread of Ray's."""
         info = self._members[place].info
-        outcome = (
-            Failure(WorkerLostError(f"{info.label} has died", info.id), False) if done.exception() else done.result()
-        )
+        lost = WorkerLostError(f"{info.label} has died", info.id)
+        outcome = Failure(lost, False) if done.exception() else done.result()
         self._outcomes[place] = outcome
         if len(self._outcomes) == len(self._members) or (isinstance(outcome, Failure) and not outcome.is_secondary):
             with suppress(InvalidStateError):

@@ -1,6 +1,7 @@
 """The Ray actor in which a `Worker` lives. It sets the process up before any of the worker's code is imported."""
 
 import inspect
+import logging
 import os
 import traceback
 from dataclasses import dataclass
@@ -42,6 +43,8 @@ class _ActorHost:
         self.worker_info = info
         self._failure: Failure | None = None
         os.environ.update(variables)
+        logging.getLogger("sapwood").addHandler(logging.StreamHandler())  # Ray copies it to the launching process
+        logging.getLogger("sapwood").setLevel(logging.INFO)
         try:
             root = bundle.unwrap()
             kind, args, kwargs = recipe.open(info.device)

@@ -30,8 +30,9 @@ class PlacementStrategy(ABC):
         text: str, *, labels: Mapping[str, str] | None = None, resource: Kind | None = None
     ) -> "PlacementStrategy":
         """`per_node`, or segments `resources[:processes]` joined by commas. A range includes both of its ends."""
+        labels = labels or {}
         if text.strip() == "per_node":
-            return NodePlacement(labels=labels or {}, resource=resource)
+            return NodePlacement(labels=labels, resource=resource)
         parts, processes = [], 0
         for segment in "".join(text.split()).split(","):
             if not (match := _SEGMENT.fullmatch(segment)):
@@ -41,14 +42,12 @@ class PlacementStrategy(ABC):
                 raise InputError(f"in the placement {text!r}, processes must be numbered from 0 with no gap")
             if resources is None and "," in text:
                 raise InputError(f"in the placement {text!r}, `all` must stand alone")
-            parts.append(
-                PackedPlacement(resources, len(ranks) if ranks else None, labels=labels or {}, resource=resource)
-            )
+            parts.append(PackedPlacement(resources, len(ranks) if ranks else None, labels=labels, resource=resource))
             processes += len(ranks or resources or ())
         if len(parts) == 1:
             return parts[0]
         return ExplicitPlacement(
-            [own for part in parts for own in part.place((), "cpu")], labels=labels or {}, resource=resource
+            [own for part in parts for own in part.place((), "cpu")], labels=labels, resource=resource
         )
 
 

@@ -81,11 +81,9 @@ class Cluster:
         """Where torch.distributed's groups meet. It is in this process, so that it outlives any worker."""
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
-        timeout, descriptor = timedelta(seconds=self.timeout_seconds), self._listener.detach()
+        timeout, listener = timedelta(seconds=self.timeout_seconds), self._listener.detach()
         host, port = self.store_address
-        return TCPStore(
-            host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=descriptor
-        )
+        return TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener)
 
     def _nodes(self) -> list[dict[str, Any]]:
         """This process's node first, and the others by address."""
@@ -129,9 +127,8 @@ class Cluster:
 
         ping, nodes = ray.remote(lambda: None), {site.node for site in sites}
         options = ({"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} for node in nodes)
-        ray.wait(
-            [ping.options(num_cpus=0, **own).remote() for own in options], num_returns=len(nodes), timeout=PROBE_SECONDS
-        )
+        pings = [ping.options(num_cpus=0, **own).remote() for own in options]
+        ray.wait(pings, num_returns=len(nodes), timeout=PROBE_SECONDS)
 
     def reserve(self, sites: Sequence[Site]) -> list[Any]:
         """A placement group for each site. Each resource has its own, which all the processes on it share.

@@ -7,14 +7,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+import numpy as np
+from numpy.typing import NDArray
+
+from sapwood.control.envs.spaces import Spaces
 from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
-    import numpy as np
-    from numpy.typing import NDArray
     from torch import Tensor
-
-    from sapwood.control.envs.spaces import Spaces
 
 Observations = dict[str, "Tensor"]
 """`state` is float32 [rows, numbers], and `image` is uint8 [rows, height, width, channels]."""
@@ -83,10 +83,6 @@ class BatchedEnv(ABC):
         """Called when the run ends, however it ends, and even if `open` failed."""
 
 
-if TYPE_CHECKING:
-    from torch import Tensor
-
-
 class TensorEnv(BatchedEnv):
     """Such a simulator can't hold one row still. So a row runs on after its end, and nothing of that is counted."""
 
@@ -115,10 +111,8 @@ class TensorEnv(BatchedEnv):
             for name, part in seen.items():
                 seen[name] = later.observations[name].where(live.view(-1, *[1] * (part.ndim - 1)), part)
             rewards, steps = rewards + later.rewards.where(live, 0), steps + live
-            terminated, truncated = (
-                terminated | live & later.terminated.bool(),
-                truncated | live & later.truncated.bool(),
-            )
+            terminated = terminated | live & later.terminated.bool()
+            truncated = truncated | live & later.truncated.bool()
             if later.success is not None and success is not None and now is not None:
                 now = later.success.bool().where(live, now)
                 success = success | now

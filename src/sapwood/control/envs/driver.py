@@ -75,13 +75,9 @@ class Driver:
         if pixels:
             shapes = {"image": (pixels, pixels, 3)} | ({"state": (kept_state,)} if kept_state else {})
         self._kept_state, self._has_begun = kept_state, False
-        self.spaces = Spaces(
-            {k: tuple(map(int, shape)) for k, shape in shapes.items()},
-            tuple(low.tolist()),
-            tuple(high.tolist()),
-            is_discrete=not np.issubdtype(done.dtype, np.floating),
-            is_scalar=done.shape == (),
-        )
+        shapes = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+        is_discrete = not np.issubdtype(done.dtype, np.floating)
+        self.spaces = Spaces(shapes, tuple(low.tolist()), tuple(high.tolist()), is_discrete, is_scalar=done.shape == ())
 
     def reset(self, seed: int) -> Arrays:
         self._has_begun = True
@@ -100,9 +96,8 @@ class Driver:
         for action in np.minimum(np.maximum(actions, self._low), self._high).astype(self._dtype, copy=False):
             if before_each:
                 before_each()
-            raw, reward, terminated, truncated, info = self._env.step(
-                action.reshape(self._shape) if self._shape else action.item()
-            )
+            shaped = action.reshape(self._shape) if self._shape else action.item()
+            raw, reward, terminated, truncated, info = self._env.step(shaped)
             total, steps = total + float(reward), steps + 1
             now = info.get("success", info.get("is_success"))
             if now is not None:

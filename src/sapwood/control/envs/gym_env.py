@@ -1,18 +1,97 @@
 """The `gymnasium` environment: copies of any gymnasium environment, in this process or in workers."""
 
-from collections.abc import Callable
+import os
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Annotated, Any
 
+import cloudpickle
+import numpy as np
+from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt
 
 from sapwood.config.choice import locate_file
 from sapwood.config.permissions import permit_code
-from sapwood.control.envs.driver import Driver
-from sapwood.control.envs.local_links import InProcessLink, WorkerLink
-from sapwood.control.envs.vector_env import VectorEnv
-from sapwood.core.errors import InputError
+from sapwood.control.envs.driver import Arrays, Driver
+from sapwood.control.envs.vector_env import RowsInfo, RowsStep, VectorEnv, blank_observations, common_spaces
+from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.registry import import_reference
+from sapwood.system.worker_process import WorkerProcess
+
+TIMEOUT_SECONDS = 600.0
+"""For any one reply. A simulator may take minutes to start."""
+
+
+class InProcessLink:
+    def __init__(self, make: Callable[[], Driver], size: int) -> None:
+        self._drivers = [make() for _ in range(size)]
+        self._spaces = common_spaces([driver.spaces for driver in self._drivers])
+        self._seen = blank_observations(self._spaces, size)
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self._result = getattr(self, method)(*arguments)
+
+    def recv(self) -> Any:
+        return self._result
+
+    def describe(self) -> RowsInfo:
+        return RowsInfo(self._spaces, len(self._drivers), is_repeatable=True)
+
+    def reset(self, seeds: Mapping[int, int]) -> Arrays:
+        for row, seed in seeds.items():
+            self._store(row, self._drivers[row].reset(seed))
+        return self._seen
+
+    def step(self, actions: NDArray[Any], lengths: list[int]) -> RowsStep:
+        outcomes = {row: self._drivers[row].step(actions[row, :n]) for row, n in enumerate(lengths) if n}
+        table = np.zeros((len(lengths), 6))
+        for row, outcome in outcomes.items():
+            self._store(row, outcome.observation)
+            table[row] = [value or 0 for value in outcome[1:]]
+        return RowsStep(self._seen, table, any(outcome.success is not None for outcome in outcomes.values()))
+
+    def _store(self, row: int, observation: Arrays) -> None:
+        for name, seen in self._seen.items():
+            seen[row] = observation[name]
+
+    def render(self, row: int, size: int) -> NDArray[np.uint8]:
+        return self._drivers[row].render(size)
+
+    def expert_actions(self) -> NDArray[np.float32]:
+        return np.stack([driver.expert_action() for driver in self._drivers])
+
+    def close(self) -> None:
+        for driver in self._drivers:
+            driver.close()
+
+
+class WorkerLink:
+    def __init__(self, make: Callable[[], Driver], size: int) -> None:
+        recipe = cloudpickle.dumps(partial(_serving, make, size))
+        self._process = WorkerProcess("the simulator's worker", recipe, {"OMP_NUM_THREADS": "1"})
+
+    def send(self, method: str, *arguments: Any) -> None:
+        self._process.send((method, *arguments), TIMEOUT_SECONDS)
+
+    def recv(self) -> Any:
+        try:
+            return self._process.recv()
+        except TimeoutError as error:
+            raise SapwoodError(str(error)) from None
+
+    def close(self) -> None:
+        self._process.close(grace_seconds=5)
+
+
+@contextmanager
+def _serving(make: Callable[[], Driver], size: int) -> Iterator[Callable[..., Any]]:
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job scheduler signals every process, and the trainer must save
+    with suppress(OSError, AttributeError):  # or waking a worker can pre-empt the trainer before it has sent to all
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+    with closing(InProcessLink(make, size)) as link:
+        yield lambda method, *arguments: getattr(link, method)(*arguments)
 
 
 def _checked_id(id: Any) -> Any:

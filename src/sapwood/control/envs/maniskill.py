@@ -93,15 +93,8 @@ class BatchedManiSkill(TensorEnv):
     def advance(self, actions: Tensor) -> Steps:
         state, rewards, _, truncated, info = self._env.step(actions.to(self._env.unwrapped.device))
         ones = rewards.new_ones(self.count)
-        return Steps(
-            {"state": state},
-            rewards,
-            ones,
-            info.get("fail", ones == 0),
-            truncated,
-            info.get("success"),
-            info.get("success"),
-        )
+        failed, success = info.get("fail", ones == 0), info.get("success")
+        return Steps({"state": state}, rewards, ones, failed, truncated, success, success)
 
     def render(self, row: int, size: int) -> NDArray[np.uint8]:
         return resized(self._env.render()[row].cpu().numpy(), size)

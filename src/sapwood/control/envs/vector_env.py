@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 import numpy as np
@@ -67,9 +67,7 @@ class VectorEnv(BatchedEnv):
         found: list[RowsInfo] = list(self.call("describe", dict.fromkeys(self.links, ())).values())
         self.spaces, sizes = common_spaces([info.spaces for info in found]), [info.size for info in found]
         self.count, self.is_repeatable = sum(sizes), all(info.is_repeatable for info in found)
-        self._rows = {
-            link: slice(stop - n, stop) for link, n, stop in zip(self.links, sizes, accumulate(sizes), strict=True)
-        }
+        self._rows = dict(zip(self.links, starmap(slice, pairwise([0, *accumulate(sizes)])), strict=True))
         self._seen = blank_observations(self.spaces, self.count)
 
     def call(self, method: str, arguments: Mapping[Link, Sequence[Any]]) -> dict[Link, Any]:

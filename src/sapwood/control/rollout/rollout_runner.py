@@ -12,14 +12,14 @@ from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.policies.base_policy import Prediction
 from sapwood.control.rollout.buffer import FRAME_SIZE, EpisodeState, GifRecorder, RolloutBuffer
 from sapwood.core.errors import InputError, SapwoodError
-from sapwood.core.records import Episode, UnfinishedEpisode
+from sapwood.core.records import Episode, UnfinishedEpisode, derive_seed
 
 Decide = Callable[[Observations], Prediction]
 
 
 class RolloutRunner:
     def __init__(self, env: BatchedEnv, config: ControlConfig, device: torch.device) -> None:
-        self.env, self._config, self._device = env, config, device
+        self.env, self._config, self.device = env, config, device
         self._in_progress: list[UnfinishedEpisode] = []
         """The episodes that the rows are in the middle of. Like a cache, it only saves playing them again."""
 
@@ -99,7 +99,7 @@ class RolloutRunner:
         expected = {name: (self.env.count, *shape) for name, shape in self.env.spaces.observations.items()}
         if (found := {name: tuple(part.shape) for name, part in observations.items()}) != expected:
             raise InputError(f"{type(self.env).__name__} gave observations of shape {found}, not {expected}")
-        self._seen = {name: part.to(self._device, copy=True) for name, part in observations.items()}
+        self._seen = {name: part.to(self.device, copy=True) for name, part in observations.items()}
 
     def _row(self, row: int) -> Observations:
         _require_finite("an observation", self._seen.get("state"), [row])
@@ -115,7 +115,7 @@ class RolloutRunner:
         if not kept:
             return []
         self._set_observations(self.env.reset({row: episode.seed for row, episode in kept.items()}))
-        actions = torch.zeros(self.env.count, *next(iter(kept.values())).actions.shape[1:], device=self._device)
+        actions = torch.zeros(self.env.count, *next(iter(kept.values())).actions.shape[1:], device=self.device)
         for tick in count():
             rows = {row for row, episode in kept.items() if tick < len(episode.actions)}
             if not rows:
@@ -124,9 +124,8 @@ class RolloutRunner:
                 actions[row] = kept[row].actions[tick]
             steps = self._step(actions, [actions.shape[1] * (row in rows) for row in range(self.env.count)])
             self._set_observations(steps.observations)
-            kept = {
-                row: e for row, e in kept.items() if row not in rows or not (steps.terminated + steps.truncated)[row]
-            }
+            has_ended = steps.terminated + steps.truncated
+            kept = {row: episode for row, episode in kept.items() if row not in rows or not has_ended[row]}
             await asyncio.sleep(0)
         return list(kept.values())
 
@@ -140,3 +139,8 @@ def _require_finite(source: str, values: torch.Tensor | None, rows: Iterable[int
 def unfinished_of(episodes: Sequence[Episode]) -> list[UnfinishedEpisode]:
     found = (episode.trajectory.unfinished for episode in episodes if episode.trajectory)
     return sorted(filter(None, found), key=lambda unfinished: unfinished.row)
+
+
+def start_seed(held_out: bool, *parts: int | str) -> int:
+    """Odd seeds are held out, so no evaluation starts where training or a demonstration did."""
+    return derive_seed(*parts) % 2**30 * 2 + held_out

@@ -9,8 +9,7 @@ import torch
 from sapwood.config.control import WorldModelConfig
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy
-from sapwood.control.world_model.ensemble import Ensemble, Transitions, inputs_of
-from sapwood.control.world_model.imagined_env import LearntDynamics
+from sapwood.control.world_model.ensemble import Ensemble, LearntDynamics, Transitions, inputs_of
 from sapwood.core.errors import InputError
 from sapwood.core.records import Metrics, Trajectory, derive_seed
 from sapwood.engine.parallel.process_group import SINGLE_PROCESS

@@ -15,7 +15,7 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 from sapwood.engine.backends.cpu.cpu_linear import recomputable
 from sapwood.engine.backends.cpu.matmul import THIN
 from sapwood.engine.backends.generic.attention import AttentionSpec
-from sapwood.engine.backends.generic.tree_forward import TreePass
+from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.interface import Backend
 from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.model.probe import Probe

@@ -18,15 +18,14 @@ from torch.utils.checkpoint import checkpoint
 from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sapwood.core.errors import NOTE, InputError
+from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, ImageToken
 from sapwood.core.records import Ints
 from sapwood.engine.model.device import choose_device, choose_dtype
-from sapwood.engine.model.image_tokenizer import ImageTokenizer
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, load_processor
 from sapwood.engine.model.probe import Probe
-from sapwood.engine.model.vision import Vision
+from sapwood.engine.model.vision import ImageTokenizer, Vision
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import BASE, Lora, Weights, lora_names
 from sapwood.system.memory import bound_kernel_caches
@@ -106,7 +105,7 @@ class Model(Vocabulary):
             raise InputError(f"image_size would be ignored. {self.name} can't be given images: {self.no_vision_reason}")
 
     def log_backend(self) -> None:
-        log.warning("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason, extra=NOTE)
+        log.info("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason)
 
     def inputs(self, tokens: Ints, images: Mapping[int, ImageToken]) -> dict[str, Tensor]:
         """tokens [rows, length], as the decoder takes them."""

@@ -12,7 +12,7 @@ from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken, image_tokens_in
 from sapwood.core.records import Ints
 from sapwood.engine.model.grammars import Grammars
-from sapwood.engine.model.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.vision import ImageTokenizer
 from sapwood.system.hub import loading
 
 

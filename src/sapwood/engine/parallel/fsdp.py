@@ -75,10 +75,8 @@ class FullySharded(ParallelPlan):
                 module.reshard()  # a pass with no backward leaves the root gathered, and so soon out of date
         for name, shard in self._dtensors().items():
             if shard.grad is not None:
-                own, gradient = (
-                    weights.tensors[name],
-                    shard.grad.to_local().float() * self.data_group.share.count,
-                )  # a mean
+                own = weights.tensors[name]
+                gradient = shard.grad.to_local().float() * self.data_group.share.count  # FSDP gives the mean
                 own.grad, shard.grad = gradient if own.grad is None else own.grad + gradient, None
 
     def score(self, data: Sequence[Targets], entropy: bool, value_head: Mapping[str, Tensor] | None) -> Scored:
@@ -86,10 +84,10 @@ class FullySharded(ParallelPlan):
 
         def compute() -> tuple[Tensor, ...]:
             found.append(scored := score(self.model, data, entropy, value_head))
-            return scored.logprobs.clone(), *(x.clone() for x in scored.others.values())  # FSDP can't hook a view
+            return tuple(x.clone() for x in scored.outputs.values())  # FSDP can't hook a view
 
-        logprobs, *others = self._root(compute)
-        return Scored(logprobs, dict(zip(found[0].others, others, strict=True)), found[0].tokens_computed)
+        outputs = self._root(compute)
+        return Scored(dict(zip(found[0].outputs, outputs, strict=True)), found[0].tokens_computed)
 
     def micro_batches(self, data: Sequence[Targets]) -> list[list[int]]:
         """Every pass gathers from all processes, so one with less work makes empty passes."""
@@ -98,7 +96,7 @@ class FullySharded(ParallelPlan):
 
     def empty_pass(self, weights: Weights) -> None:
         with self.using(weights):
-            logprobs = self.score([_DUMMY], False, None).logprobs
+            logprobs = self.score([_DUMMY], False, None).outputs["logprobs"]
             if torch.is_grad_enabled():
                 (logprobs.sum() * 0).backward()
 

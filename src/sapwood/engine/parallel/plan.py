@@ -81,9 +81,8 @@ class ParallelPlan:
         gradients = {}
         for name, parameter in parameters.items():
             if any(name in names for names in present):
-                gradients[name] = parameter.grad = (
-                    torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
-                )
+                parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+                gradients[name] = parameter.grad
         if not gradients:
             return None
         self.all_reduce_gradients(gradients)

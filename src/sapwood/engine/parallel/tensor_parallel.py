@@ -47,9 +47,7 @@ class TensorParallel(ParallelPlan):
                 raise InputError(f"cluster.tensor_parallel can't exceed the {units} key-value heads of {model.name}")
             for name, style in styles.items():
                 self._shard_layer(f"{prefix}.{name}", block.get_submodule(name), style == "colwise", units)
-            self._partial |= {
-                f"{prefix}.{name}" for name, _ in block.named_parameters() if name.startswith(_HEAD_NORMS)
-            }
+            self._partial |= {f"{prefix}.{key}" for key, _ in block.named_parameters() if key.startswith(_HEAD_NORMS)}
         for name, parameter in model.module.named_parameters():
             parameter.data = self.shard(name, parameter.data)
         model.module.to(self._device)

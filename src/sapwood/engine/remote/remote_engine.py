@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from sapwood.config.cluster import EngineConfig
@@ -100,21 +101,19 @@ class RemoteEngine:
         await self._server.connect()
         # Cooling makes the likeliest token nearly certain, unless the log-probs are taken before the temperature.
         prompt = self._vocabulary.tokenizer.encode("The", add_special_tokens=False)
-        (plain,), (cooled,) = [
-            await self._server.generate(GenerateRequest(prompt, 1, heat)) for heat in (0, MIN_TEMPERATURE)
-        ]
+        (plain,), (cooled,) = [await self._server.generate(GenerateRequest(prompt, 1, t)) for t in (0, MIN_TEMPERATURE)]
         self._is_tempered = cooled.logprob > 0.98 * plain.logprob
-        await self._sleep()
+        await self._set_asleep(True)
 
     @asynccontextmanager
     async def serving(self, weights: Weights) -> AsyncIterator[RemoteSampler]:
-        await self._wake()
+        await self._set_asleep(False)
         loaded = self._loaded
         if not loaded or loaded.weights.key != weights.key:
             await self._unload()
             self._loaded = loaded = await self._load(weights)
         yield loaded
-        await self._sleep()
+        await self._set_asleep(True)
 
     async def _load(self, weights: Weights) -> RemoteSampler:
         name = f"sapwood-{weights.version}-{uuid.uuid4().hex[:12]}"
@@ -145,19 +144,14 @@ class RemoteEngine:
         with suppress(OSError):
             self._folder.rmdir()
 
-    async def _sleep(self) -> None:
-        if self._is_collocated:
-            await self._server.release_memory()
-            self._is_asleep = True
-
-    async def _wake(self) -> None:
-        if self._is_asleep:
-            await self._server.resume_memory()
-            self._is_asleep = False
+    async def _set_asleep(self, is_asleep: bool) -> None:
+        if self._is_collocated and is_asleep != self._is_asleep:
+            await self._server.set_asleep(is_asleep)
+            self._is_asleep = is_asleep
 
     async def close(self) -> None:
         """Leaves the server awake, with no adapter of ours. Full weights stay as they were last loaded."""
-        for tidy in (self._wake, self._unload):
+        for tidy in (partial(self._set_asleep, False), self._unload):
             with suppress(SapwoodError):  # it may be why the run is ending
                 await tidy()
         await self._server.close()

@@ -30,21 +30,15 @@ class GenerateRequest:
     @property
     def options(self) -> dict[str, Any]:
         """The options that both engines name alike. Filters are turned off, or the model's defaults would apply."""
-        return {
-            "temperature": self.temperature,
-            "top_p": 1.0,
-            "top_k": -1,
-            "min_p": 0.0,
-            "repetition_penalty": 1.0,
-            "stop": list(self.stop_strings),
-            "stop_token_ids": list(self.stop_ids),
-            "ignore_eos": not self.stop_ids,
-        }
+        filters = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0}
+        stops = {"stop": list(self.stop_strings), "stop_token_ids": list(self.stop_ids)}
+        return {"temperature": self.temperature, **filters, **stops, "ignore_eos": not self.stop_ids}
 
 
 class EngineServer(ABC):
     max_allowed: ClassVar[int]
     """The largest set of tokens that it can be told to choose from."""
+    lora_prefix: ClassVar[str] = ""
     tempered_logprobs_advice: ClassVar[str]
     key_advice: ClassVar[str] = "Give its key as engine.api_key."
     flags: ClassVar[dict[str, str]]
@@ -53,10 +47,8 @@ class EngineServer(ABC):
     def __init__(self, url: str, config: EngineConfig) -> None:
         self.name, self._is_collocated = f"{config.name} at {shown_url(url)}", config.collocated
         self._pool, key = ConnectionPool(MAX_CONNECTIONS, idle_seconds=0), checked_key(config.api_key, "engine.api_key")
-        advice = "Check engine.url and engine.timeout_seconds."
-        self._http = HttpClient(
-            self.name, url, key, timeout_seconds=config.timeout_seconds, advice=advice, pool=self._pool
-        )
+        seconds, advice = config.timeout_seconds, "Check engine.url and engine.timeout_seconds."
+        self._http = HttpClient(self.name, url, key, timeout_seconds=seconds, advice=advice, pool=self._pool)
 
     async def call(self, route: str, body: Any = None, method: str = "POST", query: str = "") -> Any:
         try:
@@ -85,24 +77,22 @@ class EngineServer(ABC):
         """The log-prob of each token after the first."""
 
     @abstractmethod
-    async def load_adapter(self, name: str, folder: Path) -> None: ...
-
-    @abstractmethod
-    async def unload_adapter(self, name: str) -> None: ...
-
-    @abstractmethod
     async def load_weights(self, folder: Path) -> None:
         """Also empties its prefix cache."""
 
     @abstractmethod
-    async def release_memory(self) -> None: ...
+    async def set_asleep(self, is_asleep: bool) -> None:
+        """Asleep, it has released its GPU memory."""
 
-    @abstractmethod
-    async def resume_memory(self) -> None: ...
+    async def load_adapter(self, name: str, folder: Path) -> None:
+        await self.call(f"{self.lora_prefix}/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
+
+    async def unload_adapter(self, name: str) -> None:
+        await self.call(f"{self.lora_prefix}/unload_lora_adapter", {"lora_name": name})
 
 
 class Vllm(EngineServer):
-    max_allowed = 1024
+    max_allowed, lora_prefix = 1024, "/v1"
     tempered_logprobs_advice = "with --logprobs-mode processed_logprobs"
     flags: ClassVar[dict[str, str]] = {
         "/v1/load_lora_adapter": "VLLM_ALLOW_RUNTIME_LORA_UPDATING=1, --enable-lora and a --max-lora-rank that fits",
@@ -114,20 +104,15 @@ class Vllm(EngineServer):
     async def connect(self) -> None:
         self._base = (await self.call("/v1/models", method="GET"))["data"][0]["id"]
         if self._is_collocated:  # a run that was killed leaves it asleep
-            await self.resume_memory()
+            await self.set_asleep(False)
 
     async def _complete(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any]) -> Any:
         body = {"model": adapter or self._base, "prompt": list(tokens), **options}
         return (await self.call("/v1/completions", body))["choices"][0]
 
     async def generate(self, request: GenerateRequest) -> list[Token]:
-        options = {
-            "max_tokens": request.max_tokens,
-            "seed": request.seed,
-            "allowed_token_ids": request.allowed,
-            "logprobs": 0,
-        }
-        options |= {"return_token_ids": True, "watermarking": False}
+        options = {"max_tokens": request.max_tokens, "seed": request.seed, "allowed_token_ids": request.allowed}
+        options |= {"logprobs": 0, "return_token_ids": True, "watermarking": False}
         choice = await self._complete(request.tokens, request.adapter, request.options | options)
         return [Token(*pair) for pair in zip(choice["token_ids"], choice["logprobs"]["token_logprobs"], strict=True)]
 
@@ -135,22 +120,13 @@ class Vllm(EngineServer):
         found = (await self._complete(tokens, adapter, {"max_tokens": 1, "prompt_logprobs": 0}))["prompt_logprobs"]
         return [entry[str(token)]["logprob"] for token, entry in zip(tokens[1:], found[1:], strict=True)]
 
-    async def load_adapter(self, name: str, folder: Path) -> None:
-        await self.call("/v1/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
-
-    async def unload_adapter(self, name: str) -> None:
-        await self.call("/v1/unload_lora_adapter", {"lora_name": name})
-
     async def load_weights(self, folder: Path) -> None:
         await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         if not (await self.call("/reset_prefix_cache") or {}).get("success", True):
             raise SapwoodError(f"{self.name} kept keys from its old weights. Is something else using it?")
 
-    async def release_memory(self) -> None:
-        await self.call("/sleep", query="level=1")
-
-    async def resume_memory(self) -> None:
-        await self.call("/wake_up")
+    async def set_asleep(self, is_asleep: bool) -> None:
+        await (self.call("/sleep", query="level=1") if is_asleep else self.call("/wake_up"))
 
 
 class Sglang(EngineServer):
@@ -166,7 +142,7 @@ class Sglang(EngineServer):
         # Without the first it would silently keep its memory, and without the second it would lose its weights.
         if self._is_collocated and not (info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")):
             raise InputError(f"{self.name} must be started with --enable-memory-saver --enable-weights-cpu-backup")
-        await self.resume_memory()  # harmless when it is awake, so it serves to test the admin key
+        await self.set_asleep(False)  # harmless when it is awake, so it serves to test the admin key
 
     async def _generate(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any], start: int) -> Any:
         body = {"input_ids": list(tokens), "sampling_params": options, "lora_path": adapter}
@@ -183,20 +159,11 @@ class Sglang(EngineServer):
         found = await self._generate(tokens, adapter, {"max_new_tokens": 0, "temperature": 1.0}, 0)
         return [logprob for logprob, *_ in found["input_token_logprobs"][1:]]
 
-    async def load_adapter(self, name: str, folder: Path) -> None:
-        await self.call("/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
-
-    async def unload_adapter(self, name: str) -> None:
-        await self.call("/unload_lora_adapter", {"lora_name": name})
-
     async def load_weights(self, folder: Path) -> None:
         await self.call("/update_weights_from_disk", {"model_path": str(folder)})
 
-    async def release_memory(self) -> None:
-        await self.call("/release_memory_occupation", {})
-
-    async def resume_memory(self) -> None:
-        await self.call("/resume_memory_occupation", {})
+    async def set_asleep(self, is_asleep: bool) -> None:
+        await self.call("/release_memory_occupation" if is_asleep else "/resume_memory_occupation", {})
 
 
 SERVERS: dict[str, type[EngineServer]] = {"vllm": Vllm, "sglang": Sglang}

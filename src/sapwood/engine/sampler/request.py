@@ -43,9 +43,8 @@ class Request:
         self._tokenizer = model.tokenizer
         self._constraint = model.grammars.start(params)
         self.stop_strings = [stop for stop in params.stops if isinstance(stop, str)]
-        self.stop_ids = set(
-            model.token_array([stop for stop in params.stops if not isinstance(stop, str)], "stop").tolist()
-        )
+        stop_ids = [stop for stop in params.stops if not isinstance(stop, str)]
+        self.stop_ids = set(model.token_array(stop_ids, "stop").tolist())
         if params.stop is None or params.stops:
             self.stop_ids.update(model.eos_ids)
         if self._constraint:

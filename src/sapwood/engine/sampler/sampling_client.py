@@ -94,7 +94,7 @@ class SamplingClient:
         batch = [live[i] for i in micro_batches(self.model, [datum for datum, _ in live])[0]]
         try:
             with torch.no_grad(), self.model.using(self._weights):
-                logprobs = score(self.model, [datum for datum, _ in batch]).logprobs.cpu()
+                logprobs = score(self.model, [datum for datum, _ in batch]).outputs["logprobs"].cpu()
         except Exception as error:
             for _, scores in batch:
                 scores.set_exception(error)

@@ -10,15 +10,8 @@ from sapwood.core.images import ImageToken
 from sapwood.core.records import Ints, TokenSet
 from sapwood.engine.model.base_model import Model
 
-LOSS_INPUTS = (
-    "weights",
-    "logprobs",
-    "advantages",
-    "reference_logprobs",
-    "old_values",
-    "returns",
-    "sequence_ratio_mask",
-)
+_CRITIC_INPUTS = ("old_values", "returns")
+LOSS_INPUTS = ("weights", "logprobs", "advantages", "reference_logprobs", *_CRITIC_INPUTS, "sequence_ratio_mask")
 
 
 @dataclass(frozen=True)

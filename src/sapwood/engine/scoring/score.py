@@ -33,15 +33,9 @@ def values_of(head: Mapping[str, Tensor], hidden: Tensor) -> Tensor:
 
 @dataclass(frozen=True)
 class Scored:
-    logprobs: Tensor
-    """[targets], datum after datum."""
-    others: dict[str, Tensor]
-    """`entropy` and `values`, laid out the same way, where they were asked for."""
+    outputs: dict[str, Tensor]
+    """`logprobs` and, where they were asked for, `entropy` and `values`. Each is [targets], datum after datum."""
     tokens_computed: int
-
-    @property
-    def outputs(self) -> dict[str, Tensor]:
-        return {"logprobs": self.logprobs, **self.others}
 
 
 def micro_batches(model: Model, data: Sequence[Targets]) -> list[list[int]]:
@@ -63,11 +57,11 @@ def score(
     ]
     targets = np.concatenate([datum.targets for datum in data])
     scores = model.backend.logprobs(hidden, rows, targets, entropy)
-    others = {"entropy": scores[:, 1]} if entropy else {}
+    outputs = {"logprobs": scores[:, 0]} | ({"entropy": scores[:, 1]} if entropy else {})
     if value_head:
         nodes = torch.tensor([row.node for row in rows], device=hidden.device)
-        others["values"] = values_of(value_head, hidden.index_select(0, nodes))
-    return Scored(scores[:, 0], others, len(hidden))
+        outputs["values"] = values_of(value_head, hidden.index_select(0, nodes))
+    return Scored(outputs, len(hidden))
 
 
 def rank(model: Model, tokens: Ints, top: int) -> list[Token]:

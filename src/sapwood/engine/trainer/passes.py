@@ -35,20 +35,19 @@ class BatchLoss:
         self.metrics: dict[str, float] = defaultdict(float)
         """What the loss has logged so far, summed over tokens."""
 
-    def loss(self, micro_batch: Sequence[Datum], logprobs: Tensor, outputs: Mapping[str, Tensor]) -> Tensor:
-        """`outputs` are whatever else the forward pass gave, each [tokens]."""
+    def loss(self, data: Sequence[Datum], outputs: Mapping[str, Tensor]) -> Tensor:
+        logprobs = outputs["logprobs"]
         inputs = {
-            name: logprobs.new_tensor(np.concatenate([getattr(datum, name) for datum in micro_batch], dtype=np.float32))
+            name: logprobs.new_tensor(np.concatenate([getattr(datum, name) for datum in data], dtype=np.float32))
             for name in self._given
         }
-        owners = torch.from_numpy(
-            np.repeat(np.arange(len(micro_batch)), [len(datum.target_tokens) for datum in micro_batch])
-        )
-        batch = TokenBatch(logprobs, owners.to(logprobs.device), {**inputs, **outputs})
+        owners = torch.from_numpy(np.repeat(np.arange(len(data)), [len(datum.target_tokens) for datum in data]))
+        inputs |= {name: x for name, x in outputs.items() if name != "logprobs"}
+        batch = TokenBatch(logprobs, owners.to(logprobs.device), inputs)
         losses = per_token(self._loss_fn, batch)
         for name, values in batch.logged.items():
             self.metrics[name] += float(values.sum())
-        return (losses * logprobs.new_tensor([datum.loss_scale for datum in micro_batch])[batch.datum]).sum()
+        return (losses * logprobs.new_tensor([datum.loss_scale for datum in data])[batch.datum]).sum()
 
 
 RETRIED_DEVICES = {"cuda"}
@@ -97,13 +96,9 @@ class Passes:
         scores, metrics = ChainMap(*(rank.outputs for rank in ranks)), Counter[str]()
         for rank in ranks:
             metrics.update(rank.metrics)
-        found = {
-            name: [scores[i][name] if i in scores else torch.empty(0) for i in range(len(data))] for name in self._names
-        }
-        total, computed = sum(rank.loss for rank in ranks), sum(rank.tokens_computed for rank in ranks)
-        return ForwardOutput(
-            found["logprobs"], total, computed, found.get("entropy"), found.get("values"), dict(metrics)
-        )
+        found = {key: [scores.get(i, {}).get(key, torch.empty(0)) for i in range(len(data))] for key in self._names}
+        loss, tokens = sum(rank.loss for rank in ranks), sum(rank.tokens_computed for rank in ranks)
+        return ForwardOutput(found["logprobs"], loss, tokens, found.get("entropy"), found.get("values"), dict(metrics))
 
     def differentiable(self, data: Sequence[Datum]) -> dict[str, Tensor]:
         """Each output as [data, targets] with its graph, for a caller that makes its own loss.
@@ -149,7 +144,7 @@ class Passes:
             with plan.using(self.weights), self.model.checkpointing_if_long(max(len(x.tokens) for x in targets)):
                 scored = plan.score(targets, self.entropy, self.value_head)
                 if batch_loss:
-                    loss = batch_loss.loss([data[i] for i in batch], scored.logprobs, scored.others)
+                    loss = batch_loss.loss([data[i] for i in batch], scored.outputs)
                     if torch.is_grad_enabled():
                         loss.backward()
                     own.loss += loss.item()

@@ -101,10 +101,7 @@ class TrainingClient:
         with torch.enable_grad():
             loss = loss_fn(data, logprobs)
         gradients = torch.autograd.grad(loss, logprobs, materialize_grads=True)
-        weighted = [
-            replace(datum, weights=(-gradient).tolist(), loss_scale=1)
-            for datum, gradient in zip(data, gradients, strict=True)
-        ]
+        weighted = [replace(x, weights=(-own).tolist(), loss_scale=1) for x, own in zip(data, gradients, strict=True)]
         second = self.forward_backward(weighted, "cross_entropy")
         return ForwardOutput(first.logprobs, loss.item(), first.tokens_computed + second.tokens_computed)
 

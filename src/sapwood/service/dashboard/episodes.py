@@ -112,14 +112,8 @@ def group(run: Run, kind: Kind, step: int, number: int) -> Json:
         | {"turns": chat[shared:], "gif": place if place in gifs else None}
         for (place, episode), chat in zip(members, chats, strict=True)
     ]
-    return {
-        "kind": kind,
-        "step": step,
-        "group": number,
-        "groups": numbers,
-        "opening": chats[0][:shared],
-        "episodes": episodes,
-    }
+    place = {"kind": kind, "step": step, "group": number}
+    return {**place, "groups": numbers, "opening": chats[0][:shared], "episodes": episodes}
 
 
 def _turns(calls: Sequence[Json]) -> list[Json]:

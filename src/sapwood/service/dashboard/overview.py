@@ -1,9 +1,10 @@
-"""A run as the page shows it: its state, findings, settings and curves."""
+"""Which runs the dashboard lists, and each one's state, findings, settings and curves."""
 
 import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import lru_cache
 from itertools import chain
 from pathlib import Path
@@ -14,7 +15,38 @@ import numpy as np
 from sapwood.core.errors import InputError
 from sapwood.runs.diagnosis import History, diagnose
 from sapwood.runs.run_folder import Run
-from sapwood.service.dashboard.catalog import Entry
+from sapwood.service.job_queue import JobQueue
+
+MAX_DEPTH = 3
+
+
+@dataclass(frozen=True)
+class Entry:
+    id: str
+    run: Run
+    status: str | None = None
+    """A job's. Otherwise the folder tells."""
+    error: str | None = None
+
+
+def runs_under(folder: Path) -> list[Entry]:
+    """`folder` may itself be a run."""
+
+    def search(place: Path, depth: int) -> Iterator[Path]:
+        with suppress(OSError):
+            if Run(place).exists():
+                yield place
+            elif depth:
+                for inner in sorted(place.glob("[!.]*/")):
+                    yield from search(inner, depth - 1)
+
+    found = search(folder, MAX_DEPTH)
+    return [Entry(path.name if path == folder else path.relative_to(folder).as_posix(), Run(path)) for path in found]
+
+
+def runs_of(jobs: JobQueue) -> list[Entry]:
+    return [Entry(job.id, jobs.run(job), jobs.status(job), job.error) for job in jobs.store.newest()]
+
 
 Json = dict[str, Any]
 MAX_POINTS = 400

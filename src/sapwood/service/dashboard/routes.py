@@ -17,9 +17,8 @@ from sapwood.core.errors import NotFoundError
 from sapwood.net.addresses import is_loopback
 from sapwood.net.server import ApiError, new_app, require_key, serve_until_signalled
 from sapwood.runs.rollouts import Kind
-from sapwood.service.dashboard import assets, episodes
-from sapwood.service.dashboard.catalog import Entry, runs_under
-from sapwood.service.dashboard.overview import overview, summary
+from sapwood.service.dashboard import episodes, html_page
+from sapwood.service.dashboard.overview import Entry, overview, runs_under, summary
 
 PREFIX = "/ui/"
 
@@ -40,23 +39,22 @@ def dashboard_routes(entries: Callable[[], list[Entry]]) -> APIRouter:
 
     @router.get(PREFIX)
     def page() -> Response:
-        policy = f"{assets.POLICY}; script-src 'self'; connect-src 'self'; frame-ancestors 'none'"
+        policy = f"{html_page.POLICY}; script-src 'self'; connect-src 'self'; frame-ancestors 'none'"
         scripts = '<script src="chart.js" defer></script><script src="app.js" defer></script>'
-        return HTMLResponse(assets.page("", scripts), headers={"Content-Security-Policy": policy})
+        return HTMLResponse(html_page.page("", scripts), headers={"Content-Security-Policy": policy})
 
     @router.get(PREFIX + "chart.js")
     def library() -> Response:
-        return FileResponse(assets.library_path(), headers={"Cache-Control": "private, max-age=86400"})
+        return FileResponse(html_page.library_path(), headers={"Cache-Control": "private, max-age=86400"})
 
     @router.get(PREFIX + "app.js")
     def app() -> Response:
-        return Response(assets.script("runs", "episodes", "app"), media_type="text/javascript")
+        return Response(html_page.script("runs", "episodes", "app"), media_type="text/javascript")
 
     @router.get(PREFIX + "api/runs")
     def list_runs() -> Response:
-        return _json(
-            sorted(map(summary, entries()), key=lambda run: (run["status"] not in ("running", "queued"), _age(run)))
-        )
+        runs = map(summary, entries())
+        return _json(sorted(runs, key=lambda run: (run["status"] not in ("running", "queued"), _age(run))))
 
     @router.get(PREFIX + "api/run")
     def get_run(id: str, every: bool = True) -> Response:

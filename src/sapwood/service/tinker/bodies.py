@@ -1,7 +1,8 @@
 """Tinker's JSON requests. They are checked for type only: a bad value must fail its future, and not its submission."""
 
-from typing import Any
+from typing import Annotated, Any
 
+from fastapi import Body
 from pydantic import AliasChoices, BaseModel, Field
 
 
@@ -13,7 +14,7 @@ class Optimizer(BaseModel):
     type: str = "adamw"
 
 
-class Lora(BaseModel):
+class LoraConfig(BaseModel):
     rank: int
     seed: int | None = None
     train_unembed: bool = True
@@ -34,7 +35,7 @@ class NewModel(OfSession):
 
 class CreateModel(NewModel):
     base_model: str
-    lora_config: Lora | None = None
+    lora_config: LoraConfig | None = None
 
 
 class LoadWeights(NewModel):
@@ -83,7 +84,7 @@ class Chunk(BaseModel):
     tokens: list[int] = []
 
 
-class Prompt(BaseModel):
+class ModelInput(BaseModel):
     chunks: list[Chunk]
 
 
@@ -96,11 +97,11 @@ class Params(BaseModel):
     top_p: float = 1.0
 
 
-class Sample(BaseModel):
+class SampleRequest(BaseModel):
     sampling_session_id: str
     seq_id: int
     num_samples: int = 1
-    prompt: Prompt
+    prompt: ModelInput
     sampling_params: Params
     prompt_logprobs: bool | None = None
     topk_prompt_logprobs: int = 0
@@ -110,9 +111,4 @@ class Sample(BaseModel):
     target_prompt_logprobs: Any = None
 
 
-class Retrieve(BaseModel):
-    request_id: str
-
-
-class OfPath(BaseModel):
-    tinker_path: str
+OnlyField = Annotated[str, Body(embed=True)]

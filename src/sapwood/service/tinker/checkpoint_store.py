@@ -15,7 +15,7 @@ from pydantic import BaseModel, ValidationError
 
 from sapwood.config.sections import ModelConfig
 from sapwood.core.errors import InputError, NotFoundError
-from sapwood.runs.checkpoint_files import publish
+from sapwood.runs.checkpoints import publish
 from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel, find_checkpoint
 from sapwood.service.engine_thread import ModelSource

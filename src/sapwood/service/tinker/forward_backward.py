@@ -44,9 +44,8 @@ def run_pass(engine: EngineThread, client: TrainingClient, request: Any) -> byte
     metrics = {"loss:sum": output.loss, "tokens_computed:sum": output.tokens_computed}
     if "clip_fraction" in output.metrics:
         metrics["clipped_tokens:sum"] = output.metrics["clip_fraction"]
-    return wire.write_pass(
-        [x.numpy().reshape(shape) for x, shape in zip(output.logprobs, shapes, strict=True)], metrics
-    )
+    shaped = [x.numpy().reshape(shape) for x, shape in zip(output.logprobs, shapes, strict=True)]
+    return wire.write_pass(shaped, metrics)
 
 
 def _datum(message: Any, loss: str) -> tuple[Datum, tuple[int, ...]]:

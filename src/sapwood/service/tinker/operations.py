@@ -30,15 +30,8 @@ LORA_ALPHA = 32.0
 
 
 class Operations:
-    def __init__(
-        self, settings: Settings, engine: EngineThread, sessions: Sessions, checkpoint_store: CheckpointStore
-    ) -> None:
-        self._settings, self._engine, self._sessions, self._checkpoint_store = (
-            settings,
-            engine,
-            sessions,
-            checkpoint_store,
-        )
+    def __init__(self, settings: Settings, engine: EngineThread, sessions: Sessions, store: CheckpointStore) -> None:
+        self._settings, self._engine, self._sessions, self._store = settings, engine, sessions, store
         self._being_made = 0
 
     def _offered(self, base: str) -> str:
@@ -52,7 +45,7 @@ class Operations:
         return name
 
     def _source(self, path: str, base: str | None) -> ModelSource:
-        source = self._checkpoint_store.source(TinkerPath.parse(path))
+        source = self._store.source(TinkerPath.parse(path))
         if self._offered(source.base) != self._offered(base or source.base):
             raise InputError(f"{path} was trained from {source.base}, not {base}")
         return source
@@ -82,9 +75,9 @@ class Operations:
             raise InputError(f"{place} has no optimizer state. Use create_training_client_from_state, or save_state.")
 
         def restore(client: TrainingClient) -> None:
-            (client.load_state if body.optimizer else client.start_from)(self._checkpoint_store.open(place).checkpoint)
+            (client.load_state if body.optimizer else client.start_from)(self._store.open(place).checkpoint)
 
-        return await self._add_trainer(body, self._checkpoint_store.run(place.run).model, 0, restore)
+        return await self._add_trainer(body, self._store.run(place.run).model, 0, restore)
 
     async def _add_trainer(
         self,
@@ -102,7 +95,7 @@ class Operations:
             from sapwood.text.factories import new_client
 
             restore(client := new_client(self._engine.sampler(ModelSource(config.name)).model, config, seed=seed))
-            self._checkpoint_store.add_run(body.model_id, section, body.user_metadata)
+            self._store.add_run(body.model_id, section, body.user_metadata)
             return client
 
         if body.model_id not in session.trainers:
@@ -140,9 +133,7 @@ class Operations:
         place = TinkerPath(trainer.id, kind, uuid.uuid4().hex if body.path is None else body.path)
         label = Label(time=time.time(), user_metadata=body.user_metadata, expires=expiry(body.ttl_seconds))
         write = partial(trainer.client.save_state, optimizer=kind == STATE)
-        await self._engine.call(
-            self._checkpoint_store.save, place, trainer.client.version, write, label, body.overwrite
-        )
+        await self._engine.call(self._store.save, place, trainer.client.version, write, label, body.overwrite)
         return {"path": str(place)}
 
     async def save_for_sampler(self, trainer: Trainer, body: bodies.SaveForSampler) -> Result:

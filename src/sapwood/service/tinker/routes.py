@@ -31,9 +31,9 @@ SWEEP_SECONDS = 1
 SWEEPS_A_TIDY = 600
 
 
-def tinker_routes(settings: Settings, engine: EngineThread, checkpoint_store: CheckpointStore) -> APIRouter:
+def tinker_routes(settings: Settings, engine: EngineThread, store: CheckpointStore) -> APIRouter:
     sessions, futures = Sessions(settings), Futures()
-    operations = Operations(settings, engine, sessions, checkpoint_store)
+    operations = Operations(settings, engine, sessions, store)
 
     async def sweep() -> None:
         for number in count(1):
@@ -45,7 +45,7 @@ def tinker_routes(settings: Settings, engine: EngineThread, checkpoint_store: Ch
 
     async def tidy() -> None:
         try:
-            await engine.call(checkpoint_store.tidy)
+            await engine.call(store.tidy)
         except OSError as error:
             log.warning("Can't tidy Tinker's checkpoints: %s", error)
 
@@ -59,13 +59,12 @@ def tinker_routes(settings: Settings, engine: EngineThread, checkpoint_store: Ch
     router = APIRouter(prefix=PREFIX, include_in_schema=False, lifespan=sweeping)
     _session_routes(router, settings, engine, sessions)
     _work_routes(router, engine, sessions, futures, operations)
-    run_routes(router, engine, sessions, checkpoint_store)
+    run_routes(router, engine, sessions, store)
 
     @router.api_route("/{route:path}", methods=["GET", "POST", "PUT", "DELETE"])
     async def unsupported(route: str, request: Request) -> None:
-        raise ApiError(
-            404, f"Sapwood doesn't support Tinker's {request.method} /{route[:200]}. See docs/guides/tinker.md."
-        )
+        asked = f"{request.method} /{route[:200]}"
+        raise ApiError(404, f"Sapwood doesn't support Tinker's {asked}. See docs/guides/tinker.md.")
 
     return router
 
@@ -113,11 +112,8 @@ def _session_routes(router: APIRouter, settings: Settings, engine: EngineThread,
     @router.post("/get_info")
     async def get_info(body: bodies.OfModel) -> Json:
         trainer = sessions.trainer(body.model_id)
-        data = {
-            "model_name": trainer.base,
-            "tokenizer_id": trainer.base,
-            "arch": trainer.client.model.config.model_type,
-        }
+        arch = trainer.client.model.config.model_type
+        data = {"model_name": trainer.base, "tokenizer_id": trainer.base, "arch": arch}
         adapter = {"is_lora": True, "lora_rank": trainer.rank}
         return {"model_id": trainer.id, "model_name": trainer.base, "model_data": data, **adapter}
 
@@ -166,7 +162,7 @@ def _work_routes(
         return {"sampling_session_id": await operations.create_sampler(body)}
 
     @router.post("/asample")
-    async def asample(body: bodies.Sample) -> Json:
+    async def asample(body: bodies.SampleRequest) -> Json:
         id = f"{body.sampling_session_id}/{body.seq_id}"
         if not 1 <= body.num_samples <= MAX_SAMPLES:  # refused at once, since even a failing reply must list each
             raise InputError(f"num_samples must be from 1 to {MAX_SAMPLES}, not {body.num_samples}")
@@ -175,10 +171,10 @@ def _work_routes(
         return futures.submit(id, work, is_sample=True) | {"sample_sequence_ids": ids}
 
     @router.post("/cancel_future")
-    async def cancel_future(body: bodies.Retrieve) -> Json:
-        futures.cancel_sample(body.request_id)
+    async def cancel_future(request_id: bodies.OnlyField) -> Json:
+        futures.cancel_sample(request_id)
         return {}
 
     @router.post("/retrieve_future")
-    async def retrieve_future(body: bodies.Retrieve) -> Response:
-        return await futures.retrieve(body.request_id)
+    async def retrieve_future(request_id: bodies.OnlyField) -> Response:
+        return await futures.retrieve(request_id)

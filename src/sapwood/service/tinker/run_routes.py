@@ -18,14 +18,14 @@ Count = Annotated[int, Query(ge=0)]
 Item = TypeVar("Item")
 
 
-def run_routes(router: APIRouter, engine: EngineThread, sessions: Sessions, checkpoint_store: CheckpointStore) -> None:
+def run_routes(router: APIRouter, engine: EngineThread, sessions: Sessions, store: CheckpointStore) -> None:
     """Those that only read are plain functions, which FastAPI gives a thread. Changes go through the engine's."""
 
     def checkpoint(saved: tuple[TinkerPath, Label]) -> Json:
         place, label = saved
         size = None
         with suppress(OSError, InputError):  # it may have been deleted since it was listed
-            size = sum(file.stat().st_size for file in checkpoint_store.folder(place).iterdir())
+            size = sum(file.stat().st_size for file in store.folder(place).iterdir())
         return {
             "checkpoint_id": f"{place.kind}/{place.name}",
             "checkpoint_type": "training" if place.kind == STATE else "sampler",
@@ -38,7 +38,7 @@ def run_routes(router: APIRouter, engine: EngineThread, sessions: Sessions, chec
 
     @router.get("/training_runs/{run}")
     def get_run(run: str) -> Json:
-        record, saved = checkpoint_store.run(run), checkpoint_store.checkpoints(run)
+        record, saved = store.run(run), store.checkpoints(run)
         state, sampler = (next((x for x in saved.items() if x[0].kind == kind), None) for kind in (STATE, SAMPLER))
         return _adapter(record.model) | {
             "training_run_id": run,
@@ -51,37 +51,37 @@ def run_routes(router: APIRouter, engine: EngineThread, sessions: Sessions, chec
 
     @router.get("/training_runs")
     def list_runs(limit: Count = 20, offset: Count = 0) -> Json:
-        return _page("training_runs", list(checkpoint_store.runs()), get_run, limit, offset)
+        return _page("training_runs", list(store.runs()), get_run, limit, offset)
 
     @router.get("/training_runs/{run}/checkpoints")
     def list_checkpoints(run: str) -> Json:
-        return {"checkpoints": list(map(checkpoint, checkpoint_store.checkpoints(run).items()))}
+        return {"checkpoints": list(map(checkpoint, store.checkpoints(run).items()))}
 
     @router.get("/checkpoints")
     def list_all_checkpoints(limit: Count = 100, offset: Count = 0) -> Json:
-        saved = [pair for run in checkpoint_store.runs() for pair in checkpoint_store.checkpoints(run).items()]
+        saved = [pair for run in store.runs() for pair in store.checkpoints(run).items()]
         return _page("checkpoints", sorted(saved, key=lambda pair: -pair[1].time), checkpoint, limit, offset)
 
     @router.post("/weights_info")
-    def weights_info(body: bodies.OfPath) -> Json:
-        checkpoint_store.label(place := TinkerPath.parse(body.tinker_path))
-        model = checkpoint_store.run(place.run).model
+    def weights_info(tinker_path: bodies.OnlyField) -> Json:
+        store.label(place := TinkerPath.parse(tinker_path))
+        model = store.run(place.run).model
         parts = {"train_attn": "lora_attention", "train_mlp": "lora_mlp", "train_unembed": "lora_head"}
         return _adapter(model) | {theirs: model[ours] for theirs, ours in parts.items()}
 
     @router.put("/training_runs/{run}/checkpoints/{kind}/{name}/ttl")
     async def set_ttl(run: str, kind: str, name: str, body: bodies.Ttl) -> Json:
-        await engine.call(checkpoint_store.set_ttl, TinkerPath(run, kind, name), body.ttl_seconds)
+        await engine.call(store.set_ttl, TinkerPath(run, kind, name), body.ttl_seconds)
         return {}
 
     @router.delete("/training_runs/{run}/checkpoints/{kind}/{name}")
     async def delete_checkpoint(run: str, kind: str, name: str) -> Json:
-        await engine.call(checkpoint_store.delete, TinkerPath(run, kind, name))
+        await engine.call(store.delete, TinkerPath(run, kind, name))
         return {}
 
     @router.delete("/training_runs/{run}")
     async def delete_run(run: str) -> Json:
-        await engine.call(checkpoint_store.delete_run, run)
+        await engine.call(store.delete_run, run)
         sessions.drop_trainer(run)
         return {}
 

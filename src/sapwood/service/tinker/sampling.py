@@ -17,7 +17,7 @@ def sampler_id(session_or_model: str, number: int) -> str:
     return f"{session_or_model.partition(':')[0]}:sample:{number}"
 
 
-async def sample(engine: EngineThread, sessions: Sessions, body: bodies.Sample) -> bytes:
+async def sample(engine: EngineThread, sessions: Sessions, body: bodies.SampleRequest) -> bytes:
     session, sampler = sessions.of(body.sampling_session_id), sessions.sampler(body.sampling_session_id)
     _check(body)
     session.sampling.add(task := asyncio.create_task(engine.run(_sample(engine, sampler, body, session.places))))
@@ -31,7 +31,7 @@ async def sample(engine: EngineThread, sessions: Sessions, body: bodies.Sample) 
     return task.result()
 
 
-def _check(body: bodies.Sample) -> None:
+def _check(body: bodies.SampleRequest) -> None:
     if body.prompt_alt_tokens_k or body.prompt_logprobs_last_n is not None or body.target_prompt_logprobs is not None:
         raise InputError("prompt_alt_tokens_k, prompt_logprobs_last_n and target_prompt_logprobs are not supported")
     if any(chunk.type != "encoded_text" for chunk in body.prompt.chunks):
@@ -40,7 +40,9 @@ def _check(body: bodies.Sample) -> None:
         raise InputError(f"topk_prompt_logprobs and topk_sample_logprobs must be from 0 to {MAX_TOP}")
 
 
-async def _sample(engine: EngineThread, sampler: SamplerEntry, body: bodies.Sample, places: asyncio.Semaphore) -> bytes:
+async def _sample(
+    engine: EngineThread, sampler: SamplerEntry, body: bodies.SampleRequest, places: asyncio.Semaphore
+) -> bytes:
     prompt, given = [token for chunk in body.prompt.chunks for token in chunk.tokens], body.sampling_params
     engine.check_length("the prompt", len(prompt))
     params = SamplingParams(

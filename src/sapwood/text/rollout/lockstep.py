@@ -44,11 +44,10 @@ async def run_in_lockstep(
     changed = asyncio.Event()
 
     async def complete(episode: int, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
-        pending[episode].append(
-            call := _PendingCall(prompt, params, watcher, asyncio.get_running_loop().create_future())
-        )
+        reply: asyncio.Future[Sample] = asyncio.get_running_loop().create_future()
+        pending[episode].append(_PendingCall(prompt, params, watcher, reply))
         changed.set()
-        return await call.reply
+        return await reply
 
     tasks = [asyncio.ensure_future(episode(partial(complete, i))) for i, episode in enumerate(episodes)]
     for task in tasks:

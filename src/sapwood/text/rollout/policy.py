@@ -1,17 +1,17 @@
-"""`Policy`: the handle through which one episode talks to the model. It records every call for training."""
+"""`Policy`: how one episode talks to the model, with every call recorded. `ScriptedPolicy` needs no model."""
 
 import json
 import math
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from sapwood.chat.history import calls_of, parsed
 from sapwood.chat.template import ChatTemplate, Prompt
-from sapwood.chat.tool_loop import Transcript, run_tool_loop
-from sapwood.chat.tools import Handler, Tool
+from sapwood.chat.tools import Handler, Tool, Transcript, run_tool_loop
 from sapwood.chat.turn import Reply, Schema, ToolSpec, Turn
 from sapwood.core.errors import InputError
 from sapwood.core.protocols import Sampler
@@ -42,7 +42,7 @@ class Policy:
         """The same model as another player. Its reward is what its own turns earn, and it has its own groups."""
         if name not in self.roles:
             self.roles[name] = other = copy(self)
-            other._seed = derive_seed(self._seed, name)
+            other._seed = derive_seed(self._seed, name)  # noqa: SLF001 (a copy of this one)
             other.restart()
         return self.roles[name]
 
@@ -63,13 +63,8 @@ class Policy:
         """The assistant's next turn. Temperature, top-k and top-p are the run's, and `stop` adds to the run's."""
         asked = tuple(dict(message) for message in messages)  # the caller may go on changing its list
         stops = (*self.params.stops, *([stop] if isinstance(stop, str) else stop))
-        params = replace(
-            self.params,
-            max_tokens=self.params.max_tokens if max_tokens is None else max_tokens,
-            stop=stops or None,
-            regex=regex,
-            json_schema=json_schema,
-        )
+        cap = self.params.max_tokens if max_tokens is None else max_tokens
+        params = replace(self.params, max_tokens=cap, stop=stops or None, regex=regex, json_schema=json_schema)
         prompt = self.template.prepare(Turn(asked, choices=choices), self._previous)
         sample = await self.sample(prompt, prompt.constrain(params))
         return replace(sample, text=sample.text.removeprefix(self.template.gap))
@@ -128,9 +123,8 @@ class Policy:
         self._uses_of_prompt[stream] += 1
         params = replace(params, seed=derive_seed(stream, self._uses_of_prompt[stream]))
         sample = await self._complete(prompt.tokens, params, watcher)
-        self.calls.append(
-            Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, self._sampler.version)
-        )
+        version = self._sampler.version
+        self.calls.append(Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, version))
         reply = prompt.reader.read(sample.text)
         self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1]
         return sample
@@ -166,3 +160,44 @@ def _reply_key(reply: Reply) -> str:
     """A reply that comes back without its thinking is another reply, and doesn't get the thinking back."""
     calls = [(call.name, parsed(call.arguments)) for call in reply.tool_calls]
     return json.dumps([reply.content.strip(), reply.reasoning.strip(), calls], sort_keys=True)
+
+
+Player = Callable[[Sequence[Message]], str]
+
+
+class _Bytes:
+    """As much of a tokenizer as a template needs."""
+
+    chat_template = None
+
+    def encode(self, text: str, **options: Any) -> list[int]:
+        return list(text.encode())
+
+    def decode(self, tokens: list[int], **options: Any) -> str:
+        return bytes(tokens).decode()
+
+    def get_added_vocab(self) -> dict[str, int]:
+        return {}
+
+
+class _AnyChat(ChatTemplate):
+    def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
+        """Only the player looks at images."""
+        words = [{key: value for key, value in message.items() if key != "images"} for message in turn.messages]
+        return replace(super().prepare(replace(turn, messages=words), previous), messages=tuple(turn.messages))
+
+
+class ScriptedPolicy(Policy):
+    """`player` maps a chat to the reply's text, for every role. It is held to a turn's `choices` or `regex`."""
+
+    def __init__(self, player: Player) -> None:
+        super().__init__(None, _AnyChat(_Bytes()), SamplingParams(), 0, None)  # type: ignore[arg-type]
+        self._player = player
+
+    async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None = None) -> Sample:
+        text = self._player(prompt.messages)
+        if text not in (params.choices or [text]) or (params.regex and not re.fullmatch(params.regex, text)):
+            raise InputError(f"the model could not have said {text!r}: it is held to {params.choices or params.regex}")
+        sample = Sample((), (), (), text, "stop")
+        self.calls.append(Call(prompt.messages, (), sample, 1.0, 0))
+        return sample

@@ -60,10 +60,8 @@ class ActivationReuse:
         self.close()
         if None in rows or any(sum(map(len, parts)) != count for parts in results.values()):  # as after a failed pass
             return None
-        order = torch.tensor(rows)
-        return lambda linear, x: _DENSE.with_gradient(
-            linear, x, known=torch.cat(results.pop(linear)).index_select(0, order)
-        )
+        at = torch.tensor(rows)
+        return lambda layer, x: _DENSE.with_gradient(layer, x, known=torch.cat(results.pop(layer)).index_select(0, at))
 
     def close(self) -> None:
         self.max_nodes, self._rows, self._results = 0, {}, {}

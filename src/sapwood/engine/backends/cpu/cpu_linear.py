@@ -29,9 +29,8 @@ class CpuDense(Dense):
         self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None = None, known: Tensor | None = None
     ) -> Tensor:
         down, up, scale = layer.lora_for(outputs) or (None, None, 0.0)
-        return _LoraLinear.apply(
-            x, *self.parameters(layer, outputs), down, up, scale, known, *getattr(x, "factors", ())
-        )
+        weight, bias = self.parameters(layer, outputs)
+        return _LoraLinear.apply(x, weight, bias, down, up, scale, known, *getattr(x, "factors", ()))
 
 
 def recomputable(x: Tensor, recompute: Callable[..., Tensor], *factors: Tensor) -> Tensor:

@@ -121,7 +121,6 @@ class _TreeAttention(torch.autograd.Function):
                     grad_q, grad_k, grad_v = torch.autograd.grad(own.output(), leaves, own.rows(grad))
             grad_query[block.rows] = own.nodes(grad_q)
             for summed, part in (grad_key, grad_k), (grad_value, grad_v):
-                summed.flatten(1).index_add_(
-                    0, block.keys.flatten(), part.transpose(1, 2).flatten(0, 1).flatten(1).to(wide)
-                )
+                rows = part.transpose(1, 2).flatten(0, 1).flatten(1).to(wide)
+                summed.flatten(1).index_add_(0, block.keys.flatten(), rows)
         return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), None, None

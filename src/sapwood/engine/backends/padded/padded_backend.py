@@ -1,6 +1,10 @@
 """`PaddedBackend`: each sequence as its own row, through the model's own attention. Any architecture can take it."""
 
+import inspect
+from collections import ChainMap
 from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,7 +12,8 @@ from torch import Tensor
 
 from sapwood.core.records import Ints
 from sapwood.engine.backends.interface import Backend, Decoder, Images
-from sapwood.engine.backends.padded.padded_decoder import PaddedDecoder
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.layer_states import LayerStates
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
@@ -40,3 +45,89 @@ class PaddedBackend(Backend):
 
     def new_decoder(self) -> Decoder:
         return PaddedDecoder(self.model)
+
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+@dataclass(eq=False)
+class _Batch:
+    """A finished member keeps its row, and its memory, until the last one is done."""
+
+    members: list[Request]
+    fed: int = 0
+    cache: dict[str, Any] = field(default_factory=dict)
+
+
+class PaddedDecoder:
+    """Decodes with the model's own cache. Requests that start together at one length form a batch.
+
+    That needs no padding, which not every recurrent layer can be told to ignore.
+    """
+
+    can_retry = False
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self.capacity = model.kv_cache_bytes // (_cached_width(model) * model.dtype.itemsize)
+        self.tokens_computed = 0
+        self._takes_positions = "position_ids" in inspect.signature(model.decoder.forward).parameters
+        self._batchs: dict[Request, _Batch] = {}
+
+    def admit(self, request: Request) -> bool:
+        batchs = dict.fromkeys(self._batchs.values())
+        held = sum(member.max_length for batch in batchs for member in batch.members)
+        if held + request.max_length > self.capacity:
+            return False
+        batch = next((batch for batch in batchs if self._fits(request, batch)), None) or _Batch([])
+        batch.members.append(request)
+        self._batchs[request] = batch
+        return True
+
+    def _fits(self, request: Request, batch: _Batch) -> bool:
+        first = batch.members[0]
+        return (
+            not batch.fed
+            and request.weights is first.weights
+            and (len(request.tokens), request.max_length) == (len(first.tokens), first.max_length)
+            and (len(batch.members) + 1) * len(request.tokens) <= self._model.token_budget
+        )
+
+    def release(self, request: Request) -> None:
+        del self._batchs[request]
+
+    def clear(self) -> None:
+        """Nothing outlives its request here."""
+
+    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
+        ready, states = [], []
+        for batch in dict.fromkeys(self._batchs[request] for request in requests):
+            for member, state in zip(batch.members, self._feed(batch), strict=True):
+                if member in self._batchs and len(member.tokens) == batch.fed:  # else it has forced tokens to feed
+                    ready.append(member)
+                    states.append(state)
+        return ready, states
+
+    def _feed(self, batch: _Batch) -> Tensor:
+        """The whole prompt at first, then one token a call. A model that returns no cache is fed everything again."""
+        stop = batch.fed + 1 if batch.fed else len(batch.members[0].tokens)
+        start = batch.fed if batch.cache else 0
+        rows = [member.tokens[start:stop] for member in batch.members]
+        tokens, device = np.array([row + [0] * (stop - start - len(row)) for row in rows]), self._model.device
+        images = ChainMap(*(member.images for member in batch.members))
+        inputs = {**self._model.inputs(tokens, images), "use_cache": True, **batch.cache}
+        if self._takes_positions:
+            inputs["position_ids"] = torch.arange(start, stop, device=device).expand(tokens.shape)
+            inputs["attention_mask"] = torch.ones(len(tokens), stop, dtype=torch.long, device=device)
+        output = self._model.decoder(**inputs)
+        names = [name for name in output.keys() if name in _CACHE_NAMES]  # noqa: SIM118 (not a plain dict)
+        batch.fed, batch.cache = stop, {name: output[name] for name in names[:1]}
+        self.tokens_computed += tokens.size
+        return output.last_hidden_state[:, -1]
+
+
+def _cached_width(model: Model) -> int:
+    """Numbers cached for each token: what the key and value layers put out, or if none has such a name, a bound."""
+    layers = (layer for name, layer in model.decoder.named_modules() if name.endswith((".k_proj", ".v_proj")))
+    width = sum(getattr(layer, "out_features", 0) for layer in layers)
+    return width or 2 * model.module.config.get_text_config().num_hidden_layers * model.hidden_size

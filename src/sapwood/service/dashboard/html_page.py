@@ -1,0 +1,73 @@
+"""The dashboard's page: its files as they are served, and as `report.html`, with a run's data inlined."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterator
+from importlib.metadata import distribution
+from pathlib import Path
+
+from sapwood.core.errors import InputError
+from sapwood.runs.rollouts import Kind
+from sapwood.runs.run_folder import Run
+from sapwood.service.dashboard.episodes import Json, group
+from sapwood.service.dashboard.overview import Entry, overview
+from sapwood.system.files import write_atomically
+
+_PAGE = Path(__file__).with_name("page")
+_SHARED = ("dom", "charts", "run", "group")
+POLICY = (
+    "default-src 'none'; style-src 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'; form-action 'none'"
+)
+"""Only the page's own scripts are added to this, so a reply could run nothing even if it were taken for markup."""
+
+
+def library_path() -> Path:
+    """A small library matters: Plotly's script alone takes over 2 s to start on a slow machine."""
+    return Path(str(distribution("chartkick").locate_file("chartkick/django/static/chartkick/Chart.bundle.js")))
+
+
+def script(*names: str) -> str:
+    return "\n".join(['"use strict";', *((_PAGE / f"{name}.js").read_text("utf-8") for name in (*_SHARED, *names))])
+
+
+def page(head: str, scripts: str) -> str:
+    shell = (_PAGE / "index.html").read_text("utf-8")
+    top, middle, bottom = shell.split("<!-- slot -->")
+    return f"{top}{head}<style>{(_PAGE / 'style.css').read_text('utf-8')}</style>{middle}{scripts}{bottom}"
+
+
+GROUPS = 4
+
+
+def write_report(folder: Path) -> Path:
+    run = Run(folder)
+    since = run.identity().comparable_from
+    shown = overview(Entry(folder.resolve().name, run))
+    if shown["error"]:
+        raise InputError(shown["error"])
+    shown["gifs"] = {step: shown["gifs"][step][:2] for step in _ends(sorted(shown["gifs"]))}
+    files = {f"{step}/{n}": run.gif_path(step, n) for step, numbers in shown["gifs"].items() for n in numbers}
+    gifs = {key: f"data:image/gif;base64,{base64.b64encode(x.read_bytes()).decode()}" for key, x in files.items()}
+    evaluated = _ends([step for step in run.rollouts.steps("eval") if step >= since])
+    trained = run.rollouts.steps("train")[-1:]
+    samples = {"held_out": list(_groups(run, "eval", evaluated)), "training": list(_groups(run, "train", trained))}
+    data = json.dumps({"run": shown, "gifs": gifs, **samples}).replace("<", "\\u003c")  # so no text can end the tag
+    scripts = [library_path().read_text("utf-8"), script("report")]
+    hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(x.encode()).digest()).decode()}'" for x in scripts)
+    head = f'<meta http-equiv="Content-Security-Policy" content="{POLICY}; script-src {hashes}">'
+    tags = f'<script id="data" type="application/json">{data}</script>'
+    tags += "".join(f"<script>{code}</script>" for code in scripts)
+    write_atomically(path := folder / "report.html", page(head, tags))
+    return path
+
+
+def _ends(steps: list[int]) -> list[int]:
+    return sorted({*steps[:1], *steps[-1:]})
+
+
+def _groups(run: Run, kind: Kind, steps: list[int]) -> Iterator[list[Json]]:
+    """The first few, whatever their scores, each at every one of these steps."""
+    spoken = {step: {e["group"] for e in run.rollouts.read(step, kind) if e["calls"]} for step in steps}
+    for number in sorted(set().union(*spoken.values()))[:GROUPS]:
+        yield [group(run, kind, step, number) for step in steps if number in spoken[step]]
