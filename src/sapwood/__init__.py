@@ -1,7 +1,7 @@
 """Reinforcement learning for language models and robots. These are the public names; each loads when first used."""
 
+import ast
 import importlib
-import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,8 +58,8 @@ if TYPE_CHECKING:
     from sapwood.text.rollout.policy import Policy as Policy, ScriptedPolicy as ScriptedPolicy
     from sapwood.training.evaluation import InlineEvaluator as InlineEvaluator
 
-_IMPORTS = re.findall(r"from (sapwood\S+) import (\(.*?\)|.*?\n)", Path(__file__).read_text("utf-8"), re.DOTALL)
-_MODULES = {name: module for module, names in _IMPORTS for name in re.findall(r"as (\w+)", names)}
+_IMPORTS = [node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
+_MODULES = {alias.name: str(node.module) for node in _IMPORTS for alias in node.names if alias.asname}
 """Read from the imports above, so that each public name is listed once."""
 __all__ = sorted(_MODULES)
 

@@ -17,6 +17,7 @@ import sapwood
 from sapwood.commands.check import check
 from sapwood.commands.export import export
 from sapwood.config.saving import config_to_yaml
+from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel
 
 slow = pytest.mark.slow
@@ -78,6 +79,17 @@ def no_process_outlives_the_run():
     before = descendants()
     yield
     assert_all_end(set(descendants()) - set(before))
+
+
+def test_the_readmes_command_trains_on_a_local_ray(config_of, tmp_path):
+    (tmp_path / "config.yaml").write_text(config_to_yaml(config_of()))
+    command = [*SAPWOOD, "train", tmp_path / "config.yaml", "cluster.address=local", "loop.max_staleness=1"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=300)
+    assert done.returncode == 0, done.stderr
+    assert "runs on the cpu back end" in " ".join(done.stderr.split())
+    run = Run(tmp_path / "run")
+    assert (column(run, "step"), column(run, "staleness")) == ([1, 2, 3], [0, 1, 1])
+    assert any(tensor.any() for name, tensor in weights(run).items() if "lora_B" in name)
 
 
 def test_a_text_run_is_the_one_process_run_though_its_reward_worker_dies(config_of, alone, own_reward):

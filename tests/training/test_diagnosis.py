@@ -86,6 +86,13 @@ def test_ppo_with_a_reward_that_never_changes_has_no_signal(tmp_path):
     assert "every episode got the reward -200" in finding.evidence
 
 
+@pytest.mark.parametrize(("advantage", "found"), [("grpo", ["no_signal"]), ("reinforce++", []), ("raw", [])])
+def test_equal_rewards_within_groups_are_a_fault_only_where_groups_are_compared(advantage, found):
+    loop = {"iterations": 5, "batch_size": 8, "group_size": 4, "advantage": {"name": advantage}, "kl_target": None}
+    lines = [{"reward": 0.5, "reward_std": 0.5, "groups": 8, "groups_constant": 8, "updates": 1}] * 5
+    assert rules(History({"loop": loop}, lines, [])) == found
+
+
 def test_steps_from_before_a_fix_are_not_held_against_a_resumed_run(faulty, caplog):
     run = sapwood.train(faulty("flat"))
     caplog.clear()

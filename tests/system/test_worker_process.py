@@ -1,0 +1,38 @@
+"""The child process that rewards and simulators share."""
+
+import asyncio
+import os
+import pickle
+import subprocess
+from contextlib import closing, nullcontext
+from functools import partial
+
+import pytest
+
+from sapwood import SapwoodError
+from sapwood.system.worker_process import ChildExitedError, WorkerProcess
+
+
+def worker_of(function):
+    return closing(WorkerProcess("the worker", pickle.dumps(partial(nullcontext, function))))
+
+
+def test_a_late_reply_is_not_taken_for_the_next_one():
+    with worker_of(subprocess.getoutput) as worker:
+        asyncio.run(worker.call(None, 60))
+        worker.send(("sleep 0.5; echo late",), 0.05)
+        with pytest.raises(TimeoutError, match=r"the worker \(process \d+\) has not replied in 0.05 s"):
+            worker.recv()
+        assert asyncio.run(worker.call(("echo wanted",), 60)) == "wanted"
+
+
+def test_an_error_comes_back_with_its_traceback_and_the_worker_goes_on():
+    with worker_of(int) as worker:
+        with pytest.raises(SapwoodError, match=r"(?s)the worker failed.*Traceback.*invalid literal"):
+            asyncio.run(worker.call(("seven",), 60))
+        assert asyncio.run(worker.call(("7",), 60)) == 7
+
+
+def test_an_exit_is_reported_with_its_status():
+    with worker_of(os._exit) as worker, pytest.raises(ChildExitedError, match="died with status 3"):
+        asyncio.run(worker.call((3,), 60))
