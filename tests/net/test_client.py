@@ -16,14 +16,14 @@ KEY = "Zq7-a-key-for-tests"
 def test_only_a_busy_failing_or_silent_server_is_tried_again(statuses, last, tries):
     replies = iter([status and (status, {}) for status in statuses])
     with MockApp(lambda body: next(replies)) as app:
-        assert HttpClient("the app", app.url).post_retrying("rollout", {}, [0, 0, 0]).status == last
+        assert HttpClient("the app", app.url).post_retrying("/rollout", {}, [0, 0, 0]).status == last
     assert len(app.bodies) == tries
 
 
 def test_a_key_that_a_server_quotes_in_part_is_hidden():
     with MockApp(key="another") as app:
         client = HttpClient("the app", app.url, KEY, "X-API-Key")
-        replies = [client.request_blocking("GET", "info"), asyncio.run(client.request("GET", "info"))]
+        replies = [client.request_blocking("GET", "/info"), asyncio.run(client.request("GET", "/info"))]
     assert app.keys == [KEY, KEY]
     for reply in replies:
         assert reply.summary.startswith("401") and "[hidden]" in reply.summary
@@ -35,4 +35,4 @@ def test_a_server_that_hangs_up_is_named_with_the_advice():
         MockApp(lambda body: None) as app,
         pytest.raises(UnreachableError, match=r"^the app can't be .*\. Start it\.$"),
     ):
-        HttpClient("the app", app.url, advice="Start it.").request_blocking("POST", "rollout", {})
+        HttpClient("the app", app.url, advice="Start it.").request_blocking("POST", "/rollout", {})
