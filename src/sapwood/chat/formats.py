@@ -13,7 +13,7 @@ _PROBE = ToolSpec("probe_tool")
 _PROBE_ARGUMENTS = {"probe_key": "probe_value"}
 _PROBE_ID = "probe0id0"  # Mistral's template wants nine letters and digits
 _ID_FIELD = r',\s*"id":\s*"\w*"'
-"""Some models write one after the arguments. It is no part of the format, since the endpoint gives out the ids."""
+"""A call id, which some models write after the arguments. It is ignored, since the endpoint assigns the ids."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class CallFormat:
         return self.open + joint.join(call.name + self.middle + call.arguments for call in calls) + self.close
 
     def before_calls(self, text: str) -> str:
-        """Of a reply that is still growing, the part that can't turn out to belong to a call."""
+        """The prefix of a streaming reply that can't turn out to be part of a tool call."""
         opening = "".join(self.open.split())
         for found in re.finditer(re.escape(opening[0]), text):
             if opening.startswith("".join(text[found.start() :].split())[: len(opening)]):
@@ -39,11 +39,11 @@ class CallFormat:
         return text
 
     def read(self, text: str) -> tuple[str, list[ToolCall]]:
-        """The whole calls, and the text around them. One that is cut off or malformed stays text."""
+        """Returns the text outside the tool calls, and the calls. A truncated or malformed call stays text."""
         calls, rest = list[ToolCall](), ""
-        named = rf"\s*([\w.-]+)\s*{_loosely(self.middle)}\s*"
-        start = re.compile(_loosely(self.open) + named)
-        further = re.compile(rf"\s*{_loosely(self.joint or self.close + self.open)}{named}")
+        named = rf"\s*([\w.-]+)\s*{_loose_pattern(self.middle)}\s*"
+        start = re.compile(_loose_pattern(self.open) + named)
+        further = re.compile(rf"\s*{_loose_pattern(self.joint or self.close + self.open)}{named}")
         while head := start.search(text):
             end = None
             cursor: re.Match[str] | None = head
@@ -55,7 +55,7 @@ class CallFormat:
             if end is None:
                 rest, text = rest + text[: head.end()], text[head.end() :]
             else:
-                closed = re.compile(rf"\s*{_loosely(self.close)}").match(text, end)
+                closed = re.compile(rf"\s*{_loose_pattern(self.close)}").match(text, end)
                 is_cut_in_close = self.close.startswith(text[end:])
                 rest += text[: head.start()]
                 text = "" if is_cut_in_close else text[closed.end() if closed else end :]
@@ -84,8 +84,8 @@ def learn_call_format(render: Render) -> CallFormat | None:
         before, _, after = plain.rpartition("\N{SNOWMAN}")
         if _PROBE.name not in before:
             return []
-        text = text[_shared_length(before, text) :]
-        text = text[: len(text) - _shared_length(after[::-1], text[::-1])]
+        text = text[_common_prefix_length(before, text) :]
+        text = text[: len(text) - _common_prefix_length(after[::-1], text[::-1])]
         return re.split(f"{_PROBE.name}|{re.escape(json.dumps(_PROBE_ARGUMENTS))}", re.sub(_ID_FIELD, "", text))
 
     one, two = pieces(1), pieces(2)
@@ -94,12 +94,12 @@ def learn_call_format(render: Render) -> CallFormat | None:
     return CallFormat(one[0], one[1], two[2] if len(two) == 5 else None, one[2])
 
 
-def _shared_length(one: str, other: str) -> int:
+def _common_prefix_length(one: str, other: str) -> int:
     return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), min(len(one), len(other)))
 
 
-def _loosely(literal: str) -> str:
-    """A pattern for `literal` with any spacing between its words and signs, and any call id."""
+def _loose_pattern(literal: str) -> str:
+    """A pattern for `literal` with any spacing between its words and punctuation, and any call id."""
     return r"\s*".join(r"\w+" if part == _PROBE_ID else re.escape(part) for part in re.findall(r"\w+|\S", literal))
 
 
@@ -115,16 +115,16 @@ THINK, END_THINK = "<think>", "</think>"
 
 @dataclass(frozen=True)
 class ReplyReader:
-    """With its defaults, all text is content."""
+    """Parses a reply into reasoning, content and tool calls. With the defaults, all text is content."""
 
     may_think: bool = False
     is_thinking: bool = False
-    """The prompt has already opened the thinking."""
+    """Whether the prompt ends in an open `<think>` tag."""
     calls: CallFormat | None = None
     max_calls: int | None = None
 
     def read(self, text: str, whole: bool = True) -> Reply:
-        """Of a text that is not yet `whole`, it gives only what no later token can change, and no tool calls."""
+        """With `whole=False` (streaming), returns only what no later token can change, and no tool calls."""
         reasoning = ""
         if self.is_thinking or (self.may_think and text.lstrip().startswith(THINK)):
             reasoning, ended, text = text.lstrip().removeprefix(THINK).partition(END_THINK)
@@ -141,7 +141,7 @@ class ReplyReader:
         return Reply(content.rstrip() if calls else text, reasoning, tuple(calls[: self.max_calls]))
 
     def has_broken_call(self, reply: Reply) -> bool:
-        """Whether it began a call that is cut off or malformed."""
+        """Whether the reply has a tool call that is truncated or malformed."""
         return self.calls is not None and "".join(self.calls.open.split()) in "".join(reply.content.split())
 
 

@@ -1,4 +1,4 @@
-"""A chat's tool calls and results, in the form that a template takes: its own, or the fallback's plain text."""
+"""Converts a chat's tool calls and results for a template: to its native tool format, or to plain text."""
 
 import json
 from collections.abc import Sequence
@@ -40,7 +40,7 @@ def for_own_template(messages: Sequence[Message]) -> list[Message]:
 def for_fallback(messages: Sequence[Message], tools: Sequence[ToolSpec], has_system_role: bool) -> list[Message]:
     """Tools are described in the system message, calls become the assistant's text, and results the user's.
 
-    For a template with no system role, that message opens the next one.
+    For a template with no system role, the system message is prepended to the next message.
     """
     plain: list[Message] = []
     for number, message in enumerate(messages):

@@ -1,4 +1,4 @@
-"""A chat's images: where a template is to show them, and how their tokens get into the prompt."""
+"""A chat's images: where the template places them, and how their tokens get into the prompt."""
 
 from collections.abc import Sequence
 from typing import Any, Protocol
@@ -23,7 +23,7 @@ def images_of(messages: Sequence[Message]) -> list[Image]:
 
 
 def as_parts(message: Message) -> Message:
-    """The list of parts that a vision-language model's template takes. With no marks in the text, images come first."""
+    """Converts content to the parts that a vision-language template takes. With no markers, images come first."""
     text, count = str(message.get("content") or ""), len(message.get("images") or ())
     pieces = (text if PLACE in text else PLACE * count + text).split(PLACE) if count else [text]
     if len(pieces) != count + 1:
@@ -35,7 +35,7 @@ def as_parts(message: Message) -> Message:
 
 
 def expanded(tokens: Sequence[int], images: Sequence[Image], reader: ImageTokens) -> list[int]:
-    """Each placeholder that the template left gives way to its image's tokens."""
+    """Replaces each image placeholder that the template wrote with that image's tokens."""
     if (places := tokens.count(reader.placeholder)) != len(images):
         raise InputError(
             f"the chat has {len(images)} images, and its prompt has {places} places for one. Either a message spells "
@@ -46,11 +46,11 @@ def expanded(tokens: Sequence[int], images: Sequence[Image], reader: ImageTokens
 
 
 def blanked(tokens: Sequence[int], placeholder: int) -> list[int]:
-    """Ids that a tokenizer can decode."""
+    """Replaces each image token with the placeholder id, so that a tokenizer can decode the result."""
     return [placeholder if isinstance(token, ImageToken) else token for token in tokens]
 
 
 def filled(tokens: Sequence[int], placeholder: int, source: Sequence[int]) -> list[int]:
-    """The inverse, with the images of `source`."""
+    """Undoes `blanked`: replaces each placeholder id with the next image token of `source`."""
     own = (token for token in source if isinstance(token, ImageToken))
     return [next(own) if token == placeholder else token for token in tokens]

@@ -31,12 +31,12 @@ class Prompt:
     choices: Sequence[str] | None = None
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
-        if self.choices is not None:  # none is cut short: a token holds at least one byte, and the EOS follows
+        if self.choices is not None:  # no choice is truncated: a token holds at least one byte, then the EOS
             longest = max((len(choice.encode()) for choice in self.choices), default=0)
             return replace(params, choices=self.choices, max_tokens=longest + 1, stop=None)
         if self.grammar is None:
             return params
-        # With no stop string, which would cut the JSON short.
+        # Stop strings are dropped, since one could cut the JSON short.
         return replace(params, grammar=self.grammar, max_tokens=params.max_tokens + self.frame_tokens, stop=None)
 
 
@@ -53,12 +53,12 @@ class ChatTemplate:
         self.eos_ids = eos_ids
 
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
-        """A constrained turn has thinking off, so that the whole of a small cap is left for the answer."""
+        """Builds the prompt. A constrained turn has thinking off, leaving all of a small `max_tokens` to the answer."""
         if images := images_of(turn.messages):
             self._image_tokenizer()
-        calls, chat = self._own_calls or FALLBACK, list(map(self._as_shown, turn.messages))
+        calls, chat = self._native_call_format or FALLBACK, list(map(self._normalize_reply, turn.messages))
         grammar = turn_grammar(turn, calls, self._added_tokens)
-        if self._own_calls:
+        if self._native_call_format:
             messages, tools = for_own_template(chat), turn.tools
         else:
             messages, tools = for_fallback(chat, turn.tools, self._has_system_role), ()
@@ -74,8 +74,8 @@ class ChatTemplate:
         tokens = self._prompt_tokens(text, images, previous)
         return Prompt(tuple(turn.messages), tokens, reader, grammar, frame_tokens, choices=choices)
 
-    def _as_shown(self, message: Message) -> Message:
-        """The template adds the gap before a reply itself. And a reply that spells an image's mark has no image."""
+    def _normalize_reply(self, message: Message) -> Message:
+        """Strips from a reply the leading `gap`, which the template adds, and `<image>` markers with no image."""
         if message["role"] != "assistant" or not isinstance(text := message.get("content"), str):
             return message
         text = text if self._placeholder is None or message.get("images") else text.replace(PLACE, "")
@@ -83,7 +83,7 @@ class ChatTemplate:
 
     @cached_property
     def gap(self) -> str:
-        """The space that some templates leave to the reply, as after SmolVLM's `Assistant:`."""
+        """The leading space that some templates expect the reply to supply, as after SmolVLM's `Assistant:`."""
         if not self._tokenizer.chat_template or self.piece(*self._anchor) != "a":  # such a tokenizer adds its own
             return ""
         with suppress(InputError):
@@ -103,22 +103,22 @@ class ChatTemplate:
         return self.prepare(Turn(messages), previous).tokens
 
     def encode_text(self, text: str) -> list[int]:
-        """A prompt that is no chat."""
+        """Tokenizes a raw text prompt, without the chat template."""
         return self._tokenizer.encode(text)
 
     def widths(self, tokens: Sequence[int]) -> tuple[int, ...]:
-        """How many characters each token adds to the text. One that spans several tokens counts for its last."""
+        """How many characters each token adds to the text. A multi-token character counts for its last token."""
         widths, start = [], 0
         for end in range(1, len(tokens) + 1):
-            text = self._written(tuple(tokens[start:end]), start == 0)
+            text = self._cached_decode(tuple(tokens[start:end]), start == 0)
             is_whole = not text.endswith("\ufffd") or end - start == 4
             widths.append(len(text) if is_whole else 0)
             start = end if is_whole else start
         return tuple(widths)
 
     @cached_property
-    def _written(self) -> Callable[[tuple[int, ...], bool], str]:
-        """Some tokenizers drop the space that starts a text."""
+    def _cached_decode(self) -> Callable[[tuple[int, ...], bool], str]:
+        """Decodes tokens at the start of a text or within it. Some tokenizers drop a text's leading space."""
         return lru_cache(2**16)(lambda tokens, is_first: self.decode(tokens) if is_first else self.piece(*tokens))
 
     def _prompt_tokens(self, rendered: str, images: Sequence[Image], previous: Call | None) -> list[int]:
@@ -132,8 +132,8 @@ class ChatTemplate:
         return filled(self._splice(blanked(seen, blank), blanked(whole, blank)), blank, seen)
 
     def _splice(self, fresh: list[int], whole: list[int]) -> list[int]:
-        """A prompt that continues the `whole` of an earlier call starts with that call's very ids, even if the
-        tokenizer would have split the reply another way. The cache and the tree then share the earlier turns.
+        """A prompt that extends an earlier call (`whole`: its prompt and reply) reuses that call's ids, even if the
+        tokenizer would have split the reply another way. The KV cache and prefix tree then share earlier turns.
         """
         if whole:
             text = self.decode(fresh)
@@ -157,7 +157,7 @@ class ChatTemplate:
         return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
 
     def piece(self, *tokens: int) -> str:
-        """A token as it reads in mid-text. Decoded alone, one of SentencePiece's would lose its leading space."""
+        """Decodes tokens as they read in mid-text. Decoded alone, a SentencePiece token loses its leading space."""
         return self.decode([*self._anchor, *tokens]).removeprefix(self.decode(self._anchor))
 
     @cached_property
@@ -179,7 +179,7 @@ class ChatTemplate:
             if images_of(messages):
                 raise InputError("a chat with images needs a model that has a chat template")
             return "".join(f"{m['role'].capitalize()}: {m['content']}\n" for m in messages) + "Assistant:"
-        given = [dict(as_parts(m) if m.get("images") or self._wants_parts else m) for m in messages]
+        given = [dict(as_parts(m) if m.get("images") or self._needs_content_parts else m) for m in messages]
         try:
             return self._tokenizer.apply_chat_template(
                 given,
@@ -192,7 +192,7 @@ class ChatTemplate:
             raise InputError(f"the model's chat template refused the messages: {error}") from error
 
     @cached_property
-    def _wants_parts(self) -> bool:
+    def _needs_content_parts(self) -> bool:
         """Some vision-language models' templates silently drop text that comes as a plain string."""
         with suppress(Exception):
             return "probe" not in self._tokenizer.apply_chat_template(
@@ -201,7 +201,7 @@ class ChatTemplate:
         return False
 
     @cached_property
-    def _own_calls(self) -> CallFormat | None:
+    def _native_call_format(self) -> CallFormat | None:
         return learn_call_format(partial(self._render, thinking=False, opens_turn=False))
 
     @cached_property

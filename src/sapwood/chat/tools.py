@@ -20,7 +20,7 @@ _JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": 
 
 @dataclass(frozen=True)
 class Tool:
-    """Calling it calls its handler."""
+    """A function that a model may call, with its JSON schema. Calling the `Tool` calls its handler."""
 
     name: str
     description: str
@@ -42,7 +42,7 @@ class Tool:
         return given if isinstance(given, Tool) else tool()(given)
 
     def keywords(self, arguments: Any, context: Any) -> dict[str, Any]:
-        """What to call the handler with. It raises an `InputError`, meant for the model, if the arguments don't fit."""
+        """The handler's keyword arguments. Raises an `InputError`, meant for the model, if `arguments` don't fit."""
         if not isinstance(arguments, dict):
             raise InputError("the arguments must be a JSON object")
         for name, schema in self.parameters.get("properties", {}).items():
@@ -89,7 +89,7 @@ def tool(
 
 
 async def call(function: Handler, /, *arguments: Any, **keywords: Any) -> Any:
-    """A plain function gets a thread of its own. One that never returns holds up no episode, and no exit."""
+    """Awaits a sync or async function. A sync one gets a daemon thread, so a hang blocks neither episodes nor exit."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments, **keywords)
     outcome: Future[Any] = Future()
@@ -117,17 +117,17 @@ def _types_of(handler: Handler) -> type[BaseModel]:
 
 
 Ask = Callable[[Sequence[Message]], Awaitable[Message]]
-"""From a chat to the assistant's next message, in OpenAI's shape."""
+"""Maps a chat to the assistant's next message, in OpenAI's format."""
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """With neither `result` nor `answer`, the turns ran out."""
+    """The outcome of a tool loop. If `result` and `answer` are both None, it reached `max_turns`."""
 
     messages: Sequence[Message]
     turns: int
     failed_calls: int
-    """Those that were malformed, were refused or timed out."""
+    """How many tool calls were malformed, were refused or timed out."""
     result: Mapping[str, Any] | None = None
     """What a tool returned, if it held a `reward`."""
     answer: str | None = None
@@ -149,7 +149,7 @@ async def run_tool_loop(
     may_answer: bool,
     timeout_seconds: float | None = None,
 ) -> Transcript:
-    """One turn's calls run side by side. Of several results with a reward the first counts, as a guess."""
+    """One turn's calls run concurrently. If several return a reward, the first counts: the model gets one guess."""
     chat, by_name, failed = list(messages), {tool.name: tool for tool in tools}, 0
     for turn in range(1, max_turns + 1):
         chat.append(reply := await ask(chat))
@@ -171,7 +171,7 @@ async def run_tool_loop(
 
 
 async def _run(function: Mapping[str, str], tools: Mapping[str, Tool], context: Any, seconds: float | None) -> Any:
-    """A call that doesn't fit runs nothing. The model is told that, or of a timeout, or of a tool's `InputError`."""
+    """Runs one tool call. An invalid call, a timeout or a tool's `InputError` becomes an error that the model sees."""
     if (chosen := tools.get(function["name"])) is None:
         return _Failure(f"there is no tool {function['name']}. {suggest(function['name'], tools)}")
     try:

@@ -35,18 +35,18 @@ class ToolCall:
 
 @dataclass(frozen=True)
 class Turn:
-    """An earlier assistant message may hold `tool_calls`, in OpenAI's shape."""
+    """A request for the assistant's next message. Earlier ones may hold `tool_calls`, in OpenAI's format."""
 
     messages: Sequence[Message]
     tools: Sequence[ToolSpec] = ()
     required: bool = False
     """The reply must call one of the tools."""
     parallel: bool | None = None
-    """Whether a reply may make several calls. By default a free one may, and a required one may not."""
+    """Whether a reply may make several calls. By default it may, unless a call is `required`."""
     schema: Schema | None = None
-    """What a reply that calls no tool must fit."""
+    """The JSON schema that a reply must fit if it calls no tool."""
     thinking: bool | None = None
-    """By default, as the model's template has it."""
+    """Turns thinking on or off. None leaves the chat template's default."""
     choices: Sequence[str] | None = None
     """The only replies that may be given."""
 
@@ -58,7 +58,7 @@ class Reply:
     tool_calls: tuple[ToolCall, ...] = ()
 
     def message(self) -> dict[str, Any]:
-        """In OpenAI's shape, but for the calls' ids. `content` is always a string, since some clients fail on null."""
+        """An OpenAI message without tool call ids. `content` is always a string, since some clients fail on null."""
         calls = [{"type": "function", "function": dict(vars(call))} for call in self.tool_calls]
         optional = {"reasoning_content": self.reasoning, "tool_calls": calls}
         return {"role": "assistant", "content": self.content} | {key: x for key, x in optional.items() if x}

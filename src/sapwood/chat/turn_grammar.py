@@ -37,23 +37,23 @@ def turn_grammar(turn: Turn, calls: CallFormat, added_tokens: Mapping[str, int])
 
 
 def _json_rule(schema: Schema) -> str:
-    # Closing each part of an allOf would leave nothing that fits them all.
-    body = dict(schema.body) if '"allOf"' in json.dumps(schema.body) else _closed(dict(schema.body))
+    # Forbidding extra properties in each part of an allOf would leave nothing that fits them all.
+    body = dict(schema.body) if '"allOf"' in json.dumps(schema.body) else _forbid_extra_properties(dict(schema.body))
     return "%json " + json.dumps(body | {"x-guidance": JSON_LAYOUT | {"lenient": not schema.strict}})
 
 
-def _closed(schema: Any) -> Any:
-    """An object that lists its properties gets no others, unless it says so. A small model would invent them."""
+def _forbid_extra_properties(schema: Any) -> Any:
+    """Defaults `additionalProperties` to false where properties are listed. A small model would invent others."""
     if isinstance(schema, list):
-        return [_closed(part) for part in schema]
+        return [_forbid_extra_properties(part) for part in schema]
     if not isinstance(schema, dict):
         return schema
     closed = dict(schema)
     for key, value in schema.items():
         if key in ("properties", "$defs", "definitions") and isinstance(value, dict):
-            closed[key] = {name: _closed(part) for name, part in value.items()}
+            closed[key] = {name: _forbid_extra_properties(part) for name, part in value.items()}
         elif key in ("items", "prefixItems") or (key in ("anyOf", "oneOf") and "properties" not in schema):
-            closed[key] = _closed(value)
+            closed[key] = _forbid_extra_properties(value)
     listed, required = schema.get("properties"), schema.get("required", [])
     stands_alone = schema.keys().isdisjoint({"anyOf", "oneOf", "$ref", "minProperties"})
     is_plain = isinstance(listed, dict) and isinstance(required, list) and stands_alone

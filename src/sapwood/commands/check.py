@@ -1,4 +1,4 @@
-"""A look before training: one batch and a short evaluation, timed. Nothing is kept."""
+"""A dry run before training: one batch and a short evaluation, timed. Nothing is kept."""
 
 import asyncio
 import resource
@@ -63,12 +63,12 @@ def check(config: Config, groups: int) -> CheckResult:
     if shared:
         shared.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".check-", dir=shared) as folder:
-        run_until_signalled(main(_trial(pin_start(config), groups, Path(folder))))
+        run_until_signalled(main(_trial_config(pin_start(config), groups, Path(folder))))
     return done[0]
 
 
-def _trial(config: Config, groups: int, folder: Path) -> Config:
-    """A simulator's batch is played whole, since its cost is far from linear in its size."""
+def _trial_config(config: Config, groups: int, folder: Path) -> Config:
+    """The config for the dry run. A simulator keeps its batch size, since its cost is far from linear in that."""
     size = min(groups, config.loop.batch_size) if config.domain is TEXT else config.loop.batch_size
     loop = config.loop.model_copy(update={"iterations": 1, "batch_size": size, "max_staleness": 0})
     evaluation = config.eval.model_copy(update={"max_tasks": min(config.eval.max_tasks, HELD_OUT_TASKS), "gifs": 0})
@@ -87,11 +87,11 @@ async def _measure(
     played = health.check(await collect_batch(loop, collector, learner.snapshot(), 1), 1, training=True)
     playing = clock() - began
 
-    # Episodes of advantage 0 cost nothing, and later steps may have fewer. So this is the mean of both cases.
+    # Zero-advantage episodes are skipped, and later steps may have fewer. So average this batch and one with none.
     groups = assign_advantages(learner.add_reference_and_values(played), loop, loop.beta_kl)
     began = clock()
     update = learner.update(groups, 1, loop.learning_rate, loop.beta_kl)
-    learner.update([_with_signal(group) for group in groups], 1, loop.learning_rate, loop.beta_kl)
+    learner.update([_with_unit_advantages(group) for group in groups], 1, loop.learning_rate, loop.beta_kl)
     updating, began = (clock() - began) / 2, clock()
     learner.add_reference_and_values(played)  # now with the reference pass, which a first step skips
     learning = updating + clock() - began
@@ -116,7 +116,7 @@ async def _measure(
     )
 
 
-def _with_signal(group: Group) -> Group:
+def _with_unit_advantages(group: Group) -> Group:
     return tuple(replace(e, advantages=e.advantages and (1.0,) * len(e.advantages)) for e in group)
 
 
@@ -129,7 +129,7 @@ def _device_gb() -> float | None:
 async def _constant_reward(
     config: Config, setup: Setup, collector: Collector[Any], groups: list[Group]
 ) -> float | None:
-    """Where the replies can't be listed, the model's commonest are played in its place."""
+    """The best reward of a fixed reply. If replies can't be enumerated, the model's most common ones are tried."""
     if (listed := await setup.best_constant_reward()) is not None:
         return listed
     episodes = [episode for group in groups for episode in group if episode.calls]
@@ -138,13 +138,13 @@ async def _constant_reward(
     samples, rewards = {e.calls[0].sample.text: e.calls[0].sample for e in episodes}, []
     for text, _ in Counter(e.calls[0].sample.text for e in episodes).most_common(CONSTANT_REPLIES):
         with suppress(SapwoodError):  # a reply may break every episode
-            rewards.append(summarise(0, await collector.evaluate(_Constant(samples[text])))["reward_mean"])
+            rewards.append(summarise(0, await collector.evaluate(_ConstantSampler(samples[text])))["reward_mean"])
     return max((reward for reward in rewards if reward is not None), default=None)
 
 
 @dataclass(frozen=True)
-class _Constant:
-    """A sampler with one reply."""
+class _ConstantSampler:
+    """A sampler that always returns the same reply."""
 
     sample: Sample
     version: int = 0

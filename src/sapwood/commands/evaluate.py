@@ -37,7 +37,7 @@ class OfflineEvaluator:
         self.damaged: list[Checkpoint] = []
 
     def evaluate(self, on_row: Callable[[Row], None] | None = None) -> list[Row]:
-        """A row for the starting model, as step 0, and for each whole checkpoint. The rest go in `damaged`."""
+        """A row for the starting model, as step 0, and for each intact checkpoint. The rest go in `damaged`."""
         from sapwood.runs.plot import plot_held_out
 
         require_writable(self.csv_path.parent)
@@ -76,7 +76,7 @@ class OfflineEvaluator:
             await setup.close()
 
     def _weights_to_score(self) -> list[tuple[int, Path | None]]:
-        """None is the base model. A run with `init_from` keeps its own starting weights as step 0."""
+        """(step, checkpoint) pairs, where None is the base model. A run with `init_from` has its own step 0."""
         whole: list[tuple[int, Path | None]] = [] if self._config.model.init_from else [(0, None)]
         for checkpoint in examine_all(self._run.checkpoints_folder):
             if checkpoint.damage is None:

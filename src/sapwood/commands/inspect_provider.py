@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 MAX_CONNECTIONS = 64
 
 _in_memory: dict[str, "SamplingClient"] = {}
-"""Snapshots being evaluated, by a model name. Inspect logs a model's arguments, so one can't be passed among them."""
+"""Samplers being evaluated, by model name. Inspect logs a model's arguments, so a sampler can't be passed as one."""
 
 
 class SapwoodAPI(ModelAPI):

@@ -60,7 +60,7 @@ def resume(
     allow_changed_tasks: bool = False,
     on_step: OnStep | None = None,
 ) -> Run:
-    """Continues a run from its newest whole checkpoint. The overrides become part of its config."""
+    """Continues a run from its newest intact checkpoint. The overrides become part of its config."""
     return continue_run(resumed_config(folder, overrides), allow_changed_tasks, on_step)
 
 
@@ -99,13 +99,13 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
 
 
 def pin_start(config: Config) -> Config:
-    """Turns `model.init_from` into one checkpoint, since a run's newest may later be another."""
+    """Resolves `model.init_from` to one checkpoint, since a run's newest checkpoint may change later."""
     if config.model.init_from is None:
         return config
     saved = SavedModel.find(config.model.init_from)
     if saved.domain is not config.domain:
         trains = saved.domain.trains
-        raise InputError(f"model.init_from holds {trains}, which can't play the environment {config.env.name}")
+        raise InputError(f"model.init_from holds {trains}, which can't run in the environment {config.env.name}")
     for key in sorted(ADAPTER_KEYS):
         if getattr(config.model, key) != getattr(saved.config, key):
             raise InputError(
@@ -130,7 +130,7 @@ def _identity(config: Config, setup: Setup) -> Identity:
     return Identity(tasks, hashlib.sha256((tasks + settings).encode()).hexdigest())
 
 
-def _continued(old: Identity, new: Identity, start: int) -> Identity:
+def _resumed_identity(old: Identity, new: Identity, start: int) -> Identity:
     if not start:
         return new
     unchanged = new.evaluation == old.evaluation
@@ -158,7 +158,7 @@ async def _train(config: Config, setup: Setup, run: Run, identity: Identity, on_
             learner.load(checkpoints.path(start))
         run.forget_after(start or -1)  # with no checkpoint, the first evaluation is redone too
         with (
-            run.reconfigured(config, _continued(run.identity(), identity, start)),
+            run.reconfigured(config, _resumed_identity(run.identity(), identity, start)),
             copying_to_sinks(config, run, start),
         ):
             evaluator = InlineEvaluator(config.eval, run, extra_scores(config, run))
@@ -171,7 +171,7 @@ async def _train(config: Config, setup: Setup, run: Run, identity: Identity, on_
                 await train_from(start)
                 break
             except LearnerLostError as error:
-                if (task := asyncio.current_task()) and task.cancelling():  # it was to save, and stop
+                if (task := asyncio.current_task()) and task.cancelling():  # lost while saving to stop
                     raise asyncio.CancelledError from None
                 start = checkpoints.newest_whole_step()
                 log.warning("%s. Training goes on from step %d.", error, start)

@@ -8,19 +8,19 @@ from sapwood.system.files import write_atomically
 
 
 def templates() -> dict[str, Path]:
-    """By name, without the suffix."""
+    """The starter configs, by file name without the suffix."""
     packaged = Path(__file__).parents[1] / "configs"
     folder = packaged if packaged.is_dir() else Path(__file__).parents[3] / "configs"
     return {path.stem: path for path in sorted(folder.rglob("*")) if path.suffix in (".yaml", ".toml")}
 
 
 def summary(path: Path) -> str:
-    """The first sentence of its opening comment."""
+    """The first sentence of the config's opening comment."""
     return path.read_text("utf-8").partition("\n")[0].removeprefix("# ").partition(". ")[0].rstrip(".")
 
 
 def write_template(name: str, folder: Path) -> list[Path]:
-    """Writes it after any config that it needs, and overwrites nothing. Returns their paths, in that order."""
+    """Writes the configs that a starter needs, then the starter, overwriting nothing. Returns the paths in order."""
     known = templates()
     stem = re.sub(r"\.(yaml|toml)$", "", name)
     if stem not in known:

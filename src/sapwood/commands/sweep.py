@@ -1,4 +1,4 @@
-"""A grid of runs in one folder. Run again, it takes up whatever is unfinished."""
+"""A grid of runs in one folder. Running the sweep again resumes whatever is unfinished."""
 
 import hashlib
 import itertools
@@ -77,21 +77,21 @@ def _shows_a_secret(value: str, config: Config) -> bool:
 
 
 def _is_same(saved: dict[str, Any], config: Config) -> bool:
-    """A key that was added since the run began makes no difference, so long as it has its default."""
+    """Whether a saved config matches `config`. A key added in a later version is ignored if it has its default."""
     pinned, saved = launch.pin_start(config), saved | {"output_dir": escaped(str(config.output_dir))}
-    return _is_within(saved, saved_form(pinned)) and _is_within(saved_form(pinned, defaults=False), saved)
+    return _is_subset(saved, saved_form(pinned)) and _is_subset(saved_form(pinned, defaults=False), saved)
 
 
-def _is_within(part: object, whole: object) -> bool:
+def _is_subset(part: object, whole: object) -> bool:
     if isinstance(part, dict) and isinstance(whole, dict):
-        return all(key in whole and _is_within(value, whole[key]) for key, value in part.items())
+        return all(key in whole and _is_subset(value, whole[key]) for key, value in part.items())
     if isinstance(part, list) and isinstance(whole, list):
-        return len(part) == len(whole) and all(map(_is_within, part, whole))
+        return len(part) == len(whole) and all(map(_is_subset, part, whole))
     return part == whole
 
 
 def _split_values(text: str) -> list[str]:
-    """At the commas that are outside brackets and quotes."""
+    """Splits at the commas that are outside brackets and quotes."""
     values, depth = [""], 0
     for part in re.findall(r""""[^"]*"|'[^']*'|.""", text, re.DOTALL):
         depth += (part in ("[", "{")) - (part in ("]", "}"))
@@ -103,7 +103,7 @@ def _split_values(text: str) -> list[str]:
 
 
 def _folder_name(settings: dict[str, str]) -> str:
-    """Readable, with a hash wherever making it so could give two points one name."""
+    """A readable folder name. A hash is appended if sanitising it could give two points the same name."""
     name = ",".join(f"{key}={value}" for key, value in settings.items())
     safe = re.sub(r"[^a-z0-9_.,=+-]+", "_", name.lower())[:100]
     return safe if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"

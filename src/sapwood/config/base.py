@@ -19,7 +19,7 @@ class Written(str):
 
 
 def locate(path: Any) -> Any:
-    """A path made absolute, from its config file's folder or else the working one."""
+    """Makes a path absolute, relative to its config file's folder or else the working directory."""
     if not isinstance(path, str | Path):
         return path
     permit_files(f"use the server's files ({path})", Path(path))
@@ -63,7 +63,7 @@ class Section(BaseModel):
 
     @classmethod
     def parse(cls, data: Any, source_of: Callable[[str], str] | None = None) -> Self:
-        """Validates, or raises an `InputError` with a line per fault. `source_of` names the file that set a key."""
+        """Validates, or raises an `InputError` with a line per error. `source_of` names the file that set a key."""
         try:
             return cls.model_validate(data)
         except ValidationError as error:
@@ -81,7 +81,7 @@ class Section(BaseModel):
 
 
 def _describe(fault: ErrorDetails, schema: list[str]) -> tuple[str, str]:
-    """The dotted path of a fault, and a sentence about it."""
+    """The dotted path of a validation error, and a sentence about it."""
     path = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))  # brackets mark a union's arm
     prefix = f"{path}." if path else ""
     if fault["type"] == "unknown_key":

@@ -25,7 +25,7 @@ class Choice(Section):
     arguments: ClassVar[tuple[str, ...]] = ()
     """What an entry is called with, besides its options."""
     default: ClassVar[str | None] = None
-    """The entry meant by options with no name."""
+    """The entry to use when options are given without a name."""
 
     name: str
 
@@ -131,7 +131,7 @@ def _options_schema(entry: Callable[..., Any], arguments: int) -> type[Section]:
         is_positional_option = is_class and place >= arguments and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
         if parameter.kind is parameter.KEYWORD_ONLY or is_positional_option:
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-            if isinstance(annotation, str):  # only these: a tensor argument's annotation may not be importable
+            if isinstance(annotation, str):  # evaluate options only: a tensor argument's type may not be importable
                 annotation = eval(annotation, namespace)
             if Path in (annotation, *get_args(annotation)):
                 annotation = Annotated[annotation, BeforeValidator(locate)]
@@ -142,8 +142,8 @@ def _options_schema(entry: Callable[..., Any], arguments: int) -> type[Section]:
 
 
 def env_traits(data: Mapping[str, Any]) -> Traits:
-    """Of the environment that a config names, before the config is validated."""
+    """The traits of the environment that a config names, before the config is validated."""
     try:
         return EnvChoice.model_validate(data.get("env")).traits
-    except ValidationError:  # it is reported with the config's other faults
+    except ValidationError:  # it is reported later, with the config's other errors
         return Traits()

@@ -12,7 +12,7 @@ COMPONENTS = ("actor", "rollout", "env", "reward")
 
 
 class PlacementConfig(Section):
-    """Written as its `placement` alone, or with further keys."""
+    """Written as a bare `placement` value, or as a mapping with further keys."""
 
     placement: Text = "per_node"
     node_group: str | None = None
@@ -39,15 +39,15 @@ class ClusterConfig(Section):
     files: tuple[FilePath, ...] = ()
     """Further files and folders for the workers."""
     variables: tuple[str, ...] = ()
-    """Names of environment variables for them."""
+    """Names of environment variables to pass to the workers."""
     timeout_seconds: PositiveFloat = 1800.0
-    """For any one call: loading, an update, or a batch together with those queued before it."""
+    """The timeout for one call to a worker: loading, an update, or a batch together with those queued before it."""
     max_restarts: NonNegativeInt = 3
     """How many lost workers a run replaces."""
 
     @property
     def placements(self) -> dict[str, PlacementConfig]:
-        """By component. There are env and reward workers only where they are placed."""
+        """Each component's placement. Env and reward workers exist only if they are given one."""
         given = {name.strip(): own for names, own in self.component_placement.items() for name in names.split(",")}
         return {"actor": PlacementConfig(), "rollout": PlacementConfig()} | given
 
@@ -72,15 +72,15 @@ class EngineConfig(Section):
     name: Literal["vllm", "sglang"]
     """`vllm` or `sglang`: a [remote engine](engines.md) does the sampling."""
     url: Annotated[tuple[Url, ...], Field(min_length=1)]
-    """Its URL, or a list with one for each rollout process."""
+    """The engine's URL, or a list with one for each rollout process."""
     api_key: Text | None = None
-    """The key that it asks for."""
+    """The engine's API key."""
     collocated: bool = False
-    """It shares the trainer's GPU, and they take turns."""
+    """The engine shares the trainer's GPU, and they take turns."""
     weights_dir: FilePath | None = None
-    """Where it reads each version of the weights. By default the run folder."""
+    """Where the engine reads each version of the weights. By default the run folder."""
     timeout_seconds: PositiveFloat = 600.0
-    """For any one request."""
+    """The timeout for one request to the engine."""
 
     @field_validator("url", mode="before")
     @classmethod

@@ -20,21 +20,21 @@ class WorldModelConfig(Section):
 
 class ControlConfig(Section):
     horizon: PositiveInt | None = None
-    """Decisions in each environment a step: 256 for PPO. Null plays whole episodes."""
+    """Decisions collected from each environment per step: 256 for PPO. `null` runs whole episodes."""
     num_envs: PositiveInt | None = None
-    """With whole episodes, how many are played at once. By default 16."""
+    """With whole episodes, how many run at once. By default 16."""
     max_episode_steps: PositiveInt = 10_000
     """A time limit, besides the environment's own."""
     reward: Literal["environment", "success"] = "environment"
     """`environment`, or `success`: 1 at the first success, which ends a training episode."""
     scale_rewards: bool = True
-    """With a critic, divides rewards by the running spread of returns, and clips them at 10. Logs are unscaled."""
+    """With a critic, divides rewards by the running std of returns, and clips them at 10. Logs are unscaled."""
     demonstrations: FilePath | None = None
     """A [file to clone](control.md#methods)."""
     expert_episodes: NonNegativeInt = 0
     """Clones this many episodes of the environment's scripted expert."""
     expert_noise: NonNegativeFloat = 0.0
-    """Noise on what that expert does and not on what is cloned, so that it shows how to recover. In units of half an
+    """Noise on the expert's executed actions but not the cloned ones, so it shows how to recover. In units of half an
     action's range."""
     world_model: WorldModelConfig | None = None
     """Trains mostly in a [learnt simulator](embodied.md#the-world-model)."""

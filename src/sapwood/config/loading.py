@@ -37,19 +37,19 @@ def compose(
 ) -> tuple[dict[str, Any], Callable[[str], str]]:
     """The keys as they will be validated, and a function that names the file that set one."""
     path = None if isinstance(source, Mapping) else Path(source)
-    draft = _Draft(_Origin(str(path or "config"), path.parent if path else Path()))
-    draft.add_layer(source if isinstance(source, Mapping) else read_config_file(Path(source)), draft.main)
+    builder = _ConfigBuilder(_Origin(str(path or "config"), path.parent if path else Path()))
+    builder.add_layer(source if isinstance(source, Mapping) else read_config_file(Path(source)), builder.main)
     for override in overrides:
         if isinstance(override, str):
-            draft.override(override)
+            builder.override(override)
         else:
             for key, value in override.items():
-                draft.set(key, value, _Origin("overrides", Path()))
+                builder.set(key, value, _Origin("overrides", Path()))
 
     def source_of(key: str) -> str:
-        return draft.origin_of(key).name
+        return builder.origin_of(key).name
 
-    return translate_synth(draft.resolve(), source_of), source_of
+    return translate_synth(builder.resolve(), source_of), source_of
 
 
 def unused_run_folder(name: str) -> Path:
@@ -68,7 +68,7 @@ class _Origin:
 
 
 @dataclass
-class _Draft:
+class _ConfigBuilder:
     """The merged keys so far, and where each was set: for messages, and to anchor relative paths."""
 
     main: _Origin
@@ -114,7 +114,7 @@ class _Draft:
             path = f"{prefix}{key}"
             if path in _CHOICES:
                 value = {"name": value} if isinstance(value, str) else value
-                # Options belong to their entry, so picking another entry leaves them behind.
+                # Options belong to their entry, so picking another entry drops them.
                 if isinstance(value, Mapping) and isinstance(previous := old.get(key), dict):
                     names = {side["name"] for side in (previous, value) if isinstance(side.get("name"), str)}
                     old[key] = previous if len(names) < 2 else {}
@@ -150,9 +150,9 @@ class _Draft:
                 problem = rf"can't be filled in: {str(error).splitlines()[0]}. For a plain ${{, write \${{."
             raise InputError(f"{self.origin_of(key).name}: {key} {problem}") from None
         check_size(resolved, MAX_CONFIG_SIZE, self.main.name)
-        return map_text(resolved, self._written)
+        return map_text(resolved, self._with_folder)
 
-    def _written(self, path: str, text: str) -> Written:
+    def _with_folder(self, path: str, text: str) -> Written:
         written = Written(text)
         written.folder = self.origin_of(path).folder
         return written

@@ -1,4 +1,4 @@
-"""What a config may reach. One's own config may reach anything; the service narrows that for a submitted one.
+"""What a config may access. A local config may access anything; the service restricts a submitted one.
 
 Each check sits where a value becomes a path, an import, a model or a URL, so a new option of those types is covered.
 """
@@ -25,7 +25,7 @@ class Permissions:
     """The server's files, and the accounts that it is logged in to."""
     variables: Collection[str] = ()
     hosts: Collection[str] = ()
-    """Besides loopback. `*` is any."""
+    """The hosts allowed besides loopback. `*` allows any."""
     upload: Path | None = None
 
 
@@ -56,7 +56,7 @@ def permit_files(action: str, path: Path | None = None) -> None:
 
 
 def permit_interpolations(text: str) -> str:
-    """Not even `${key}`, of which a few lines can expand to gigabytes. A client fills them in before it submits."""
+    """Refuses all but allowed variables. Even `${key}` can expand to gigabytes, so clients resolve it first."""
     if granted := _current.get():
         for found in re.finditer(r"(?<!\\)(?:\\\\)*\$\{(?:oc\.env:(\w+)\})?", text):
             if found[1] not in granted.variables:
@@ -70,7 +70,7 @@ def permit_variable(name: str) -> None:
 
 
 def is_offered_model(name: str) -> bool:
-    """True where a service offers it, and False where any model may be named. It raises for any other."""
+    """True if the service offers the model, and False outside a service. Raises if the service doesn't offer it."""
     if (granted := _current.get()) and name not in granted.models:
         offered = ", ".join(granted.models)
         raise InputError(f"this service doesn't offer the model {name}. It offers {offered}; --model adds another.")

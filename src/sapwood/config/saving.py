@@ -19,11 +19,11 @@ _URL_SECRET = re.compile(
 
 def hide_secrets(text: str) -> str:
     """Puts `${oc.env:NAME}` in place of the value of any environment variable that is named like a secret."""
-    return "".join(piece + reference for piece, reference in _around_secrets(text))
+    return "".join(piece + reference for piece, reference in _split_at_secrets(text))
 
 
-def _around_secrets(text: str) -> list[tuple[str, str]]:
-    """Each stretch of plain text, with the reference to the secret that follows it."""
+def _split_at_secrets(text: str) -> list[tuple[str, str]]:
+    """Splits text into (plain text, reference to the secret that follows it) pairs."""
     names = {x: name for name, x in os.environ.items() if len(x) >= 8 and x in text and SECRET_VARIABLE.search(name)}
     if not names:
         return [(text, "")]
@@ -38,19 +38,19 @@ def config_to_yaml(config: Config) -> str:
 def saved_form(config: Config, defaults: bool = True) -> dict[str, Any]:
     """A secret that can't be read back from the environment becomes `???`, which must be given again on resuming.
 
-    Without its `defaults` it stays the same when a later version adds a key, as a fingerprint must.
+    With `defaults=False` the result stays the same when a later version adds a key, as a fingerprint must.
     """
-    return map_text(config.model_dump(mode="json", exclude_defaults=not defaults), _protect)
+    return map_text(config.model_dump(mode="json", exclude_defaults=not defaults), _redact)
 
 
 def escaped(text: str) -> str:
-    """Text that interpolation leaves as it is."""
+    """Escapes `${`, so that interpolation leaves the text as it is."""
     return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
-def _protect(path: str, text: str) -> str:
+def _redact(path: str, text: str) -> str:
     # Each piece is escaped by itself, so that a secret can't swallow an escape, nor a backslash disable a reference.
-    pieces = ((escaped(piece), reference) for piece, reference in _around_secrets(text))
+    pieces = ((escaped(piece), reference) for piece, reference in _split_at_secrets(text))
     hidden = "".join(re.sub(r"\\+\Z", r"\g<0>\g<0>", piece) + ref if ref else piece for piece, ref in pieces)
     key = path.rpartition(".")[2].replace("-", "_")
     is_secret = text and hidden == escaped(text) and (_SECRET_NAME.search(key) or _SECRET_TOKEN.search(key))
@@ -65,6 +65,6 @@ def texts_of(data: Mapping[str, Any]) -> dict[str, str]:
 
 
 def secrets_of(config: Config) -> dict[str, str]:
-    """The values that are not saved as they stand, by their dotted paths."""
+    """The values that are redacted on saving, by their dotted paths."""
     texts = texts_of(config.model_dump(mode="json"))
-    return {path: text for path, text in texts.items() if _protect(path, text) != escaped(text)}
+    return {path: text for path, text in texts.items() if _redact(path, text) != escaped(text)}

@@ -12,11 +12,11 @@ from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_
 
 
 class Domain(NamedTuple):
-    """What a config's checks need to know of the two kinds of run."""
+    """What a config's checks need to know about a kind of run: text or control."""
 
     trains: str
     unused_keys: tuple[str, ...]
-    """Those of the other kind."""
+    """The keys that apply only to the other kind of run."""
     unused_component: str
 
 
@@ -28,7 +28,7 @@ CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
 
 class Config(Section):
     seed: int = 0
-    """For the adapter's start, the order of tasks and sampling. The held-out split doesn't depend on it."""
+    """Seeds LoRA initialisation, task order and sampling. The held-out split doesn't depend on it."""
     output_dir: FilePath | None = None
     """The run folder, which must be new or empty. By default `runs/NAME-TIME`, after the config."""
     model: sections.ModelConfig = Field(default_factory=sections.ModelConfig)
@@ -64,7 +64,7 @@ class Config(Section):
 
     @property
     def _unused(self) -> list[tuple[str, str]]:
-        """Each unused key as its section and its name there, which is empty for a whole section."""
+        """Each unused key as (section, name). The name is empty for a whole section."""
         return [path.partition(".")[::2] for path in self.domain.unused_keys]
 
     @model_serializer(mode="wrap")
@@ -110,7 +110,7 @@ class Config(Section):
         if control.horizon and (not loop.has_critic or loop.group_size > 1 or control.num_envs):
             raise ValueError(
                 "control.horizon cuts episodes short, in loop.batch_size environments. So it needs an advantage with a "
-                "critic, a loop.group_size of 1 and no control.num_envs. Set it to null to play whole episodes."
+                "critic, a loop.group_size of 1 and no control.num_envs. Set it to null to run whole episodes."
             )
         if control.horizon and (loop.kl_target or loop.aggregation == "constant_length"):
             raise ValueError("loop.kl_target and constant_length need whole episodes. Set control.horizon to null.")
@@ -136,7 +136,7 @@ class Config(Section):
     def _check_scale(self) -> Self:
         cluster, engine = self.cluster, self.engine
         if self.loop.max_staleness and not cluster:
-            raise ValueError("loop.max_staleness needs workers to play while others train. Add cluster.address=local.")
+            raise ValueError("loop.max_staleness needs separate rollout workers. Add cluster.address=local.")
         if self.eval.inspect and (cluster or engine):
             raise ValueError("eval.inspect needs the model in this process. Give it to `sapwood eval` afterwards.")
         if cluster and (absent := self.domain.unused_component) in cluster.placements:

@@ -49,7 +49,7 @@ class ModelConfig(Section):
     init_from: FilePath | None = None
     """A run or checkpoint to [start from](algorithms.md#a-supervised-warm-start), which is then the KL reference."""
     lora_rank: NonNegativeInt = 16
-    """The adapter's rank, on every linear layer of the blocks, but not on a mixture's fused experts. 0 trains all
+    """The adapter's rank, on every linear layer of the blocks, but not on an MoE's fused experts. 0 trains all
     weights."""
     lora_alpha: PositiveFloat = 32.0
     """The adapter's output is scaled by alpha / rank."""
@@ -64,7 +64,7 @@ class ModelConfig(Section):
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` on a CUDA device that has it, else `float32`. Trained weights and Adam's state are always fp32."""
     share_prefixes: bool = True
-    """False gives every call its own sequence, for comparison."""
+    """Computes a shared prefix once. False gives every call its own sequence, for comparison."""
     gradient_checkpointing: bool = False
     """Recomputes each layer in backward, for less memory and more time."""
     token_budget: PositiveInt = 1536
@@ -91,7 +91,7 @@ class LoopConfig(Section):
     iterations: PositiveInt = 30
     """Steps; each collects one batch."""
     batch_size: PositiveInt = 8
-    """Groups a step."""
+    """Groups per step."""
     group_size: PositiveInt = 8
     """Episodes of one task in a group."""
     num_substeps: PositiveInt = 1
@@ -111,7 +111,7 @@ class LoopConfig(Section):
     value_coef: PositiveFloat = 0.5
     """With a critic, the weight of its loss."""
     value_clip: PositiveFloat | None = 0.2
-    """How far a value may move from its old one and still lower that loss; `null` is any distance."""
+    """PPO's clip range for the value loss; `null` turns clipping off."""
     max_refills: NonNegativeInt = 0
     """Dynamic sampling: groups with equal rewards are masked, and up to this many more batches are drawn to replace
     them."""
@@ -120,7 +120,7 @@ class LoopConfig(Section):
     mask_cut_off: bool = False
     """Masks an episode if a reply hit the length limit."""
     length_penalty: NonNegativeFloat = 0.0
-    """Taken from the reward for each token that the model chose."""
+    """Subtracted from the reward for each token that the model chose."""
     beta_kl: NonNegativeFloat = 0.0
     """The weight of the [KL penalty](algorithms.md#kl) against the starting model."""
     kl_mode: Literal["reward", "loss"] = "reward"
@@ -128,7 +128,7 @@ class LoopConfig(Section):
     kl_target: PositiveFloat | None = None
     """Adapts `beta_kl` to hold the KL near this."""
     learning_rate: PositiveFloat = 3e-4
-    """For AdamW, with betas 0.9 and 0.95 and epsilon 1e-8. Training all weights needs far less, such as 1e-5."""
+    """For AdamW, with betas 0.9 and 0.95 and epsilon 1e-8. Full fine-tuning needs a far lower one, such as 1e-5."""
     lr_schedule: Literal["constant", "linear", "cosine"] = "constant"
     """`constant`; or `linear` or `cosine`, which fall towards 0 at the end of `iterations`."""
     warmup_steps: NonNegativeInt = 0
@@ -161,7 +161,7 @@ class LoopConfig(Section):
 
 class SamplingConfig(Section):
     max_new_tokens: PositiveInt = 256
-    """A reply also ends where the model's context does. Neither this nor `stop` cuts one of `choices` short."""
+    """The most tokens in a reply. The model's context also ends it. Neither this nor `stop` truncates `choices`."""
     temperature: float = 1.0
     """Must be above 0."""
     top_k: NonNegativeInt = 0
@@ -190,7 +190,7 @@ class SamplingConfig(Section):
 
 class EvalConfig(Section):
     every_steps: NonNegativeInt = 10
-    """Also before the first step and after the last. 0 turns evaluation off."""
+    """Steps between evaluations. One also runs before the first step and after the last. 0 turns evaluation off."""
     max_tasks: PositiveInt = 256
     """The most held-out tasks to score; always the same ones."""
     temperature: NonNegativeFloat = 0.0
@@ -216,25 +216,25 @@ class EvalConfig(Section):
 
 class CheckpointConfig(Section):
     every_steps: NonNegativeInt = 10
-    """The last step is always saved. 0 saves only that."""
+    """Steps between checkpoints. The last step is always saved, and 0 saves only that."""
     keep_last: PositiveInt = 3
-    """Older checkpoints are deleted."""
+    """How many recent checkpoints to keep. Older ones are deleted."""
     keep_best: bool = False
     """Also saves and keeps the step with the highest held-out reward."""
 
 
 class RolloutsConfig(Section):
     max_mb: NonNegativeFloat = 200.0
-    """The size of the episode log, past which its oldest files go. 0 keeps none."""
+    """The size limit of the rollout log, over which its oldest files are deleted. 0 keeps none."""
 
 
 class LogConfig(Section):
     every_steps: PositiveInt = 1
     """How often a line of progress is printed where there is no terminal. The run folder gets every step."""
     tensorboard: bool = False
-    """[GymCopies the metrics](evaluation.md#tensorboard-and-weights--biases) to TensorBoard."""
+    """[Copies the metrics](evaluation.md#tensorboard-and-weights--biases) to TensorBoard."""
     wandb_project: str | None = None
-    """GymCopies them to this Weights & Biases project."""
+    """Copies the metrics to this Weights & Biases project."""
 
     @model_validator(mode="after")
     def _require_extras(self) -> Self:
@@ -250,4 +250,4 @@ class ScoringConfig(Section):
     timeout_seconds: PositiveFloat = 30.0
     """How long one call of your reward function may take."""
     workers: PositiveInt = 8
-    """How many may run at once, each in its own process. One does, while every call takes under 5 ms."""
+    """How many reward calls may run at once, each in its own process. Only one is used while calls take under 5 ms."""

@@ -36,7 +36,7 @@ class _Loader(yaml.SafeLoader):
     yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's own attribute)
 
     def construct_scalar(self, node: Any) -> Any:
-        """JSON writes an emoji as two escapes, which YAML leaves as halves."""
+        """Joins surrogate pairs: JSON writes an emoji as two escapes, which YAML leaves separate."""
         try:
             return super().construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
         except UnicodeDecodeError:
@@ -84,7 +84,7 @@ def read_config_file(path: Path) -> dict[str, Any]:
 
 
 def read_value(text: str) -> Any:
-    """A value from the command line. It is text unless it is a number, a word of YAML's, quoted or in brackets."""
+    """A value from the command line. It is text unless it is a number, a YAML keyword, quoted or in brackets."""
     try:
         value = yaml.load(text, _Loader)
     except _UNREADABLE:

@@ -1,4 +1,4 @@
-"""Translates the tables of a Synth-style config into Sapwood's keys. Sapwood's own may stand beside them, and win."""
+"""Translates the tables of a Synth-style config into Sapwood's keys. Native keys may be mixed in, and take priority."""
 
 import logging
 import math
@@ -90,7 +90,7 @@ def translate_synth(data: dict[str, Any], source_of: Callable[[str], str]) -> di
         _note(f"policy.provider is {synth.policy.provider}, and Sapwood's own engine runs the model whatever it is.")
     _compare_gpus(synth.compute)
     translated = {
-        # As it was written, since a folder is relative to its file.
+        # The original string, which knows the config file that a folder is relative to.
         "model": {"name": synth.policy.model and data["policy"]["model"], "max_seq_length": given.max_seq_length},
         "env": {"name": "task_app", "url": synth.task_app.url},
         "loop": loop,
@@ -103,7 +103,7 @@ def translate_synth(data: dict[str, Any], source_of: Callable[[str], str]) -> di
 
 
 def _overlay(translated: Any, own: Any) -> Any:
-    """None in `translated` is a key that was not given. Another `name` leaves the old entry's options behind."""
+    """Merges `own` over `translated`, where None means not given. Changing a `name` drops the old entry's options."""
     if not (isinstance(translated, dict) and isinstance(own, dict)):
         return own
     is_choice = translated.get("name") in ("task_app", "gae", "gspo")

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 
 
 class SapwoodError(Exception):
-    """A failure whose message is complete in itself."""
+    """A failure whose message explains it without a traceback."""
 
 
 class InputError(SapwoodError, ValueError):
@@ -30,15 +30,15 @@ class WorkerLostError(SapwoodError):
     def __init__(self, message: str, worker: str = "") -> None:
         super().__init__(message)
         self.worker = worker
-        """Its id. A replacement has another."""
+        """The worker's id. A replacement worker gets a new one."""
 
 
 class WorkerTimeoutError(WorkerLostError, TimeoutError):
-    """It has not answered in time."""
+    """A worker has not answered in time."""
 
 
 class LearnerLostError(SapwoodError):
-    """The weights are gone, and a new learner may go on from the last checkpoint."""
+    """The learner's weights are lost. A new learner may continue from the last checkpoint."""
 
 
 def suggest(word: str, known: Iterable[str]) -> str:

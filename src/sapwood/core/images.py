@@ -39,17 +39,17 @@ class Image:
         if width * height > MAX_PIXELS:
             raise InputError(f"an image may have {MAX_PIXELS:,} pixels, and this is {width} by {height}")
         self.size = self.pixels().size
-        """Width and height, when upright. Decoding for them also finds any damage, while its source can be named."""
+        """Width and height after EXIF rotation. Decoding now finds a corrupt file while its source can be named."""
         self.digest = hashlib.sha256(self._content).hexdigest()
 
     @contextmanager
     def _opened(self) -> Iterator[PIL.Image.Image]:
         try:
-            with warnings.catch_warnings(action="ignore"):  # of large ones, for which there is a lower limit here
+            with warnings.catch_warnings(action="ignore"):  # Pillow warns of large images; our limit is lower
                 yield PIL.Image.open(io.BytesIO(self._content), formats=_FORMATS)
         except PIL.UnidentifiedImageError:
             raise InputError(f"this is not an image in one of the formats {', '.join(_FORMATS)}") from None
-        except Exception as error:  # each decoder has its own
+        except Exception as error:  # each decoder raises its own exception types
             raise InputError(f"the image can't be read: {error}") from None
 
     def pixels(self) -> PIL.Image.Image:
@@ -95,7 +95,7 @@ def _content_of(source: Any) -> bytes:
 
 
 def from_data_url(url: str) -> Image:
-    """For text from outside, which must never be taken for a path."""
+    """Decodes a data URL. Use it for untrusted text, which must never be treated as a path."""
     return Image(_data_of(url))
 
 
@@ -109,14 +109,14 @@ def _data_of(url: str) -> bytes:
 
 
 class ImageToken(int):
-    """One position of an image in a prompt. Its number is far above any vocabulary, and comes from the image's hash.
+    """One position of an image in a prompt. Its id is far above any vocabulary, and comes from the image's hash.
 
-    So the tree and the KV cache share an image's nodes as they do any others, and never those of two images.
+    So the prefix tree and the KV cache share a repeated image like any other prefix, and never confuse two images.
     """
 
     image: Image
     size: int | None
-    """The resolution that it is read at."""
+    """The resolution at which the image is encoded."""
     place: int
 
     @classmethod
@@ -130,5 +130,5 @@ class ImageToken(int):
 
 
 def image_tokens_in(tokens: Iterable[int]) -> dict[int, ImageToken]:
-    """By their numbers, which are all that is left of them in an array."""
+    """The image tokens by id, to look them up after conversion to an array has left only the ids."""
     return {int(token): token for token in tokens if isinstance(token, ImageToken)}

@@ -7,11 +7,11 @@ from sapwood.core.errors import InputError
 
 MAX_DEPTH = 64
 _VALUE_SIZE = 8
-"""What a value counts for besides its text, so that a great many small ones are large too."""
+"""The size charged for each value besides its text, so that very many small values also reach the limit."""
 
 
 def check_size(value: Any, max_size: int, what: str) -> None:
-    """It stops at the limit, so it is quick on data that repeats or holds itself, as YAML's aliases can make it."""
+    """Raises if `value` is too large or deep. It stops at the limit, so repeated or cyclic YAML aliases are cheap."""
     size, stack = 0, [(value, 0)]
     while stack:
         value, depth = stack.pop()

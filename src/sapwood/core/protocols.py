@@ -1,4 +1,4 @@
-"""The seams: what the loop asks of a collector and a learner, and what an episode's policy asks of a sampler."""
+"""The interfaces between layers: collector and learner for the loop, sampler and scoring for an episode."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -29,7 +29,7 @@ class Sampler(Protocol):
         """Each token's log-prob given those before it. The first has none."""
 
     def clear_cache(self) -> None:
-        """Forgets every key that no request is using."""
+        """Evicts every KV cache entry that no request is using."""
 
 
 class Scoring(Protocol):
@@ -41,13 +41,13 @@ class Scoring(Protocol):
 
 
 class Collector(Protocol[Snapshot_contra]):
-    """Plays episodes. What it returns depends only on its arguments."""
+    """Collects rollouts. The result depends only on the arguments."""
 
     async def collect(self, policy: Snapshot_contra, step: int, draw: int) -> list[Group]:
         """A batch of training groups. A step may ask for further ones, with `draw` counting up from 0."""
 
     async def evaluate(self, policy: Snapshot_contra) -> list[Group]:
-        """Plays the held-out tasks, of which there may be none."""
+        """Rolls out the held-out tasks, of which there may be none."""
 
 
 class Learner(Protocol[Snapshot_co]):
@@ -56,7 +56,7 @@ class Learner(Protocol[Snapshot_co]):
     def snapshot(self) -> Snapshot_co: ...
 
     def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
-        """The same episodes, with `signals` set on those that are to be trained on: rewards, KL and values."""
+        """Returns `groups` with `signals` (rewards, KL and values) set on each episode that will be trained on."""
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
         """Learns from the episodes that have advantages."""
@@ -70,12 +70,12 @@ class Learner(Protocol[Snapshot_co]):
 
 
 class Setup(Protocol):
-    """A config's environment with its kind of model, and their collector and learner. Making one loads no model."""
+    """Builds the collector and learner for a config's environment and model. The constructor loads no model."""
 
     held_out_tasks: int
 
     def fingerprint(self) -> str:
-        """Changes when the tasks do."""
+        """A hash that changes when the tasks do."""
 
     def scoring_settings(self) -> list[object]:
         """The config's values that a held-out score depends on, besides the tasks and the `eval` section."""
@@ -84,10 +84,10 @@ class Setup(Protocol):
         """Starts the environment and loads the model."""
 
     def new_learner(self) -> Learner[Any]:
-        """With the starting weights. The setup must be open."""
+        """A learner with the starting weights. Call `open` first."""
 
     async def best_constant_reward(self) -> float | None:
-        """What always giving one reply would earn on the held-out tasks at best, if the replies can be listed."""
+        """The best mean reward of one fixed reply on the held-out tasks, or None if replies can't be enumerated."""
 
     async def close(self) -> None:
-        """Called however `open` ended."""
+        """Called even if `open` failed."""

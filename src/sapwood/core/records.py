@@ -1,4 +1,4 @@
-"""The vocabulary that every layer shares: what is asked of a sampler, what it returns, and what an episode leaves."""
+"""The records that every layer shares: sampling parameters, samples, scores and episodes."""
 
 from __future__ import annotations
 
@@ -34,13 +34,13 @@ def derive_seed(*parts: int | str) -> int:
 
 @dataclass(frozen=True)
 class Share:
-    """One of `count` processes' part of some work."""
+    """The share of some work that rank `index` of `count` processes does."""
 
     index: int = 0
     count: int = 1
 
     def of(self, items: Items) -> Items:
-        """The parts are runs of neighbours, and as even as can be. Some may be empty."""
+        """This rank's contiguous slice of `items`. Slices are as even as possible, and some may be empty."""
         start, stop = (-(-len(items) * index // self.count) for index in (self.index, self.index + 1))
         return cast(Items, items[start:stop])
 
@@ -63,14 +63,14 @@ class TokenSet(Collection[int]):
         ids = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
         if len(ids) == 0 or ids.min() < 0:
             raise InputError("an allowed set needs at least one token id, and none below 0")
-        if not (ids[1:] > ids[:-1]).all():  # a grammar's are in order, and `unique` takes 10 ms for a vocabulary
+        if not (ids[1:] > ids[:-1]).all():  # a grammar's ids come sorted; `unique` takes 10 ms on a vocabulary
             ids = np.unique(ids)
         if len(ids) * 32 < ids[-1]:
             return cls(len(ids), False, ids.astype(np.int32).tobytes())
         return cls(len(ids), True, np.packbits(np.bincount(ids)).tobytes())
 
     def ids(self) -> Ints:
-        """In rising order."""
+        """The token ids, in ascending order."""
         if self._is_bitmask:
             return np.flatnonzero(np.unpackbits(np.frombuffer(self._packed, np.uint8)))
         return np.frombuffer(self._packed, np.int32).astype(np.int64)
@@ -87,7 +87,7 @@ class TokenSet(Collection[int]):
 
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
-    """How to draw one completion. Nothing is taken from a model's `generation_config.json` but its EOS ids.
+    """How to sample one completion. Nothing is taken from a model's `generation_config.json` but its EOS ids.
 
     Temperature 0 is greedy. `stop` adds strings or token ids to the EOS ids; an empty `stop` ignores even those.
     At most one of `choices`, `regex`, `json_schema` and `grammar` (llguidance's Lark) constrains the text.
@@ -132,7 +132,7 @@ class SamplingParams:
 class Sample:
     """One completion. `tokens` include whatever stopped it, and `text` doesn't.
 
-    Each log-prob is under the distribution that the token was drawn from: after temperature, and over its `allowed`
+    Each log-prob is under the distribution that the token was sampled from: after temperature, over its `allowed`
     set, where None is the whole vocabulary.
     """
 
@@ -155,7 +155,7 @@ class Token:
 
 @dataclass(frozen=True)
 class Watcher:
-    """Is told each token as it joins a completion, with as many as `top` alternatives."""
+    """A streaming callback: `on_token` gets each token as it is sampled, with up to `top` alternatives."""
 
     on_token: Callable[[Token], None]
     top: int = 0
@@ -163,7 +163,7 @@ class Watcher:
 
 @dataclass(frozen=True)
 class Call:
-    """One use of the policy, exactly as the sampler saw it."""
+    """One request to the policy and its completion, exactly as the sampler saw them."""
 
     messages: tuple[Message, ...]
     prompt: tuple[int, ...]
@@ -171,21 +171,21 @@ class Call:
     temperature: float
     version: int
     reference_logprobs: tuple[float, ...] | None = None
-    """The starting model's, at the `free` tokens."""
+    """The reference model's log-probs at the `free` positions."""
     reward: float = 0.0
-    """What this turn earned by itself. It is part of its episode's reward."""
+    """The reward for this turn alone. It is included in the episode's reward."""
     widths: tuple[int, ...] = ()
-    """How many characters each sampled token wrote, so that a log can be shaded without the tokenizer."""
+    """Each sampled token's length in characters, so that a log can be coloured by token without the tokenizer."""
 
     @property
     def free(self) -> list[int]:
-        """Where in the sample the model had a choice. Forced tokens carry no loss."""
+        """The positions in the sample where more than one token was allowed. Forced tokens carry no loss."""
         return [i for i, allowed in enumerate(self.sample.allowed) if allowed is None or len(allowed) > 1]
 
 
 @dataclass(frozen=True)
 class Score:
-    """How an episode went. With no `reward` it is left out of training; `failure` and `detail` then say why.
+    """An episode's outcome. With no `reward` it is left out of training; `failure` and `detail` then say why.
 
     A "floored" episode failed because of what the model said, and is trained on with a low reward.
     """
@@ -197,7 +197,7 @@ class Score:
 
     @classmethod
     def of(cls, result: object) -> Score:
-        """Reads what a reward function or an episode returned."""
+        """Converts the return value of a reward function or an episode: a number, None, a dict or a `Score`."""
         if isinstance(result, Score):
             return result
         if not isinstance(result, Mapping):
@@ -228,12 +228,12 @@ class StepSignals:
     """Sampled minus reference log-prob."""
     values: tuple[float, ...] | None = None
     final_value: float = 0.0
-    """The critic's estimate after the last action. It is 0 at a true end, and not at a time limit."""
+    """The bootstrap value after the last action: 0 at termination, and the critic's estimate at truncation."""
 
 
 @dataclass(frozen=True, eq=False)
 class UnfinishedEpisode:
-    """A simulator's episode that the next batch goes on with. Its seed and actions are enough to restore it."""
+    """A simulator episode that continues in the next batch. Its seed and actions are enough to restore it."""
 
     row: int
     seed: int
@@ -245,26 +245,26 @@ class UnfinishedEpisode:
 
 @dataclass(frozen=True, eq=False)
 class Trajectory:
-    """What an action policy saw and did. Each tensor's first dimension is its decisions: one chunk of actions each."""
+    """An action policy's rollout. Each tensor's first dimension counts decisions: one chunk of actions each."""
 
     observations: Mapping[str, Tensor]
     actions: Tensor
     """[decisions, chunk, action size]"""
     taken: Tensor
-    """[decisions, chunk]. False after an end in mid-chunk."""
+    """[decisions, chunk]. False for the rest of a chunk once the episode has ended."""
     logprobs: Tensor
     """[decisions], of the actions taken."""
     rewards: tuple[float, ...]
     final: Mapping[str, Tensor] | None = None
-    """The one observation after the last decision, unless that was a true end."""
+    """The observation after the last decision, for bootstrapping. None if the episode terminated."""
     unfinished: UnfinishedEpisode | None = None
     is_imagined: bool = False
-    """It was played in a world model."""
+    """Whether the rollout ran in a world model."""
 
 
 @dataclass(frozen=True)
 class Episode:
-    """One try at a task. The learner adds `signals`, and the loop then `advantages` and the critic's `returns`."""
+    """One rollout of a task. The learner adds `signals`, and the loop then `advantages` and the critic's `returns`."""
 
     task: int
     score: Score
@@ -275,13 +275,13 @@ class Episode:
     advantages: tuple[float, ...] | None = None
     returns: tuple[float, ...] | None = None
     role: str | None = None
-    """Set on a further player's part in an episode. It is trained on, but the reported reward is the first player's."""
+    """The name of an extra role in a multi-agent episode. It is trained on, but left out of the reported reward."""
     trajectory: Trajectory | None = None
     is_reported: bool = True
     """False for a demonstration, an imagined episode, or a part of one that has yet to end. Those are not logged."""
     gif: bytes | None = None
     staleness: int = 0
-    """How many steps were taken between the weights that played it and those that train on it."""
+    """How many steps the weights that sampled this episode are behind those that train on it."""
 
     @property
     def is_trained(self) -> bool:

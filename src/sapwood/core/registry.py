@@ -38,7 +38,7 @@ class Registry:
         return add
 
     def builtin_traits(self, name: str) -> Traits:
-        """For readers of a run, which must not import the user's code. Any other entry has the default traits."""
+        """A built-in entry's traits, or else the defaults: code that reads a run must not import the user's code."""
         return traits_of(self.get(name)) if name in self.builtins else Traits()
 
     def get(self, name: str) -> Callable[..., Any]:
@@ -57,7 +57,7 @@ class Registry:
 
 
 def import_source(source: str) -> ModuleType:
-    """`package.module` or `file.py`."""
+    """Imports `package.module` or `file.py`."""
     try:
         return _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
     except InputError:

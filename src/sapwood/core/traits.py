@@ -1,4 +1,4 @@
-"""`Traits`: what a registry entry says of itself, so that no other code needs to know its name."""
+"""`Traits`: the properties that a registry entry declares, so that no other code needs to test for its name."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -15,27 +15,27 @@ class Traits:
 
     needs_extra: tuple[str, str] | None = None
     runs_code: bool = False
-    # Of an advantage.
+    # For advantages.
     needs_values: bool = False
     compares_group: bool | None = None
     imitates: bool = False
-    # Of a loss.
+    # For losses.
     skips_without_advantage: Literal["action", "batch"] | None = None
     on_policy_only: bool = False
     per_sequence: bool = False
-    # Of a reward.
+    # For rewards.
     answer: Literal["text", "number", "any"] | None = None
     is_match: bool = False
     is_inline: bool = False
     loads_model: bool = False
     timeout_option: str | None = None
-    # Of an environment.
+    # For environments.
     is_control: bool = False
     is_supervised: bool = False
     scores_itself: bool = False
     key_variable: str | None = None
     single_process_option: str | None = None
-    # Of an action policy.
+    # For action policies.
     fixed_entropy: bool = False
 
     def __call__(self, entry: Entry) -> Entry:

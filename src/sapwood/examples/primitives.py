@@ -52,7 +52,7 @@ async def main(options: Namespace) -> None:
         pairs = rng.choices(training, k=options.batch_size)
         groups = await asyncio.gather(*(play(*pair, options.group_size, 1) for pair in pairs))
         data = [datum for _, datums in groups for datum in datums]
-        if options.beta_kl and step > 1:  # each token pays for how much likelier it has become
+        if options.beta_kl and step > 1:  # subtract each token's KL penalty from its advantage
             starts = trainer.forward(data, reference=True).logprobs
             paid = (
                 tensor(d.advantages) - options.beta_kl * (tensor(d.logprobs) - x)

@@ -15,11 +15,11 @@ from sapwood.runs.run_folder import Run
 
 FLAGS: dict[str, tuple[str, type, str]] = {
     "iterations": ("loop.iterations", int, "steps"),
-    "batch_size": ("loop.batch_size", int, "tasks a step"),
+    "batch_size": ("loop.batch_size", int, "tasks per step"),
     "group_size": ("loop.group_size", int, "episodes of each task"),
     "beta_kl": ("loop.beta_kl", float, "the weight of the KL penalty"),
     "lr": ("loop.learning_rate", float, "the learning rate"),
-    "seed": ("seed", int, "for the adapter's start, the order of tasks and sampling"),
+    "seed": ("seed", int, "seeds LoRA initialisation, task order and sampling"),
     "model": ("model.name", str, "a hub id or a folder"),
     "output_dir": ("output_dir", str, "the folder to write to"),
 }
@@ -36,7 +36,7 @@ class _Defaults(TypedDict, total=False):
 
 
 def flags(about: str | None, warm_steps: int | None = None, **defaults: Unpack[_Defaults]) -> ArgumentParser:
-    """`defaults` are the recipe's own for the shared flags. With `warm_steps` it has a warm start."""
+    """A parser of the shared flags, with the recipe's `defaults`. `warm_steps` adds the warm start's flag."""
     parser = ArgumentParser(description=about)
     for name, (_, kind, meaning) in FLAGS.items():
         default = f" (default {defaults.get(name)})" if name in defaults else ""
@@ -44,21 +44,21 @@ def flags(about: str | None, warm_steps: int | None = None, **defaults: Unpack[_
             f"--{name.replace('_', '-')}", type=kind, default=defaults.get(name), help=meaning + default
         )
     if warm_steps is not None:
-        meaning = f"supervised steps on a scripted player's games, before RL (default {warm_steps})"
+        meaning = f"supervised steps on scripted demonstrations, before RL (default {warm_steps})"
         parser.add_argument("--warm-steps", type=int, default=warm_steps, help=meaning)
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="any other key of the config")
     return parser
 
 
 def configure(name: str, options: Namespace, own: Mapping[str, Any]) -> Config:
-    """It evaluates before and after, unless `own` or an override says otherwise."""
+    """Builds the config. It evaluates only before and after training, unless `own` or an override says otherwise."""
     given = {key: value for flag, (key, _, _) in FLAGS.items() if (value := getattr(options, flag)) is not None}
     usual = {"output_dir": str(unused_run_folder(name)), "eval": {"every_steps": 1_000_000}}
     return Config.parse(*compose(usual, [own, given, *options.overrides]))
 
 
 def checked(options: Namespace) -> Namespace:
-    """For a recipe that has no config: the same checks of the flags, and of the folder to write to."""
+    """Validates the flags and the output folder for a recipe that has no config."""
     if options.overrides:
         raise InputError(f"this recipe has no config for {options.overrides[0]} to change")
     configure("", options, {"env": "arithmetic"})

@@ -52,7 +52,7 @@ class SearchAgent(Env):
         self._corpus = read_corpus(path) if path else invented_corpus()
         self._retriever = RemoteRetriever(retriever_url) if retriever_url else Bm25(self._corpus.passages)
         self._top_k, self._max_searches, self._max_words = top_k, max_searches, max_passage_words
-        self.max_failure_rate = max_failure_rate  # or with a dead retriever it would train only on not searching
+        self.max_failure_rate = max_failure_rate  # or a dead retriever would train it only on not searching
 
     def tasks(self) -> list[Task]:
         return [

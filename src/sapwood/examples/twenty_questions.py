@@ -33,7 +33,7 @@ def oracle(question: str, animal: str) -> str:
 
 
 def described(animal: str) -> str:
-    """For a player that has to answer. A small model takes too long to learn the facts by heart."""
+    """The animal with its facts, for the prompt of a role that answers. A small model is slow to memorise them."""
     return f"the {animal} ({', '.join(oracle(question, animal).split()[1][:-1] for question in FACTS)})"
 
 
@@ -101,7 +101,7 @@ class TwentyQuestions(Env):
 
 
 def scripted(task: Task, rng: Random, patience: int = len(FACTS)) -> Player:
-    """It plays every role. It asks what splits the remaining animals most evenly, until its `patience` runs out."""
+    """A scripted player for every role. It asks up to `patience` questions, each splitting the animals most evenly."""
 
     def next_move(answers: Mapping[str, str]) -> str:
         left = still_possible(task.row["animals"], answers)

@@ -1,4 +1,4 @@
-"""A recipe's warm start: a supervised run on a scripted player's games."""
+"""A recipe's warm start: a supervised run on scripted demonstrations."""
 
 import asyncio
 import json
@@ -23,7 +23,7 @@ Teacher = Callable[[Task, Random], Player]
 
 
 def warm_start(config: Config, teacher: Teacher, steps: int) -> Path:
-    """A run of its own, beside the other. It sees only training tasks."""
+    """Trains a separate supervised run, on training tasks only, beside the RL run's folder. Returns its folder."""
     assert config.output_dir is not None
     folder = config.output_dir.with_name(f"{config.output_dir.name}-warm-start")
     for run_folder in (config.output_dir, folder / "run"):
@@ -51,13 +51,13 @@ async def _demonstrations(config: Config, teacher: Teacher, count: int) -> list[
         for group in builder.training_groups(1):
             policy = ScriptedPolicy(teacher(group.task, Random(group.sampling_seeds[0])))
             await builder.env.episode(group.task, policy, Random(group.start_seed))
-            chats += _whole_chats(policy)
+            chats += _final_chats(policy)
     finally:
         await builder.env.close()
     return chats
 
 
-def _whole_chats(policy: ScriptedPolicy) -> Iterator[list[Message]]:
+def _final_chats(policy: ScriptedPolicy) -> Iterator[list[Message]]:
     """Each role's chats, leaving out those that a later one continues."""
     for role in (policy, *policy.roles.values()):
         chats = [[*call.messages, {"role": "assistant", "content": call.sample.text}] for call in role.calls]

@@ -34,18 +34,18 @@ def judge(
     api_key: str | None = None,
     scale: PositiveInt = 10,
 ) -> float | None:
-    """The judge's score, from 0 to 1. A verdict with no score in range gives none. `url` ends before `/chat`."""
+    """The judge's score, from 0 to 1. None if its reply has no score in range. `url` is the API's base URL."""
     material = {"chat": conversation(completion, row), "reference_answer": row.get("answer")}
     messages = [
         {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric, scale=scale)},
         {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=str)},
     ]
-    verdict = _ask(url, {"model": model, "messages": messages, "temperature": 0}, api_key)
+    verdict = _request_verdict(url, {"model": model, "messages": messages, "temperature": 0}, api_key)
     scores = re.findall(r"score\W*?:[\s*]*(-?[0-9]+(?:\.[0-9]+)?)", verdict, re.IGNORECASE)
     return float(scores[-1]) / scale if scores and 0 <= float(scores[-1]) <= scale else None
 
 
-def _ask(url: str, body: Mapping[str, Any], api_key: str | None) -> str:
+def _request_verdict(url: str, body: Mapping[str, Any], api_key: str | None) -> str:
     """An error names neither the URL nor the server's reply, since either may hold the key."""
     name = f"the judge at {parse_url(url).host}"
     http = HttpClient(name, url, checked_key(api_key, "api_key"), timeout_seconds=600, connect_seconds=5)

@@ -29,7 +29,7 @@ _NUMBERED_HEADING = re.compile(r"[0-9]+[.):]\s+\W*[A-Za-z]")
 
 
 def final_answers(completion: str) -> list[str]:
-    """From the first of these that there is: boxes, `####` lines, "answer is", "answer:", the last sentence.
+    """Extracts answers from the first kind found: boxes, `####` lines, "answer is", "answer:", the last sentence.
 
     Every guess is returned, so that listing several earns nothing.
     """
@@ -44,7 +44,7 @@ def final_answers(completion: str) -> list[str]:
         re.findall(r"\banswer\W{0,2}:[\s*]*(.+)", text, re.IGNORECASE),
         hashed if len(hashed) == 1 else [],
     ):
-        if answers := [answer for line in lines if _opens_with_a_value(line) for answer in _leading(line)]:
+        if answers := [answer for line in lines if _opens_with_a_value(line) for answer in _leading_answer(line)]:
             return answers
     last = _SENTENCE_END.split(text)[-1]
     return formulas(last.rpartition("=")[2] if WORD.search(last) else last)
@@ -63,7 +63,7 @@ def boxes(text: str) -> list[str]:
 
 
 def formulas(sentence: str) -> list[str]:
-    """The stretches between words that hold a digit or a LaTeX command. None, if a word changes what one means."""
+    """The spans between words that hold a digit or a LaTeX command. Empty if a word such as "not" alters a value."""
     plain = TEXT_COMMAND.sub(r" \1 ", sentence)
     if not WORD.search(plain):
         return [plain] if plain.strip() else []
@@ -77,7 +77,7 @@ def _opens_with_a_value(line: str) -> bool:
     return not WORD.match(line.lstrip(" *"))
 
 
-def _leading(line: str) -> list[str]:
+def _leading_answer(line: str) -> list[str]:
     """The answer that opens a line. Prose may follow it, but not a second guess."""
     sentence = _SENTENCE_END.split(line)[0]
     if _SECOND_GUESS.search(sentence):
@@ -104,28 +104,28 @@ def math(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
 math.needs_extra = ("math_verify", "rewards")  # type: ignore[attr-defined]
 
 
-def _tidy(answer: str) -> str:
+def _normalize(answer: str) -> str:
     answer = TEXT_COMMAND.sub(r" \1", answer).replace("\\,", "").replace("±", r"\pm ")
     answer = answer.replace("\u2212", "-").replace("{,}", ",")
     return re.sub(r"\\?\$|\\[()\[\]!]|\*\*$|^\*\*", "", answer).strip().removesuffix(".").strip()
 
 
 def _equal(gold: str, given: str) -> bool:
-    gold, given = _tidy(gold), _tidy(given if "=" in gold else given.rpartition("=")[2])
+    gold, given = _normalize(gold), _normalize(given if "=" in gold else given.rpartition("=")[2])
     if gold.casefold() == given.casefold():
         return True
     if (number := as_number(gold)) is not None:
         if WORD.search(given):  # a unit in a box
             parts = formulas(given)
             return len(parts) == 1 and _equal(gold, parts[0])
-        if not _FRACTION.fullmatch(given):  # a sum that is not worked out may be just the question, copied
+        if not _FRACTION.fullmatch(given):  # an unevaluated expression may be just the question, copied
             return as_number(re.sub(r"\\?%$|°$|\^\{?\\circ\}?$", "", given)) == number
     # math-verify reads a time as a division, and can take one member of a set for the set.
     if _CLOCK.search(gold) or _CLOCK.search(given) or (r"\pm" in given and r"\pm" not in gold and "," not in gold):
         return gold.lstrip("0") == given.lstrip("0")
     library = import_extra("math_verify", "rewards")
     logging.getLogger("math_verify").setLevel(logging.CRITICAL)
-    seconds = VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None  # it uses a signal
+    seconds = VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None  # timeouts use signals
     parsed = [
         library.parse(f"${side}$", [library.LatexExtractionConfig()], parsing_timeout=seconds) for side in (gold, given)
     ]

@@ -22,7 +22,7 @@ def reward_model(
     with_prompt: bool = True,
     device: str = "cpu",
 ) -> float | None:
-    """The model's one logit or, if it has several, the log-odds of the label `output`. Too long a text gets none."""
+    """The model's one logit or, if it has several, the log-odds of the label `output`. None if the text is too long."""
     tokenizer, classifier = _load(model, device)
     chat = conversation(completion, row)
     if with_prompt and tokenizer.chat_template:
@@ -60,7 +60,7 @@ def _load(name: str, device: str) -> tuple[Any, Any]:
 
 
 def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:
-    """In a run, the row carries the chat that the model saw. Any other row gives its `messages` or `prompt`."""
+    """The chat plus the completion. A run's row carries the chat; any other row gives its `messages` or `prompt`."""
     asked = getattr(row, "messages", None) or row.get("messages") or row.get("prompt") or []
     before = [{"role": "user", "content": asked}] if isinstance(asked, str) else list(asked)
     return [*before, {"role": "assistant", "content": completion}]

@@ -14,7 +14,7 @@ from sapwood.core.registry import import_reference
 
 @contextmanager
 def timed_reward(function: Any, options: Mapping[str, Any]) -> Iterator[Callable[..., tuple[Score, float]]]:
-    """Gives a function from a completion and its row to their score, and the seconds that it took."""
+    """Yields a function that maps a completion and its row to their score and the seconds that scoring took."""
     reward = import_reference(function) if isinstance(function, str) else function
 
     def score(completion: str, row: Mapping[str, Any]) -> tuple[Score, float]:

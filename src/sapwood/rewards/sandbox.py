@@ -17,7 +17,7 @@ _SCRATCH_BYTES = 16_000_000
 
 @cache
 def bubblewrap() -> tuple[str, ...]:
-    """The start of a command, or nothing where it is absent or, as in most containers, can't make namespaces."""
+    """The bwrap command prefix. Empty if bwrap is absent or, as in most containers, can't create namespaces."""
     if (program := shutil.which("bwrap")) is None:
         return ()
     readable = (part for path in (*_SYSTEM_FOLDERS, sys.base_prefix) for part in ("--ro-bind-try", path, path))
@@ -29,13 +29,13 @@ def bubblewrap() -> tuple[str, ...]:
 
 
 def _python() -> list[str]:
-    """With the standard library alone."""
+    """The command for an isolated Python that can import only the standard library."""
     return [str(Path(getattr(sys, "_base_executable", sys.executable)).resolve()), "-I", "-S", "-B"]
 
 
 @contextmanager
 def sandboxed(arguments: Sequence[str], given: bytes, keep_open: int) -> Iterator[subprocess.Popen[bytes]]:
-    """Python with `given` as its input and a pipe as its output. On leaving, it and its process group are killed."""
+    """Runs Python with `given` as stdin and a pipe as stdout. On exit, its whole process group is killed."""
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as scratch, tempfile.TemporaryFile() as source:
         source.write(given)
         source.seek(0)

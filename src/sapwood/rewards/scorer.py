@@ -1,4 +1,4 @@
-"""Runs rewards side by side in worker processes, each call with a timeout."""
+"""Runs rewards in parallel in worker processes, each call with a timeout."""
 
 import asyncio
 import pickle
@@ -21,7 +21,7 @@ from sapwood.system.worker_process import ChildExitedError, WorkerProcess
 START_SECONDS = 300.0
 """How long a worker may take to import the reward's file, which may load a model."""
 QUICK_SECONDS, STUCK_SECONDS = 0.005, 2.0
-"""One worker does for a reward whose calls are all quick. The others start when one is not, or has not come back."""
+"""One worker is used until a call takes over `QUICK_SECONDS`, or is still running after `STUCK_SECONDS`."""
 
 
 class Scorer:
@@ -29,29 +29,29 @@ class Scorer:
 
     def __init__(self, reward: RewardChoice, config: ScoringConfig) -> None:
         self._function, traits = reward.bind(), reward.traits
-        self._places = asyncio.Semaphore(1)
-        self._spare = 0 if traits.loads_model else config.workers - 1
+        self._slots = asyncio.Semaphore(1)
+        self._spare_slots = 0 if traits.loads_model else config.workers - 1
         self._idle: list[WorkerProcess] = []
         self._parts = parts_of(reward)
         self._part_scorers = [Scorer(part, config) for part in self._parts]
-        self._recipe = None if self._parts or traits.is_inline else _recipe(reward)
-        self._first_call_seconds = START_SECONDS if traits.loads_model else 0.0  # it loads its model then
-        # A reward's own timeout is waited out, since code that runs too long must get 0 and not be left out.
+        self._pickled_reward = None if self._parts or traits.is_inline else _pickle_reward(reward)
+        self._first_call_seconds = START_SECONDS if traits.loads_model else 0.0  # that call loads the model
+        # Add the reward's own timeout, since code that runs too long must get 0 and not be left out of training.
         self._seconds = config.timeout_seconds + reward.options.get(traits.timeout_option or "", 0)
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
         if self._parts:
             scores = await asyncio.gather(*(scorer.score(completion, row) for scorer in self._part_scorers))
             return combine(self._parts, scores)
-        if self._recipe is None:
+        if self._pickled_reward is None:
             return Score.of(self._function(completion, row))
-        async with self._places:
+        async with self._slots:
             process = self._idle.pop() if self._idle else None
             healthy, seconds = False, self._seconds + (0 if process else self._first_call_seconds)
             timer = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._use_all_workers)
             try:
                 if process is None:
-                    process = WorkerProcess("the reward's process", self._recipe)
+                    process = WorkerProcess("the reward's process", self._pickled_reward)
                     await process.call(None, START_SECONDS)
                 score, taken = await process.call((completion, row), seconds)
                 healthy, is_quick = True, taken < QUICK_SECONDS
@@ -61,7 +61,7 @@ class Scorer:
                 return Score(None, failure="timeout", detail=detail)
             except ChildExitedError:
                 return Score(None, failure="error", detail="the reward's process exited or crashed")
-            except SapwoodError as error:  # it couldn't import the reward
+            except SapwoodError as error:  # the worker couldn't import the reward
                 return Score(None, failure="error", detail=str(error))
             finally:
                 timer.cancel()
@@ -73,9 +73,9 @@ class Scorer:
                     process.close()
 
     def _use_all_workers(self) -> None:
-        for _ in range(self._spare):
-            self._places.release()
-        self._spare = 0
+        for _ in range(self._spare_slots):
+            self._slots.release()
+        self._spare_slots = 0
 
     async def close(self) -> None:
         for scorer in self._part_scorers:
@@ -84,8 +84,8 @@ class Scorer:
             self._idle.pop().close()
 
 
-def _recipe(reward: RewardChoice) -> bytes:
-    """Each worker imports the reward afresh where it can. One from a script or a notebook is sent by value."""
+def _pickle_reward(reward: RewardChoice) -> bytes:
+    """Pickles the reward for a worker: by reference if it is importable, and by value from a script or notebook."""
     function = reward.name if ":" in reward.name else reward.entry
     module = sys.modules.get(getattr(function, "__module__", ""))
     package = module.__name__.partition(".")[0] if module else "sapwood"

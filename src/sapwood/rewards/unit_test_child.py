@@ -16,7 +16,7 @@ from types import FunctionType
 from typing import Any, BinaryIO, NoReturn
 
 MAX_BYTES = 1_000_000
-"""Of one message, and of one file."""
+"""The size limit for one message, and for one file that the code writes."""
 
 
 class _PlainData(pickle.Unpickler):
@@ -24,12 +24,12 @@ class _PlainData(pickle.Unpickler):
         raise pickle.UnpicklingError(f"{name} is not plain data")
 
 
-class _Broken(BaseException):
+class _SolutionCrashed(BaseException):
     """The code has died or has sent junk. A test that expects an `Exception` doesn't catch this."""
 
 
 def _plain(value: Any) -> Any:
-    """A `Counter` goes as a dict, and a named tuple as a tuple."""
+    """Converts containers to built-in types: a `Counter` to a dict, and a named tuple to a tuple."""
     if isinstance(value, dict):
         return {_plain(key): _plain(item) for key, item in value.items()}
     kind = next((kind for kind in (list, tuple, set, frozenset) if isinstance(value, kind)), None)
@@ -72,11 +72,11 @@ def check(tests: list[str], incoming: BinaryIO, outgoing: BinaryIO, verdicts: in
                 raised, value = _receive(incoming)
                 error = raised and getattr(builtins, raised)
             except Exception:
-                raise _Broken from None
+                raise _SolutionCrashed from None
             if error is StopIteration:  # it would quietly end the loop of `all(map(...))`
                 raise RuntimeError(value)
             if error:
-                raise error(value) if isinstance(error, type) and issubclass(error, Exception) else _Broken
+                raise error(value) if isinstance(error, type) and issubclass(error, Exception) else _SolutionCrashed
             return value
 
         return call
@@ -91,7 +91,7 @@ def check(tests: list[str], incoming: BinaryIO, outgoing: BinaryIO, verdicts: in
             _run(test, names)
             os.write(verdicts, b"1")
         except Exception as error:
-            is_own_import = isinstance(error, ModuleNotFoundError) and error.name  # the code's come with no name
+            is_own_import = isinstance(error, ModuleNotFoundError) and error.name  # one from the code has no name
             os.write(verdicts, f"!have only the standard library ({error})".encode() if is_own_import else b"0")
             failed = True
     if not (failed or called):
@@ -99,7 +99,7 @@ def check(tests: list[str], incoming: BinaryIO, outgoing: BinaryIO, verdicts: in
 
 
 def _run(test: str, names: dict[str, Any]) -> None:
-    """The program, and then each `test_` function without parameters that it has defined."""
+    """Runs the test program, and then each `test_` function that it defined and that needs no arguments."""
     before = dict(names)
     try:
         exec(test, names)
@@ -114,10 +114,10 @@ def _run(test: str, names: dict[str, Any]) -> None:
 def main() -> None:
     role, link, seconds, memory = sys.argv[1], *map(int, sys.argv[2:])
     given, verdicts = pickle.load(sys.stdin.buffer), os.dup(1)
-    os.dup2(2, 1)  # to nowhere
+    os.dup2(2, 1)  # stdout joins stderr, which is /dev/null
     limits = {"CPU": seconds, "AS": memory, "FSIZE": MAX_BYTES, "NPROC": 0, "CORE": 0}
     for name, limit in limits.items():
-        if name != "AS" or sys.platform != "darwin":  # macOS refuses that one
+        if name != "AS" or sys.platform != "darwin":  # macOS refuses RLIMIT_AS
             resource.setrlimit(getattr(resource, f"RLIMIT_{name}"), (limit, limit))
     signal.alarm(seconds)  # in case the parent has died
     incoming, outgoing = os.fdopen(link, "rb"), os.fdopen(os.dup(link), "wb")

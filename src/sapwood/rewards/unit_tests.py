@@ -46,7 +46,7 @@ def unit_tests(
         if checker.stdout.raw.read(1) != b"+":
             raise SapwoodError("the process that runs the tests didn't start. Is memory_mb too low?")
         with start("code", _code(completion), other):
-            one.close()  # so that each sees the end of the other
+            one.close()  # so that each child sees EOF when the other exits
             other.close()
             try:
                 verdicts, timed_out = checker.communicate(timeout=timeout_seconds)[0], False
@@ -67,12 +67,12 @@ def _code(completion: str) -> str:
     text = completion.rpartition("</think>")[2].replace("\r\n", "\n")
     if not (opening := re.search(r"^([^`\n]*)```[\w ]*\n", text, re.MULTILINE)):
         return text.strip()
-    closing = rf"^ {{0,{len(opening[1])}}}```|(?<=\S)```$"  # one that is indented further is in a docstring
+    closing = rf"^ {{0,{len(opening[1])}}}```|(?<=\S)```$"  # a fence indented further is in a docstring
     return textwrap.dedent(re.split(closing, text[opening.end() :], maxsplit=1, flags=re.MULTILINE)[0])
 
 
 def _tests(row: Mapping[str, Any], column: str) -> list[str]:
-    """A list of programs, which in a table's cell is written as in JSON or Python, or a single one."""
+    """The row's tests: one program or a list of them. In a table's cell, a list is a JSON or Python literal."""
     given = row.get(column)
     for parse in (json.loads, ast.literal_eval):
         with suppress(ValueError, SyntaxError):

@@ -1,4 +1,4 @@
-"""Checkpoints appear whole or not at all, and are checked against their `metadata.json` before use."""
+"""Checkpoints are written atomically, and are checked against their `metadata.json` before use."""
 
 import hashlib
 import json
@@ -31,7 +31,7 @@ def publish(folder: Path, step: int, write: Callable[[Path], None], notes: Mappi
     """Writes to a scratch folder, and renames that. `notes` are files that may change later, and have no checksum."""
     for left in folder.parent.glob(".partial*"):
         shutil.rmtree(left, ignore_errors=True)
-    scratch = folder.with_name(f".partial-{time.time_ns()}")  # on NFS, another machine may cache what a name led to
+    scratch = folder.with_name(f".partial-{time.time_ns()}")  # unique, as NFS clients cache name lookups
     try:
         scratch.mkdir(parents=True)
         write(scratch)
@@ -58,7 +58,7 @@ def examine(folder: Path) -> Checkpoint:
     try:
         metadata = current_fields(json.loads((folder / "metadata.json").read_bytes()), folder)
         checksums, step = dict(metadata["checksums"]), int(metadata["global_step"])
-    except InputError:  # it is newer, not damaged
+    except InputError:  # the format is from a newer version, which is not damage
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return Checkpoint(folder, None, "metadata.json is missing or unreadable")
@@ -69,7 +69,7 @@ def examine(folder: Path) -> Checkpoint:
 
 
 def examine_all(checkpoints_folder: Path) -> list[Checkpoint]:
-    """By step. Those that a resume has already set aside are left out."""
+    """Verifies each checkpoint, and sorts them by step. Those already renamed to `damaged_*` are left out."""
     folders = (path for path in sorted(checkpoints_folder.glob("[!.]*")) if path.is_dir())
     found = (examine(path) for path in folders if not path.name.startswith("damaged_"))
     return sorted(found, key=lambda checkpoint: checkpoint.step or 0)
@@ -100,7 +100,7 @@ class CheckpointManager:
         return last or bool(every and step % every == 0) or step in self._best([*self.steps(), step])
 
     def _best(self, steps: Sequence[int]) -> set[int]:
-        """With `keep_best`, the step of highest held-out reward, and that of before the scoring last changed."""
+        """With `keep_best`, the steps of highest held-out reward before and after the scoring last changed."""
         if not self._config.keep_best:
             return set()
         since = self._run.identity().comparable_from
@@ -110,13 +110,13 @@ class CheckpointManager:
         return {max(period, key=scores.__getitem__) for period in periods if period}
 
     def save(self, learner: Learner[Any], step: int, prune: bool = True) -> None:
-        """Prunes only after the new one is whole. Step 0 is the starting model, which needs no saving or pruning."""
+        """Saves, and only then prunes old checkpoints. Step 0 is the starting model, which needs neither."""
         if step == 0 or self.path(step).exists():
             return
         self.publish(learner, step)
         kept = {0, *self._best(self.steps()), *self.steps()[-self._config.keep_last :]}
         for old in set(self.steps()) - kept if prune else ():
-            # Renamed first, so that a kill leaves no half of a checkpoint.
+            # Renamed first, so that a kill can't leave a half-deleted checkpoint.
             shutil.rmtree(self.path(old).rename(self._folder / ".partial"))
 
     def publish(self, learner: Learner[Any], step: int) -> None:
@@ -124,7 +124,7 @@ class CheckpointManager:
 
     @contextmanager
     def saving_on_failure(self, learner: Learner[Any], step: int, prune: bool = True) -> Iterator[None]:
-        """For work that leaves the weights of `step` alone. If it fails or is cancelled, they are saved."""
+        """Wraps work that doesn't change the weights of `step`, and saves them if it fails or is cancelled."""
         try:
             yield
         except BaseException:
@@ -132,7 +132,7 @@ class CheckpointManager:
             raise
 
     def newest_whole_step(self) -> int:
-        """0 if there is none."""
+        """The step of the newest intact checkpoint, or 0 if there is none."""
         return next((step for step in reversed(self.steps()) if self.is_whole(step)), 0)
 
     def is_whole(self, step: int) -> bool:

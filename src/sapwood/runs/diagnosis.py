@@ -1,4 +1,4 @@
-"""The one set of rules that says what is wrong with a run. Each reads its recent metrics, and names a setting."""
+"""The rules that diagnose a run. Each reads the recent metrics, and names a setting to change."""
 
 import math
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from sapwood.runs.reports import HeldOutScores, SavedConfig, SavedLoop, StepMetr
 from sapwood.runs.run_folder import Run
 
 MIN_STEPS, MIN_GROUPS = 5, 32
-"""A rule judges the mean of so many of the latest steps and groups, so that one odd batch raises no alarm."""
+"""A rule averages over at least this many recent steps and groups, so that one odd batch raises no alarm."""
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class History:
     lines: list[StepMetrics]
     evaluations: list[HeldOutScores]
     since: int = 0
-    """The first step with today's tasks, sampling and scoring."""
+    """The first step with the current tasks, sampling and scoring."""
 
     @classmethod
     def of(cls, run: Run) -> "History":
@@ -65,7 +65,7 @@ class History:
         return f"steps {max(1, last - self.window + 1)} to {last}" if min(last, self.window) > 1 else f"step {last}"
 
     def values(self, name: str, end: int | None = None) -> list[float]:
-        """In the window that ends at that step, or at the latest."""
+        """A metric's values in the window that ends at step `end`, by default the latest."""
         end = len(self.lines) if end is None else end
         found = (line.get(name) for line in self.lines[max(0, end - self.window) : end])
         return [cast(float, value) for value in found if value is not None]
@@ -106,7 +106,7 @@ def one_answer(run: History) -> Verdict:
 
 
 def entropy_collapse(run: History) -> Verdict:
-    name = "action_noise" if run.values("action_noise") else "entropy"  # a density's entropy has no floor
+    name = "action_noise" if run.values("action_noise") else "entropy"  # differential entropy has no lower bound
     start = max(run.values(name, run.window), default=0.0)
     if run.advantage.imitates or not run.values(name) or (now := run.mean(name)) >= min(0.05, start / 10):
         return None
@@ -145,7 +145,7 @@ def logprob_gap(run: History) -> Verdict:
     if has_engine:
         advice = "The server at engine.url must have the weights of model.name."
     elif run.is_control:
-        advice = "The class of policy.name must score an action as it drew it: no dropout, and no clipping in between."
+        advice = "The class of policy.name must score an action as it was sampled: no dropout or clipping in between."
     return f"In {run.span}, they differed by up to {gap:.2g} in a log-prob, which is more than rounding.", advice
 
 
@@ -183,7 +183,7 @@ def held_out_falls(run: History) -> Verdict:
         return None
     noise = math.sqrt(pvariance(before) / len(before) + pvariance(after) / len(after))
     peak = max(fmean(run.values("reward", max(row[0], run.window)) or before) for row in rows if row[0] >= then)
-    if fmean(after) - fmean(before) <= max(noise, peak - fmean(after)):  # or it has lost half of its rise again
+    if fmean(after) - fmean(before) <= max(noise, peak - fmean(after)):  # or it has since lost half its gain
         return None
     return (
         f"From step {then} to {step}, the training reward rose from {fmean(before):.3g} to {fmean(after):.3g}, "

@@ -58,7 +58,7 @@ def group_rewards(groups: Sequence[Group]) -> list[list[float]]:
 
 
 def with_env_metrics(own: Metrics, groups: Sequence[Group]) -> Metrics:
-    """Adds the mean of each of the environment's metrics, as `env_NAME` where the name is taken. Tasks weigh alike."""
+    """Adds the mean of each environment metric, as `env_NAME` if the name is taken. Tasks count equally."""
     means = {}
     for name in dict.fromkeys(name for group in groups for episode in group for name in episode.score.metrics):
         values = ([e.score.metrics[name] for e in group if name in e.score.metrics] for group in groups)
@@ -70,7 +70,7 @@ _Z = NormalDist().inv_cdf(0.975)
 
 
 def summarise(step: int, groups: Sequence[Group], extra: Metrics | None = None) -> HeldOutScores:
-    """Each task weighs the same, and tasks, not samples, are what the interval treats as independent."""
+    """Held-out scores. Tasks have equal weight, and the interval treats tasks, not samples, as independent."""
     rewards = group_rewards(groups)
     means = [fmean(values) for values in rewards]
     low, high = _wilson(means) if means and set(means) <= {0.0, 1.0} else _normal(means)
@@ -112,7 +112,7 @@ def _passed(score: Score) -> bool:
 
 
 def _wilson(values: Sequence[float]) -> tuple[float, float]:
-    """95% for scores of 0 and 1. Unlike the normal interval, it holds near both ends."""
+    """The 95% Wilson interval for scores of 0 and 1. Unlike the normal interval, it is valid near 0 and 1."""
     n, mean = len(values), fmean(values)
     shrink = 1 + _Z**2 / n
     centre = (mean + _Z**2 / (2 * n)) / shrink

@@ -17,29 +17,29 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def plot_rewards(run: Run) -> None:
-    figure, axes = _canvas(run.folder.resolve().name)
+    figure, axes = _new_figure(run.folder.resolve().name)
     steps, rewards = _columns([line for line in run.metrics() if line["reward"] is not None], "step", "reward")
     if len(steps):
         axes.plot(steps, rewards, ".-", color="#b08d57", linewidth=1.2, markersize=3, label="training batch")
     if run.evaluations():
-        _held_out(axes, run.evaluations(), "held out, with 95% interval", "#23654a")
+        _draw_held_out(axes, run.evaluations(), "held out, with 95% interval", "#23654a")
     _save(figure, axes, run.plot_path)
 
 
 def plot_held_out(curves: Mapping[str, Rows], path: Path) -> None:
     """One curve for each name, and a line for the best constant answer where the rows give it."""
-    figure, axes = _canvas("Held-out reward, with 95% intervals")
+    figure, axes = _new_figure("Held-out reward, with 95% intervals")
     span = max((row["global_step"] for rows in curves.values() for row in rows), default=1)
     for index, (name, rows) in enumerate(curves.items()):
         spacing = span * min(0.008, 0.05 / len(curves))  # or the bars would hide each other
         nudge = spacing * (index - (len(curves) - 1) / 2)
-        _held_out(axes, rows, name, None, nudge)
+        _draw_held_out(axes, rows, name, None, nudge)
     for level in {row["constant_reward"] for rows in curves.values() for row in rows if "constant_reward" in row}:
         axes.axhline(level, color="grey", linestyle="--", linewidth=1, label=f"best constant answer ({level:.2f})")
     _save(figure, axes, path)
 
 
-def _canvas(title: str) -> tuple[Figure, Any]:
+def _new_figure(title: str) -> tuple[Figure, Any]:
     figure = Figure(figsize=(7, 4), dpi=130, layout="constrained")
     axes = figure.subplots()
     axes.set(xlabel="step", ylabel="mean reward")
@@ -50,7 +50,7 @@ def _canvas(title: str) -> tuple[Figure, Any]:
     return figure, axes
 
 
-def _held_out(axes: Any, rows: Rows, label: str, colour: str | None, nudge: float = 0.0) -> None:
+def _draw_held_out(axes: Any, rows: Rows, label: str, colour: str | None, nudge: float = 0.0) -> None:
     steps, means, low, high = _columns(rows, "global_step", "reward_mean", "reward_low", "reward_high")
     axes.errorbar(steps + nudge, means, [means - low, high - means], fmt="o-", color=colour, capsize=3, label=label)
 

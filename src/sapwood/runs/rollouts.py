@@ -29,7 +29,7 @@ class RolloutLog:
         return self._folder / f"step_{step:06d}_{kind}.jsonl.gz"
 
     def write(self, step: int, kind: Kind, groups: Sequence[Group]) -> None:
-        """Past the limit, the oldest files go."""
+        """Writes one batch. Over the size limit, the oldest files are deleted."""
         if not self._max_bytes:
             return
         if self._sizes is None:
@@ -50,7 +50,7 @@ class RolloutLog:
         return sorted(int(found[1]) for name in names if (found := _NAME.fullmatch(name)) and found[2] == kind)
 
     def lines(self, step: int, kind: Kind) -> list[bytes]:
-        """The whole ones. There are none if that batch was never written, has gone or is damaged."""
+        """A batch's complete lines. Empty if the batch was never written, was deleted or is damaged."""
         try:
             return zlib.decompressobj(_GZIP).decompress(self._path(step, kind).read_bytes()).split(b"\n")[:-1]
         except (FileNotFoundError, zlib.error):

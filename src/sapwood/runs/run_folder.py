@@ -75,7 +75,7 @@ class Run:
         return cast(list[HeldOutScores], parsed)
 
     def comparable_evaluations(self) -> list[HeldOutScores]:
-        """Those since the tasks or their scoring last changed."""
+        """The evaluations since the tasks or their scoring last changed."""
         since = self.identity().comparable_from
         return [row for row in self.evaluations() if row["global_step"] >= since]
 
@@ -83,7 +83,7 @@ class Run:
         return self.checkpoints_folder / f"step_{step:06d}"
 
     def checkpoint_steps(self) -> list[int]:
-        """Oldest first, whether whole or not."""
+        """The steps that have a checkpoint, oldest first, including damaged ones."""
         names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self.checkpoints_folder.glob("step_*"))
         return sorted(int(name[1]) for name in names if name)
 
@@ -91,7 +91,7 @@ class Run:
         return self.gifs_folder / f"step_{step:06d}_{number}.gif"
 
     def gifs(self) -> dict[int, list[int]]:
-        """Each step's numbers. They count its evaluation's episodes."""
+        """The GIF numbers of each step. They count the recorded episodes of that step's evaluation."""
         names = (re.fullmatch(r"step_(\d+)_(\d+)", path.stem) for path in self.gifs_folder.glob("*.gif"))
         found: dict[int, list[int]] = {}
         for step, number in sorted((int(name[1]), int(name[2])) for name in names if name):
@@ -99,7 +99,7 @@ class Run:
         return found
 
     def changed_at(self) -> tuple[int, ...]:
-        """When its config, metrics or evaluations were last written, in nanoseconds, and then their sizes."""
+        """The newest mtime (ns) of the config, metrics and evaluations files, followed by their sizes."""
         paths = (self.config_path, self._metrics_path, self._evaluations_path)
         found = [path.stat() for path in paths if path.exists()]
         return max(each.st_mtime_ns for each in found), *(each.st_size for each in found)
@@ -113,7 +113,7 @@ class Run:
         return False
 
     def identity(self) -> Identity:
-        """This is also where a folder is known to be a run."""
+        """Reads `run.json`. Also used to check that the folder is a run, since it raises otherwise."""
         if not self.exists():
             raise InputError(f"{self.folder} is not a run folder: it needs both config.yaml and run.json")
         fields = _parse(self._identity_path.read_text(), str(self._identity_path))
@@ -125,7 +125,7 @@ class Run:
     @contextmanager
     def locked(self) -> Iterator[None]:
         try:
-            lock = try_lock(self._lock_path, patience=0.5)  # a reader holds it for an instant
+            lock = try_lock(self._lock_path, patience=0.5)  # a reader holds the lock for an instant
         except OSError as error:
             raise InputError(f"can't write to {self.folder}: {error.strerror}") from None
         if lock is None:
@@ -142,7 +142,7 @@ class Run:
         with self.locked():
             self.require_empty()
             try:
-                self._describe(config_to_yaml(config), identity)
+                self._write_config(config_to_yaml(config), identity)
                 yield
             except Exception:
                 if not self._metrics_path.exists():
@@ -170,15 +170,15 @@ class Run:
     def reconfigured(self, config: Config, identity: Identity) -> Iterator[None]:
         """Stores a config with its overrides. If it fails before it has taken a step, the old one is put back."""
         previous, steps = (self.config_path.read_text("utf-8"), self.identity()), len(self.metrics())
-        self._describe(config_to_yaml(config), identity)
+        self._write_config(config_to_yaml(config), identity)
         try:
             yield
         except Exception:
             if len(self.metrics()) == steps:
-                self._describe(*previous)
+                self._write_config(*previous)
             raise
 
-    def _describe(self, config: str, identity: Identity) -> None:
+    def _write_config(self, config: str, identity: Identity) -> None:
         write_atomically(self._identity_path, json.dumps(with_version(asdict(identity)), indent=2) + "\n")
         write_atomically(self.config_path, config)
 

@@ -1,4 +1,4 @@
-"""Opens what a run left: given a run folder or one of its checkpoints, finds the weights and their model."""
+"""Opens a trained model: given a run folder or one of its checkpoints, finds the weights and the base model."""
 
 import logging
 from collections.abc import Mapping, Sequence
@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def find_checkpoint(path: Path, step: int | None = None) -> Path:
-    """A checkpoint as given, or a run's at `step`, or else its newest whole one."""
+    """`path` if it is a checkpoint. For a run folder, the checkpoint at `step`, or else the newest intact one."""
     if (path / "trainer_state.pt").exists() or (path / "metadata.json").exists():
         found = [examine(path)]
     else:
@@ -40,7 +40,7 @@ def find_checkpoint(path: Path, step: int | None = None) -> Path:
 
 @dataclass(frozen=True)
 class Prompting:
-    """What all of a run's replies were sampled under. Outside that, the model was never trained."""
+    """The system prompt, choices and stops of all of a run's rollouts. The model was trained only under these."""
 
     system: str | None = None
     choices: Sequence[str] | None = None
@@ -49,7 +49,7 @@ class Prompting:
 
 @dataclass(frozen=True)
 class SavedModel:
-    """It reads only the config's `model`, so it opens where the run's data, reward and secrets are absent."""
+    """A run's checkpoint. Only the config's `model` is validated, so it opens without data, reward or secrets."""
 
     run: Run
     checkpoint: Path
@@ -81,7 +81,7 @@ class SavedModel:
         return cls(run, checkpoint, ModelConfig.parse(section), saved.get("policy"))
 
     def sampler(self, base: "Model | None" = None) -> "SamplingClient":
-        """Over `base`, if that is already loaded."""
+        """A sampler with the checkpoint's weights. Pass `base` to reuse a base model that is already loaded."""
         if self.policy is not None:
             raise InputError(f"{self.run.folder} holds an action policy, which can't chat")
         from sapwood.text.factories import load_model, new_client

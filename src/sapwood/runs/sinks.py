@@ -1,4 +1,4 @@
-"""GymCopies a run's metrics to TensorBoard and Weights & Biases. The run folder stays the truth."""
+"""Copies a run's metrics to TensorBoard and Weights & Biases. The run folder remains the source of truth."""
 
 import uuid
 from collections.abc import Callable, Iterator
@@ -54,12 +54,12 @@ def _wandb(config: Config, run: Run) -> Iterator[Sink]:
             resume="allow",
             dir=folder,
             config=saved_form(config),
-            # Its console capture and its record of the command line could both hold a secret.
+            # W&B's console capture and its record of the command line could both hold a secret.
             settings=wandb.Settings(console="off", x_disable_meta=True, x_disable_machine_info=True, silent=True),
         )
     except wandb.Error as error:
         raise SapwoodError(f"Weights & Biases didn't start: {error}") from error
-    # Its own step may only rise, and a resumed run takes some steps again.
+    # W&B's built-in step may only increase, and a resumed run repeats some steps.
     session.define_metric("*", step_metric="step")
     try:
         yield lambda step, values: session.log({**values, "step": step})

@@ -1,4 +1,4 @@
-"""Plays an environment's episodes against a sampler."""
+"""Rolls out an environment's episodes with a sampler."""
 
 import traceback
 from collections.abc import Callable, Sequence
@@ -32,19 +32,19 @@ class TextCollector:
         )
 
     async def collect(self, policy: Sampler, step: int, draw: int) -> list[Group]:
-        return await self._play(policy, self._builder.training_groups(step, draw), self._params)
+        return await self._roll_out(policy, self._builder.training_groups(step, draw), self._params)
 
     async def evaluate(self, policy: Sampler) -> list[Group]:
         groups = self._builder.evaluation_groups(self._evaluation.max_tasks, self._evaluation.samples)
-        played = await self._play(policy, groups, replace(self._params, temperature=self._evaluation.temperature))
-        return [group for group in played if group[0].role is None]
+        results = await self._roll_out(policy, groups, replace(self._params, temperature=self._evaluation.temperature))
+        return [group for group in results if group[0].role is None]
 
-    async def _play(self, sampler: Sampler, groups: Sequence[EnvGroup], params: SamplingParams) -> list[Group]:
+    async def _roll_out(self, sampler: Sampler, groups: Sequence[EnvGroup], params: SamplingParams) -> list[Group]:
         total = sum(len(group.sampling_seeds) for group in groups)
-        groups = self._share.of(groups)  # whole ones, so that each shares its prompt
+        groups = self._share.of(groups)  # whole groups, so that a group's episodes share their prompt's KV cache
         env, failures = self._builder.env, list[Score]()
 
-        async def play(group: EnvGroup, seed: int, complete: Complete) -> list[Episode]:
+        async def run_episode(group: EnvGroup, seed: int, complete: Complete) -> list[Episode]:
             policy = Policy(complete, self._template, params, seed, sampler)
             try:
                 score = Score.of(await env.episode(group.task, policy, Random(group.start_seed)))
@@ -52,28 +52,28 @@ class TextCollector:
                 score = Score(None, failure="too_long", detail=str(error))
             except (InputError, WorkerLostError):
                 raise
-            except Exception:  # one episode's fault is counted; the loop stops if they all fail
+            except Exception:  # one failed episode is only counted; the loop stops if they all fail
                 score = Score(None, failure="error", detail=hide_secrets(traceback.format_exc()))
             if score.failure:
                 failures.append(score)
                 limit_failures(failures, total, env.max_failure_rate)
-            return _parts(group.index, score, policy)
+            return _episodes_by_role(group.index, score, policy)
 
-        episodes = [partial(play, group, seed) for group in groups for seed in group.sampling_seeds]
+        episodes = [partial(run_episode, group, seed) for group in groups for seed in group.sampling_seeds]
         try:
-            played = iter(await (run_in_lockstep if env.in_lockstep else run_freely)(sampler, episodes))
+            results = iter(await (run_in_lockstep if env.in_lockstep else run_freely)(sampler, episodes))
         finally:
-            # Keys left by one batch would change the shapes, and so the floats, of the next. A resumed run has none.
+            # A KV cache left by one batch would change the next one's shapes and rounding. A resumed run has none.
             sampler.clear_cache()
         by_role: dict[tuple[int, str | None], list[Episode]] = {}
         for number, group in enumerate(groups):
-            for episode in (part for _ in group.sampling_seeds for part in next(played)):
+            for episode in (part for _ in group.sampling_seeds for part in next(results)):
                 by_role.setdefault((number, episode.role), []).append(episode)
         return [tuple(members) for members in by_role.values()]
 
 
 class WeightsCollector:
-    """Plays weights that were trained elsewhere. `serving` lends it a sampler of them for the length of a batch."""
+    """A collector that takes bare weights. `serving` turns them into a sampler for the duration of one batch."""
 
     def __init__(self, inner: TextCollector, serving: Callable[[Any], AbstractAsyncContextManager[Sampler]]) -> None:
         self._inner, self._serving = inner, serving
@@ -96,8 +96,8 @@ def limit_failures(scores: Sequence[Score], total: int, rate: float) -> None:
         )
 
 
-def _parts(task: int, score: Score, policy: Policy) -> list[Episode]:
-    """The first player's episode, and then that of each further role that took a turn."""
+def _episodes_by_role(task: int, score: Score, policy: Policy) -> list[Episode]:
+    """The main policy's episode, followed by one for each extra role that took a turn."""
 
     def calls(player: Policy) -> tuple[Call, ...]:
         return tuple(replace(call, widths=player.template.widths(call.sample.tokens)) for call in player.calls)

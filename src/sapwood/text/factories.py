@@ -25,7 +25,7 @@ from sapwood.text.learner import TextLearner
 
 
 def load_model(config: ModelConfig, target_device: torch.device | None = None) -> Model:
-    """`target_device` is the device that it will be moved to."""
+    """`target_device` is the device that the model will later be moved to."""
     options = config.model_dump(exclude={*ADAPTER_KEYS, "init_from"})
     options["cuda_graphs"] &= choose_device(config.device).type == "cuda"
     model = Model(**options, target_device=target_device)
@@ -34,7 +34,7 @@ def load_model(config: ModelConfig, target_device: torch.device | None = None) -
 
 
 def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterConfig) -> tuple[Model, ParallelPlan]:
-    """For one process of torch.distributed's default group. A model that is to be sharded is loaded on the CPU."""
+    """Loads the model for one rank of torch.distributed's default group. A model to be sharded loads on the CPU."""
     from sapwood.engine.parallel.fsdp import FullySharded
     from sapwood.engine.parallel.tensor_parallel import TensorParallel
 
@@ -42,7 +42,7 @@ def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterCon
         return load_model(config), ParallelPlan(ProcessGroup(torch.distributed.group.WORLD))
     dtype = str(choose_dtype(config.dtype, device)).removeprefix("torch.")
     model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
-    if model.is_vision_language:  # peers encode different images, so they couldn't gather the encoder together
+    if model.is_vision_language:  # ranks encode different images, so they couldn't all-gather the encoder in step
         raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't shard {model.name}, which takes images")
     return model, FullySharded(device) if cluster.fsdp else TensorParallel(device, cluster.tensor_parallel)
 

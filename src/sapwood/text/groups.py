@@ -1,4 +1,4 @@
-"""`EnvGroupBuilder`: which tasks are held out, and which groups of episodes each step plays."""
+"""`EnvGroupBuilder`: which tasks are held out, and which groups of episodes each step rolls out."""
 
 import hashlib
 import inspect
@@ -51,7 +51,7 @@ class EnvGroupBuilder:
             raise InputError(f"every task of {type(env).__name__} is held out")
         self._is_held_out = held_out
         self.held_out = sorted((i for i, is_held in enumerate(held_out) if is_held), key=ranks.__getitem__)
-        """In an order unrelated to the file's, so that its first tasks are a fair sample."""
+        """Held-out task indices in hash order, not file order, so that the first few are a fair sample."""
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
@@ -59,7 +59,7 @@ class EnvGroupBuilder:
         return cls(config.env.bind()(), batch_size=loop.batch_size, group_size=loop.group_size, seed=config.seed)
 
     def training_groups(self, step: int, draw: int = 0) -> list[EnvGroup]:
-        """Steps count from 1. Each pass over the training tasks is shuffled anew, and each `draw` has its own."""
+        """Steps count from 1. Each epoch over the training tasks is reshuffled, and each `draw` has its own order."""
         seed = derive_seed(self._seed, "draw", draw) if draw else self._seed
         groups = []
         for number in range((step - 1) * self._batch_size, step * self._batch_size):
@@ -77,7 +77,7 @@ class EnvGroupBuilder:
         return EnvGroup(index, task, seed, tuple(derive_seed(seed, member) for member in range(size)))
 
     def fingerprint(self) -> str:
-        """Changes when any task, or the split, does."""
+        """A hash that changes when any task, or the split, does."""
         digest = hashlib.sha256(repr(self.held_out).encode())
         for task in self.tasks:
             digest.update(json.dumps([task.messages, task.answer, dict(task.row)], default=_stable).encode())
@@ -85,7 +85,7 @@ class EnvGroupBuilder:
 
 
 def _stable(value: object) -> str:
-    """Text for a value that JSON lacks, which must be the same in every process."""
+    """Text for a value that JSON can't encode. It must be the same in every process."""
     if isinstance(value, set | frozenset):
         return repr(sorted(map(repr, value)))
     return type(value).__name__ if " at 0x" in str(value) else str(value)

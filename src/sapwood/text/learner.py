@@ -36,9 +36,9 @@ class _Substep:
 
 
 class TextLearner:
-    """If it `samples_elsewhere`, a snapshot is bare weights and not a sampler.
+    """With `samples_elsewhere` (a cluster or a remote engine), a snapshot is bare weights and not a sampler.
 
-    With a collocated engine it `offloads`: the trainer moves to the CPU during sampling.
+    With `offloads` (a collocated engine), the trainer moves to the CPU during sampling.
     """
 
     def __init__(
@@ -118,7 +118,7 @@ class TextLearner:
             grad_clip_norm=self._config.max_grad_norm,
         )
         kl_weight = beta_kl if self._config.kl_mode == "loss" else 0.0
-        done = [result for part in self._parts(groups, step) if (result := self._substep(part, adam, kl_weight))]
+        done = [result for part in self._minibatches(groups, step) if (result := self._substep(part, adam, kl_weight))]
         logged: Counter[str] = Counter()
         for result in done:
             logged.update(result.output.metrics)
@@ -134,8 +134,8 @@ class TextLearner:
             "tokens_computed": sum(result.output.tokens_computed for result in done),
         }
 
-    def _parts(self, groups: Sequence[Group], step: int) -> Iterator[list[Episode]]:
-        """The episodes of each optimizer step. Groups stay whole, so their advantages balance and they share a tree."""
+    def _minibatches(self, groups: Sequence[Group], step: int) -> Iterator[list[Episode]]:
+        """Each optimizer step's episodes. Groups stay whole, so their advantages balance and they share prefixes."""
         trained = [episodes for group in groups if (episodes := [e for e in group if e.advantages])]
         count = self._config.num_substeps
         for epoch in range(self._config.epochs):
@@ -164,7 +164,7 @@ class TextLearner:
         ]
         try:
             norm = self._client.optim_step(adam)
-        except GradientError:  # the loop stops, once the step is whole
+        except GradientError:  # the loop stops the run after it has logged this step
             norm = math.nan
         return _Substep(output, sum(lengths), norm, max(gaps, default=None))
 
@@ -198,7 +198,7 @@ def scoring_datum(call: Call) -> Datum:
 
 
 def training_data(episode: Episode, loss_scale: float) -> Iterator[tuple[Call, Datum]]:
-    """A datum for each call that had a choice to make, with its share of the episode's advantages."""
+    """A datum for each call with an unforced token, carrying that call's slice of the episode's advantages."""
     assert episode.signals is not None
     per_action = {"advantages": episode.advantages, "weights": episode.advantages}
     per_action |= {"old_values": episode.signals.values, "returns": episode.returns}
@@ -212,7 +212,7 @@ def training_data(episode: Episode, loss_scale: float) -> Iterator[tuple[Call, D
 
 
 def action_rewards(calls: Sequence[Call], total: float) -> tuple[float, ...]:
-    """Prompts and forced tokens take no place here, so discounting never counts them."""
+    """A reward for each unforced sampled token. Prompts and forced tokens get no entry, so discounting skips them."""
     rewards = [0.0] * sum(len(call.free) for call in calls)
     if rewards:
         stop = 0

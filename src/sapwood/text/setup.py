@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 
 class TextSetup:
-    """Its collector plays a `share` of each batch."""
+    """The `Setup` for a language model. Its collector rolls out this rank's `share` of each batch."""
 
     def __init__(self, config: Config, share: Share = WHOLE) -> None:
         self._config, self._share = config, share
@@ -33,7 +33,7 @@ class TextSetup:
         return self._builder.fingerprint()
 
     def scoring_settings(self) -> list[object]:
-        saved = saved_form(self._config, defaults=False)  # and without its secrets, so that a new key is no change
+        saved = saved_form(self._config, defaults=False)  # secrets are masked, so a new API key is no change
         return [saved["env"], saved.get("sampling")]
 
     @cached_property

@@ -1,1 +1,1 @@
-"""The one loop, with its batches, schedules, evaluation and health checks."""
+"""The training loop, with its batches, schedules, evaluation and health checks."""

@@ -1,4 +1,4 @@
-"""Says when episodes fail, a step is skipped or a rule finds a fault, and stops a run in which nothing works."""
+"""Warns of failed episodes, skipped steps and diagnosis findings, and stops a run in which nothing works."""
 
 import logging
 from collections.abc import Sequence
@@ -19,7 +19,7 @@ PATIENCE = 5
 class Health:
     """Each kind of trouble is logged once. The metrics count it at every step.
 
-    What it knows of earlier steps comes from the run folder, so a resumed run stops only where an unbroken one would.
+    Earlier steps are read from the run folder, so a resumed run stops only where an uninterrupted one would.
     """
 
     def __init__(self, lines: Sequence[StepMetrics] = (), evaluations: Sequence[HeldOutScores] = ()) -> None:

@@ -1,4 +1,4 @@
-"""The one loop: collect, compute advantages, update, evaluate, checkpoint."""
+"""The training loop: collect, compute advantages, update, evaluate, checkpoint."""
 
 import asyncio
 import time
@@ -30,7 +30,7 @@ async def run_loop(
     start: int,
     on_step: Callable[[StepMetrics], None] | None,
 ) -> None:
-    """Trains from the weights of step `start`. It waits only between updates, so cancelling it saves a whole step."""
+    """Trains from the weights of step `start`. It awaits only between updates, so cancelling saves a whole step."""
     history = History.of(run)
     health, metrics = Health(history.lines, run.evaluations()), history.lines[-1] if history.lines else None
 
@@ -50,7 +50,7 @@ async def run_loop(
         began = time.perf_counter()
         rate, beta_kl = learning_rate(config, step), kl_coefficient(config, metrics)
         with checkpoints.saving_on_failure(learner, step - 1):
-            await asyncio.sleep(0)  # a collector may never wait, and a signal is heeded only at a wait
+            await asyncio.sleep(0)  # a collector may never await, and a signal is handled only at an await
             groups = health.check(await collect_batch(config, collector, learner.snapshot(), step), step, training=True)
         groups = assign_advantages(learner.add_reference_and_values(groups), config, beta_kl)
         update = learner.update(groups, step, rate, beta_kl) | {"learning_rate": rate, "beta_kl": beta_kl}

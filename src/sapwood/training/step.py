@@ -16,9 +16,9 @@ Snapshot = TypeVar("Snapshot")
 
 
 async def collect_batch(config: LoopConfig, collector: Collector[Snapshot], policy: Snapshot, step: int) -> list[Group]:
-    """With `max_refills`, the dynamic sampling of Yu et al. 2025, "DAPO": constant groups make way for new ones.
+    """With `max_refills`, the dynamic sampling of Yu et al. 2025, "DAPO": groups with equal rewards are replaced.
 
-    Every group that was played is returned, so that the logged reward isn't that of the kept ones alone.
+    Every group that was sampled is returned, so that the logged reward isn't that of the kept ones alone.
     """
     groups: list[Group] = []
     wanted, is_surplus = config.batch_size, False
@@ -26,7 +26,7 @@ async def collect_batch(config: LoopConfig, collector: Collector[Snapshot], poli
         for played in await collector.collect(policy, step, draw):
             group = tuple(replace(e, masked=config.mask_cut_off and e.cut_off) for e in played)
             rewards = np.array([episode.score.reward for episode in group if episode.is_trained], float)
-            is_counted = group[0].role is None  # a further player's group follows the first's, and takes no place
+            is_counted = group[0].role is None  # an extra role's group follows the main one, and isn't counted
             is_surplus = not wanted if is_counted else is_surplus
             if config.max_refills and (is_constant(rewards) or is_surplus):
                 group = tuple(replace(episode, masked=True) for episode in group)

@@ -49,7 +49,7 @@ def train(data: Path | None, split_seed: int, overrides: list[str]) -> str:
         try:
             result = job.poll_until_complete(on_status=show)
         except KeyboardInterrupt:
-            result = job.cancel()  # its app is about to go
+            result = job.cancel()  # the task app is about to stop
     if result["status"] != "succeeded" or not result["model_id"]:
         raise SapwoodError(f"the job {result['status']}. {result['error'] or ''}")
     for row in job.get_metrics()["evaluations"]:
@@ -68,7 +68,7 @@ async def predict(model_id: str, patient: Patient) -> None:
 
 
 def main(
-    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Of the config.")] = None,
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Config overrides.")] = None,
     data: Annotated[Path | None, typer.Option(help="A copy of the table. By default it comes from the hub.")] = None,
     split_seed: Annotated[int, typer.Option(help="Which rows are held out.")] = 0,
 ) -> None:

@@ -30,7 +30,7 @@ _FEATURES: dict[str, tuple[str, dict[int, str] | None]] = {
     "ca": ("{} vessels", {0: "clear", 1: "one blocked", 2: "two blocked", 3: "three blocked"}),
     "thal": ("{} scan", {3: "normal", 6: "fixed defect", 7: "reversible defect"}),
 }
-"""Each column's phrase, and the words for its codes. They are short because a step's time goes by its tokens."""
+"""Each column's phrase, and the words for its codes. They are short because step time grows with tokens."""
 _THAL_CODES = {"normal": 3, "fixed": 6, "reversible": 7}
 _LABELS = ("target", "num")
 
@@ -66,7 +66,7 @@ def read_patients(source: str | Path | None = None) -> list[Patient]:
 
 
 def split(patients: list[Patient], seed: int) -> tuple[list[Patient], list[Patient]]:
-    """For training and for testing, with the classes in the same proportion."""
+    """A stratified split into training and test patients."""
     training, test, rng = list[Patient](), list[Patient](), Random(seed)
     for label in (False, True):
         alike = [patient for patient in patients if patient.has_disease == label]

@@ -19,7 +19,7 @@ Columns = Sequence[Sequence[str]]
 
 
 def read_table(text: str, source: str, needed: Columns) -> Iterator[tuple[str, Row]]:
-    """Each row, after its place in the file. The header is the first line with the needed columns."""
+    """Yields (location, row). The header is the first line with the needed columns."""
     csv.field_size_limit(max(csv.field_size_limit(), len(text)))
     delimiter, header_line = _find_header(text, source, needed)
     records = _records(text, delimiter, source, header_line)
@@ -45,12 +45,12 @@ def read_table(text: str, source: str, needed: Columns) -> Iterator[tuple[str, R
 
 
 def _trim(cell: str) -> str:
-    """Space around a one-line cell can't be seen in a spreadsheet. In a longer one it may be indentation."""
+    """Strips a one-line cell, whose padding a spreadsheet hides. In a multi-line cell it may be indentation."""
     return cell if "\n" in cell else cell.strip()
 
 
 def _records(text: str, delimiter: str, source: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
-    """The records that aren't blank, each after the number of its first line."""
+    """Yields (first line number, cells) for each record that isn't blank."""
     lines = islice(io.StringIO(text), first_line - 1, None)
     reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
     line = first_line
@@ -67,7 +67,7 @@ def _records(text: str, delimiter: str, source: str, first_line: int = 1) -> Ite
 
 
 def _find_header(text: str, source: str, needed: Columns) -> tuple[str, int]:
-    """The delimiter and the line."""
+    """Returns the delimiter and the header's line number."""
     candidates = [found for delimiter in _DELIMITERS for found in _first_records(text, delimiter)]
 
     def missing(names: list[str]) -> list[Sequence[str]]:
@@ -93,7 +93,7 @@ def _find_header(text: str, source: str, needed: Columns) -> tuple[str, int]:
 class _Candidate(NamedTuple):
     delimiter: str
     number: int
-    """Among the records that aren't blank."""
+    """The index among the records that aren't blank."""
     line: int
     names: list[str]
 

@@ -22,7 +22,7 @@ class ImageColumn:
         self.name = name
         self._folder = folder or (None if source.startswith(HUB_PREFIX) else Path(source).parent)
         self._known: dict[Image, Image] = {}
-        """Rows that show one image hold one copy of it."""
+        """Deduplicates images, so that rows with the same image share one copy."""
 
     @classmethod
     def of(cls, name: str | None, folder: Path | None, source: str) -> "ImageColumn | None":
@@ -31,7 +31,7 @@ class ImageColumn:
         return cls(name.removeprefix("{").removesuffix("}"), folder, source) if name else None
 
     def attach(self, chat: Sequence[Message], row: Row) -> list[Message]:
-        """The row's images go in the first of the user's turns."""
+        """Returns the chat with the row's images attached to its first user message."""
         if self.name not in row:
             raise InputError(f"env.image needs the column {self.name}. {suggest(self.name, row)}")
         cell = row[self.name]
@@ -42,11 +42,11 @@ class ImageColumn:
         first = next((i for i, message in enumerate(chat) if message["role"] == "user"), None)
         if first is None:
             raise InputError("the messages have no user's turn to show the image in")
-        as_parts(shown := {**chat[first], "images": images})  # to check its marks
+        as_parts(shown := {**chat[first], "images": images})  # raises if the <image> markers don't match
         return [*chat[:first], shown, *chat[first + 1 :]]
 
     def _image(self, cell: Any) -> Image:
-        if isinstance(cell, Mapping):  # as `datasets` stores one
+        if isinstance(cell, Mapping):  # as `datasets` stores an image
             cell = cell.get("bytes") or cell.get("path")
         if cell is None or (isinstance(cell, str) and not (cell := cell.strip())):
             raise InputError(f"the column {self.name} has no image")

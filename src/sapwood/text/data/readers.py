@@ -23,9 +23,9 @@ from sapwood.text.data.row import Row, column_key
 HUB_PREFIX = "hf://"
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
 MAX_FILE_BYTES = 1_000_000_000
-"""Every row is held in memory."""
+"""Files are limited because every row is held in memory."""
 MAX_ROW_SIZE = 32_000_000
-"""Room for an image's data URL."""
+"""Large enough for an image's data URL."""
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ENCODING_ADVICE = "Save it as UTF-8, or set env.encoding (Excel on Western Windows writes cp1252)."
 
@@ -57,7 +57,7 @@ def chat_of(value: Any, column: str) -> list[Message]:
 
 
 def _without_parts(message: Any) -> Any:
-    """Vision data sets give content as a list of texts and of places for images."""
+    """Flattens content given as a list of text and image parts, as in vision data sets, to text with markers."""
     if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
         with suppress(KeyError, TypeError):
             return message | {"content": "".join(PLACE if part["type"] == "image" else part["text"] for part in parts)}
@@ -69,7 +69,7 @@ def _is_message(value: Any) -> bool:
 
 
 def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
-    """Each row, after a phrase that says where it is. `split` picks a hub data set's split."""
+    """Yields (location, row), where the location is for error messages. `split` picks a hub data set's split."""
     for place, row in _rows(source, needed, encoding, split):
         check_size(row, MAX_ROW_SIZE, f"{source}, {place}: the row")
         yield place, row
@@ -105,7 +105,7 @@ def _row(record: Any, place: str, source: str) -> tuple[str, Row]:
 
 
 def _json_rows(text: str, source: str) -> Iterator[tuple[str, Row]]:
-    """One array, one object around one array, or a series of objects, whatever the file's extension."""
+    """Reads one array, one object around one array, or a series of objects, whatever the file's extension."""
     values = list(_json_values(text, source))
     if len(values) == 1:
         value = values[0][1]
@@ -149,7 +149,7 @@ def _parquet_records(path: Path) -> list[Any]:
         require_size(path, path.stat().st_size, MAX_FILE_BYTES)
         records, unpacked = [], 0
         for batch in reader.dataset(path, partitioning="hive").to_batches(batch_size=256):
-            require_size(path, unpacked := unpacked + batch.nbytes, MAX_FILE_BYTES)  # the metadata counts a repeat once
+            require_size(path, unpacked := unpacked + batch.nbytes, MAX_FILE_BYTES)  # metadata counts repeats once
             records += batch.to_pylist()
         return records
     except InputError:
@@ -164,7 +164,7 @@ def _hub_records(source: str, split: str) -> Iterable[Any]:
     parts = source.removeprefix(HUB_PREFIX).split("/", 2)
     try:
         rows = datasets.load_dataset("/".join(parts[:2]), *parts[2:], split=split)
-    except Exception as error:  # the network, the hub and the data set's format each have their own
+    except Exception as error:  # the network, the hub and each format raise their own exception types
         raise InputError(f"can't load {source}: {error}") from error
     undecoded = datasets.Image(decode=False)  # a file's bytes take a fraction of the memory of its pixels
     for name, feature in rows.features.items():

@@ -25,7 +25,7 @@ class Bm25:
         self._index.index(words, show_progress=False)
 
     async def search(self, query: str, count: int) -> list[str]:
-        """Only passages that share a word with the query. Ties go to the earlier one, so a run can be repeated."""
+        """The best passages that share a word with the query. Ties go to the earlier one, for reproducibility."""
         (words,) = self._words([query])
         if not words:
             return []

@@ -12,7 +12,7 @@ from sapwood.core.records import Message
 
 
 def column_key(name: object) -> str:
-    """What is left of a column's name without its case and spacing."""
+    """A column's name, normalised for case and spacing."""
     return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", str(name)).strip().casefold())
 
 
@@ -58,7 +58,7 @@ class Template:
         self.fields = [name for _, name in self._parts if name is not None]
 
     def value(self, row: Row) -> Any:
-        """As `text`, but a template that is one field and nothing else keeps its value's type."""
+        """Fills in the template. A template that is a single field gives that value with its type, and not text."""
         if len(self._parts) == 1 and self.fields and not self._parts[0][0]:
             return self._look_up(row, self.fields[0])
         return self.text(row)

@@ -25,7 +25,7 @@ class AppClient:
         self._http = HttpClient(self.name, url, key, "X-API-Key", connect_seconds=CHECK_SECONDS, pool=self._pool)
 
     def check(self) -> dict[str, int]:
-        """Says what is wrong with the app, or else gives its splits' sizes."""
+        """Raises if the app is unreachable, unhealthy or refuses the key. Returns the size of each split."""
         http = replace(self._http, timeout_seconds=CHECK_SECONDS, advice="Start it, or correct env.url.")
         try:
             health, info = (http.request_blocking("GET", route) for route in ("/health", "/task_info"))
@@ -38,7 +38,7 @@ class AppClient:
         return split_sizes(info.json) if info.status == 200 else {}
 
     async def rollout(self, body: dict[str, Any], token: str) -> HttpReply:
-        """The caller sets the deadline. `token` is the episode's, which the app's error may quote."""
+        """Posts to `/rollout` with no timeout. `token` is the episode's, and is redacted if an error quotes it."""
         reply = await self._http.request("POST", "/rollout", body, max_bytes=MAX_REPLY_BYTES)
         return replace(reply, secrets=[*reply.secrets, token])
 
@@ -62,7 +62,7 @@ def refuses_key(reply: HttpReply) -> bool:
 
 
 def split_sizes(info: Any) -> dict[str, int]:
-    """By split, from `/task_info`. A single count is the training split's. Empty if there is none."""
+    """Each split's size, from `/task_info`. A single count is the training split's. Empty if there is no count."""
     info = info[0] if isinstance(info, list) and info else info
     sizes = _at(info, "taskset.sizes")
     if isinstance(sizes, dict) and (declared := {name: size for name, size in sizes.items() if _is_count(size)}):
@@ -72,7 +72,7 @@ def split_sizes(info: Any) -> dict[str, int]:
 
 
 def score_of(reply: Any) -> Score:
-    """From the reply to `/rollout`."""
+    """Reads the score from the reply to `/rollout`."""
     metrics = _at(reply, "metrics")
     rewards = next((given for given in _reward_sources(reply) if given not in (None, [], [None])), None)
     if not isinstance(rewards, list) or not all(_is_number(reward) for reward in rewards):
@@ -87,7 +87,7 @@ def score_of(reply: Any) -> Score:
 
 
 def _reward_sources(reply: Any) -> list[Any]:
-    """In order of precedence, each as a list to take the mean of."""
+    """Every place in the reply that may hold the reward, in order of precedence, each as a list to average."""
     metrics = _at(reply, "metrics")
     steps = [step for trajectory in _items(reply, "trajectories") for step in _items(trajectory, "steps")]
     rewards = [reward for step in steps if (reward := _at(step, "reward")) is not None]

@@ -25,7 +25,7 @@ from sapwood.text.envs.env import Holdout, SingleTurnEnv, Task
 log = logging.getLogger(__name__)
 
 MAX_PROMPT_SIZE = 4_000_000
-"""A longer one fits no model, and tokenizing it to find that out would take seconds for each episode."""
+"""A longer prompt fits no model, and tokenizing it to find that out would take seconds for each episode."""
 _EXACT_MATCH = RewardChoice(name="exact_match")
 
 
@@ -111,7 +111,7 @@ class DatasetEnv(SingleTurnEnv):
 
 
 def _warn_of_other_answers(tasks: Sequence[Task], choices: Sequence[str]) -> None:
-    """Only a warning, since a reward of the user's own may relate the two in any way."""
+    """Warns of answers outside `choices`. It is no error, since a custom reward may relate the two in any way."""
     if others := [task.answer for task in tasks if str(task.answer) not in choices]:
         message = "%d of %d answers, such as %.60r, are not among env.choices as typed. Does your reward allow for it?"
         log.warning(message, len(others), len(tasks), others[0])

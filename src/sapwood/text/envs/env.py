@@ -1,4 +1,4 @@
-"""`Env`: a list of tasks, and how one episode of a task is played."""
+"""`Env`: a list of tasks, and how one episode of a task is run."""
 
 import asyncio
 import json
@@ -31,7 +31,7 @@ class Task:
     system: str | None = None
     row: Mapping[str, Any] = field(default_factory=dict)
     held_out: bool | None = None
-    """Set it to declare the split yourself. In an episode it is always set."""
+    """Set it to declare the split yourself. It is never None in the task that `Env.episode` receives."""
 
     @property
     def messages(self) -> list[Message]:
@@ -45,7 +45,7 @@ class Env(ABC):
     holdout: float = 0.2
     """The share of tasks kept for evaluation, where the tasks declare no split."""
     in_lockstep: bool = True
-    """Sample only when every episode waits, which makes a run repeatable. Episodes that queue for a resource can't."""
+    """Sample only when every episode waits, for a reproducible run. Turn it off if episodes queue for a resource."""
     max_failure_rate: float = 1.0
     """The run stops as soon as more than this share of a batch's episodes have failed or timed out."""
 
@@ -55,14 +55,14 @@ class Env(ABC):
 
     @abstractmethod
     async def episode(self, task: Task, policy: Policy, rng: Random) -> float | Mapping[str, float] | Score | None:
-        """Plays one episode and returns its reward. Every episode of a group gets an `rng` in the same state."""
+        """Runs one episode and returns its reward. Every episode of a group gets an `rng` in the same state."""
 
     def split_key(self, task: Task) -> str:
-        """Tasks with one key are all held out or all trained on, so a repeated prompt can't leak."""
+        """Tasks with the same key are all held out or all trained on, so a repeated prompt can't leak."""
         return json.dumps(task.messages, sort_keys=True, default=str)
 
     async def best_constant_reward(self, tasks: Sequence[Task]) -> float | None:
-        """What always giving one reply would earn on `tasks` at best, if the replies can be listed."""
+        """The best mean reward of one fixed reply on `tasks`, or None if the replies can't be enumerated."""
         return None
 
     async def start(self, scoring: ScoringConfig) -> None:  # noqa: B027 (optional)
@@ -76,7 +76,7 @@ class SingleTurnEnv(Env):
     """One reply to each prompt, scored by a reward function on the task's `row`."""
 
     reward_scorer: Scoring | None = None
-    """On a cluster it may be set before `start`, to one that calls reward workers."""
+    """On a cluster this may be set before `start`, to a scorer that calls the reward workers."""
 
     def __init__(
         self, reward: RewardChoice, holdout: float, choices: Sequence[str] | None = None, regex: str | None = None

@@ -1,4 +1,4 @@
-"""The `task_app` environment: a web service plays each episode, and calls the policy over HTTP."""
+"""The `task_app` environment: a web service runs each episode, and calls the policy over HTTP."""
 
 import asyncio
 import logging
@@ -28,14 +28,14 @@ log = logging.getLogger(__name__)
 
 BACKOFF_SECONDS = 0.5
 MAX_TASKS = 100_000
-"""Of a larger split only the first are used, unless `size` asks for more."""
+"""Only this many tasks of a larger split are used, unless `size` asks for more."""
 _EVAL_SPLITS = ("validation", "val", "dev", "eval", "test")
 _MODEL_FAULT_STATUSES = (400, 422, 500, 502)
-"""What apps answer when the model's output breaks them."""
+"""The statuses that apps return when the model's output breaks them."""
 
 
 class _TransportFault(Exception):
-    """The attempt says nothing about the model, so it may be made again."""
+    """A failure that the model didn't cause, so the episode may be retried."""
 
 
 @Traits(scores_itself=True, key_variable=APP_KEY_VARIABLE, single_process_option="listen_port")
@@ -99,7 +99,7 @@ class TaskAppEnv(Env):
         if self._eval_split and not self.holdout:
             raise InputError("env.eval_split would be ignored, because env.holdout is 0")
         held_out = self._eval_split or next((name for name in _EVAL_SPLITS if name in others), None)
-        if held_out is None or not self.holdout:  # by index below the size, since most apps wrap a higher seed round
+        if held_out is None or not self.holdout:  # split the indices below `size`: most apps wrap a higher seed
             return [(training, size, None)]
         return [(training, size, False), (held_out, min(sizes[held_out], MAX_TASKS), True)]
 
@@ -121,7 +121,7 @@ class TaskAppEnv(Env):
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
         for attempt in range(self._retries + 1):
-            async with self._slot():  # held while waiting too, so that an app in trouble gets no more episodes
+            async with self._slot():  # held during backoff too, so that a struggling app gets no more episodes
                 await asyncio.sleep(min(BACKOFF_SECONDS * 2 ** (attempt - 1), 30) if attempt else 0)
                 try:
                     score = await self._attempt(task, policy)
@@ -154,7 +154,7 @@ class TaskAppEnv(Env):
             except UnreachableError as error:
                 raise _TransportFault(f"the connection failed: {error}") from None
             unanswered = await session.last_unanswered()
-        # With a call unanswered, what the app says is about that failure, and not about the model.
+        # If a model call went unanswered, the app's reply reflects that failure and not the model's output.
         if unanswered is None:
             return self._score(answer, has_calls=bool(policy.calls))
         if refusal := unanswered.refusal:

@@ -21,37 +21,37 @@ from sapwood.net.server import ApiError, new_app
 from sapwood.text.rollout.policy import Policy
 
 
-async def _catch_up() -> None:
-    """Gives the event loop the turns to read what reached its sockets while a decoding step blocked it."""
+async def _poll_sockets() -> None:
+    """Yields to the event loop a few times, so it reads what reached its sockets while a decode step blocked it."""
     for _ in range(8):
         await asyncio.sleep(0)
 
 
 @dataclass(eq=False)
 class Unanswered:
-    """A request to which the app has not had its whole answer."""
+    """A request from the task app whose response has not been fully sent."""
 
     refusal: dict[str, Any] | None = None
-    """The error that it got instead, in OpenAI's shape."""
+    """The error that the app got instead, in OpenAI's format."""
     was_streaming: bool = False
     is_over: bool = False
 
 
 class Session:
-    """One episode's responder, and what became of its requests."""
+    """Answers one episode's OpenAI requests, and tracks those that are unanswered."""
 
     def __init__(self, policy: Policy) -> None:
         self.name = policy.model_name
         self.template = policy.template
         self.token = secrets.token_urlsafe(24)
         self.unanswered: list[Unanswered] = []
-        """One that failed is forgotten when the app goes on to ask again."""
+        """A failed request is dropped from this list when the app sends another."""
         self._policy = policy
         self._sampling: set[asyncio.Task[Sample]] = set()
         self._is_over = False
 
     def settings(self, request: SamplingRequest) -> SamplingParams:
-        """The run's, since an app that fixes its temperature at 0 would leave a group nothing to compare."""
+        """Uses the run's sampling parameters, since an app that sets temperature 0 would make a group identical."""
         run = self._policy.params
         cap = min(request.max_completion_tokens or request.max_tokens or run.max_tokens, run.max_tokens)
         return replace(run, max_tokens=cap, stop=[*run.stops, *SamplingParams(stop=request.stop).stops])
@@ -70,7 +70,7 @@ class Session:
         raise ApiError(410, "this episode is over")
 
     async def last_unanswered(self) -> Unanswered | None:
-        await _catch_up()
+        await _poll_sockets()
         return self.unanswered[-1] if self.unanswered else None
 
     def close(self) -> None:
@@ -123,17 +123,17 @@ class EpisodeHost:
         request, status, has_left = Unanswered(), 0, False
         session.unanswered = [*(earlier for earlier in session.unanswered if not earlier.is_over), request]
 
-        async def heard() -> Message:
+        async def tracked_receive() -> Message:
             nonlocal has_left
             message = await receive()
             has_left |= message["type"] == "http.disconnect"
             return message
 
-        async def tell(message: Message) -> None:
+        async def tracked_send(message: Message) -> None:
             nonlocal status
             if message["type"] == "http.response.start":
                 status = message["status"]
-                await _catch_up()  # it may have given up during the step that made this reply
+                await _poll_sockets()  # the app may have disconnected during the decode step for this reply
             elif has_left:
                 return
             elif status != 200:
@@ -145,6 +145,6 @@ class EpisodeHost:
             await send(message)
 
         try:
-            await self._app(scope, heard, tell)
+            await self._app(scope, tracked_receive, tracked_send)
         finally:
             request.is_over = True

@@ -1,7 +1,7 @@
-"""Sends episodes' calls to the sampler in rounds, so that batches, and so floats, don't depend on timing.
+"""Sends episodes' calls to the sampler in rounds, so that batching, and thus rounding, don't depend on timing.
 
 A round starts when every live episode waits on the sampler, and lists their calls in the episodes' order. The replies
-go back together, so tools and rewards run side by side between rounds.
+go back together, so tools and rewards run concurrently between rounds.
 """
 
 import asyncio
@@ -18,11 +18,11 @@ from sapwood.core.records import Sample, SamplingParams, Watcher
 log = logging.getLogger(__name__)
 
 STALL_SECONDS = 60.0
-"""How long a round waits for an episode when nothing at all is happening. It may need a lock that a waiter holds."""
+"""How long a round waits for an episode while nothing happens. It may be blocked on a lock that another holds."""
 STALLED_SECONDS = 0.1
-"""The same, once a batch has stalled and has no exactness left to protect."""
+"""How long a round waits after the batch has stalled once, and so is no longer reproducible."""
 GATHER_SECONDS = 0.1
-"""How long the first call of free episodes waits for the others. Alone, it would cost a pass of its own."""
+"""In `run_freely`, how long the first call waits for the others. Alone, it would cost a forward pass of its own."""
 
 Result = TypeVar("Result")
 Complete = Callable[[Sequence[int], SamplingParams, Watcher | None], Awaitable[Sample]]
@@ -39,7 +39,7 @@ class _PendingCall:
 async def run_in_lockstep(
     sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]
 ) -> list[Result]:
-    """Runs each episode with a function to sample by. A request's own fault goes to its episode; others end all."""
+    """Passes each episode a sampling function. A request's `InputError` goes to its episode; other errors end all."""
     pending: list[list[_PendingCall]] = [[] for _ in episodes]
     changed = asyncio.Event()
 
@@ -81,7 +81,7 @@ async def run_in_lockstep(
 
 
 async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]) -> list[Result]:
-    """The same with no rounds: the first calls start together, and each later one joins the batch as it comes."""
+    """Runs episodes with continuous batching: the first calls start together, and later ones join as they arrive."""
     gathered, calls = asyncio.Event(), 0
 
     async def complete(prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:

@@ -32,14 +32,14 @@ class Policy:
         self._sampler = sampler
         self._uses_of_prompt: Counter[int] = Counter()
         self._replies: dict[tuple[int, str], Call] = {}
-        """Each reply, by its place in its chat and by what is left of it once it has been parsed."""
+        """Each call, keyed by its reply's index in the chat and the reply's parsed form."""
 
     @property
     def model_name(self) -> str:
         return self._sampler.model_name
 
     def role(self, name: str) -> "Policy":
-        """The same model as another player. Its reward is what its own turns earn, and it has its own groups."""
+        """A policy for another agent on the same model. It has its own groups, and earns only its turns' rewards."""
         if name not in self.roles:
             self.roles[name] = other = copy(self)
             other._seed = derive_seed(self._seed, name)  # noqa: SLF001 (a copy of this one)
@@ -80,7 +80,7 @@ class Policy:
         max_turns: int = 8,
         timeout_seconds: float = 30.0,
     ) -> Transcript:
-        """Plays until a tool returns a `reward` or, unless each turn is `required` to call one, the model answers."""
+        """Runs the tool loop until a tool returns a `reward` or, unless calls are `required`, the model answers."""
         offered = [Tool.of(given) for given in tools]
         specs = [ToolSpec(tool.name, tool.description, Schema(tool.parameters)) for tool in offered]
 
@@ -104,7 +104,7 @@ class Policy:
         )
 
     def prepare(self, turn: Turn) -> Prompt:
-        """Where the chat repeats a reply of this episode in parsed form, the prompt gets it as it was sampled."""
+        """Builds the prompt. An earlier reply that the chat repeats in parsed form is restored to its sampled text."""
         messages, previous = list(turn.messages), self._previous
         for place, message in enumerate(messages):
             said = Reply(str(message.get("content") or ""), message.get("reasoning_content", ""), calls_of(message))
@@ -117,8 +117,8 @@ class Policy:
         return replace(prompt, messages=tuple(turn.messages))
 
     async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None = None) -> Sample:
-        """Samples and records one call, with a seed of the episode's."""
-        # Keyed by the prompt, so that calls made side by side get the same streams in whatever order they come.
+        """Samples and records one call, with a seed derived from the episode's."""
+        # Keyed by the prompt, so that concurrent calls get the same random streams in whatever order they arrive.
         stream = derive_seed(self._seed, *prompt.tokens)
         self._uses_of_prompt[stream] += 1
         params = replace(params, seed=derive_seed(stream, self._uses_of_prompt[stream]))
@@ -130,16 +130,16 @@ class Policy:
         return sample
 
     def restart(self) -> None:
-        """Forgets every call. The same calls made again get the same samples, so a retry is no second chance."""
+        """Clears the recorded calls. Repeating them gives the same samples, so a retry can't resample a bad reply."""
         self.calls, self._uses_of_prompt, self._replies = [], Counter(), {}
 
     async def imitate(self, messages: Sequence[Message], text: str) -> Sample:
-        """Records `text` as the assistant's next turn, with the model's log-probs. Turns may be gathered."""
+        """Records `text` as the assistant's next turn, with the model's log-probs. Calls may run concurrently."""
         asked = tuple(dict(message) for message in messages)
         prompt = self.template.encode(asked, self._previous)
         tokens = self.template.encode_reply(asked, text)
         unscored = Sample(tuple(tokens), (), (None,) * len(tokens), text, "stop")
-        self.calls.append(Call(asked, tuple(prompt), unscored, 1.0, self._sampler.version))  # a next turn builds on it
+        self.calls.append(Call(asked, tuple(prompt), unscored, 1.0, self._sampler.version))  # the next turn extends it
         try:
             scores = await self._sampler.compute_logprobs([*prompt, *tokens])
         except BaseException:
@@ -150,14 +150,14 @@ class Policy:
         return sample
 
     def reward(self, value: float) -> None:
-        """Credits the latest turn. The episode's reward is what it returns plus all that its turns earned."""
+        """Adds a reward to the latest turn. The episode's reward is its return value plus all its turns' rewards."""
         if not self.calls or not math.isfinite(value):
             raise InputError(f"policy.reward takes a finite number after a turn, not {value} after {len(self.calls)}")
         self.calls[-1] = replace(self.calls[-1], reward=self.calls[-1].reward + float(value))
 
 
 def _reply_key(reply: Reply) -> str:
-    """A reply that comes back without its thinking is another reply, and doesn't get the thinking back."""
+    """Includes the reasoning, so a reply that is sent back without it doesn't match, and doesn't have it restored."""
     calls = [(call.name, parsed(call.arguments)) for call in reply.tool_calls]
     return json.dumps([reply.content.strip(), reply.reasoning.strip(), calls], sort_keys=True)
 
@@ -165,8 +165,8 @@ def _reply_key(reply: Reply) -> str:
 Player = Callable[[Sequence[Message]], str]
 
 
-class _Bytes:
-    """As much of a tokenizer as a template needs."""
+class _ByteTokenizer:
+    """A byte-level tokenizer with only the methods that `ChatTemplate` needs."""
 
     chat_template = None
 
@@ -180,18 +180,18 @@ class _Bytes:
         return {}
 
 
-class _AnyChat(ChatTemplate):
+class _TextOnlyTemplate(ChatTemplate):
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
-        """Only the player looks at images."""
+        """Leaves images out of the tokens. They stay in `messages`, for the scripted `player`."""
         words = [{key: value for key, value in message.items() if key != "images"} for message in turn.messages]
         return replace(super().prepare(replace(turn, messages=words), previous), messages=tuple(turn.messages))
 
 
 class ScriptedPolicy(Policy):
-    """`player` maps a chat to the reply's text, for every role. It is held to a turn's `choices` or `regex`."""
+    """`player` maps a chat to the reply's text, for every role. The text must fit a turn's `choices` or `regex`."""
 
     def __init__(self, player: Player) -> None:
-        super().__init__(None, _AnyChat(_Bytes()), SamplingParams(), 0, None)  # type: ignore[arg-type]
+        super().__init__(None, _TextOnlyTemplate(_ByteTokenizer()), SamplingParams(), 0, None)  # type: ignore[arg-type]
         self._player = player
 
     async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None = None) -> Sample:
