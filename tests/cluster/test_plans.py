@@ -120,7 +120,7 @@ def test_a_worker_without_the_users_files_gets_copies(config_of, tmp_path, monke
     bundle = code_bundle.CodeBundle.of(sent.files)
     for name in ("score.py", "neighbour_of_score.py", "rows.csv"):
         (tmp_path / name).unlink()
-    monkeypatch.setattr(code_bundle, "_scratch", lambda: str(tmp_path / "node"))
+    monkeypatch.setattr(code_bundle, "_session_dir", lambda: str(tmp_path / "node"))
     monkeypatch.setattr(sys, "path", list(sys.path))
     env = sent.config(bundle.unwrap()).env
     assert Path(env.options["path"]).is_relative_to(tmp_path / "node")

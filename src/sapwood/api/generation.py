@@ -1,4 +1,4 @@
-"""Samples a request's choices side by side, and reports each one as it grows."""
+"""Samples a request's choices concurrently, and yields each one's deltas as it grows."""
 
 import asyncio
 from collections.abc import AsyncGenerator, Sequence
@@ -28,7 +28,7 @@ class Responder(Protocol):
 
 @dataclass(frozen=True)
 class Delta:
-    """What one choice has gained. Its last delta has the `sample`, and any tool calls."""
+    """The new output of one choice since its previous delta. The final delta has the `sample`, and any tool calls."""
 
     index: int
     reply: Reply
@@ -70,9 +70,9 @@ class _Choice:
 async def generate(
     responder: Responder, prompts: Sequence[Prompt], request: SamplingRequest, top: int | None
 ) -> AsyncGenerator[Delta]:
-    """`n` choices for each prompt: one delta each, unless streamed. `top` is None where no log-probs are wanted.
+    """Samples `n` choices per prompt, with one delta each unless streaming. `top` is None for no log-probs.
 
-    Closing the generator frees the sampler.
+    Closing the generator cancels the samples that are still running.
     """
     settings, loop, changed = responder.settings(request), asyncio.get_running_loop(), asyncio.Event()
 

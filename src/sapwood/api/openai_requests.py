@@ -45,7 +45,7 @@ class CalledFunction(_Body):
     arguments: str | dict[str, Any] = "{}"
 
 
-class MadeCall(_Body):
+class MessageToolCall(_Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
@@ -55,7 +55,7 @@ class ChatMessage(_Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
     name: str | None = None
-    tool_calls: list[MadeCall] = []
+    tool_calls: list[MessageToolCall] = []
     tool_call_id: str | None = None
     reasoning_content: str | None = None
 
@@ -80,7 +80,7 @@ class ChatMessage(_Body):
 
 
 def _text_of(parts: Sequence[TextPart | ImagePart]) -> str:
-    """Neighbouring texts are lines, and each image leaves a mark."""
+    """Joins adjacent text parts with newlines, and puts a placeholder where each image is."""
     return "".join(
         ("\n" if kind is TextPart else "").join(getattr(part, "text", PLACE) for part in run)
         for kind, run in groupby(parts, type)
@@ -95,7 +95,7 @@ class Function(_Body):
 
 
 class FunctionTool(_Body):
-    """It also names a tool in `tool_choice`."""
+    """A tool's definition. `tool_choice` uses the same shape to name a tool."""
 
     type: Literal["function"] = "function"
     function: Function
@@ -207,7 +207,7 @@ class ChatRequest(SamplingRequest):
         )
 
     def _offered_tools(self) -> tuple[list[ToolSpec], bool]:
-        """Those that `tool_choice` leaves, and whether one must be called."""
+        """The tools that `tool_choice` allows, and whether one must be called."""
         tools, choice = {tool.function.name: tool.spec() for tool in self.tools}, self.tool_choice
         if len(tools) < len(self.tools):
             raise InputError("two tools have the same name")

@@ -26,7 +26,7 @@ class ModelHost(Protocol):
     def model_names(self, request: Request) -> Sequence[str]: ...
 
     def responder(self, request: Request, model: str | None, samples: int) -> AbstractAsyncContextManager[Responder]:
-        """Open for as long as the request lasts. If the client hangs up, it is left by cancellation."""
+        """A context that lasts as long as the request. If the client disconnects, the task inside is cancelled."""
 
 
 def openai_routes(host: ModelHost) -> APIRouter:
@@ -92,7 +92,7 @@ async def _replies(host: ModelHost, request: Request, body: ChatRequest | Comple
 
 
 async def _prompts(responder: Responder, body: ChatRequest | CompletionRequest) -> tuple[list[Prompt], int | None]:
-    """With how many alternatives to give for each token, or None for no log-probs."""
+    """The request's prompts, and how many top log-probs to return for each token, or None for no log-probs."""
     if isinstance(body, ChatRequest):
         return [await responder.prepare(body.turn())], body.top_logprobs if body.logprobs else None
     prompts = []
@@ -103,7 +103,7 @@ async def _prompts(responder: Responder, body: ChatRequest | CompletionRequest) 
 
 
 class _Completion(Response):
-    """Its status waits for the first token, so that a refusal is a 400 even in a stream. A hang-up stops it."""
+    """Sends its status after the first token, so a bad request is a 400 even if streamed. A disconnect cancels it."""
 
     def __init__(self, replies: AsyncGenerator[Json], stream: bool) -> None:
         super().__init__()
@@ -111,13 +111,13 @@ class _Completion(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         work = asyncio.create_task(self._answer(scope, receive, send))
-        hang_up = asyncio.ensure_future(receive())  # the body has been read, so nothing else can come
+        disconnect = asyncio.ensure_future(receive())  # the body has been read, so only a disconnect can come
         try:
-            await asyncio.wait([work, hang_up], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([work, disconnect], return_when=asyncio.FIRST_COMPLETED)
         finally:
             work.cancel()
-            hang_up.cancel()
-            await asyncio.wait([work, hang_up])
+            disconnect.cancel()
+            await asyncio.wait([work, disconnect])
         if not work.cancelled():
             work.result()
 

@@ -13,7 +13,7 @@ from sapwood.runs.saved_model import SavedModel
 
 
 def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bool) -> None:
-    """Unless `free`, replies keep to the run's choices and stops."""
+    """Runs the chat loop. Unless `free`, replies are constrained by the run's `choices` and stop strings."""
     sampler, trained = saved.sampler(), saved.prompting
     choices, params = (None, params) if free else (trained.choices, replace(params, stop=trained.stops or None))
     system = trained.system if system is None else system

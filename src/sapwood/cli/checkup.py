@@ -23,7 +23,7 @@ def print_checkup(checkup: CheckResult, config: Config) -> None:
 
 
 def _episodes(checkup: CheckResult) -> Table:
-    """Of each group, distinct replies, with the best and the worst among them."""
+    """A table of a few distinct replies from each group, including its best and its worst."""
     table = Table("Prompt", "reply", "reward", box=None, pad_edge=False)
     for group in [group for group in checkup.groups if group[0].calls][:GROUPS_SHOWN]:
         replies = {episode.calls[-1].sample.text: episode.score for episode in group if episode.calls}
@@ -51,7 +51,7 @@ def _scores(checkup: CheckResult, config: Config) -> dict[str, str]:
     if checkup.constant_reward is not None:
         rows["Constant answer"] = f"{number(checkup.constant_reward)} on the same tasks, for the best of those tried"
     elif checkup.held_out and config.domain is TEXT:
-        rows["Constant answer"] = "not measured: that takes episodes of one turn, and the model in this process"
+        rows["Constant answer"] = "not measured: it needs single-turn episodes, and the model in this process"
     return rows
 
 

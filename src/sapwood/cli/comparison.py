@@ -58,9 +58,9 @@ def _checkpoints(rows: Sequence[Mapping[str, Any]]) -> Table:
 
 
 def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
-    """A point that fails is reported, and the others still run."""
+    """Trains each combination of settings. One that fails is reported, and the others still run."""
     points = plan_sweep(config, arguments, folder)
-    failures: list[bool] = []  # whether each was a fault of the input
+    failures: list[bool] = []  # for each failed run, whether it was an InputError
     for index, point in enumerate(points, start=1):
         err.print(f"run {index} of {len(points)}: {plain(point.label)}{' (finished)' * point.is_finished}")
         try:
@@ -93,7 +93,7 @@ def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
     scored = {point.run.folder: row["reward_mean"] for point, row in finished if row.get("reward_mean") is not None}
     if scored:
         best = short_path(max(scored, key=scored.__getitem__))
-        out.print(f"To take the highest: {command('export', best, 'OUT')}", soft_wrap=True)
+        out.print(f"To export the best run: {command('export', best, 'OUT')}", soft_wrap=True)
     if failures:
         kind = InputError if all(failures) else SapwoodError
         raise kind(f"{len(failures)} of {len(points)} runs failed")

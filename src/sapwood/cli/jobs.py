@@ -23,8 +23,8 @@ Server = Annotated[
 
 
 @app.command("list")
-def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, help="How many.")] = 50) -> None:
-    """The newest jobs."""
+def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, help="Jobs to list.")] = 50) -> None:
+    """List the newest jobs."""
     from sapwood.cli.terminal import number, plain
     from sapwood.sdk.clients import JOBS_ROUTE
     from sapwood.sdk.connection import Connection
@@ -40,13 +40,13 @@ def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, h
 
 @app.command()
 def show(job: JobId, server: Server = None) -> None:
-    """A job's status, as JSON."""
+    """Print a job's status as JSON."""
     print(json.dumps(sapwood.RLJob.from_job_id(job, server).get_status(), indent=2))
 
 
 @app.command()
 def logs(job: JobId, server: Server = None) -> None:
-    """What a job has printed."""
+    """Print a job's output."""
     from sapwood.cli.terminal import plain
 
     print(plain(sapwood.RLJob.from_job_id(job, server).get_logs().replace("\r", "\n")), end="")

@@ -26,7 +26,7 @@ app = typer.Typer(
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or TOML file.")]
 Trained = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint, or a tinker:// path.")]
-DataDir = Annotated[Path | None, typer.Option(help="For a tinker:// path: the service's, if it is not the default.")]
+DataDir = Annotated[Path | None, typer.Option(help="For a tinker:// path: the service's --data-dir, if it has one.")]
 Step = Annotated[int | None, typer.Option(help="Which checkpoint. By default the newest.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as loop.iterations=10.")
@@ -35,7 +35,7 @@ Overrides = Annotated[
 
 @app.command()
 def init(
-    template: Annotated[str, typer.Argument(metavar="[TEMPLATE]", help="One that --list shows.")] = "first_run",
+    template: Annotated[str, typer.Argument(metavar="[TEMPLATE]", help="A name from --list.")] = "first_run",
     folder: Annotated[Path, typer.Argument(metavar="[DIR]", help="Where to write it.")] = Path(),
     show: Annotated[bool, typer.Option("--list", help="Show the templates, and write nothing.")] = False,
 ) -> None:
@@ -77,7 +77,7 @@ def resume(
     run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
     overrides: Overrides = None,
     allow_changed_tasks: Annotated[
-        bool, typer.Option("--allow-changed-tasks", help="Go on although the data is not what the run began with.")
+        bool, typer.Option("--allow-changed-tasks", help="Resume even if the data has changed since the run began.")
     ] = False,
 ) -> None:
     """Continue a run from its newest whole checkpoint."""
@@ -111,15 +111,15 @@ def preview(config: ConfigFile, overrides: Overrides = None) -> None:
 def check(
     config: ConfigFile,
     overrides: Overrides = None,
-    groups: Annotated[int, typer.Option(min=1, help="At most how many groups a language model plays.")] = 8,
+    groups: Annotated[int, typer.Option(min=1, help="The most groups to sample from a language model.")] = 8,
 ) -> None:
-    """Play one batch: is there a learning signal, and how long will the run take? Nothing is kept."""
+    """Roll out one batch: is there a learning signal, and how long will the run take? Nothing is kept."""
     from sapwood.cli.checkup import print_checkup
     from sapwood.cli.terminal import err
     from sapwood.commands.check import check
 
     loaded = sapwood.load_config(config, overrides or [])
-    with err.status("playing one batch and a short evaluation"):
+    with err.status("rolling out one batch and a short evaluation"):
         checkup = check(loaded, groups)
     print_checkup(checkup, loaded)
 

@@ -1,4 +1,4 @@
-"""What any of Sapwood's programs does as it starts, and how it exits."""
+"""Start-up and exit handling shared by Sapwood's commands: logging, `.env`, error messages and exit codes."""
 
 import io
 import logging

@@ -42,9 +42,9 @@ def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume:
         step = metrics["step"]
         if config.control.is_cloning:
             score = f"loss {number(metrics['loss'])}"
-        elif metrics["reward"] is not None or not config.control.horizon:  # or no episode ended within this step
+        elif metrics["reward"] is not None or not config.control.horizon:  # otherwise no episode has just ended
             score = f"reward {number(metrics['reward'])}"
-        recent.append(time.monotonic())  # by the clock, so that evaluations and checkpoints count
+        recent.append(time.monotonic())  # wall-clock time, so that evaluations and checkpoints count
         pace = (recent[-1] - recent[0]) / (len(recent) - 1) if len(recent) > 1 else metrics["step_seconds"]
         left = timedelta(seconds=round(pace * (total - step)))
         status = f"{score}  {left} left"
@@ -130,7 +130,7 @@ def _task_means(episodes: list[dict[str, Any]]) -> dict[int, float]:
 
 
 def _replies(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Table:
-    """The first few tasks, whatever their scores."""
+    """A table of the replies before and after training, on the first few tasks whatever their scores."""
 
     def first_of_each_task(episodes: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
         return {episode["task"]: episode for episode in reversed(episodes) if episode["calls"] and not episode["role"]}

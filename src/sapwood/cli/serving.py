@@ -9,7 +9,7 @@ import typer
 from sapwood.core.errors import InputError
 
 Host = Annotated[str, typer.Option(help="The address to listen on.")]
-Port = Annotated[int, typer.Option(help="0 takes any free one.")]
+Port = Annotated[int, typer.Option(help="0 picks a free port.")]
 
 
 def serve(
@@ -28,15 +28,15 @@ def serve(
         list[str] | None, typer.Option(metavar="HOST", help="A host that jobs' URLs may name, or * for any.")
     ] = None,
     workers: Annotated[int, typer.Option(min=1, help="How many jobs run at once.")] = 1,
-    max_queued_jobs: Annotated[int, typer.Option(min=0, help="How many more may wait.")] = 64,
+    max_queued_jobs: Annotated[int, typer.Option(min=0, help="How many jobs may wait in the queue.")] = 64,
     max_upload_mb: Annotated[float, typer.Option(min=0, max=1e4, help="The largest data file of a job.")] = 64.0,
     max_samples: Annotated[int, typer.Option(min=1, help="How many completions may run or wait.")] = 256,
     max_prompt_tokens: Annotated[int, typer.Option(min=1, help="The longest prompt.")] = 8192,
-    kv_cache_gb: Annotated[float, typer.Option(min=0.001, help="For each base model in use.")] = 2.0,
+    kv_cache_gb: Annotated[float, typer.Option(min=0.001, help="KV cache size for each loaded base model.")] = 2.0,
     image_size: Annotated[int | None, typer.Option(min=1, help="Base models' model.image_size.")] = None,
     max_trainers: Annotated[int, typer.Option(min=0, help="How many models Tinker clients may hold.")] = 32,
-    snapshots_gb: Annotated[float, typer.Option(min=0, help="For Tinker clients' unnamed snapshots.")] = 2.0,
-    session_seconds: Annotated[float, typer.Option(min=1, help="A Tinker session ends after this silence.")] = 600.0,
+    snapshots_gb: Annotated[float, typer.Option(min=0, help="Memory for unnamed Tinker snapshots.")] = 2.0,
+    session_seconds: Annotated[float, typer.Option(min=1, help="Idle timeout of a Tinker session.")] = 600.0,
     embedded: Annotated[int | None, typer.Option(hidden=True, help="The socket that a script passes.")] = None,
 ) -> None:
     """Serve jobs, and OpenAI's and Tinker's APIs. The key is SAPWOOD_API_KEY, or is generated."""

@@ -1,4 +1,4 @@
-"""Printing for every command: consoles that leave the user's text as text, numbers, paths and commands."""
+"""Output shared by the commands: consoles that don't interpret markup, and formats for numbers, paths and commands."""
 
 import re
 import shlex
@@ -22,7 +22,7 @@ err = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap
 
 
 def plain(text: str) -> str:
-    """Without the control characters through which a model's or a file's text could drive the terminal."""
+    """Replaces the control characters through which a model's or a file's text could drive the terminal."""
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
 
 
@@ -36,7 +36,7 @@ def shown_prompt(messages: Sequence[Message]) -> str:
 
 
 def shown_reply(text: str) -> str:
-    """Of a tool call, only the arguments: its frame says nothing."""
+    """A short excerpt of a reply. For a tool call, only the arguments are shown, since the rest is boilerplate."""
     return excerpt(" ".join(made.arguments for made in FALLBACK.read(text)[1]) or text, 80)
 
 

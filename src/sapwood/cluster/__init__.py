@@ -1,1 +1,1 @@
-"""Workers, their placement and their channels, on Ray; and a run's collector and learner made of them."""
+"""Distributed training on Ray: the worker runtime, and a `Collector` and a `Learner` built on it."""

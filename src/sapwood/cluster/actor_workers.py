@@ -1,4 +1,4 @@
-"""The `actor` component: ranks that each run the run's learner on the whole batch, and share out its passes."""
+"""The `actor` component: every rank runs the learner on the whole batch, and the ranks split its model passes."""
 
 import sys
 from collections.abc import Sequence
@@ -67,13 +67,13 @@ class ActorWorker(Worker):
         return None if self.rank else PublishedWeights(ray.put(pack(snapshot)), self.worker_info.id)
 
     def run(self, method: str, *arguments: Any) -> Any:
-        """Every rank has the same result."""
+        """Calls a method of the learner. Every rank computes the same result, so only rank 0 returns it."""
         result = getattr(self._learner, method)(*arguments)
         return None if self.rank else result
 
 
 def release_cached_memory() -> None:
-    """Another worker may be on the same GPU."""
+    """Empties torch's CUDA cache, since another worker may share this GPU."""
     sys.modules["torch"].cuda.empty_cache()
 
 
@@ -85,16 +85,16 @@ class ClusterLearner:
 
     def _call(self, method: str, *arguments: Any) -> Any:
         if not self._supervisor.members("actor"):
-            raise self._supervisor.lose_learner(WorkerLostError("an actor worker has been lost"))
+            raise self._supervisor.on_learner_lost(WorkerLostError("an actor worker has been lost"))
         try:
             if self._opening:
                 self._opening.wait()
                 self._opening = None
             return Handle(self._members, method, *arguments).wait()[0]
         except WorkerLostError as lost:
-            raise self._supervisor.lose_learner(lost) from None
+            raise self._supervisor.on_learner_lost(lost) from None
 
-    def _change(self, method: str, *arguments: Any) -> Any:
+    def _change_weights(self, method: str, *arguments: Any) -> Any:
         self._published = None
         return self._call("run", method, *arguments)
 
@@ -107,13 +107,13 @@ class ClusterLearner:
         return self._call("run", "add_reference_and_values", groups)
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
-        return self._change("update", groups, step, learning_rate, beta_kl)
+        return self._change_weights("update", groups, step, learning_rate, beta_kl)
 
     def start_from(self, folder: Path) -> None:
-        self._change("start_from", folder)
+        self._change_weights("start_from", folder)
 
     def save(self, folder: Path) -> None:
         self._call("run", "save", folder)
 
     def load(self, folder: Path) -> None:
-        self._change("load", folder)
+        self._change_weights("load", folder)

@@ -1,4 +1,4 @@
-"""The `env` and `reward` components: workers that a rollout worker calls, and its clients for them."""
+"""The `env` and `reward` components ("helpers"): their workers, and the clients that a rollout worker calls."""
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -24,10 +24,10 @@ class EnvWorker(Worker):
     _env: BatchedEnv
 
     def __init__(self, sent: WorkerConfig) -> None:
-        self._choice = EnvChoice.parse(sent.opened(self.code_root)["env"])
+        self._choice = EnvChoice.parse(sent.resolve(self.code_root)["env"])
 
     def open(self, count: int, renders: bool) -> None:
-        """A rollout worker's replacement opens it again."""
+        """Creates `count` environments. A restarted rollout worker calls this again, so any old ones are closed."""
         self.close()
         self._env = self._choice.bind()()
         self._env.open(count, renders)
@@ -65,7 +65,7 @@ def _arrays(observations: Observations) -> Arrays:
 
 
 class ClusterEnv(VectorEnv):
-    """`members` is changed from outside when one has been replaced, after which every row must be reset."""
+    """A vector env over env workers. If one is replaced, the caller updates `members` and must reset every env."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
@@ -82,7 +82,7 @@ class ClusterEnv(VectorEnv):
 
 
 class _EnvWorkerLink:
-    """It opens its worker, and any replacement, before the first call."""
+    """The connection to one env worker. It calls `open` on the worker, or its replacement, before the first call."""
 
     def __init__(self, members: Sequence[Member], index: int, size: int, renders: bool) -> None:
         self._members, self._index, self._opening = members, index, (size, renders)
@@ -105,12 +105,12 @@ class _EnvWorkerLink:
             raise
 
     def close(self) -> None:
-        """The worker is closed with its group."""
+        """Does nothing: the worker is closed with its group."""
 
 
 class RewardWorker(Worker):
     def __init__(self, sent: WorkerConfig) -> None:
-        fields = sent.opened(self.code_root)
+        fields = sent.resolve(self.code_root)
         self._scorer = Scorer(RewardChoice.parse(fields["reward"]), ScoringConfig.parse(fields["scoring"]))
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
@@ -121,7 +121,7 @@ class RewardWorker(Worker):
 
 
 class RemoteScorer:
-    """Gives each reply to the worker that has the fewest of this process's. `members` is changed from outside."""
+    """Sends each completion to the worker with the fewest pending calls from here. The caller updates `members`."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
@@ -136,4 +136,4 @@ class RemoteScorer:
             self._busy[member.info.id] -= 1
 
     async def close(self) -> None:
-        """The workers are their group's to close."""
+        """Does nothing: the workers are closed with their group."""

@@ -26,7 +26,7 @@ CANCEL_SECONDS = 0.05
 
 
 class RolloutWorker(Worker):
-    """Each call names its env or reward workers, since those may have been replaced."""
+    """Collects one rank's rollouts. Each call passes the current env or reward workers, as they may be replaced."""
 
     def __init__(self, sent: WorkerConfig, fingerprint: str, helper: str | None) -> None:
         self._config = config = sent.config(self.code_root)
@@ -37,31 +37,31 @@ class RolloutWorker(Worker):
             self._setup = TextSetup(config, self._share)
             if self._setup.fingerprint() != fingerprint:
                 label = self.worker_info.label
-                raise InputError(f"{label} has other tasks. An environment must give the same ones each time.")
+                raise InputError(f"{label} built different tasks. An environment must always give the same ones.")
             if helper and isinstance(self._setup.env, SingleTurnEnv):
                 self._setup.env.reward_scorer = RemoteScorer(self._helpers)
         else:
             self._setup = ControlSetup(config, self._share, ClusterEnv(self._helpers) if helper else None)
         self._divides_helpers = helper == "env"
         self._collector: Collector[Any] | None = None
-        self._held: tuple[PublishedWeights, Any] | None = None
+        self._weights: tuple[PublishedWeights, Any] | None = None
 
     def open(self, helpers: Sequence[Member]) -> Spaces | None:
         own = self._share.of(helpers) if self._divides_helpers else helpers
-        # With half the time, a helper that hangs is blamed before the rollout worker that waits for it.
+        # Halve the timeout, so that a hung helper is reported, and not the rollout worker that waits for it.
         self._helpers[:] = [replace(x, info=replace(x.info, timeout=x.info.timeout / 2)) for x in own]
         self._collector = self._collector or self._loop.run(self._setup.open())
         return self._setup.env.spaces if isinstance(self._setup, ControlSetup) else None
 
-    def play(self, helpers: Sequence[Member], weights: PublishedWeights, method: str, *arguments: int) -> list[Group]:
+    def run(self, helpers: Sequence[Member], weights: PublishedWeights, method: str, *arguments: int) -> list[Group]:
         from sapwood.engine.model.device import choose_device
 
         self.open(helpers)
-        if not self._held or self._held[0] != weights:
-            self._held = None  # so that two versions are never in memory at once
+        if not self._weights or self._weights[0] != weights:
+            self._weights = None  # so that two versions are never in memory at once
             device = "cpu" if self._config.engine else choose_device(self._config.model.device).type
-            self._held = weights, weights.fetch(device, self.worker_info.timeout / 2)
-        groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(self._held[1], *arguments)))
+            self._weights = weights, weights.fetch(device, self.worker_info.timeout / 2)
+        groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(self._weights[1], *arguments)))
         release_cached_memory()
         return groups
 
@@ -69,11 +69,11 @@ class RolloutWorker(Worker):
         self._loop.run(self._setup.close())
 
 
-async def _unless_cancelled(playing: Coroutine[Any, Any, list[Group]]) -> list[Group]:
-    """So that Ctrl-C stops a robot at once, and not at the end of its batch."""
+async def _unless_cancelled(rollout: Coroutine[Any, Any, list[Group]]) -> list[Group]:
+    """Runs `rollout` until Ray cancels the call, so that Ctrl-C stops a robot at once and not after its batch."""
     import ray
 
-    task = asyncio.create_task(playing)
+    task = asyncio.create_task(rollout)
     while not (await asyncio.wait([task], timeout=CANCEL_SECONDS))[0]:
         if ray.get_runtime_context().is_canceled() and not task.cancelling():
             task.cancel()
@@ -85,22 +85,22 @@ class ClusterCollector:
         self._supervisor, self._max_failure_rate = supervisor, max_failure_rate
 
     async def open(self) -> Spaces | None:
-        return (await self._on_each("open"))[0]
+        return (await self._on_each_rank("open"))[0]
 
     async def collect(self, policy: PublishedWeights, step: int, draw: int) -> list[Group]:
-        return await self._play(policy, "collect", step, draw)
+        return await self._rollout(policy, "collect", step, draw)
 
     async def evaluate(self, policy: PublishedWeights) -> list[Group]:
-        return await self._play(policy, "evaluate")
+        return await self._rollout(policy, "evaluate")
 
-    async def _play(self, *arguments: Any) -> list[Group]:
-        groups = [group for share in await self._on_each("play", *arguments) for group in share]
+    async def _rollout(self, *arguments: Any) -> list[Group]:
+        groups = [group for share in await self._on_each_rank("run", *arguments) for group in share]
         scores = [episode.score for group in groups for episode in group if episode.role is None]
         limit_failures(scores, len(scores), self._max_failure_rate)
         return groups
 
-    async def _on_each(self, method: str, *arguments: Any) -> list[Any]:
-        """A rank's share depends only on its arguments, so it is the same when it is done again."""
+    async def _on_each_rank(self, method: str, *arguments: Any) -> list[Any]:
+        """Calls each rollout worker, and retries lost ones. Results depend only on the arguments, so retries match."""
         supervisor = self._supervisor
 
         def begin(rank: int) -> Handle:
@@ -129,32 +129,32 @@ Snapshot = TypeVar("Snapshot")
 
 
 class RunAhead(Generic[Snapshot]):
-    """Asynchronous training: a collector that plays later steps' batches while the learner updates.
+    """Asynchronous training: a collector that generates later steps' rollouts while the learner updates.
 
-    A batch is played by the weights of `max_staleness` steps before its own, however fast either side is.
+    A batch always uses the weights from `max_staleness` steps before its own, however fast either side is.
     The inner collector must have handed its work to other processes by its first `await`.
     """
 
     def __init__(self, collector: Collector[Snapshot], config: LoopConfig) -> None:
         self._collector, self._config = collector, config
-        self._begun: dict[int, tuple[int, asyncio.Task[list[Group]]]] = {}
+        self._pending: dict[int, tuple[int, asyncio.Task[list[Group]]]] = {}
 
     async def collect(self, policy: Snapshot, step: int, draw: int) -> list[Group]:
         if draw:
             return await self._collector.collect(policy, step, draw)
         for later in range(step, min(step + self._config.max_staleness, self._config.iterations) + 1):
-            if later not in self._begun:
-                self._begun[later] = later - step, asyncio.create_task(self._collector.collect(policy, later, 0))
-        await asyncio.sleep(0)  # they start now, since an update gives no task a turn
-        staleness, batch = self._begun.pop(step)
+            if later not in self._pending:
+                self._pending[later] = later - step, asyncio.create_task(self._collector.collect(policy, later, 0))
+        await asyncio.sleep(0)  # start the tasks now, since the update blocks the event loop
+        staleness, batch = self._pending.pop(step)
         return [tuple(replace(episode, staleness=staleness) for episode in group) for group in await batch]
 
     async def evaluate(self, policy: Snapshot) -> list[Group]:
         return await self._collector.evaluate(policy)
 
-    def forget(self) -> None:
-        """Drops the batches that were begun."""
-        while self._begun:
-            _, (_, batch) = self._begun.popitem()
+    def cancel_pending(self) -> None:
+        """Cancels and discards the batches that were started ahead."""
+        while self._pending:
+            _, (_, batch) = self._pending.popitem()
             if not batch.cancel() and not batch.cancelled():
-                batch.exception()  # or asyncio logs it
+                batch.exception()  # mark it as retrieved, or asyncio logs it

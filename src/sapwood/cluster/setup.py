@@ -1,4 +1,4 @@
-"""`ClusterSetup`: a config's setup, played and trained by workers. This process keeps the loop and the run folder."""
+"""`ClusterSetup`: runs rollouts and updates on Ray workers. This process keeps the loop and the run folder."""
 
 import asyncio
 from contextlib import ExitStack
@@ -18,12 +18,12 @@ from sapwood.system.extras import require_extra
 from sapwood.text.envs.env import SingleTurnEnv
 
 _HELPERS = {"env": EnvWorker, "reward": RewardWorker}
-TURNS_TO_CANCEL = 8
-"""How many turns of the event loop a cancellation needs to get from a batch to its workers."""
+CANCEL_ITERATIONS = 8
+"""How many event loop iterations a cancellation needs to get from a batch's task to its workers."""
 
 
 class ClusterSetup:
-    """`local` is the same setup in this process. It is never opened."""
+    """`local` is the single-process `Setup` of the same config. It only describes the tasks, and is never opened."""
 
     def __init__(self, config: Config, local: Setup) -> None:
         assert config.cluster is not None
@@ -62,9 +62,9 @@ class ClusterSetup:
             supervisor.start(helper, _HELPERS[helper])
         supervisor.start("rollout", RolloutWorker, self.fingerprint(), helper)
         supervisor.start("actor", ActorWorker)
-        cluster.store  # noqa: B018 (starts it)
+        cluster.store  # noqa: B018 (starts the TCPStore)
 
-        # An actor needs a simulator's spaces first, and the memory that a collocated engine gives up.
+        # Actors load later if they need a simulator's spaces, or the memory that a collocated engine must free first.
         waits = config.domain is not TEXT or (config.engine and config.engine.collocated)
         self._first = None if waits else ClusterLearner(supervisor, None)
         self._is_first = True
@@ -100,9 +100,9 @@ class ClusterSetup:
         return sites
 
     def new_learner(self) -> ClusterLearner:
-        """After the first, it starts new actors, and drops the batches that the old ones' weights were playing."""
+        """Every call after the first restarts the actors, and cancels rollouts that use the old actors' weights."""
         if self._ahead and not self._is_first:
-            self._ahead.forget()
+            self._ahead.cancel_pending()
             self._supervisor.restart_actors(ActorWorker)
         learner, self._first, self._is_first = self._first, None, False
         return learner or ClusterLearner(self._supervisor, self._spaces)
@@ -113,6 +113,6 @@ class ClusterSetup:
     async def close(self) -> None:
         with self._exits:
             if self._ahead:
-                self._ahead.forget()
-                for _ in range(TURNS_TO_CANCEL):
+                self._ahead.cancel_pending()
+                for _ in range(CANCEL_ITERATIONS):
                     await asyncio.sleep(0)

@@ -22,10 +22,10 @@ class Supervisor:
         self.cluster, self._config, self._sites, self._sent = cluster, config, sites, sent
         self._groups: dict[str, WorkerProcesses] = {}
         self._restarts = 0
-        self._end: SapwoodError | None = None
+        self._fatal_error: SapwoodError | None = None
 
     def start(self, component: str, kind: type, *arguments: object) -> None:
-        """It doesn't wait, so that all the groups start side by side."""
+        """Launches a component's workers without waiting, so that all the groups start in parallel."""
         recipe = pack((kind, (self._sent, *arguments), {}))
         self._groups[component] = WorkerProcesses(kind, recipe, self.cluster, self._sites[component], component)
 
@@ -37,32 +37,32 @@ class Supervisor:
         return list(self._groups[component].members) if component in self._groups else []
 
     def recover(self, lost: WorkerLostError) -> None:
-        """Replaces the worker, unless that is done. With the actors gone there is nothing to play, so it raises."""
+        """Replaces a lost worker, unless that is already done. Raises if the actors, and so the weights, are gone."""
         actors = [member.info.id for member in self.members("actor")]
-        if self._end or not actors or lost.worker in actors:
-            raise self.lose_learner(lost)
+        if self._fatal_error or not actors or lost.worker in actors:
+            raise self.on_learner_lost(lost)
         for component, group in self._groups.items():
             for rank, member in enumerate(group.members):
                 if member.info.id == lost.worker:
-                    if end := self._count(lost):
+                    if end := self._count_restart(lost):
                         raise end
-                    log.warning("%s. It is replaced, and its work is done again.", lost)
+                    log.warning("%s. Replacing it and retrying its work.", lost)
                     with self._replacing([self._sites[component][rank]]):
                         group.replace(rank)
 
-    def lose_learner(self, lost: WorkerLostError) -> SapwoodError:
-        """The error to raise: one that restarts training, or once the restarts are used up, one that ends it."""
-        if self._end is None and self.members("actor"):
+    def on_learner_lost(self, lost: WorkerLostError) -> SapwoodError:
+        """Kills the actors. Returns the error to raise: it restarts training, or ends it if no restarts are left."""
+        if self._fatal_error is None and self.members("actor"):
             self._groups["actor"].kill()
-            self._count(lost)
-        return self._end or LearnerLostError(str(lost))
+            self._count_restart(lost)
+        return self._fatal_error or LearnerLostError(str(lost))
 
-    def _count(self, lost: WorkerLostError) -> SapwoodError | None:
+    def _count_restart(self, lost: WorkerLostError) -> SapwoodError | None:
         self._restarts += 1
         if self._restarts > self._config.max_restarts:
             used = f"the run has used its {self._config.max_restarts} restarts (cluster.max_restarts)"
-            self._end = SapwoodError(f"{lost}, and {used}. It can be resumed.")
-        return self._end
+            self._fatal_error = SapwoodError(f"{lost}, and {used}. It can be resumed.")
+        return self._fatal_error
 
     @contextmanager
     def _replacing(self, sites: list[Site]) -> Iterator[None]:

@@ -13,9 +13,9 @@ from sapwood.config.schema import Config
 from sapwood.core.registry import REGISTRIES
 
 _SENT = ("env", "reward", "policy", "loop", "control")
-"""The sections whose files travel. A model's folder and the run's are on shared storage."""
+"""The config sections whose files are copied to workers. Model and run folders must be on shared storage."""
 MAX_BYTES = 2**28
-"""A larger file must be on shared storage too."""
+"""The largest file that is copied to workers. A larger one must be on shared storage."""
 
 
 @dataclass(frozen=True)
@@ -29,7 +29,7 @@ class WorkerConfig:
         assert config.cluster is not None
         fields = config.model_dump(mode="json", exclude={"log": True, "cluster": {"files"}})
         fields |= {"reward": reward.model_dump(mode="json")} if reward else {}
-        if (env := fields["env"]).get("image") and os.path.isabs(env.get("path", "")):  # a copy has no images beside it
+        if (env := fields["env"]).get("image") and os.path.isabs(env.get("path", "")):  # the data's copy has no images
             env["image_folder"] = env.get("image_folder") or os.path.dirname(env["path"])
         texts = set(texts_of({name: fields.get(name) for name in _SENT}).values())
         named = {path for text in texts if os.path.isabs(path := _file_in(text)) and os.path.isfile(path)}
@@ -38,13 +38,13 @@ class WorkerConfig:
             (kind, name, entry)
             for kind, registry in REGISTRIES.items()
             for name, entry in registry.registered.items()
-            # One from a file that the config names is registered when a worker imports that file.
+            # An entry defined in a file that the config names is registered when the worker imports that file.
             if name in texts and not getattr(entry, "__module__", "").startswith("_sapwood_")
         ]
         return cls(fields, [*files, *config.cluster.files], entries)
 
-    def opened(self, root: Path) -> dict[str, Any]:
-        """In a worker whose copies of the files are under `root`."""
+    def resolve(self, root: Path) -> dict[str, Any]:
+        """In a worker: registers the entries, and returns the fields with paths moved to the copies under `root`."""
         for kind, name, entry in self.entries:
             REGISTRIES[kind].register(name)(entry)
 
@@ -56,7 +56,7 @@ class WorkerConfig:
         return self.fields | map_text({name: self.fields[name] for name in _SENT if name in self.fields}, moved)
 
     def config(self, root: Path) -> Config:
-        return Config.parse({name: value for name, value in self.opened(root).items() if name != "reward"})
+        return Config.parse({name: value for name, value in self.resolve(root).items() if name != "reward"})
 
 
 def _file_in(text: str) -> str:

@@ -1,1 +1,1 @@
-"""HTTP and sockets: the one client, the servers' base, addresses and keys."""
+"""HTTP and sockets: the shared client, the base of every server, addresses and API keys."""

@@ -1,4 +1,4 @@
-"""URLs and listening sockets. Importing it needs only the standard library, so that a robot can."""
+"""URLs and listening sockets. It needs only the standard library at import, so a robot's computer can use it."""
 
 import errno
 import ipaddress
@@ -24,18 +24,18 @@ def parse_url(url: str) -> "httpx.URL":
 
 
 def shown_url(url: str) -> str:
-    """Without the parts that may hold a secret."""
+    """The URL for display, without the credentials, query and fragment, which may hold a secret."""
     return str(parse_url(url).copy_with(userinfo=b"", query=None, fragment=None)).rstrip("/")
 
 
 def below(url: str, path: str) -> "httpx.URL":
-    """`path` joins the URL's own, and the query stays."""
+    """Appends `path` to the URL's path, and keeps its query."""
     base = parse_url(url)
     return base.copy_with(path=base.path.rstrip("/") + path)
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone, since what a name resolves to can change between the check and the use."""
+    """Checks the text with no DNS lookup, since what a name resolves to can change between the check and the use."""
     try:
         return ipaddress.ip_address(host).is_loopback
     except ValueError:
@@ -43,7 +43,7 @@ def is_loopback(host: str) -> bool:
 
 
 def listen(host: str, port: int) -> socket.socket:
-    """Port 0 takes any free one."""
+    """Opens a listening TCP socket. Port 0 picks a free port."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family, backlog=2048)
@@ -57,7 +57,7 @@ def listen(host: str, port: int) -> socket.socket:
 
 
 def url_of(listener: socket.socket) -> str:
-    """Where this machine reaches it."""
+    """The URL at which this machine can reach `listener`."""
     host, port = listener.getsockname()[:2]
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
     return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"

@@ -1,4 +1,4 @@
-"""The one HTTP client. Its errors name the server and the cause, and never hold a key."""
+"""The HTTP client for all of Sapwood. Its errors name the server and the cause, and never contain a key."""
 
 import json
 import math
@@ -47,7 +47,7 @@ class HttpReply:
 
 
 class ConnectionPool:
-    """For one event loop. Servers commonly close an idle connection after 5 s, and reusing one just then would fail."""
+    """Connections for one event loop. They expire early: servers often close idle ones at 5 s, which races a reuse."""
 
     def __init__(self, size: int | None = None, idle_seconds: float = 2.0) -> None:
         self._limits = httpx.Limits(max_connections=size, keepalive_expiry=idle_seconds)
@@ -66,10 +66,10 @@ class ConnectionPool:
 
 @dataclass(frozen=True)
 class HttpClient:
-    """Requests to one server. A route joins the path of `url`, whose query is kept."""
+    """Sends requests to one server. A route is appended to the path of `url`, whose query is kept."""
 
     name: str
-    """What messages call the server."""
+    """The server's name in error messages."""
     url: str = field(repr=False)
     key: str | None = field(default=None, repr=False)
     key_header: str = "Authorization"
@@ -77,17 +77,17 @@ class HttpClient:
     connect_seconds: float | None = None
     """By default `timeout_seconds`."""
     advice: str = ""
-    """What to add to the message when it gives no answer."""
+    """Appended to the error message when the server doesn't answer."""
     headers: Mapping[str, str] = field(default_factory=dict)
     pool: ConnectionPool | None = None
-    """Without one, each request has its own connection."""
+    """Without a pool, each request opens its own connection."""
 
     async def request(
         self, method: str, route: str, body: Any = None, query: Any = None, max_bytes: float = math.inf
     ) -> HttpReply:
         async with aclosing(ConnectionPool()) as own:
             client, content = (self.pool or own).client(self._is_proxied), bytearray()
-            with self._reaching(route):
+            with self._wrap_errors(route):
                 async with client.stream(method, json=body, **self._options(route, query)) as response:
                     async for chunk in response.aiter_bytes():
                         content += chunk
@@ -97,12 +97,12 @@ class HttpClient:
 
     def request_blocking(self, method: str, route: str, body: Any = None, query: Any = None) -> HttpReply:
         options, proxied = self._options(route, query), self._is_proxied
-        with self._reaching(route):
+        with self._wrap_errors(route):
             got = httpx.request(method, json=body, trust_env=proxied, verify=_tls(trust_env=proxied), **options)
         return HttpReply(got.status_code, got.content, [self.key])
 
     def post_retrying(self, route: str, body: Any, pauses: Sequence[float]) -> HttpReply:
-        """While the server is unreachable, busy or failing, it tries again after each of these pauses."""
+        """POSTs, and retries after each of `pauses` while the server is unreachable or answers 429 or 5xx."""
         for seconds in pauses:
             with suppress(UnreachableError):
                 if (reply := self.request_blocking("POST", route, body)).status != 429 and reply.status < 500:
@@ -112,7 +112,7 @@ class HttpClient:
 
     @property
     def _is_proxied(self) -> bool:
-        """`HTTP_PROXY` and its kin never apply to this machine's own servers."""
+        """`HTTP_PROXY` and the related variables never apply to loopback addresses."""
         return not is_loopback(parse_url(self.url).host)
 
     def _options(self, route: str, query: Any) -> dict[str, Any]:
@@ -127,7 +127,7 @@ class HttpClient:
         }
 
     @contextmanager
-    def _reaching(self, route: str) -> Iterator[None]:
+    def _wrap_errors(self, route: str) -> Iterator[None]:
         try:
             yield
         except httpx.HTTPError as error:

@@ -13,11 +13,11 @@ from sapwood.system.files import read_text
 
 APP_KEY_VARIABLE = "ENVIRONMENT_API_KEY"
 _KEY_FRAGMENT = 4
-"""Any run of this many of a key's characters is taken to be a quote of it."""
+"""Any substring of a key that has this many characters is treated as a leak, and is masked."""
 
 
 def load_env_file() -> None:
-    """Called where a command starts, or a script first makes something that needs a key. Set variables are kept."""
+    """Loads `.env`, keeping variables already set. Called as a command starts, or when a script first needs a key."""
     if Path(".env").is_file():
         load_dotenv(stream=StringIO(read_text(Path(".env"))))
 
@@ -35,7 +35,7 @@ def checked_key(key: str | None, what: str) -> str | None:
 
 
 def same_key(given: str, expected: str) -> bool:
-    """In constant time."""
+    """Compares two keys in constant time."""
     return hmac.compare_digest(given.encode(errors="replace"), expected.encode(errors="replace"))
 
 

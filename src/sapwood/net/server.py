@@ -1,4 +1,4 @@
-"""What each of Sapwood's HTTP servers has: errors in OpenAI's shape, a limit on bodies, and uvicorn to run it."""
+"""The base of Sapwood's HTTP servers: errors in OpenAI's format, request size limits, and uvicorn to run them."""
 
 import asyncio
 import base64
@@ -24,7 +24,7 @@ from sapwood.net.keys import same_key
 
 MAX_BODY_BYTES = 4_000_000
 MAX_IMAGE_BYTES = 16_000_000
-"""What a chat's data URLs may add to the limit on its body."""
+"""How much a chat request's images, as data URLs, may add to its body size limit."""
 _IMAGE_URL = re.compile(rb'"url"\s*:\s*"data:[^"]*"')
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -44,13 +44,13 @@ class ApiError(SapwoodError):
 
     @classmethod
     def of(cls, error: Exception) -> "ApiError":
-        """What the client is told. An error that nobody expected shows only its kind."""
+        """Converts an exception to the error that the client sees. An unexpected one reveals only its type."""
         if isinstance(error, ApiError):
             return error
         if isinstance(error, HTTPException):
             return cls(error.status_code, error.detail, headers=error.headers)
         if isinstance(error, RequestValidationError):
-            faults = [(_place(fault["loc"][1:]), fault["msg"]) for fault in error.errors()[:3]]
+            faults = [(_field_path(fault["loc"][1:]), fault["msg"]) for fault in error.errors()[:3]]
             text = "; ".join(f"{place or 'the body'}: {fault.removeprefix('Value error, ')}" for place, fault in faults)
             return cls(400, text, param=faults[0][0] or None)
         if isinstance(error, NotFoundError):
@@ -68,8 +68,8 @@ class ApiError(SapwoodError):
         return Response(json.dumps(self.body), self.status, self.headers, "application/json")
 
 
-def _place(location: Sequence[str | int]) -> str:
-    """Without the names that pydantic gives to a union's arms."""
+def _field_path(location: Sequence[str | int]) -> str:
+    """A validation error's dotted field path, without the names that pydantic gives to a union's members."""
     return ".".join(part for part in map(str, location) if re.fullmatch(r"(?!str$|int$)[a-z0-9_]+", part))
 
 
@@ -101,7 +101,7 @@ def new_app(
 
 
 class BodyLimitMiddleware:
-    """Lets a body in only if it is within its limit and is strict JSON, whatever type the client gave it."""
+    """Accepts a body only if it is within its size limit and is strict JSON, whatever its Content-Type says."""
 
     def __init__(self, app: ASGIApp, guard: Guard, binary_paths: Collection[str]) -> None:
         self._app, self._guard, self._binary_paths = app, guard, binary_paths
@@ -151,7 +151,7 @@ def _require_json(body: bytes) -> None:
 class _Server(uvicorn.Server):
     @contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """Signals belong to the program that runs the server."""
+        """Installs no signal handlers, leaving them to the program that runs the server."""
         yield
 
 
@@ -178,7 +178,7 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
 
 
 async def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:
-    """Until Ctrl-C or SIGTERM."""
+    """Serves until Ctrl-C or SIGTERM."""
     stop = asyncio.Event()
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
@@ -188,7 +188,7 @@ async def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:
 
 
 def require_key(key: str, headers: Headers, from_browser: bool, how: str = "`Authorization: Bearer KEY`") -> None:
-    """A browser can only send it as a password. It then does so unasked, so that opens only routes that read."""
+    """Checks the API key. Basic auth is only for read-only browser routes, as browsers resend it automatically."""
     scheme, _, value = headers.get("authorization", "").partition(" ")
     given = value.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
     if scheme.lower() == "basic" and from_browser:
@@ -196,5 +196,5 @@ def require_key(key: str, headers: Headers, from_browser: bool, how: str = "`Aut
             given = base64.b64decode(value).decode().partition(":")[2]
     if not same_key(given, key):
         challenge = 'Basic realm="Any name, and the key as the password"' if from_browser else "Bearer"
-        message = f"the key is missing or wrong. Give the service's as {'the password' if from_browser else how}."
+        message = f"the service's key is missing or wrong. Give it as {'the password' if from_browser else how}."
         raise ApiError(401, message, "invalid_api_key", headers={"WWW-Authenticate": challenge})

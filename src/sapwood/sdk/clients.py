@@ -57,7 +57,7 @@ class RLJob:
         return cls(Connection.to(backend_url, api_key), job_id)
 
     def submit(self) -> str:
-        """The job's id. The service first checks any task app. Calling this again never makes a second job."""
+        """Submits the job and returns its id. The service checks any task app first. A repeat makes no second job."""
         if self.job_id is None:
             headers = {"Idempotency-Key": self._idempotency_key}
             accepted = self._connection.request("POST", JOBS_ROUTE, json=self._submission, headers=headers)
@@ -81,7 +81,7 @@ class RLJob:
         return content.decode(errors="replace")
 
     def cancel(self) -> JobStatus:
-        """Its status, once its process has gone."""
+        """Cancels the job, and returns its status once its process has exited."""
         return self._request("POST", "/cancel").json
 
     def resume(self, task_app_url: str | None = None, task_app_api_key: str | None = None) -> JobStatus:
@@ -95,7 +95,7 @@ class RLJob:
         interval: float = 2.0,
         on_status: Callable[[JobStatus], object] | None = None,
     ) -> JobStatus:
-        """The last status. An interrupted job is resumed. After `timeout` seconds it raises, and the job goes on."""
+        """Returns the final status, resuming the job if interrupted. On `timeout` it raises; the job keeps running."""
         began = answered = time.monotonic()
         while True:
             try:
@@ -127,21 +127,21 @@ log = logging.getLogger(__name__)
 def _submission(
     source: str | Path | Mapping[str, Any], overrides: Sequence[str | Mapping[str, Any]], is_embedded: bool
 ) -> dict[str, Any]:
-    """A config as a request's body. It is composed and checked here, where its files and variables are."""
+    """Builds the request body. The config is composed and checked on the client, which has its files and variables."""
     data, source_of = compose(source, overrides)
     model = data.get("model")
     if (variable := env_traits(data).key_variable) and data["env"].get("api_key") is None:
         data["env"]["api_key"] = setting(variable)
     name = model.get("name") if isinstance(model, dict) else None
-    is_theirs = not is_embedded and isinstance(name, str) and not locate(name).is_dir()  # perhaps a folder over there
-    if is_theirs:
+    is_remote = not is_embedded and isinstance(name, str) and not locate(name).is_dir()  # may be a server's folder
+    if is_remote:
         del data["model"]["name"]
     if not is_embedded and data.pop("output_dir", None):
         log.warning("output_dir is dropped, because the service chooses a job's folder.", extra={"label": "note"})
     config = Config.parse(data, source_of)
 
     given = config.model_dump(mode="json", exclude_unset=True)
-    if is_theirs:
+    if is_remote:
         given["model"]["name"] = name
     body = {"config": map_text(given, lambda _, text: escaped(text)), "secret_keys": list(secrets_of(config))}
     if not is_embedded and Path(path := str(config.env.options.get("path"))).is_absolute():
@@ -164,7 +164,7 @@ class InferenceClient:
         """`options` are the other keys of OpenAI's request."""
         if options.get("stream"):
             raise InputError("InferenceClient returns whole replies. To stream, use the openai package.")
-        if not model:  # as from a job that failed. The service would answer with its base model.
+        if not model:  # a failed job's model_id is None, and the service would answer with its base model
             raise InputError(f"model must be a model's name or a job's model_id, not {model!r}")
         body = {"model": model, "messages": list(messages), **options}
         return self._connection.checked(await self._connection.http.request("POST", "/v1/chat/completions", body)).json

@@ -1,4 +1,4 @@
-"""Where a script's requests go, and with which key: to the service that it names, or to one started for it."""
+"""The SDK's connection and API key: to the service at a URL, or to an embedded one started for the script."""
 
 import atexit
 import os
@@ -51,7 +51,7 @@ _starting = threading.Lock()
 
 @dataclass(frozen=True)
 class Connection:
-    """With no URL it is to the embedded service, which starts at the first request."""
+    """With no URL, it connects to an embedded service: a child process that starts at the first request."""
 
     url: str | None
     key: str | None = field(repr=False)
@@ -87,8 +87,8 @@ class Connection:
         except (KeyError, TypeError):
             message = f"{self._name} answered {reply.summary}"
         if reply.status == 401:
-            message = f"{self._name} refused the key. Set {KEY_VARIABLE} to its own."
-        if reply.status in (502, 503, 504):  # a proxy's
+            message = f"{self._name} refused the key. Set {KEY_VARIABLE} to the service's key."
+        if reply.status in (502, 503, 504):  # from a proxy in front of the service
             raise UnreachableError(message)
         raise (InputError if 400 <= reply.status < 500 and reply.status != 429 else SapwoodError)(message)
 
@@ -108,7 +108,7 @@ _started: dict[Path, _Embedded] = {}
 
 
 def _embedded(data_dir: Path) -> tuple[str, str]:
-    """Its URL and key. One that has died is replaced."""
+    """The embedded service's URL and key. The service is started if it is not running, or has died."""
     with _starting:
         if data_dir not in _started or _started[data_dir].process.poll() is not None:
             _started[data_dir] = _start(data_dir)
@@ -116,7 +116,7 @@ def _embedded(data_dir: Path) -> tuple[str, str]:
 
 
 def _start(data_dir: Path) -> _Embedded:
-    """It is given a socket that already listens, so requests simply wait until it is up."""
+    """Starts an embedded service on a socket that is already listening, so requests simply wait until it is up."""
     key = new_key()
     # Its jobs can import what the script can.
     environment = os.environ | {KEY_VARIABLE: key, "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
@@ -124,6 +124,6 @@ def _start(data_dir: Path) -> _Embedded:
         arguments = ["serve", "--data-dir", str(data_dir), "--embedded", str(listener.fileno())]
         process = start_sapwood(arguments, environment, None, keep_open=listener.fileno())
         assert process.stdin is not None
-        atexit.register(process.communicate)  # closing its input is what stops it
-        os.register_at_fork(after_in_child=process.stdin.close)  # so no worker of the script's may hold that open
+        atexit.register(process.communicate)  # closing its stdin stops it
+        os.register_at_fork(after_in_child=process.stdin.close)  # so a forked child can't keep stdin open
         return _Embedded(process, url_of(listener), key)

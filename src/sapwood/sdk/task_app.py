@@ -74,7 +74,7 @@ class TaskApp:
         return added
 
     def get_tool_spec(self, name: str) -> Json:
-        """In OpenAI's shape."""
+        """The tool's definition, in OpenAI's function-calling format."""
         if name not in self._tools:
             raise InputError(f"{self.task_app_id} has no tool {name!r}. {suggest(name, self._tools)}")
         return self._tools[name].spec
@@ -139,15 +139,15 @@ class TaskApp:
             tools = list(self._tools.values())
             specs = task.get("tools") or [each.spec for each in tools]
             offer = {"tools": specs, "tool_choice": task.get("tool_choice", "required")}
-            played = await run_tool_loop(
+            outcome = await run_tool_loop(
                 task["messages"],
                 tools,
-                lambda chat: _ask(model, body.policy.config, offer | {"messages": chat}),
+                lambda chat: _call_model(model, body.policy.config, offer | {"messages": chat}),
                 context=task.get("context", {}),
                 max_turns=self._max_turns,
                 may_answer=False,
             )
-            return _report(body.run_id, played.result or {"reward": 0.0}, played.turns)
+            return _rollout_response(body.run_id, outcome.result or {"reward": 0.0}, outcome.turns)
 
         return app
 
@@ -157,7 +157,7 @@ class TaskApp:
         return await call(self._generator, index, **{"split": split} if takes_split else {})
 
     async def _count(self) -> int:
-        """By doubling and then halving, so that a large data set is never read through."""
+        """Counts the tasks by exponential and then binary search, so that a large data set is never read through."""
 
         async def exists(index: int) -> bool:
             with suppress(IndexError):
@@ -175,11 +175,11 @@ class TaskApp:
         return high
 
 
-async def _ask(model: HttpClient, config: Json, asked: Json) -> Json:
-    """Its failures are 503s, which the trainer doesn't blame on the model's reply."""
+async def _call_model(model: HttpClient, config: Json, request: Json) -> Json:
+    """Requests one chat completion. Failures are 503s, so that the trainer doesn't blame them on the model's reply."""
     settings = {key: config[key] for key in ("model", "temperature", "max_completion_tokens") if key in config}
     try:
-        reply = await model.request("POST", "/chat/completions", settings | asked)
+        reply = await model.request("POST", "/chat/completions", settings | request)
     except UnreachableError as error:
         raise ApiError(503, str(error)) from None
     if not reply.is_ok:
@@ -187,7 +187,7 @@ async def _ask(model: HttpClient, config: Json, asked: Json) -> Json:
     return reply.json["choices"][0]["message"]
 
 
-def _report(run_id: str, given: Mapping[str, Any], turns: int) -> Json:
+def _rollout_response(run_id: str, given: Mapping[str, Any], turns: int) -> Json:
     result = {
         name: float(x) if hasattr(x, "__float__") and not getattr(x, "ndim", 0) else x for name, x in given.items()
     }
@@ -201,7 +201,7 @@ def _report(run_id: str, given: Mapping[str, Any], turns: int) -> Json:
 
 
 class InProcessTaskApp:
-    """A context manager, plain or async. It takes a `TaskApp` or any ASGI app, and port 0 takes any free one."""
+    """Serves a `TaskApp` or any ASGI app on a thread, within `with` or `async with`. Port 0 picks a free port."""
 
     url: str
 

@@ -1,4 +1,4 @@
-"""Puts the service together: its routes, who may use them, and what runs beside them."""
+"""Assembles the service: its routes, authentication and background threads."""
 
 import asyncio
 import resource
@@ -29,7 +29,7 @@ _PAGES = ("/", "/ui", "/docs", "/openapi.json")
 
 
 def serve(settings: Settings, listener: socket.socket, greeting: str | None) -> None:
-    """Until Ctrl-C or SIGTERM, after which it waits for running jobs to save."""
+    """Serves until Ctrl-C or SIGTERM, and then waits for running jobs to save."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))

@@ -1,6 +1,6 @@
-"""`EngineThread`: the one copy of each base model, and the saved weights in use over it.
+"""`EngineThread`: holds one copy of each base model, and a cache of the saved adapters loaded on them.
 
-All of torch's work is on one thread with its own event loop, so a long step holds up no route.
+All torch work runs on one thread with its own event loop, so that a long step doesn't block the HTTP routes.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ if TYPE_CHECKING:
 
 MAX_ADAPTERS = 16
 DEFAULT_MAX_TOKENS = 512
-"""Not the whole context, since the cache reserves room for each reply at its longest."""
-COLDEST = 1e-5
+"""Less than the whole context, since the KV cache reserves `max_tokens` for each completion."""
+GREEDY_TEMPERATURE = 1e-5
 """A temperature up to this is taken as 0. Dividing by it could overflow, and so fail a whole batch."""
 Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
 class ModelSource:
-    """A base model, and perhaps saved weights. `key` tells those from all others, and `find` opens them."""
+    """A base model, and optionally saved weights. `key` identifies those weights, and `find` opens them."""
 
     base: str
     key: Hashable = None
@@ -42,7 +42,7 @@ class EngineThread:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.offered = list(settings.permissions.models) if settings.permissions else None
-        """None where any model may be used."""
+        """The base models that clients may use, or None for any."""
         self._loop = asyncio.new_event_loop()
         self._bases: dict[str, SamplingClient] = {}
         self._trained = lru_cache(MAX_ADAPTERS)(self._load_trained)
@@ -74,7 +74,7 @@ class EngineThread:
             raise PromptTooLongError(f"{what} has {length} tokens, and the limit is {limit} (--max-prompt-tokens)")
 
     def sampler(self, source: ModelSource) -> SamplingClient:
-        """Only on the engine's thread."""
+        """The sampler for `source`, loaded on first use. Call this only on the engine thread."""
         if source.find:
             return self._trained(source)
         if source.base not in self._bases:

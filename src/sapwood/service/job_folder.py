@@ -18,12 +18,12 @@ class JobFolder:
         self.path = data_dir / "jobs" / job_id
         self.log_path = self.path / "log.txt"
         self.lock_path = self.path / ".lock"
-        """Held by the job's process for as long as it lives, which may be longer than the service that started it."""
+        """The job's process holds this lock while it lives, which may be longer than the service that started it."""
         self._config_path = self.path / "config.yaml"
         self._secrets_path = self.path / "secrets.json"
 
     def write(self, config: Config, secret_keys: Collection[str]) -> None:
-        """Secrets are kept apart, since the job needs them after a restart and nothing else may see them."""
+        """Writes the config, and its secrets to a private file: a restart needs them, and nothing else may see them."""
         texts = texts_of(config.model_dump(mode="json"))
         paths = sorted(secrets_of(config).keys() | (texts.keys() & set(secret_keys)))
         names = {path: f"SAPWOOD_JOB_{number}_SECRET" for number, path in enumerate(paths)}
@@ -34,7 +34,7 @@ class JobFolder:
             flush_to_disk(folder)
 
     def with_app(self, url: str, key: str) -> tuple[Config, set[str]]:
-        """What to `write` to point the job at another task app, which never gets the old one's key."""
+        """The arguments of `write` that point the job at another task app, which never gets the old app's key."""
         saved = read_config_file(self._config_path)
         if saved["env"]["name"] != "task_app":
             raise InputError("this job has no task app")
@@ -44,10 +44,10 @@ class JobFolder:
         return config, {path for path, text in texts_of(saved).items() if text in values}
 
     def secrets(self) -> dict[str, str]:
-        """As the variables that the job's config refers to."""
+        """The job's secrets, as the environment variables that its config refers to."""
         return json.loads(self._secrets_path.read_text()) if self._secrets_path.exists() else {}
 
-    def forget_secrets(self) -> None:
+    def delete_secrets(self) -> None:
         self._secrets_path.unlink(missing_ok=True)
 
     def prepare_command(self, run: Run) -> list[str]:

@@ -40,9 +40,9 @@ class JobQueue:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self.store = Store(settings.data_dir / "jobs.db")
-        # Every `sapwood serve` on a folder is the same owner, and so takes over the last one's jobs.
+        # Every `sapwood serve` on a data folder has the same owner id, so it takes over its predecessor's jobs.
         self._owner = "serve" if settings.permissions else f"script-{secrets.token_hex(8)}"
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -54,7 +54,7 @@ class JobQueue:
             while not stop.wait(TICK_SECONDS):
                 try:
                     runner.tick()
-                except Exception:  # such as a full disk, which may pass
+                except Exception:  # such as a full disk, which may be temporary
                     log.exception("The job runner failed, and will try again")
                     stop.wait(5)
             runner.stop()
@@ -74,16 +74,16 @@ class JobQueue:
 
     def submit(self, submission: Submission, idempotency_key: str | None) -> Job:
         digest = hashlib.sha256(json.dumps(submission.model_dump(), sort_keys=True).encode()).hexdigest()
-        if earlier := self._earlier(idempotency_key, digest):
-            return earlier
+        if existing := self._existing(idempotency_key, digest):
+            return existing
         job_id = f"job_{secrets.token_hex(8)}"
         folder, limit = self.folder(job_id), int(self._settings.max_upload_mb * 1e6)
         try:
             config = accept(submission, folder.path, self._settings.permissions, limit)
             folder.write(config, submission.secret_keys)
-            with self._changing:
-                if earlier := self._earlier(idempotency_key, digest):  # the same request came twice at once
-                    return earlier
+            with self._lock:
+                if existing := self._existing(idempotency_key, digest):  # the same request came twice at once
+                    return existing
                 job = Job(
                     id=job_id,
                     created=time.time(),
@@ -102,14 +102,14 @@ class JobQueue:
             if self.store.get(job_id) is None:
                 shutil.rmtree(folder.path, ignore_errors=True)
 
-    def _earlier(self, idempotency_key: str | None, digest: str) -> Job | None:
-        """The job that this request has already made. If there is none, there must be room for one."""
-        earlier = self.store.with_idempotency_key(idempotency_key)
-        if earlier and earlier.request_digest != digest:
-            raise ApiError(409, f"this Idempotency-Key was used for {earlier.id}, which is a different job")
-        if not earlier:
+    def _existing(self, idempotency_key: str | None, digest: str) -> Job | None:
+        """The job already created with this idempotency key, if any. Otherwise, raises if the queue is full."""
+        existing = self.store.with_idempotency_key(idempotency_key)
+        if existing and existing.request_digest != digest:
+            raise ApiError(409, f"this Idempotency-Key was used for {existing.id}, which is a different job")
+        if not existing:
             self._require_room()
-        return earlier
+        return existing
 
     def _require_room(self) -> None:
         limit = self._settings.max_queued_jobs
@@ -125,7 +125,7 @@ class JobQueue:
         return output_dir
 
     def cancel(self, job: Job) -> Job:
-        """It waits until the job's process has gone."""
+        """Cancels the job, and waits until its process has exited."""
         if not job.is_finished:
             owner = self._owner if self.status(job) == "interrupted" else job.owner
             self.store.change(job.id, "cancelling", cancelling=True, owner=owner)
@@ -135,9 +135,9 @@ class JobQueue:
         return job
 
     def resume(self, job: Job, app_url: str | None, app_key: str) -> Job:
-        """A job that is under way, or has succeeded, is left as it is."""
+        """Queues a stopped job again. One that is queued, running or succeeded is left as it is."""
         if app_key and not app_url:
-            raise InputError("task_app_api_key needs task_app_url: a key goes only to the app that it comes with")
+            raise InputError("task_app_api_key needs task_app_url: a key is sent only to the URL given with it")
         if self.status(job) not in _RESUMABLE:
             return job
         if job.trusted and self._settings.permissions:
@@ -147,7 +147,7 @@ class JobQueue:
                 permit_url(app_url)
             moved = self.folder(job.id).with_app(app_url, app_key)
             check_app(moved[0])
-        with self._changing:
+        with self._lock:
             if self.status(self.get(job.id)) in _RESUMABLE:
                 self._require_room()
                 if app_url:
@@ -185,7 +185,7 @@ class JobQueue:
         try:
             history, evaluations = History.of(run), run.evaluations()
             lines, findings = history.lines, diagnose(history)
-        except (InputError, OSError):  # it has not begun, is removing its folder, or is damaged
+        except (InputError, OSError):  # the run has not begun, is removing its folder, or is damaged
             lines, evaluations, findings = [], [], []
         step = len(lines)
         reward = next((x["reward"] for x in reversed(lines) if x["reward"] is not None), 0.0)

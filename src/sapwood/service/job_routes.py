@@ -35,7 +35,7 @@ def job_routes(jobs: JobQueue) -> APIRouter:
 
     @router.get("")
     def list_jobs(limit: Position = 100) -> dict[str, Any]:
-        """Newest first."""
+        """Lists jobs, newest first."""
         return {"jobs": [jobs.describe(job) for job in jobs.store.newest(limit)]}
 
     @router.get("/{job_id}")
@@ -49,7 +49,7 @@ def job_routes(jobs: JobQueue) -> APIRouter:
 
     @router.get("/{job_id}/events")
     def get_events(job: Job = found, after: Position = 0) -> dict[str, Any]:
-        """Those whose `seq` is above `after`."""
+        """The job's events whose `seq` is above `after`."""
         return {"events": jobs.store.events(job.id, after)}
 
     @router.get("/{job_id}/logs", response_class=PlainTextResponse)
@@ -68,7 +68,7 @@ def job_routes(jobs: JobQueue) -> APIRouter:
 
     @router.post("/{job_id}/resume")
     def resume_job(job: Job = found, body: Resumption | None = None) -> Mapping[str, Any]:
-        """Queues an interrupted, failed or cancelled job again, to go on from its newest checkpoint."""
+        """Queues an interrupted, failed or cancelled job again, to continue from its newest checkpoint."""
         body = body or Resumption()
         return jobs.describe(jobs.resume(job, body.task_app_url, body.task_app_api_key))
 

@@ -1,4 +1,4 @@
-"""The models that OpenAI's routes answer with: base models, jobs' weights and Tinker's checkpoints."""
+"""The models served on the OpenAI routes: base models, jobs' checkpoints and Tinker checkpoints."""
 
 import asyncio
 from collections.abc import AsyncIterator
@@ -18,7 +18,7 @@ from sapwood.core.errors import suggest
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.net.server import ApiError
 from sapwood.runs.saved_model import SavedModel
-from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, EngineThread, ModelSource
+from sapwood.service.engine_thread import DEFAULT_MAX_TOKENS, GREEDY_TEMPERATURE, EngineThread, ModelSource
 from sapwood.service.job_queue import JobQueue, model_id
 from sapwood.service.settings import Settings
 from sapwood.service.store import ACTION_POLICY
@@ -29,7 +29,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class _Served:
+class _ServedModel:
     name: str
     template: ChatTemplate
     sampler: "SamplingClient"
@@ -40,7 +40,7 @@ class _Served:
         default = DEFAULT_MAX_TOKENS if isinstance(request, ChatRequest) else 16
         return SamplingParams(
             max_tokens=request.max_completion_tokens or request.max_tokens or default,
-            temperature=request.temperature if request.top_p and request.temperature > COLDEST else 0,
+            temperature=request.temperature if request.top_p and request.temperature > GREEDY_TEMPERATURE else 0,
             top_k=request.top_k,
             top_p=request.top_p or 1.0,
             stop=request.stop,
@@ -64,7 +64,7 @@ class Models:
         self._offered = engine.offered
         short = {Path(name).name: name for name in reversed(self._offered or ()) if Path(name).is_absolute()}
         self._bases = short | {name: name for name in self._offered or ()}
-        """A folder may be named by its last part."""
+        """Maps a requested name to a base model. A local model can also be requested by its folder's basename."""
         self._samples = 0
         self._templates: dict[tuple[str, int | None], ChatTemplate] = {}
 
@@ -72,7 +72,7 @@ class Models:
         return [*(self._offered or ()), *(name for name in self._job_models() if name.startswith("rl:"))]
 
     @asynccontextmanager
-    async def responder(self, request: Request, model: str | None, samples: int) -> AsyncIterator[_Served]:
+    async def responder(self, request: Request, model: str | None, samples: int) -> AsyncIterator[_ServedModel]:
         limit = self._settings.max_samples
         if self._samples and self._samples + samples > limit:
             raise ApiError(429, f"{self._samples} completions are under way, and the limit is {limit} (--max-samples)")
@@ -86,7 +86,7 @@ class Models:
             self._samples -= samples
 
     def _job_models(self, only: str | None = None) -> dict[str, tuple[str, Path]]:
-        """Each checkpoint with its base, under its id and its path. `only` spares a look into every job's folder."""
+        """Maps each checkpoint's ids and path to (base model, path). `only` skips jobs that can't match that name."""
         found: dict[str, tuple[str, Path]] = {}
         for job in self._jobs.store.newest():
             is_wanted = only is None or job.id in only or only.startswith(job.run_folder)
@@ -109,10 +109,10 @@ class Models:
         hint = hint or suggest(name, self._offered or ())
         raise ApiError(404, f"there is no model {name!r}. {hint}", "model_not_found")
 
-    def _open(self, name: str, source: ModelSource) -> _Served:
+    def _open(self, name: str, source: ModelSource) -> _ServedModel:
         sampler = self._engine.sampler(source)
         model, size = sampler.model, sampler.image_size if source.find else self._settings.image_size
         if (key := (source.base, size)) not in self._templates:
             image_tokenizer = cache(partial(model.image_tokenizer, size))
             self._templates[key] = ChatTemplate(model.tokenizer, model.eos_ids, image_tokenizer)
-        return _Served(name, self._templates[key], sampler, self._engine)
+        return _ServedModel(name, self._templates[key], sampler, self._engine)

@@ -20,7 +20,7 @@ from sapwood.system.files import try_lock
 GRACE_SECONDS = 10.0
 """How long a job that is told to stop has to save its step."""
 MAX_KILLS = 5
-"""A job that is killed this often with no new checkpoint between, as for lack of memory, has failed."""
+"""A job fails once it has been killed this many times with no new checkpoint, as when it runs out of memory."""
 
 
 @dataclass
@@ -41,7 +41,7 @@ class _Child:
         if self.process.poll() is None:
             return False
         with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # whatever it started and left
+            os.killpg(self.process.pid, signal.SIGKILL)  # kill any subprocesses that it left behind
         assert self.process.stdin is not None
         self.process.stdin.close()
         return True
@@ -69,7 +69,7 @@ class Runner:
             busy += not job.cancelling
 
     def stop(self) -> None:
-        """The jobs stay unfinished, each with its last whole step saved."""
+        """Stops every job's process. Each saves its last completed step, and stays unfinished in the database."""
         while self._children:
             for job_id, child in list(self._children.items()):
                 child.stop()
@@ -80,7 +80,7 @@ class Runner:
 
     def _start(self, job: Job, folder: JobFolder, run: Run) -> None:
         if (lock := try_lock(folder.lock_path)) is None:
-            return None  # its process from before a crash is still saving
+            return None  # the job's process from before a service crash is still saving
         with lock, folder.log_path.open("ab") as output:
             if job.cancelling:
                 return self._finish(job, "cancelled")
@@ -106,7 +106,7 @@ class Runner:
         del self._children[job.id]
         code = child.process.returncode
         if code == 0:
-            folder.forget_secrets()
+            folder.delete_secrets()
             self._finish(job, "succeeded")
         elif job.cancelling:
             self._finish(job, "cancelled")
@@ -128,7 +128,7 @@ class Runner:
 
 
 def _environment(job: Job, permissions: Permissions | None) -> dict[str, str]:
-    """A submitted job gets none of the operator's keys, except the hub's and those that it is allowed."""
+    """The job's environment. An untrusted job gets no secret variables, except `HF_TOKEN` and those allowed to it."""
     if job.trusted:
         return dict(os.environ)
     allowed = ("HF_TOKEN", *(permissions.variables if permissions else ()))

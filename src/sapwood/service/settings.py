@@ -1,4 +1,4 @@
-"""What the operator decides about a service."""
+"""The service's settings, which come from the flags of `sapwood serve`."""
 
 from dataclasses import dataclass
 from pathlib import Path

@@ -38,14 +38,14 @@ class Job:
     created: float
     owner: str
     run_folder: str
-    """From the data folder, unless it is absolute."""
+    """Relative to the data folder, unless it is absolute."""
     model: str
     steps: int
     episodes_per_step: int
     idempotency_key: str | None
     request_digest: str
     trusted: bool
-    """It came from a script of the operator's, and its config was never held to a service's limits."""
+    """Whether it was submitted to an embedded service, so that its config was never checked against `Permissions`."""
     status: Status = "queued"
     cancelling: bool = False
     error: str | None = None
@@ -84,7 +84,7 @@ class Store:
             _log(database, job.id, "queued", "")
 
     def change(self, job_id: str, event: str, message: str = "", **fields: Unpack[_Changes]) -> None:
-        """Sets some fields and records why, in one transaction."""
+        """Updates a job's fields and logs an event, in one transaction."""
         with self._writing() as database:
             for name, value in fields.items():
                 database.execute(f"UPDATE jobs SET {name} = ? WHERE id = ?", (value, job_id))
@@ -100,7 +100,7 @@ class Store:
         return self._select("ORDER BY rowid DESC LIMIT ?", limit)
 
     def unfinished(self, owner: str) -> list[Job]:
-        """Those that were running first, and then the oldest."""
+        """The owner's unfinished jobs: running ones first, then queued ones, oldest first."""
         return self._select(f"WHERE owner = ? AND status IN {UNFINISHED} ORDER BY status = 'queued', rowid", owner)
 
     def events(self, job_id: str, after: int = 0) -> list[dict[str, Any]]:

@@ -21,7 +21,7 @@ from sapwood.system.files import write_atomically
 from sapwood.text.data.readers import SUFFIXES
 
 MAX_EPISODES = 2**53
-"""In a job. It keeps every count exact in JSON and in SQLite."""
+"""The most episodes in one job. The limit keeps every count exact in JSON and in SQLite."""
 
 
 class Upload(BaseModel):
@@ -38,7 +38,7 @@ class Submission(BaseModel):
 
 
 def accept(submission: Submission, folder: Path, permissions: Permissions | None, max_upload_bytes: int) -> Config:
-    """With no `permissions` the submitter is trusted. It writes any upload into `folder`, and checks any task app."""
+    """Validates a submission, saves any upload in `folder`, and checks any task app. No `permissions` means trusted."""
     upload = _save(submission.data, folder, max_upload_bytes) if submission.data else None
     permissions = permissions and replace(permissions, upload=upload)
     with restricted_to(permissions):
@@ -59,7 +59,7 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
 
 
 def check_app(config: Config) -> None:
-    """An environment that calls a server is tried from here, since this is the machine that has to reach it."""
+    """Lists a remote environment's tasks, to check that this machine, which will run the job, can reach it."""
     if config.env.traits.key_variable:
         config.env.bind()().tasks()
 

@@ -10,9 +10,9 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import IO
 
-_TIED = "SAPWOOD_TIED_TO_STDIN"
+_CHILD_VARIABLE = "SAPWOOD_TIED_TO_STDIN"
 STOPPED_STATUS = 128 + signal.SIGTERM
-"""How such a child exits when a signal has stopped it, so that its parent can tell that from a failure."""
+"""A child's exit status when a signal has stopped it, so that its parent can tell that from a failure."""
 ORPHAN_SECONDS = 20.0
 """How long a child has to save its work once its parent has gone."""
 
@@ -20,10 +20,10 @@ ORPHAN_SECONDS = 20.0
 def start_sapwood(
     arguments: Sequence[str], environment: Mapping[str, str], output: IO[bytes] | None, keep_open: int
 ) -> subprocess.Popen[bytes]:
-    """It leads its own session, so it misses the terminal's Ctrl-C. It inherits the descriptor `keep_open`."""
+    """Starts the child in a new session, so the terminal's Ctrl-C doesn't reach it. It inherits the fd `keep_open`."""
     return subprocess.Popen(
         [sys.executable, "-u", "-P", "-m", "sapwood", *arguments],
-        env={**environment, _TIED: "1"},
+        env={**environment, _CHILD_VARIABLE: "1"},
         stdin=subprocess.PIPE,
         stdout=output,
         stderr=output,
@@ -33,7 +33,7 @@ def start_sapwood(
 
 
 def follow_parent() -> None:
-    """In such a child, waits for the system to close the parent's end of the pipe. Elsewhere it does nothing."""
+    """In a child of `start_sapwood`, starts a thread that stops the process when the parent's pipe closes."""
 
     def wait(pipe: int) -> None:
         os.read(pipe, 1)
@@ -47,5 +47,5 @@ def follow_parent() -> None:
 
 @cache
 def is_child() -> bool:
-    """The mark is removed, so that this process's own children don't inherit it."""
-    return os.environ.pop(_TIED, None) is not None
+    """Whether `start_sapwood` started this process. The variable is removed, so that subprocesses don't inherit it."""
+    return os.environ.pop(_CHILD_VARIABLE, None) is not None

@@ -1,4 +1,4 @@
-"""Optional dependencies. A missing one gives one line, with the command that installs it."""
+"""Optional dependencies. A missing one raises a one-line error with the command that installs it."""
 
 import importlib
 import importlib.util
@@ -8,7 +8,7 @@ from sapwood.core.errors import InputError
 
 
 def require_extra(module: str, extra: str) -> None:
-    """Checks that it is installed, without the cost of importing it."""
+    """Checks that `module` is installed, without the cost of importing it."""
     package = module.partition(".")[0]
     if importlib.util.find_spec(package) is None:
         raise InputError(f'this needs {package}. Run: pip install "sapwood[{extra}]"')

@@ -1,4 +1,4 @@
-"""Reading and writing files: text as people save it, atomic writes, locks, and CSV for spreadsheets."""
+"""Reading and writing files: text in common encodings, atomic writes, locks, and CSV for spreadsheets."""
 
 import codecs
 import csv
@@ -27,7 +27,7 @@ _BYTE_ORDER_MARKS = (
 def read_text(
     path: Path, encoding: str = "utf-8", advice: str = "Save it as UTF-8.", max_bytes: int = MAX_TEXT_BYTES
 ) -> str:
-    """A user's file, with `\\n` line ends. A byte-order mark overrules `encoding`."""
+    """Reads a user's text file, and normalises its line ends to `\\n`. A byte-order mark overrides `encoding`."""
     try:
         require_size(path, path.stat().st_size, max_bytes)
         with path.open("rb") as file:
@@ -55,7 +55,7 @@ def require_size(path: Path, size: int, max_bytes: int) -> None:
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """The system's own error for a full disk names no file, and that of a scratch file not the one that matters."""
+    """Names `path` in any `OSError`. A full disk's error names no file, and a temporary file's names the wrong one."""
     try:
         yield
     except OSError as error:
@@ -77,7 +77,7 @@ def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> Non
 
 
 def require_writable(folder: Path) -> None:
-    """For before long work whose result goes there."""
+    """Creates `folder` and checks that it is writable. Call it before long work whose result goes there."""
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()
@@ -95,7 +95,7 @@ def flush_to_disk(path: Path) -> None:
 
 
 def try_lock(path: Path, shared: bool = False, patience: float = 0.0) -> IO[str] | None:
-    """None if another holds it. The system drops a lock when its process ends, so a crash leaves nothing behind."""
+    """Locks `path`, or returns None if it is still held after `patience` seconds. The OS unlocks it on a crash."""
     path.parent.mkdir(parents=True, exist_ok=True)
     file, deadline = path.open("a"), time.monotonic() + patience
     while True:
@@ -113,12 +113,12 @@ _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "'")
 
 
 def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
-    """The file is written whole, because a later row may bring a new column."""
+    """Writes `rows` as CSV. The whole file is rewritten, because a later row may add a column."""
     columns = list(dict.fromkeys(name for row in rows for name in row))
     text = io.StringIO()
     cells: list[Sequence[object]] = [columns, *([row.get(name) for name in columns] for row in rows)]
     for line in cells:
-        csv.writer(text).writerow(map(_as_text, line))  # it quotes a cell's CR only if lines end with one
+        csv.writer(text).writerow(map(_as_text, line))  # csv quotes a CR in a cell only with CRLF line ends
         text.seek(text.tell() - 2)
         text.write("\n")
         text.truncate()
@@ -126,5 +126,5 @@ def write_table(path: Path, rows: Sequence[Mapping[str, object]]) -> None:
 
 
 def _as_text(cell: object) -> object:
-    """A name or a setting is the user's text, which must not be run as a formula."""
+    """Escapes a cell that a spreadsheet would run as a formula, since names and settings are the user's text."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell

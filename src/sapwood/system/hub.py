@@ -1,4 +1,4 @@
-"""Where a model's files are to be read from, and why they can't be."""
+"""Resolves a model's name to a folder, the Hugging Face Hub or its cache, and explains failures to load it."""
 
 import logging
 from collections.abc import Iterator
@@ -12,12 +12,12 @@ log = logging.getLogger(__name__)
 TIMEOUT_SECONDS = 10
 _LOG_IN = "set HF_TOKEN or run `hf auth login`"
 _fallbacks: dict[str, str] = {}
-"""The cached folders in use, so that the hub is waited for once."""
+"""The cache folder of each model that the hub didn't serve, so that the hub's timeout is paid only once."""
 
 
 @contextmanager
 def loading(name: str, what: str = "the model") -> Iterator[str]:
-    """Gives what `from_pretrained` is to read, and turns a failure to read it into a message."""
+    """Yields the name or path to pass to `from_pretrained`, and turns a failure to load it into an `InputError`."""
     from safetensors import SafetensorError
 
     source = _source(name)

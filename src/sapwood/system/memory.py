@@ -10,7 +10,7 @@ MMAP_BYTES = 2**30
 
 
 def keep_freed_memory() -> None:
-    """Spares large temporaries their page faults. The process never shrinks, so `Model` alone doesn't call this."""
+    """Avoids page faults on large temporaries. The process then never shrinks, so `Model` itself doesn't call this."""
     if platform.libc_ver()[0] == "glibc":
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, TRIM_BYTES)
@@ -18,8 +18,8 @@ def keep_freed_memory() -> None:
 
 
 def bound_kernel_caches() -> None:
-    """oneDNN and torch each keep kernels for 1,024 shapes. A tree's shapes hardly repeat, and stale kernels fragment
-    the heap by hundreds of MB. The limits are read at the first matmul.
+    """oneDNN and torch each keep kernels for 1,024 shapes. Prefix trees rarely repeat a shape, and stale kernels
+    fragment the heap by hundreds of MB. The limits are read at the first matmul.
     """
     for name in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(name, "64")

@@ -1,4 +1,4 @@
-"""Runs a coroutine so that Ctrl-C or SIGTERM cancels it at its next wait, and never in the middle of an update."""
+"""Runs a coroutine so that Ctrl-C or SIGTERM cancels it at its next `await`, and never in the middle of an update."""
 
 import asyncio
 import os
@@ -24,7 +24,7 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
 
     def stop(number: int, frame: object) -> None:
         restore()
-        os.write(2, b"\nStopping at the next whole step. Signal again to quit at once.\n")  # takes no lock
+        os.write(2, b"\nStopping at the next whole step. Signal again to quit at once.\n")  # unlike print, lock-free
         if not loop.is_closed():
             loop.call_soon_threadsafe(task.cancel)
 

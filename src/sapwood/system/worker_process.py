@@ -39,16 +39,16 @@ class WorkerProcess:
                 stdin=subprocess.DEVNULL,
                 stdout=2,  # what it prints must not mix with a command's own output
                 pass_fds=[theirs.fileno()],
-                start_new_session=True,  # it misses the terminal's Ctrl-C, and can be killed with its own children
+                start_new_session=True,  # it gets no Ctrl-C from the terminal, and can be killed as a group
             )
         self._name, self._pipe, self._number = f"{name} (process {self._process.pid})", Connection(ours.detach()), 0
         with suppress(OSError):
             self._pipe.send((sys.path, recipe, name))
 
     def send(self, arguments: tuple[Any, ...] | None, seconds: float) -> None:
-        """With no arguments, the reply only tells that the child has started."""
+        """Sends a request. With `arguments=None` it is a ping, whose reply shows that the child has started."""
         self._number, self._seconds, self._deadline = self._number + 1, seconds, time.monotonic() + seconds
-        with suppress(OSError):  # `recv` says what became of the child
+        with suppress(OSError):  # `recv` reports a dead child
             self._pipe.send((self._number, arguments, seconds))
 
     def recv(self) -> Any:
@@ -73,7 +73,7 @@ class WorkerProcess:
         return reply[0]
 
     def _read(self) -> list[Any]:
-        """The next reply in a list, which is empty if that was to an earlier request."""
+        """Reads one reply. Returns `[result]`, or `[]` if it was the reply to an earlier request."""
         try:
             number, result, error = self._pipe.recv()
         except (EOFError, OSError):
@@ -85,7 +85,7 @@ class WorkerProcess:
         return [result] * (number == self._number)
 
     def close(self, grace_seconds: float = 0.0) -> None:
-        """The child exits when its socket closes. After the grace, it is killed with whatever it has started."""
+        """The child exits when its socket closes. After `grace_seconds`, its whole process group is killed."""
         self._pipe.close()
         with suppress(subprocess.TimeoutExpired):
             self._process.wait(grace_seconds)
@@ -101,7 +101,7 @@ def _serve(pipe: Connection) -> None:
         while True:
             number, arguments, seconds = pipe.recv()
             result, error = None, None
-            signal.setitimer(signal.ITIMER_REAL, seconds + ORPHAN_SECONDS)  # unhandled, it ends even C code
+            signal.setitimer(signal.ITIMER_REAL, seconds + ORPHAN_SECONDS)  # SIGALRM kills even inside C code
             try:
                 handler = handler or exits.enter_context(pickle.loads(recipe)())
                 result = None if arguments is None else handler(*arguments)

@@ -14,7 +14,7 @@ _GRACE_SECONDS = 60.0
 
 
 class _Queue:
-    """It holds only references. The payloads are its own in the object store, so they outlive their senders."""
+    """The channel's actor. It owns the payloads in the object store, so they outlive senders, and queues references."""
 
     def __init__(self, maxsize: int) -> None:
         self._maxsize = maxsize
@@ -61,7 +61,7 @@ class Channel:
 
     @classmethod
     def create(cls, name: str, maxsize: int = 64) -> "Channel":
-        """It lasts until `close`, or until no process holds it."""
+        """Creates a channel that lasts until `close`, or until no process holds it."""
         if maxsize < 1:
             raise InputError(f"a channel's maxsize must be at least 1, not {maxsize}")
         queue = _ray().remote(_Queue).options(name=f"sapwood-channel-{name}", num_cpus=0, max_concurrency=100_000)
@@ -85,11 +85,11 @@ class Channel:
         self._call("put", "stayed full", timeout, pack(item), weight)
 
     def get(self, timeout: float = DEADLINE_SECONDS) -> Any:
-        """Its tensors are on the CPU."""
+        """Removes and returns the oldest item. Its tensors are on the CPU."""
         return self.get_batch(0, timeout)[0]
 
     def get_batch(self, weight: float, timeout: float = DEADLINE_SECONDS) -> list[Any]:
-        """The oldest items whose weights first add up to `weight`, or all of a full channel's if they fall short."""
+        """The fewest oldest items whose weights sum to at least `weight`, or every item if the channel fills first."""
         references = self._call("take", "had too little in it", timeout, weight)
         return [item.open() for item in _ray().get(references, timeout=DEADLINE_SECONDS)]
 
@@ -111,7 +111,7 @@ class Channel:
 
 
 def _ray() -> Any:
-    """Left to itself, Ray would start a cluster."""
+    """The `ray` module, which must be connected already. Otherwise Ray would start a cluster implicitly."""
     import ray
 
     if not ray.is_initialized():

@@ -20,7 +20,7 @@ class CodeBundle:
 
     @classmethod
     def of(cls, paths: Iterable[Path]) -> "CodeBundle":
-        """These files and folders, the `.py` files beside each one that is code, and every module of the user's own."""
+        """Bundles `paths`, the `.py` files beside any `.py` among them, and the user's own imported modules."""
         wanted = set(_own_modules())
         for path in paths:
             if not path.exists():
@@ -30,26 +30,26 @@ class CodeBundle:
         return cls({path: path.read_bytes() for path in files}, [os.path.abspath(entry) for entry in sys.path])
 
     def unwrap(self) -> Path:
-        """Returns the folder that stands for `/` in its paths. That is `/` itself where the files are already here."""
-        unlike = [path for path, x in self.files.items() if not os.access(path, os.R_OK) or path.read_bytes() != x]
+        """Unpacks the files, and returns the root of their paths: `/` if identical files are already here."""
+        differing = [path for path, x in self.files.items() if not os.access(path, os.R_OK) or path.read_bytes() != x]
         digest = hashlib.sha256(repr({path: hashlib.sha256(x).hexdigest() for path, x in self.files.items()}).encode())
-        root = Path(_scratch(), f"sapwood-{digest.hexdigest()[:16]}") if unlike else Path("/")
+        root = Path(_session_dir(), f"sapwood-{digest.hexdigest()[:16]}") if differing else Path("/")
         for path, content in self.files.items():
             if not (copy := root / path.relative_to("/")).exists():
                 copy.parent.mkdir(parents=True, exist_ok=True)
                 (partial := copy.with_name(uuid.uuid4().hex)).write_bytes(content)  # other workers write it too
                 partial.replace(copy)
-        # Code that differs here must lose to its copy. Code that doesn't may need files beside it that were not sent.
+        # Copies shadow only code that differs here. Identical code stays in place, as it may need unsent files.
         stale = [
-            entry for entry in self.search_path if any(p.suffix == ".py" and p.is_relative_to(entry) for p in unlike)
+            entry for entry in self.search_path if any(p.suffix == ".py" and p.is_relative_to(entry) for p in differing)
         ]
         found = [*(str(root / entry.lstrip("/")) for entry in stale), *self.search_path, *sys.path]
         sys.path[:] = filter(os.path.exists, dict.fromkeys(found))
         return root
 
 
-def _scratch() -> str:
-    """Ray's folder for this session, which whoever runs the node clears."""
+def _session_dir() -> str:
+    """Ray's temporary folder for this session. The node's operator cleans it up."""
     import ray
 
     return ray._private.worker._global_node.get_session_dir_path()

@@ -18,12 +18,12 @@ from sapwood.core.errors import InputError, SapwoodError, suggest
 from sapwood.net.addresses import is_loopback
 
 CLOSE_SECONDS = 5.0
-_SLIVER = 0.001
-"""What a process claims of its resource, so that any number can share one."""
+_RESOURCE_FRACTION = 0.001
+"""The fraction of a GPU or CPU slot that a process requests from Ray. It is tiny, so that many can share one."""
 
 
 class WorkerProcesses:
-    """A group's Ray actors, which start at once. Its methods are apart from `WorkerGroup`, whose are the workers'."""
+    """A group's Ray actors, started on construction. Separate from `WorkerGroup`, which forwards methods to workers."""
 
     def __init__(self, kind: type, recipe: Packed, cluster: Cluster, sites: list[Site], name: str) -> None:
         if name in cluster.groups:
@@ -48,16 +48,16 @@ class WorkerProcesses:
             variables |= {"GLOO_SOCKET_IFNAME": loopback, "NCCL_SOCKET_IFNAME": loopback}
         is_async = bool(inspect.getmembers(self._kind, inspect.iscoroutinefunction))
         base = AsyncActorHost if is_async else ActorHost
-        host: Any = ray.remote(type(f"{self._name}_{rank}", (base,), {}))  # named so for `ps`
+        host: Any = ray.remote(type(f"{self._name}_{rank}", (base,), {}))  # the name that `ps` shows
         actor = host.options(
-            num_cpus=_SLIVER * (site.kind == "cpu"),
-            num_gpus=_SLIVER * (site.kind == "gpu"),
+            num_cpus=_RESOURCE_FRACTION * (site.kind == "cpu"),
+            num_gpus=_RESOURCE_FRACTION * (site.kind == "gpu"),
             scheduling_strategy=PlacementGroupSchedulingStrategy(reserved),
         ).remote(info, variables | cluster.variables, self._bundle, self._recipe)
         return Member(actor, info)
 
     def replace(self, rank: int) -> None:
-        """Only for workers that send each other nothing, since a replacement joins no process group."""
+        """Restarts one rank. Only for workers that don't communicate, since the new one joins no process group."""
         import ray
 
         ray.kill(self.members[rank].actor)
@@ -106,7 +106,7 @@ class WorkerGroup(Ranks):
     def launch(
         self, cluster: Cluster, placement: PlacementStrategy | str = "per_node", name: str | None = None
     ) -> Self:
-        """Starts the processes and waits until each has made its worker. `name` is by default the class's."""
+        """Starts the processes and waits until every worker is constructed. `name` defaults to the class's name."""
         strategy = PlacementStrategy.parse(placement) if isinstance(placement, str) else placement
         name = name or self._kind.__name__
         if self._members:
@@ -123,7 +123,7 @@ class WorkerGroup(Ranks):
         return self
 
     def on(self, *ranks: int) -> Ranks:
-        """Some of the ranks: `group.on(0, 2).method()`."""
+        """Selects a subset of the ranks: `group.on(0, 2).method()`."""
         if not ranks or not all(0 <= rank < len(self) for rank in ranks):
             raise InputError(f"name some of this group's {len(self)} ranks, and not {list(ranks)}")
         return Ranks(self._kind, [self._members[rank] for rank in ranks])

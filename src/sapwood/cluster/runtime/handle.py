@@ -22,7 +22,7 @@ class Member:
 
 
 class Handle:
-    """A call that is under way. `wait()` or `await` gives each rank's result, or raises as soon as one has failed."""
+    """A pending call. `wait()` or `await` returns each rank's result, or raises as soon as one rank has failed."""
 
     def __init__(self, members: Sequence[Member], method: str | None, /, *args: Any, **kwargs: Any) -> None:
         import ray
@@ -34,21 +34,21 @@ class Handle:
         self._settled.set_running_or_notify_cancel()  # so that a waiter who gives up can't cancel it
         self._outcomes: dict[int, Any] = {}
         self._references = [member.actor.call.remote(method, shared) for member in members]
-        for place, reference in enumerate(self._references):
-            reference.future().add_done_callback(lambda done, place=place: self._take(place, done))
+        for index, reference in enumerate(self._references):
+            reference.future().add_done_callback(lambda done, index=index: self._on_done(index, done))
 
-    def _take(self, place: int, done: Future[Any]) -> None:
-        """Runs on a thread of Ray's."""
-        info = self._members[place].info
+    def _on_done(self, index: int, done: Future[Any]) -> None:
+        """Records one rank's outcome. It runs on one of Ray's threads."""
+        info = self._members[index].info
         lost = WorkerLostError(f"{info.label} has died", info.id)
         outcome = Failure(lost, False) if done.exception() else done.result()
-        self._outcomes[place] = outcome
+        self._outcomes[index] = outcome
         if len(self._outcomes) == len(self._members) or (isinstance(outcome, Failure) and not outcome.is_secondary):
             with suppress(InvalidStateError):
                 self._settled.set_result(None)
 
     def cancel(self) -> None:
-        """A call that has begun ends only if it looks for this."""
+        """Cancels the call. One that is already running stops only if it checks Ray's `is_canceled()`."""
         import ray
 
         for reference in () if self.done() else self._references:
@@ -58,7 +58,7 @@ class Handle:
         return self._settled.done()
 
     def wait(self, timeout: float | None = None) -> list[Any]:
-        """After a `TimeoutError` the call goes on, and may be waited for again."""
+        """Returns each rank's result. After a `TimeoutError` the call keeps running, and may be waited for again."""
         seconds = self._members[0].info.timeout if timeout is None else timeout
         wait([self._settled], seconds)
         return self._results(seconds)
@@ -73,11 +73,11 @@ class Handle:
     def _results(self, seconds: float) -> list[Any]:
         outcomes = dict(self._outcomes)
         failures = sorted((x for x in outcomes.values() if isinstance(x, Failure)), key=lambda x: x.is_secondary)
-        silent = [member.info for place, member in enumerate(self._members) if place not in outcomes]
-        if failures and not (failures[0].is_secondary and silent):
-            error = failures[0].error  # a worker knows only its own environment's secrets
+        pending = [member.info for index, member in enumerate(self._members) if index not in outcomes]
+        if failures and not (failures[0].is_secondary and pending):
+            error = failures[0].error  # redact again: a worker knows only its own environment's secrets
             error.args = tuple(hide_secrets(part) if isinstance(part, str) else part for part in error.args)
             raise error
-        if silent:
-            raise WorkerTimeoutError(f"{silent[0].label} has not answered in {seconds:g} s", silent[0].id)
-        return [outcomes[place].open() for place in range(len(self._members))]
+        if pending:
+            raise WorkerTimeoutError(f"{pending[0].label} has not answered in {seconds:g} s", pending[0].id)
+        return [outcomes[index].open() for index in range(len(self._members))]

@@ -15,7 +15,7 @@ from sapwood.core.errors import InputError, SapwoodError
 
 @dataclass(frozen=True)
 class WorkerInfo:
-    """A worker's place in its group and its cluster."""
+    """A worker's identity and rank, and the cluster settings that it needs."""
 
     id: str
     group_name: str
@@ -35,7 +35,7 @@ class WorkerInfo:
 class Failure:
     error: Exception
     is_secondary: bool
-    """It came from torch.distributed, so the cause is likely in another worker."""
+    """Whether the error came from torch.distributed, in which case the root cause is likely in another worker."""
 
 
 class _ActorHost:
@@ -53,17 +53,17 @@ class _ActorHost:
             worker.rank, worker.world_size, worker.group_name = info.rank, info.world_size, info.group_name
             worker.__init__(*args, **kwargs)
         except Exception as error:
-            self._failure = self._describe(error)
+            self._failure = self._as_failure(error)
 
-    def _begin(self, method: str | None, arguments: Packed) -> Any:
-        """With no method, it only tells whether the worker was made."""
+    def _invoke(self, method: str | None, arguments: Packed) -> Any:
+        """Calls a method of the worker. `None` is a no-op, used to check that the worker was constructed."""
         if method is None:
             return None
         args, kwargs = arguments.open(self._worker.device)
         return getattr(self._worker, method)(*args, **kwargs)
 
-    def _describe(self, error: Exception) -> Failure:
-        """Only our own errors and the system's travel as they are: the other side may lack any other's class."""
+    def _as_failure(self, error: Exception) -> Failure:
+        """Sapwood's errors and `OSError`s are sent as they are. Others go as text: the caller may lack their class."""
         is_plain = type(error).__module__ == "builtins" and isinstance(error, OSError) and error.errno is not None
         if is_plain or type(error).__module__ == SapwoodError.__module__:
             return Failure(error, False)
@@ -76,15 +76,15 @@ class _ActorHost:
 class ActorHost(_ActorHost):
     def call(self, method: str | None, arguments: Packed) -> Packed | Failure:
         try:
-            return self._failure or pack(self._begin(method, arguments))
+            return self._failure or pack(self._invoke(method, arguments))
         except Exception as error:
-            return self._describe(error)
+            return self._as_failure(error)
 
 
 class AsyncActorHost(_ActorHost):
     async def call(self, method: str | None, arguments: Packed) -> Packed | Failure:
         try:
-            result = None if self._failure else self._begin(method, arguments)
+            result = None if self._failure else self._invoke(method, arguments)
             return self._failure or pack(await result if inspect.isawaitable(result) else result)
         except Exception as error:
-            return self._describe(error)
+            return self._as_failure(error)

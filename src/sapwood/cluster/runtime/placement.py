@@ -15,7 +15,7 @@ _SEGMENT = re.compile(r"(?:all|(\d{1,5})(?:-(\d{1,5}))?)(?::(\d{1,5})(?:-(\d{1,5
 
 @dataclass(frozen=True)
 class PlacementStrategy(ABC):
-    """It sees only the nodes that have all of `labels`. `resource` is by default GPUs, where those nodes have any."""
+    """Uses only the nodes that have all of `labels`. `resource` defaults to GPUs, if those nodes have any."""
 
     _: KW_ONLY
     labels: Mapping[str, str] = field(default_factory=dict)
@@ -23,7 +23,7 @@ class PlacementStrategy(ABC):
 
     @abstractmethod
     def place(self, counts: Sequence[int], kind: Kind) -> list[Sequence[int]]:
-        """Given how many resources each node has, those of each process."""
+        """Returns each process's resource numbers, given how many resources each node has."""
 
     @staticmethod
     def parse(
@@ -61,7 +61,7 @@ def _span(first: str | None, last: str | None, text: str) -> range | None:
 
 @dataclass(frozen=True)
 class PackedPlacement(PlacementStrategy):
-    """Spreads `processes` evenly over `resources`, in order. By default that is one on each, of all there are."""
+    """Spreads `processes` evenly over `resources`, in order. The default is all resources, with one process on each."""
 
     resources: Sequence[int] | None = None
     processes: int | None = None
@@ -86,7 +86,7 @@ class ExplicitPlacement(PlacementStrategy):
 
 @dataclass(frozen=True)
 class NodePlacement(PlacementStrategy):
-    """`processes` on each node, which divide its resources. By default one for each GPU, or one for all its slots."""
+    """Splits each node among `processes`. The default is one process per GPU, or one for all of a node's CPU slots."""
 
     processes: int | None = None
 

@@ -1,4 +1,4 @@
-"""`Cluster`: a connection to Ray, the resources that have been reserved on it, and where workers find each other."""
+"""`Cluster`: a connection to Ray, the resources reserved on it, and the workers' rendezvous store."""
 
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -32,7 +32,7 @@ class Site:
 
 
 class Cluster:
-    """`address` is `local`, which starts a Ray on this machine, or `auto` or `HOST:PORT`, which join one.
+    """`address` is `local`, to start Ray on this machine, or `auto` or `HOST:PORT` to join a running cluster.
 
     Workers get the named environment `variables` and a copy of `files`. `timeout_seconds` bounds each wait on a worker.
     """
@@ -48,7 +48,7 @@ class Cluster:
         self.timeout_seconds = timeout_seconds
         self.files = [Path(path).resolve() for path in files]
         if unset := [name for name in variables if name not in os.environ]:
-            raise InputError(f"the workers are to get the variable {unset[0]}, and it is not set")
+            raise InputError(f"can't pass the variable {unset[0]} to the workers: it is not set")
         self.variables = {name: os.environ[name] for name in variables}
         self._reserved: dict[tuple[str, Kind, int], Any] = {}
         self._moved: set[tuple[str, Kind, int]] = set()
@@ -66,7 +66,7 @@ class Cluster:
         self.close()
 
     def close(self) -> None:
-        """Ends every worker, and a local Ray."""
+        """Stops every worker, and Ray too if it was started here."""
         from ray.util import remove_placement_group
 
         with self._exits:
@@ -78,7 +78,7 @@ class Cluster:
 
     @cached_property
     def store(self) -> Any:
-        """Where torch.distributed's groups meet. It is in this process, so that it outlives any worker."""
+        """The rendezvous `TCPStore` for torch.distributed. It is in this process, so that it outlives any worker."""
         from torch.distributed import TCPStore  # type: ignore[attr-defined]
 
         timeout, listener = timedelta(seconds=self.timeout_seconds), self._listener.detach()
@@ -86,7 +86,7 @@ class Cluster:
         return TCPStore(host, port, is_master=True, timeout=timeout, wait_for_workers=False, master_listen_fd=listener)
 
     def _nodes(self) -> list[dict[str, Any]]:
-        """This process's node first, and the others by address."""
+        """The live nodes: this process's first, then the others by address."""
         import ray
 
         here = ray.get_runtime_context().get_node_id()
@@ -121,7 +121,7 @@ class Cluster:
         return sites
 
     def wait_for_nodes(self, sites: Sequence[Site]) -> None:
-        """Waits until each site's node has answered or been declared dead, which Ray does long after its workers."""
+        """Waits until each site's node answers or is declared dead. Ray notices a dead node long after its workers."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 

@@ -9,7 +9,7 @@ if __name__ == "__main__":
     processes = []
     for pid in sys.argv[1:]:
         with suppress(psutil.Error):
-            processes.append(psutil.Process(int(pid)))  # which is then never taken for a later one with its id
+            processes.append(psutil.Process(int(pid)))  # psutil then never confuses it with a reused pid
     sys.stdin.read()
     for process in processes:
         with suppress(psutil.Error):

@@ -1,7 +1,7 @@
-"""Any Python value as a pickle, with its tensors and Ray's references beside it and not in it.
+"""Pickles any Python value, with its tensors and Ray references kept out of band.
 
-Ray then moves the tensors' bytes through shared memory, and torch.distributed as they are. A view takes only its own
-elements, where torch's own pickling would take its whole storage.
+Ray then moves the tensors' bytes through shared memory, and torch.distributed sends them raw. A view sends only its
+own elements, where torch's pickling would send its whole storage.
 """
 
 import io
@@ -17,7 +17,7 @@ import cloudpickle
 class Packed:
     skeleton: bytes
     parts: list[Any]
-    """A tensor is here as a flat array of bytes."""
+    """The out-of-band values: each tensor as a flat array of bytes, and each Ray reference as it is."""
 
     def open(self, device: str = "cpu") -> Any:
         def part(index: int, shape: tuple[int, ...] | None = None, dtype: Any = None) -> Any:
@@ -26,7 +26,7 @@ class Packed:
             import torch
 
             tensor = torch.empty(shape, dtype=dtype)
-            _bytes_of(tensor)[:] = self.parts[index]  # Ray's own memory is read-only
+            _bytes_of(tensor)[:] = self.parts[index]  # copied, since Ray's shared memory is read-only
             return tensor.to(device)
 
         class Unpickler(pickle.Unpickler):
@@ -44,7 +44,7 @@ def pack(value: Any) -> Packed:
 
 
 def _part() -> None:
-    """Only its name is used: `open` puts its own function in its place."""
+    """A placeholder in the pickle. `Packed.open` substitutes the function that rebuilds the part."""
 
 
 def _bytes_of(tensor: Any) -> Any:
@@ -63,6 +63,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             self.parts.append(_bytes_of(flat if flat.stride() == (1,) else flat.new_empty(len(flat)).copy_(flat)))
             return _part, (len(self.parts) - 1, tuple(value.shape), value.dtype)
         if kind[0].partition(".")[0] == "ray" and kind[1] in ("ObjectRef", "ActorHandle"):
-            self.parts.append(value)  # Ray counts the references that it can see, and never frees the others
+            self.parts.append(value)  # Ray can't count a reference inside a pickle, and would never free it
             return _part, (len(self.parts) - 1,)
         return super().reducer_override(value)

@@ -21,17 +21,17 @@ if TYPE_CHECKING:
 class Worker:
     """`rank`, `world_size`, `group_name` and `device` are set before `__init__` runs.
 
-    Calls run one at a time, in order. If any method is an `async def`, they run side by side on one event loop.
+    Calls run one at a time, in order. If any method is an `async def`, they run concurrently on one event loop.
     """
 
     rank: int
     world_size: int
     group_name: str
     device: str
-    """`cuda` or `cpu`. The tensors that it is sent arrive there."""
+    """`cuda` or `cpu`. Tensors sent to this worker are placed on it."""
     worker_info: WorkerInfo
     code_root: Path
-    """What stands for `/` in the paths of the launching process's files."""
+    """The folder under which this worker finds the launching process's files, by their absolute paths."""
 
     @classmethod
     def create_group(cls, *args: Any, **kwargs: Any) -> WorkerGroup:
@@ -39,11 +39,11 @@ class Worker:
         return WorkerGroup(cls, args, kwargs)
 
     def close(self) -> None:
-        """Called when its group closes. It has a few seconds."""
+        """Called when the group closes. The process is killed if this takes more than a few seconds."""
 
     @cached_property
     def process_group(self) -> Any:
-        """The group's ranks as torch.distributed's default group. Its first use waits for all of them."""
+        """torch.distributed's default process group, over this group's ranks. Its first use waits for all of them."""
         import torch.distributed as dist
 
         dist.init_process_group(
@@ -88,7 +88,7 @@ class Worker:
         return {}
 
     def _link(self, group: str, rank: int) -> tuple[Any, int]:
-        """A group of two, and the other's rank in it."""
+        """The two-rank Gloo process group shared with that worker, and that worker's rank in it."""
         import torch.distributed as dist
 
         if (group, rank) == (self.group_name, self.rank):
@@ -105,11 +105,11 @@ class Worker:
 
 
 def _transmit(given: Packed | None, move: Callable[[Tensor], object]) -> Packed:
-    """The same steps on both sides: the header's length, the header, and then each tensor."""
+    """Sends `given`, or receives if it is None. `move` transfers the header's length, the header, then each tensor."""
     import numpy as np
     import torch
 
-    # Ray's own references have no bytes, and go in the header.
+    # Ray references have no raw bytes to send, so they go in the header.
     layout = given and [part.size if isinstance(part, np.ndarray) else [part] for part in given.parts]
     header = np.frombuffer(bytearray(pickle.dumps((given and given.skeleton, layout))), np.uint8)
     move(length := torch.tensor([len(header)]))

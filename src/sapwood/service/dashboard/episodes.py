@@ -16,7 +16,7 @@ from sapwood.runs.run_folder import Run
 Json = dict[str, Any]
 PAGE = 50
 SCAN_SECONDS = 0.4
-"""A search answers with what it has found by then, and the page asks for the rest."""
+"""A search returns what it has found after this long, and the page then requests the rest."""
 EXCERPT = 240
 _SCORES = ("step", "group", "task", "role", "reward", "advantage", "masked", "failure")
 _ONLY: dict[str, Callable[[Json], object]] = {
@@ -41,12 +41,12 @@ class Filter(BaseModel):
     from_step: int | None = None
     from_line: int = 0
 
-    def marks(self) -> list[bytes]:
-        """What a match's JSON must hold, in lower case. Most batches can then be passed over unparsed."""
+    def required_substrings(self) -> list[bytes]:
+        """Lowercase substrings that a matching episode's JSON must contain, so that most lines need no parsing."""
         words = [json.dumps(self.q.lower())[1:-1]] if self.q.isascii() else []
-        return [mark.encode() for mark in words + ([] if self.task is None else [f'"task": {self.task},'])]
+        return [needle.encode() for needle in words + ([] if self.task is None else [f'"task": {self.task},'])]
 
-    def admits(self, episode: Json) -> bool:
+    def matches(self, episode: Json) -> bool:
         reward, query = episode["reward"], self.q.lower()
         return bool(
             self.task in (None, episode["task"])
@@ -65,8 +65,8 @@ def _texts(episode: Json) -> Iterator[str]:
 
 
 def search(run: Run, wanted: Filter) -> Json:
-    """Newest first. `next` is where to go on from, unless every batch has been read."""
-    deadline, marks = time.monotonic() + SCAN_SECONDS, wanted.marks()
+    """One page of matching episodes, newest first. `next` is the next page's cursor, or None after the last batch."""
+    deadline, needles = time.monotonic() + SCAN_SECONDS, wanted.required_substrings()
     found: list[Json] = []
     steps = [step for step in reversed(run.rollouts.steps(wanted.kind)) if wanted.step in (None, step)]
     for step in steps:
@@ -74,7 +74,7 @@ def search(run: Run, wanted: Filter) -> Json:
             continue
         first = wanted.from_line if step == wanted.from_step else 0
         for number, line in enumerate(run.rollouts.lines(step, wanted.kind)[first:], first):
-            if all(mark in line.lower() for mark in marks) and wanted.admits(episode := json.loads(line)):
+            if all(needle in line.lower() for needle in needles) and wanted.matches(episode := json.loads(line)):
                 if len(found) == PAGE:
                     return {"episodes": found, "next": {"from_step": step, "from_line": number}}
                 found.append(_row(episode))
@@ -134,7 +134,7 @@ def _turns(calls: Sequence[Json]) -> list[Json]:
 
 
 def _tokens(call: Json) -> list[tuple[str, float | None]]:
-    """The stretch of the text that each token wrote. Those that stopped the reply wrote none."""
+    """Each token's span of the text, with its log-prob. Stop tokens have an empty span."""
     text, tokens, start = call["text"], [], 0
     for width, logprob in zip(call["widths"], call["logprobs"], strict=False):
         tokens.append((text[start : start + width], logprob))

@@ -19,11 +19,11 @@ _SHARED = ("dom", "charts", "run", "group")
 POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'; form-action 'none'"
 )
-"""Only the page's own scripts are added to this, so a reply could run nothing even if it were taken for markup."""
+"""The Content-Security-Policy. Only the page's own scripts are added, so markup in a model's reply can't run."""
 
 
 def library_path() -> Path:
-    """A small library matters: Plotly's script alone takes over 2 s to start on a slow machine."""
+    """The path of Chart.js, chosen for its size: Plotly's script alone takes over 2 s to start on a slow machine."""
     return Path(str(distribution("chartkick").locate_file("chartkick/django/static/chartkick/Chart.bundle.js")))
 
 
@@ -67,7 +67,7 @@ def _ends(steps: list[int]) -> list[int]:
 
 
 def _groups(run: Run, kind: Kind, steps: list[int]) -> Iterator[list[Json]]:
-    """The first few, whatever their scores, each at every one of these steps."""
-    spoken = {step: {e["group"] for e in run.rollouts.read(step, kind) if e["calls"]} for step in steps}
-    for number in sorted(set().union(*spoken.values()))[:GROUPS]:
-        yield [group(run, kind, step, number) for step in steps if number in spoken[step]]
+    """The first `GROUPS` groups that have model calls, whatever their scores, each at every one of `steps`."""
+    with_calls = {step: {e["group"] for e in run.rollouts.read(step, kind) if e["calls"]} for step in steps}
+    for number in sorted(set().union(*with_calls.values()))[:GROUPS]:
+        yield [group(run, kind, step, number) for step in steps if number in with_calls[step]]

@@ -25,12 +25,12 @@ class Entry:
     id: str
     run: Run
     status: str | None = None
-    """A job's. Otherwise the folder tells."""
+    """The job's status, if the run is a job. Otherwise the status is inferred from the run folder."""
     error: str | None = None
 
 
 def runs_under(folder: Path) -> list[Entry]:
-    """`folder` may itself be a run."""
+    """The runs up to `MAX_DEPTH` levels below `folder`, which may itself be a run."""
 
     def search(place: Path, depth: int) -> Iterator[Path]:
         with suppress(OSError):
@@ -50,7 +50,7 @@ def runs_of(jobs: JobQueue) -> list[Entry]:
 
 Json = dict[str, Any]
 MAX_POINTS = 400
-_USUAL = ("reward", "kl", "entropy", "length", "reply_tokens", "grad_norm", "logprob_gap")
+_DEFAULT_CURVES = ("reward", "kl", "entropy", "length", "reply_tokens", "grad_norm", "logprob_gap")
 _NOT_CURVES = ("step", "global_step", "reward_low", "reward_high")
 
 
@@ -68,7 +68,7 @@ def summary(entry: Entry) -> Json:
 
 
 def overview(entry: Entry, every: bool = True) -> Json:
-    """Without `every`, its training curves are only those that the page shows at first."""
+    """A run's summary, curves and config. Without `every`, only the default training curves are included."""
     state = summary(entry)
     if "step" not in state:
         return state
@@ -108,7 +108,7 @@ def _details(folder: Path, changed: tuple[int, ...], every: bool) -> Json:
     if "reward_mean" in held_out:
         bounds = _curves(run.evaluations, "global_step", ("reward_low", "reward_high"))
         held_out["reward_mean"] |= {side: bounds[f"reward_{side}"]["y"] for side in ("low", "high") if bounds}
-    curves = _curves(run.lines, "step", () if every else _USUAL) | _curves(speeds, "step", ())
+    curves = _curves(run.lines, "step", () if every else _DEFAULT_CURVES) | _curves(speeds, "step", ())
     curves |= {f"eval/{name}": curve for name, curve in held_out.items()}
     return {"curves": curves, "config": dict(_flattened(run.config))}
 
@@ -119,7 +119,7 @@ def _speed(line: Mapping[str, Any]) -> float | None:
 
 
 def _curves(rows: Sequence[Mapping[str, Any]], axis: str, only: Sequence[str]) -> dict[str, Json]:
-    """Past `MAX_POINTS`, a point is the mean of some neighbours, and has their range, so that no spike is hidden."""
+    """Downsamples to `MAX_POINTS` buckets, each with its mean, min and max, so that no spike is hidden."""
     names = only or [name for name in dict.fromkeys(chain.from_iterable(rows)) if name not in _NOT_CURVES]
     starts = np.arange(0, len(rows), -(-len(rows) // MAX_POINTS) or 1)
     steps = [rows[end - 1][axis] for end in (*starts[1:], len(rows))] if rows else []

@@ -1,4 +1,4 @@
-"""The dashboard's routes. They only read, and are the page's own: no promise covers them."""
+"""The dashboard's routes. They are read-only and internal to the page, with no compatibility guarantee."""
 
 import asyncio
 import json
@@ -24,11 +24,11 @@ PREFIX = "/ui/"
 
 
 def dashboard_routes(entries: Callable[[], list[Entry]]) -> APIRouter:
-    """Each is a plain function, which FastAPI gives a thread."""
+    """Every route is sync, so FastAPI runs it in its thread pool."""
     router = APIRouter(include_in_schema=False)
 
     def entry(id: str) -> Entry:
-        """An id is looked up, and never joined to a path."""
+        """Finds a run by id. The id is never joined to a path, so it can't reach other folders."""
         if found := next((each for each in entries() if each.id == id), None):
             return found
         raise NotFoundError(f"there is no run {id!r}")
@@ -78,7 +78,7 @@ def dashboard_routes(entries: Callable[[], list[Entry]]) -> APIRouter:
 
 
 def _age(run: episodes.Json) -> float:
-    """Live runs keep their order, or their rows would swap at every step."""
+    """A sort key, newest first. Running runs all tie, or their rows would swap at every step."""
     return 0 if run["status"] == "running" else -run.get("changed", 0)
 
 
@@ -91,7 +91,7 @@ def serve(folder: Path, listener: socket.socket, key: str | None) -> None:
         if key:
             require_key(key, headers, from_browser=True)
         elif not is_loopback(urlsplit(f"//{headers.get('host', '')}").hostname or ""):
-            # Otherwise any web page could read the runs, by pointing its own name at this machine.
+            # Otherwise any web page could read the runs, by pointing its own name at this machine (DNS rebinding).
             raise ApiError(403, "with no key, open this as localhost or 127.0.0.1. For other names, give --host.")
         return 0
 

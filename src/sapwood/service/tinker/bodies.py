@@ -6,7 +6,7 @@ from fastapi import Body
 from pydantic import AliasChoices, BaseModel, Field
 
 
-class OfSession(BaseModel):
+class SessionRequest(BaseModel):
     session_id: str
 
 
@@ -22,14 +22,14 @@ class LoraConfig(BaseModel):
     train_attn: bool = True
 
 
-class NewModel(OfSession):
+class NewModel(SessionRequest):
     model_seq_id: int
     optimizer_config: Optimizer | None = None
     user_metadata: dict[str, Any] | None = None
 
     @property
     def model_id(self) -> str:
-        """The client assumes this form."""
+        """Tinker's client assumes ids of this form."""
         return f"{self.session_id}:train:{self.model_seq_id}"
 
 
@@ -44,11 +44,11 @@ class LoadWeights(NewModel):
     base_model: str | None = None
 
 
-class OfModel(BaseModel):
+class ModelRequest(BaseModel):
     model_id: str
 
 
-class Operation(OfModel):
+class Operation(ModelRequest):
     seq_id: int
 
 
@@ -62,7 +62,7 @@ class Ttl(BaseModel):
 
 class Save(Operation, Ttl):
     path: str | None = None
-    """Its name."""
+    """The checkpoint's name, despite the field's."""
     overwrite: bool = False
     user_metadata: dict[str, str] | None = None
 
@@ -73,7 +73,7 @@ class SaveForSampler(Save):
     kind: str = "snapshot"
 
 
-class CreateSampler(OfSession):
+class CreateSampler(SessionRequest):
     sampling_session_seq_id: int
     base_model: str | None = None
     model_path: str | None = None

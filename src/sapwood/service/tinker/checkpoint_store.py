@@ -67,7 +67,7 @@ class TinkerPath:
 
 
 class CheckpointStore:
-    """Any thread may read it. One at a time may change it."""
+    """Any thread may read the store, but only one at a time may change it."""
 
     def __init__(self, data_dir: Path) -> None:
         self._root = data_dir / "tinker"
@@ -113,7 +113,7 @@ class CheckpointStore:
         return dict(sorted(found.items(), key=lambda pair: -pair[1].time))
 
     def source(self, place: TinkerPath) -> ModelSource:
-        """The weights that are there now, and never any that later take their name."""
+        """A source pinned to the checkpoint as it is now. It never loads a later one saved under the same name."""
         saved = self.label(place).time
         return ModelSource(self.run(place.run).model["name"], (place, saved), partial(self.open, place, saved))
 
@@ -144,7 +144,7 @@ class CheckpointStore:
         _remove(self._run_folder(run))
 
     def tidy(self) -> None:
-        """Finishes what a crash cut short, and deletes what has expired. Another service may be saving."""
+        """Cleans up after crashed saves, and deletes expired checkpoints. Skipped while another service is saving."""
         if self._root.is_dir() and (lock := try_lock(self._root / ".lock")):
             with lock:
                 self._tidy()

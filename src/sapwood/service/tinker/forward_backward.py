@@ -49,7 +49,7 @@ def run_pass(engine: EngineThread, client: TrainingClient, request: Any) -> byte
 
 
 def _datum(message: Any, loss: str) -> tuple[Datum, tuple[int, ...]]:
-    """An input that the loss wouldn't read is refused: a `mask` that is ignored trains the wrong tokens."""
+    """Decodes one datum. An input that the loss doesn't use is refused: an ignored `mask` trains the wrong tokens."""
     tokens, wanted = wire.read_tokens(message.chunks), ("target_tokens", *_INPUTS[loss])
     given, optional = [entry.key for entry in message.inputs], {"sequence_ratio_mask"} if loss == "gspo" else set()
     if set(given) - optional != set(wanted):

@@ -18,10 +18,10 @@ from sapwood.net.server import ApiError
 log = logging.getLogger(__name__)
 
 POLL_SECONDS = 30
-"""The client gives up on a poll after 45."""
+"""How long a long poll waits. Tinker's client times out after 45 s."""
 KEEP_SECONDS = 600
 UNPOLLED_SECONDS = 60
-"""A sample that nobody has asked after for so long is dropped, done or not. Its client would submit it again."""
+"""A sample that is not polled for this long is dropped, finished or not. Its client would submit it again."""
 GAP_SECONDS = 10
 
 Result = bytes | Mapping[str, Any]
@@ -35,13 +35,13 @@ class _Future:
     is_sample: bool
     expires: float = math.inf
 
-    def note_interest(self) -> None:
+    def keep_alive(self) -> None:
         if self.is_sample:
             self.expires = monotonic() + UNPOLLED_SECONDS
 
 
 class Futures:
-    """A request's id is made from the client's own numbering, so a retried one finds the future of its first try."""
+    """Futures by request id. Ids come from the client's sequence numbers, so a retry finds its first try's future."""
 
     def __init__(self) -> None:
         self._futures: dict[str, _Future] = {}
@@ -49,7 +49,7 @@ class Futures:
     def submit(self, request_id: str, work: Work, is_sample: bool = False) -> dict[str, Any]:
         if request_id not in self._futures:
             self._futures[request_id] = _Future(asyncio.create_task(_outcome(work)), is_sample)
-        self._futures[request_id].note_interest()
+        self._futures[request_id].keep_alive()
         return {"request_id": request_id}
 
     def cancel_sample(self, request_id: str) -> None:
@@ -58,7 +58,7 @@ class Futures:
 
     async def retrieve(self, request_id: str) -> Response:
         if future := self._futures.get(request_id):
-            future.note_interest()
+            future.keep_alive()
             await asyncio.wait([future.task], timeout=POLL_SECONDS)
         if not future or future.task.cancelled():
             raise ApiError(410, "this result has expired, or the service has restarted")
@@ -77,14 +77,14 @@ class Futures:
 
 
 async def _outcome(work: Work) -> Result:
-    """A failure is a result too. Sent as an HTTP error, it would be polled for again without end."""
+    """Returns a failure as a result, since the client would retry an HTTP error forever."""
     try:
         return await work()
     except Exception as error:
         if not isinstance(error, SapwoodError):
             log.exception("A Tinker request failed")
-        told = ApiError.of(error)
-        return {"error": str(told), "category": "user" if told.status < 500 else "server"}
+        api_error = ApiError.of(error)
+        return {"error": str(api_error), "category": "user" if api_error.status < 500 else "server"}
 
 
 def _json(content: Mapping[str, Any], status: int = 200) -> Response:
@@ -92,25 +92,25 @@ def _json(content: Mapping[str, Any], status: int = 200) -> Response:
 
 
 class OperationQueue:
-    """Runs one model's operations one at a time, by their numbers, which start at 1.
+    """Runs one model's operations one at a time, in the order of their sequence numbers, which start at 1.
 
-    A submission that was refused has still used up its number. So one that is missing is waited for only so long.
+    A rejected submission still uses up its number, so a missing number is skipped after `GAP_SECONDS`.
     """
 
     def __init__(self) -> None:
         self._next = 1
         self._is_busy = False
-        self._present: set[int] = set()
-        self._moved = asyncio.Event()
+        self._active: set[int] = set()
+        self._advanced = asyncio.Event()
 
     @asynccontextmanager
     async def turn(self, number: int) -> AsyncIterator[None]:
         deadline = monotonic() + GAP_SECONDS
-        self._present.add(number)
+        self._active.add(number)
         try:
-            while self._is_busy or number > min(self._present) or (number > self._next and monotonic() < deadline):
+            while self._is_busy or number > min(self._active) or (number > self._next and monotonic() < deadline):
                 with suppress(TimeoutError):
-                    await asyncio.wait_for(self._moved.wait(), GAP_SECONDS / 10)
+                    await asyncio.wait_for(self._advanced.wait(), GAP_SECONDS / 10)
             if number < self._next:
                 raise InputError(f"operation {number} has already run or came too late: the next is {self._next}")
             self._next, self._is_busy = number + 1, True
@@ -119,6 +119,6 @@ class OperationQueue:
             finally:
                 self._is_busy = False
         finally:
-            self._present.remove(number)
-            self._moved.set()
-            self._moved = asyncio.Event()
+            self._active.remove(number)
+            self._advanced.set()
+            self._advanced = asyncio.Event()

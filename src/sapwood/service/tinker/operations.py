@@ -1,4 +1,4 @@
-"""What each request that makes or changes a model does."""
+"""The handlers of the Tinker requests that create, train or save a model."""
 
 from __future__ import annotations
 
@@ -26,16 +26,16 @@ if TYPE_CHECKING:
 
 MAX_RANK = 512
 LORA_ALPHA = 32.0
-"""It is not on the wire. The cookbook's learning rates assume this."""
+"""Tinker's requests don't carry it. The learning rates in tinker-cookbook assume this value."""
 
 
 class Operations:
     def __init__(self, settings: Settings, engine: EngineThread, sessions: Sessions, store: CheckpointStore) -> None:
         self._settings, self._engine, self._sessions, self._store = settings, engine, sessions, store
-        self._being_made = 0
+        self._creating = 0
 
     def _offered(self, base: str) -> str:
-        """A `:suffix` picks one of the hosted service's variants, and is dropped."""
+        """Checks that a base model is offered. A `:suffix`, which picks a variant on hosted Tinker, is dropped."""
         name = base if base in (self._engine.offered or ()) else base.partition(":")[0]
         if not self._engine.offers(name):
             hint = suggest(name, self._engine.offered or ())
@@ -57,7 +57,7 @@ class Operations:
         if id not in session.samplers:
             path, base = body.model_path, body.base_model
             source = self._source(path, base) if path else ModelSource(self._offered(base or ""))
-            loaded = await self._engine.call(self._engine.sampler, source) if path else None  # it may be overwritten
+            loaded = await self._engine.call(self._engine.sampler, source) if path else None  # before any overwrite
             session.add_sampler(id, SamplerEntry(source, path, loaded))
         return id
 
@@ -99,20 +99,20 @@ class Operations:
             return client
 
         if body.model_id not in session.trainers:
-            if len(self._sessions.trainers()) + self._being_made >= limit:
+            if len(self._sessions.trainers()) + self._creating >= limit:
                 raise InputError(
                     f"the service holds {limit} models, which is its limit (--max-trainers). Close a ServiceClient, or "
                     f"wait until a dead one has been silent for {self._settings.session_seconds:g} s."
                 )
-            self._being_made += 1
+            self._creating += 1
             try:
                 client = await self._engine.call(make)
             finally:
-                self._being_made -= 1
+                self._creating -= 1
             session.trainers[body.model_id] = Trainer(body.model_id, config.name, config.lora_rank, client)
         return {"model_id": body.model_id}
 
-    async def in_turn(self, body: Any, operation: Callable[[Trainer, Any], Awaitable[Result]]) -> Result:
+    async def run_in_order(self, body: Any, operation: Callable[[Trainer, Any], Awaitable[Result]]) -> Result:
         trainer = self._sessions.trainer(body.model_id)
         async with trainer.queue.turn(body.seq_id):
             return await operation(trainer, body)
@@ -146,7 +146,7 @@ class Operations:
             snapshot = await self._engine.call(trainer.client.save_weights_and_get_sampling_client)
             self._sessions.add_snapshot(trainer, id, snapshot, body.kind == "inflight")
             result = {"sampling_session_id": id}
-        # Otherwise the keys of every earlier version would stay until the cache was full.
+        # Otherwise the KV cache would keep the entries of every earlier weight version until it was full.
         await self._engine.call(lambda: self._engine.sampler(ModelSource(trainer.base)).clear_cache())
         return result
 

@@ -28,7 +28,7 @@ PROTOBUF_PATH = f"{PREFIX}/forward_backward"
 BODY_LIMITS = {PROTOBUF_PATH: 64_000_000, f"{PREFIX}/asample": 8_000_000}
 MAX_SAMPLES = 4096
 SWEEP_SECONDS = 1
-SWEEPS_A_TIDY = 600
+SWEEPS_PER_TIDY = 600
 
 
 def tinker_routes(settings: Settings, engine: EngineThread, store: CheckpointStore) -> APIRouter:
@@ -40,7 +40,7 @@ def tinker_routes(settings: Settings, engine: EngineThread, store: CheckpointSto
             await asyncio.sleep(SWEEP_SECONDS)
             sessions.sweep()
             futures.sweep()
-            if number % SWEEPS_A_TIDY == 0:
+            if number % SWEEPS_PER_TIDY == 0:
                 await tidy()
 
     async def tidy() -> None:
@@ -72,7 +72,7 @@ def tinker_routes(settings: Settings, engine: EngineThread, store: CheckpointSto
 def _session_routes(router: APIRouter, settings: Settings, engine: EngineThread, sessions: Sessions) -> None:
     @router.post("/client/config")
     async def client_config() -> Json:
-        """A batch's chunks then come in order. Each sample in flight holds a socket."""
+        """Has the client send a batch's chunks in order, and limit its samples in flight, as each holds a socket."""
         return {"parallel_fwdbwd_chunks": False, "sample_max_concurrent_requests": settings.max_samples}
 
     @router.post("/client/dynamic_config")
@@ -97,7 +97,7 @@ def _session_routes(router: APIRouter, settings: Settings, engine: EngineThread,
         return {"session_id": sessions.begin()}
 
     @router.post("/session_heartbeat")
-    async def heartbeat(body: bodies.OfSession) -> Json:
+    async def heartbeat(body: bodies.SessionRequest) -> Json:
         try:
             sessions.of(body.session_id)
         except InputError as error:
@@ -110,7 +110,7 @@ def _session_routes(router: APIRouter, settings: Settings, engine: EngineThread,
         return {}
 
     @router.post("/get_info")
-    async def get_info(body: bodies.OfModel) -> Json:
+    async def get_info(body: bodies.ModelRequest) -> Json:
         trainer = sessions.trainer(body.model_id)
         arch = trainer.client.model.config.model_type
         data = {"model_name": trainer.base, "tokenizer_id": trainer.base, "arch": arch}
@@ -126,8 +126,8 @@ def _session_routes(router: APIRouter, settings: Settings, engine: EngineThread,
 def _work_routes(
     router: APIRouter, engine: EngineThread, sessions: Sessions, futures: Futures, operations: Operations
 ) -> None:
-    def in_turn(body: Any, operation: Callable[[Trainer, Any], Awaitable[Result]]) -> Json:
-        return futures.submit(f"{body.model_id}/{body.seq_id}", partial(operations.in_turn, body, operation))
+    def submit_in_order(body: Any, operation: Callable[[Trainer, Any], Awaitable[Result]]) -> Json:
+        return futures.submit(f"{body.model_id}/{body.seq_id}", partial(operations.run_in_order, body, operation))
 
     @router.post("/create_model")
     async def create_model(body: bodies.CreateModel) -> Json:
@@ -139,23 +139,23 @@ def _work_routes(
 
     @router.post("/forward_backward")
     async def forward_backward(request: Request) -> Json:
-        return in_turn(wire.read_pass(await request.body()), operations.run_pass)
+        return submit_in_order(wire.read_pass(await request.body()), operations.run_pass)
 
     @router.post("/optim_step")
     async def optim_step(body: bodies.OptimStep) -> Json:
-        return in_turn(body, operations.optim_step)
+        return submit_in_order(body, operations.optim_step)
 
     @router.post("/save_weights")
     async def save_weights(body: bodies.Save) -> Json:
-        return in_turn(body, operations.save)
+        return submit_in_order(body, operations.save)
 
     @router.post("/save_weights_for_sampler")
     async def save_weights_for_sampler(body: bodies.SaveForSampler) -> Json:
-        return in_turn(body, operations.save_for_sampler)
+        return submit_in_order(body, operations.save_for_sampler)
 
     @router.post("/save_weights_external")
     async def save_weights_external(body: bodies.Operation) -> Json:
-        return in_turn(body, operations.save_external)
+        return submit_in_order(body, operations.save_external)
 
     @router.post("/create_sampling_session")
     async def create_sampling_session(body: bodies.CreateSampler) -> Json:
@@ -164,7 +164,7 @@ def _work_routes(
     @router.post("/asample")
     async def asample(body: bodies.SampleRequest) -> Json:
         id = f"{body.sampling_session_id}/{body.seq_id}"
-        if not 1 <= body.num_samples <= MAX_SAMPLES:  # refused at once, since even a failing reply must list each
+        if not 1 <= body.num_samples <= MAX_SAMPLES:  # refused here, since the reply lists an id for each sample
             raise InputError(f"num_samples must be from 1 to {MAX_SAMPLES}, not {body.num_samples}")
         ids = [f"{id}/{number}" for number in range(body.num_samples)]
         work = partial(sampling.sample, engine, sessions, body)

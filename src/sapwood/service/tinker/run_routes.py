@@ -19,7 +19,7 @@ Item = TypeVar("Item")
 
 
 def run_routes(router: APIRouter, engine: EngineThread, sessions: Sessions, store: CheckpointStore) -> None:
-    """Those that only read are plain functions, which FastAPI gives a thread. Changes go through the engine's."""
+    """Read-only routes are sync, so FastAPI runs them in its thread pool. Writes run on the engine thread."""
 
     def checkpoint(saved: tuple[TinkerPath, Label]) -> Json:
         place, label = saved

@@ -1,11 +1,11 @@
-"""A sampling request, from its body to the one scheduler and back."""
+"""Handles a Tinker sampling request: checks it, submits it to the shared scheduler, and encodes the reply."""
 
 import asyncio
 from dataclasses import replace
 
 from sapwood.core.errors import InputError
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
-from sapwood.service.engine_thread import COLDEST, DEFAULT_MAX_TOKENS, EngineThread
+from sapwood.service.engine_thread import DEFAULT_MAX_TOKENS, GREEDY_TEMPERATURE, EngineThread
 from sapwood.service.tinker import bodies, wire
 from sapwood.service.tinker.sessions import SamplerEntry, Sessions
 
@@ -20,7 +20,7 @@ def sampler_id(session_or_model: str, number: int) -> str:
 async def sample(engine: EngineThread, sessions: Sessions, body: bodies.SampleRequest) -> bytes:
     session, sampler = sessions.of(body.sampling_session_id), sessions.sampler(body.sampling_session_id)
     _check(body)
-    session.sampling.add(task := asyncio.create_task(engine.run(_sample(engine, sampler, body, session.places))))
+    session.sampling.add(task := asyncio.create_task(engine.run(_sample(engine, sampler, body, session.slots))))
     try:
         await asyncio.wait([task])
     finally:
@@ -41,13 +41,13 @@ def _check(body: bodies.SampleRequest) -> None:
 
 
 async def _sample(
-    engine: EngineThread, sampler: SamplerEntry, body: bodies.SampleRequest, places: asyncio.Semaphore
+    engine: EngineThread, sampler: SamplerEntry, body: bodies.SampleRequest, slots: asyncio.Semaphore
 ) -> bytes:
     prompt, given = [token for chunk in body.prompt.chunks for token in chunk.tokens], body.sampling_params
     engine.check_length("the prompt", len(prompt))
     params = SamplingParams(
         max_tokens=DEFAULT_MAX_TOKENS if given.max_tokens is None else given.max_tokens,
-        temperature=0 if 0 < given.temperature <= COLDEST else given.temperature,
+        temperature=0 if 0 < given.temperature <= GREEDY_TEMPERATURE else given.temperature,
         top_k=given.top_k,
         top_p=given.top_p,
         stop=given.stop,
@@ -55,14 +55,14 @@ async def _sample(
     client, top = sampler.snapshot or engine.sampler(sampler.source), body.topk_sample_logprobs
     if body.num_samples * params.max_tokens * top > MAX_RANKED:
         raise InputError(f"num_samples times max_tokens times topk_sample_logprobs may be at most {MAX_RANKED:,}")
-    drawn: list[list[Token]] = [[] for _ in range(body.num_samples)]
+    sampled: list[list[Token]] = [[] for _ in range(body.num_samples)]
 
-    async def draw(number: int) -> Sample:
+    async def sample_one(number: int) -> Sample:
         own = params if given.seed is None else replace(params, seed=derive_seed(given.seed, number))
-        async with places:
-            return await client.submit(prompt, own, Watcher(drawn[number].append, top) if top else None)
+        async with slots:
+            return await client.submit(prompt, own, Watcher(sampled[number].append, top) if top else None)
 
-    samples = await asyncio.gather(*map(draw, range(body.num_samples)))
+    samples = await asyncio.gather(*map(sample_one, range(body.num_samples)))
 
     logprobs: list[float | None] = []
     ranked: wire.Ranked = []
@@ -71,5 +71,5 @@ async def _sample(
         logprobs, ranked = [None, *(token.logprob for token in scored)], [(), *(token.top for token in scored)]
     elif body.prompt_logprobs:
         logprobs = await client.compute_logprobs(prompt)
-    tops = ([token.top for token in tokens] for tokens in drawn)
+    tops = ([token.top for token in tokens] for tokens in sampled)
     return wire.write_samples(list(zip(samples, tops, strict=True)), logprobs if body.prompt_logprobs else [], ranked)

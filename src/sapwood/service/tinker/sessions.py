@@ -1,4 +1,4 @@
-"""What clients hold in memory, which is trainers and samplers, and when it is taken back."""
+"""Tinker sessions: the trainers and samplers that each client holds in memory, and their eviction."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ if TYPE_CHECKING:
     from sapwood.engine.trainer.training_client import TrainingClient
 
 MAX_SNAPSHOTS = 32
-"""Of one trainer."""
+"""The most unnamed snapshots that one trainer keeps."""
 MAX_LOADED = 16
-"""Of one session's saved weights. Older ones are read from the disk again."""
+"""The most saved checkpoints that one session keeps in memory. Older ones are read from disk again."""
 _INFLIGHT = "inflight"
 
 
@@ -42,7 +42,7 @@ class Trainer:
     queue: OperationQueue = field(default_factory=OperationQueue)
     snapshots: OrderedDict[str, SamplerEntry] = field(default_factory=OrderedDict)
     """Least recently used first."""
-    followers: set[str] = field(default_factory=set)
+    inflight_ids: set[str] = field(default_factory=set)
     """The ids of its inflight samplers. They share one snapshot, which each inflight save replaces."""
 
     @property
@@ -53,9 +53,9 @@ class Trainer:
 
 @dataclass
 class ClientSession:
-    places: asyncio.Semaphore
-    """For its samples at the scheduler, so that its backlog holds up no other client. Of the engine's thread."""
-    heard: float = field(default_factory=monotonic)
+    slots: asyncio.Semaphore
+    """Limits the session's samples in the scheduler, so that it can't starve other clients. Engine thread only."""
+    last_seen: float = field(default_factory=monotonic)
     trainers: dict[str, Trainer] = field(default_factory=dict)
     samplers: dict[str, SamplerEntry] = field(default_factory=dict)
     sampling: set[asyncio.Task[Any]] = field(default_factory=set)
@@ -83,18 +83,18 @@ class Sessions:
                 f"the session has ended: it was closed, was silent for {self._settings.session_seconds:g} s "
                 "(--session-seconds), or the service has restarted. Make a new ServiceClient, and load a saved state."
             )
-        session.heard = monotonic()
+        session.last_seen = monotonic()
         return session
 
     def end(self, id: str) -> None:
-        """Training operations that are already in their queue still run, so that no last save is lost."""
+        """Ends a session and cancels its samples. Queued training operations still run, so a final save isn't lost."""
         if session := self._sessions.pop(id, None):
             for task in session.sampling:
                 task.cancel()
 
     def sweep(self) -> None:
         cutoff = monotonic() - self._settings.session_seconds
-        for id in [id for id, session in self._sessions.items() if session.heard < cutoff]:
+        for id in [id for id, session in self._sessions.items() if session.last_seen < cutoff]:
             self.end(id)
 
     def trainers(self) -> list[Trainer]:
@@ -112,7 +112,7 @@ class Sessions:
     def sampler(self, id: str) -> SamplerEntry:
         session = self.of(id)
         for trainer in session.trainers.values():
-            if (key := _INFLIGHT if id in trainer.followers else id) in trainer.snapshots:
+            if (key := _INFLIGHT if id in trainer.inflight_ids else id) in trainer.snapshots:
                 trainer.snapshots.move_to_end(key)
                 return trainer.snapshots[key]
         if id not in session.samplers:
@@ -123,9 +123,9 @@ class Sessions:
         return session.samplers[id]
 
     def add_snapshot(self, trainer: Trainer, id: str, snapshot: SamplingClient, is_inflight: bool = False) -> None:
-        """Over the budget, whoever holds the most gives way, but never their last."""
+        """Over the memory budget, evicts from the trainer whose snapshots take the most, but never its last one."""
         if is_inflight:
-            trainer.followers.add(id)
+            trainer.inflight_ids.add(id)
             id = _INFLIGHT
         trainer.snapshots[id] = SamplerEntry(ModelSource(trainer.base), snapshot=snapshot)
         trainer.snapshots.move_to_end(id)

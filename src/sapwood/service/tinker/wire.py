@@ -17,7 +17,7 @@ Array = NDArray[Any]
 Ranked = Sequence[Sequence[tuple[int, float]]]
 """For each position, the likeliest tokens with their log-probs."""
 
-# Each field is `type name number`, and a star repeats it. On the wire a map is a repeated key and value.
+# Each field is `type name number`, and `*` marks it repeated. On the wire, a map is a repeated key-value message.
 _SCHEMA = {
     "Pass": "string model_id 1, int32 seq_id 2, Datum* data 3, string loss_fn 4, Number* config 5, "
     "bool forward_only 6, Setting* settings 7",
@@ -77,7 +77,7 @@ def read_tokens(chunks: Sequence[Any]) -> list[int]:
 
 
 def cells_of(tensor: Any) -> int:
-    """At most how many numbers it holds once read. A sparse tensor may be far larger than its bytes."""
+    """An upper bound on the tensor's elements once decoded. A sparse tensor may be far larger than its bytes."""
     if tensor.HasField("sparse"):
         return math.prod(max(size, 1) for size in tensor.shape[:2])
     return len(tensor.dense) // np.dtype(_DTYPES.get(tensor.dtype, "u1")).itemsize
