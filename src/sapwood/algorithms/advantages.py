@@ -1,4 +1,4 @@
-"""Advantage estimators. Each maps a batch's groups to, for every episode, one advantage or one for each action."""
+"""Advantage estimators. Each maps a batch's groups to advantages: one per episode, or one per action."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -21,7 +21,7 @@ ROUNDING = 1e-9
 
 @dataclass(frozen=True)
 class GroupRewards:
-    """One group's episodes, after any KL and length penalty. An action is a token freely chosen, or a chunk."""
+    """One group's episodes, after any KL and length penalty. An action is an unforced token or an action chunk."""
 
     totals: Floats
     """[episodes]"""
@@ -29,7 +29,7 @@ class GroupRewards:
     """For each episode, [actions]. A turn's reward is at its last action, and the episode's at the very last."""
     _values: Sequence[Floats] | None = None
     final_values: Floats | None = None
-    """[episodes]: the critic's estimate after the last action, which is 0 at a true end. None is all zeros."""
+    """[episodes]: the critic's estimate after the last action, or 0 if it terminated. None means all zeros."""
 
     @property
     def values(self) -> Sequence[Floats]:
@@ -83,7 +83,7 @@ gae.needs_values = True  # type: ignore[attr-defined]
 
 @Traits(imitates=True)
 def imitate(groups: Sequence[GroupRewards]) -> list[Floats]:
-    """1 whatever the reward, which turns `cross_entropy` into supervised learning."""
+    """An advantage of 1 whatever the reward, which turns `cross_entropy` into supervised learning."""
     return [np.ones_like(group.totals) for group in groups]
 
 
@@ -103,7 +103,7 @@ def discounted(rewards: Floats, factor: float) -> Floats:
 
 
 def standardise(groups: Sequence[Sequence[Floats]]) -> list[list[Floats]]:
-    """To mean 0 and standard deviation 1 over every action of every episode."""
+    """Standardises to mean 0 and standard deviation 1, over every action of every episode."""
     pooled = np.concatenate([values for group in groups for values in group])
     if is_constant(pooled):
         return [[np.zeros_like(values) for values in group] for group in groups]

@@ -12,10 +12,10 @@ from sapwood.core.records import Episode, Group, StepSignals
 
 
 def assign_advantages(groups: Sequence[Group], config: LoopConfig, beta_kl: float) -> list[Group]:
-    """The same episodes with `advantages` set. One that isn't trained on gets none, and the estimator never sees it."""
+    """Returns the groups with `advantages` set. Episodes that aren't trained on get none, and skip the estimator."""
     kl_penalty = beta_kl if config.kl_mode == "reward" else 0.0
     roles = [group[0].role for group in groups]
-    # Apart, since an estimator may use the whole batch's mean, and one role's reward says nothing of another's.
+    # Per role, since an estimator may use the whole batch's mean, and different roles' rewards aren't comparable.
     by_role = {role: [group for group in groups if group[0].role == role] for role in dict.fromkeys(roles)}
     assigned = {role: iter(_assign(own, config, kl_penalty)) for role, own in by_role.items()}
     return [next(assigned[role]) for role in roles]

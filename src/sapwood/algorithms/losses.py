@@ -22,7 +22,7 @@ MAX_LOG_RATIO = 20.0
 
 
 def _input(name: str, source: str = "in every datum") -> Tensor:
-    """A property of `TokenBatch`. If the input is missing, it says where that should have come from."""
+    """A `TokenBatch` property that reads one input. If that is missing, the error names its `source`."""
 
     def read(batch: TokenBatch) -> Tensor:
         if name not in batch.inputs:
@@ -34,10 +34,10 @@ def _input(name: str, source: str = "in every datum") -> Tensor:
 
 @dataclass(frozen=True)
 class TokenBatch:
-    """The scored tokens of some whole datums, end to end. Every tensor is [tokens]."""
+    """The scored tokens of some whole datums, concatenated. Every tensor is [tokens]."""
 
     logprobs: Tensor
-    """Under the weights being trained; the gradient flows through these."""
+    """Log-probs under the weights being trained. The gradient flows through these."""
     datum: Tensor
     """Which datum each token is from, counted from 0 within this batch."""
     inputs: Mapping[str, Tensor]
@@ -52,11 +52,11 @@ class TokenBatch:
     """The loop supplies these when `beta_kl` is above 0."""
     advantages = _input("advantages")
     weights = _input("weights")
-    entropy = _input("entropy", "from a pass with entropy=True, as loop.entropy_coef makes")
-    """Of the distribution that each token is scored under."""
+    entropy = _input("entropy", "from a pass with entropy=True, which loop.entropy_coef turns on")
+    """The entropy of the distribution that each token is scored under."""
     values = _input("values", "from a value head")
     old_values = _input("old_values")
-    """The value head's, when the batch was collected."""
+    """The value head's estimates when the batch was collected."""
     returns = _input("returns")
     """The value head's targets."""
 
@@ -71,7 +71,7 @@ High = Annotated[float, Field(ge=1)]
 
 
 def per_token(loss_fn: TokenLoss, batch: TokenBatch) -> Tensor:
-    """Calls a loss that may be the user's. One that reduced its batch would depend on how the data was split."""
+    """Calls a loss and checks its shape. A loss that reduced its batch would depend on the micro-batch split."""
     loss = loss_fn(batch)
     if getattr(loss, "shape", None) != batch.logprobs.shape:
         raise InputError("a loss must return a tensor with one value per token, which Sapwood then sums")
@@ -122,7 +122,7 @@ def _clipped(batch: TokenBatch, ratio: Tensor, low: float, high: float, dual: fl
 
 @Traits(skips_without_advantage="action")
 def cispo(batch: TokenBatch, *, clip_low_threshold: Low = 0.0, clip_high_threshold: High = 4.0) -> Tensor:
-    """MiniMax 2025, "MiniMax-M1": the clipped ratio only weighs a token, so none loses its gradient."""
+    """MiniMax 2025, "MiniMax-M1": the clipped ratio is a detached weight, so no token loses its gradient."""
     ratio = batch.ratio.detach()
     weight = ratio.clamp(clip_low_threshold, clip_high_threshold)
     batch.log("clip_fraction", (weight != ratio) & (batch.advantages != 0))
@@ -133,13 +133,13 @@ def cispo(batch: TokenBatch, *, clip_low_threshold: Low = 0.0, clip_high_thresho
 def dro(batch: TokenBatch, *, beta: Annotated[float, Field(ge=0)] = 0.05) -> Tensor:
     """Direct reward optimisation, Richemond et al. 2024, in the per-token form that Tinker gives it.
 
-    Where nothing has an advantage, its penalty is only rounding error or a pull on earlier substeps.
+    In a batch with no nonzero advantage, the penalty is only rounding error or a pull back from earlier substeps.
     """
     return -batch.logprobs * batch.advantages + beta / 2 * (batch.logprobs - batch.sampled_logprobs) ** 2
 
 
 def clipped_value_loss(batch: TokenBatch, clip: float | None) -> Tensor:
-    """Half the squared error, or that of a value kept within `clip` of its old one, whichever is larger."""
+    """PPO's value loss: half the larger squared error of the value and of the value clipped to old value +/- `clip`."""
     error = batch.values - batch.returns
     if clip is not None:
         near = batch.values.clamp(batch.old_values - clip, batch.old_values + clip) - batch.returns

@@ -1,4 +1,4 @@
-"""What every learner minimises: the config's policy loss with its further terms, and each action's share of it."""
+"""The training objective: the policy loss plus its KL, entropy and value terms, and how it is normalised."""
 
 from __future__ import annotations
 
@@ -30,7 +30,7 @@ def total_loss(config: LoopConfig, kl_weight: float) -> TokenLoss:
 
 
 def divisors(config: LoopConfig, lengths: Sequence[int], longest: int) -> list[int]:
-    """What the summed loss of each episode, of `lengths` actions, is divided by."""
+    """The divisor of each episode's summed loss. `lengths` are the episodes' numbers of actions."""
     return {
         "token_mean": [sum(lengths)] * len(lengths),
         "sequence_mean": [len(lengths) * length for length in lengths],
@@ -39,7 +39,7 @@ def divisors(config: LoopConfig, lengths: Sequence[int], longest: int) -> list[i
 
 
 def needs_every_action(config: LoopConfig, kl_has_gradient: bool, has_advantage: bool) -> bool:
-    """If not, actions with no advantage are skipped. They still count in the divisors."""
+    """Whether zero-advantage actions must be trained on. If not they are skipped, but still count in the divisors."""
     if kl_has_gradient or config.entropy_coef or config.has_critic:
         return True
     skipped = config.loss.traits.skips_without_advantage

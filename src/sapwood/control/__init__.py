@@ -1,1 +1,1 @@
-"""The world of simulators and robots: batched environments, action policies, and their collector and learner."""
+"""RL for simulators and robots: batched environments, action policies, and their collector and learner."""

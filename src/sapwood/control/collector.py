@@ -1,4 +1,4 @@
-"""Which episodes a step or an evaluation plays, and with what randomness."""
+"""`ControlCollector`: chooses the episodes and seeds of each training step or evaluation, and rolls them out."""
 
 import logging
 from collections.abc import Iterator, Sequence
@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Snapshot:
-    """The episodes that the last batch cut short travel with the weights, so a collector has nothing to save."""
+    """A policy to roll out. It carries the last batch's unfinished episodes, so a collector has no state to save."""
 
     policy: BasePolicy | dict[str, torch.Tensor]
     """On a cluster it is a state dict, because a class from the user's file has another module name in each process."""
@@ -38,65 +38,65 @@ class ControlCollector:
         self._demonstrations = demonstrations
         self._has_warned = False
         self._last: tuple[int, list[UnfinishedEpisode]] | None = None
-        """A step, and the episodes that it cut short. A collector that runs ahead has them before any snapshot does."""
+        """The last step and its unfinished episodes. A collector that runs ahead has them before any snapshot does."""
 
     async def collect(self, policy: Snapshot, step: int, draw: int) -> list[Group]:
         loop, share, seed = self._config.loop, self._share, derive_seed(self._config.seed, step, draw)
-        if shown := self._demonstrations:
-            return [(episode,) for episode in share.of(Random(seed).sample(shown, min(loop.batch_size, len(shown))))]
-        own, decide = share.of(range(loop.batch_size)), self._deciding(policy, 1.0, seed)
+        if demos := self._demonstrations:
+            return [(episode,) for episode in share.of(Random(seed).sample(demos, min(loop.batch_size, len(demos))))]
+        own, decide = share.of(range(loop.batch_size)), self._action_fn(policy, 1.0, seed)
         if model := self._config.control.world_model:
             is_due = not policy.dynamics or (step - 1) % model.every_steps == 0
-            real = await self._whole(self._runner, decide, share.of(range(model.real_batch_size * is_due)), seed)
+            real = await self._episodes(self._runner, decide, share.of(range(model.real_batch_size * is_due)), seed)
             imagined = await self._imagine(policy.dynamics, decide, own, derive_seed(seed)) if policy.dynamics else []
             return _by_task(self._checked(real)) + _by_task(imagined)
         if not (horizon := self._config.control.horizon):
-            return _by_task(self._checked(await self._whole(self._runner, decide, own, seed)))
+            return _by_task(self._checked(await self._episodes(self._runner, decide, own, seed)))
 
         if self._last and self._last[0] == step - 1:
             unfinished = self._last[1]
         else:
             unfinished = [replace(e, row=e.row - own.start) for e in policy.unfinished if e.row in own]
-        starts = self._endless(seed)
-        episodes = await self._runner.play(decide, starts, training=True, horizon=horizon, unfinished=unfinished)
+        starts = self._endless_starts(seed)
+        episodes = await self._runner.run(decide, starts, training=True, horizon=horizon, unfinished=unfinished)
         self._last = step, unfinished_of(episodes)
-        return [(_in_rows_from(own.start, episode),) for episode in self._checked(episodes)]
+        return [(_with_global_row(own.start, episode),) for episode in self._checked(episodes)]
 
-    async def _whole(
+    async def _episodes(
         self, runner: RolloutRunner, decide: partial[Prediction], tasks: range, seed: int
     ) -> list[Episode]:
         starts = ((task, start_seed(False, seed, task)) for task in tasks for _ in range(self._config.loop.group_size))
-        return await runner.play(decide, starts, training=True)
+        return await runner.run(decide, starts, training=True)
 
-    def _endless(self, seed: int) -> Iterator[tuple[int, int]]:
+    def _endless_starts(self, seed: int) -> Iterator[tuple[int, int]]:
         return ((task, start_seed(False, seed, task)) for task in count(self._share.index, self._share.count))
 
     async def _imagine(
         self, dynamics: LearntDynamics, decide: partial[Prediction], tasks: range, seed: int
     ) -> list[Episode]:
-        """No episode goes on into the next batch, by when the model may have changed."""
+        """Rolls out in the world model. No episode continues into the next batch, since the model may change."""
         control, env = self._config.control, ImaginedEnv(dynamics)
         env.open(len(tasks) * self._config.loop.group_size, renders=False)
-        # The model has learnt the rewards and endings that `control.reward` made.
+        # The model has learnt the rewards and terminations that `control.reward` produced.
         rules = control.model_copy(update={"reward": "environment", "max_episode_steps": dynamics.episode_steps})
         runner = RolloutRunner(env, rules, self._device)
         if control.horizon:
-            episodes = await runner.play(decide, self._endless(seed), training=True, horizon=control.horizon)
+            episodes = await runner.run(decide, self._endless_starts(seed), training=True, horizon=control.horizon)
         else:
-            episodes = await self._whole(runner, decide, tasks, seed)
+            episodes = await self._episodes(runner, decide, tasks, seed)
         imagined = ((e, replace(e.trajectory, unfinished=None, is_imagined=True)) for e in episodes if e.trajectory)
         return [replace(episode, is_reported=False, trajectory=trajectory) for episode, trajectory in imagined]
 
     async def evaluate(self, policy: Snapshot) -> list[Group]:
-        """The same starts and random streams every time."""
+        """Runs the held-out episodes, with the same start states and random seeds every time."""
         config = self._config.eval
         own = self._share.of(range(config.max_tasks))
         starts = ((n, start_seed(True, "eval", n)) for n in own for _ in range(config.samples))
-        decide = self._deciding(policy, config.temperature, derive_seed("eval"))
+        decide = self._action_fn(policy, config.temperature, derive_seed("eval"))
         gifs = config.gifs - own.start * config.samples
-        return _by_task(await self._runner.play(decide, starts, training=False, gifs=gifs))
+        return _by_task(await self._runner.run(decide, starts, training=False, gifs=gifs))
 
-    def _deciding(self, snapshot: Snapshot, temperature: float, seed: int) -> partial[Prediction]:
+    def _action_fn(self, snapshot: Snapshot, temperature: float, seed: int) -> partial[Prediction]:
         generator = torch.Generator(self._device).manual_seed(seed + self._share.index)
         return partial(self._policy_of(snapshot).predict_action_batch, temperature=temperature, generator=generator)
 
@@ -115,8 +115,8 @@ class ControlCollector:
         return episodes
 
 
-def _in_rows_from(first: int, episode: Episode) -> Episode:
-    """Numbers its row as the whole batch does."""
+def _with_global_row(first: int, episode: Episode) -> Episode:
+    """Converts an unfinished episode's row from this worker's numbering to the whole batch's."""
     if not (first and (trajectory := episode.trajectory) and (rest := trajectory.unfinished)):
         return episode
     return replace(episode, trajectory=replace(trajectory, unfinished=replace(rest, row=first + rest.row)))
@@ -129,9 +129,9 @@ def _by_task(episodes: Sequence[Episode]) -> list[Group]:
 async def new_collector(env: BatchedEnv, config: Config, share: Share) -> ControlCollector:
     device, control = choose_device(config.model.device), config.control
     runner = RolloutRunner(env, control, device)
-    shown = read_demonstrations(control.demonstrations, env.spaces) if control.demonstrations else []
+    demos = read_demonstrations(control.demonstrations, env.spaces) if control.demonstrations else []
     if control.expert_episodes:
-        shown += await scripted(runner, env, control, config.seed)
-    chunk = new_policy(config.policy, env.spaces).chunk if shown else 1
-    episodes = [as_episode(number, one, env.spaces, chunk, device) for number, one in enumerate(shown)]
+        demos += await scripted(runner, env, control, config.seed)
+    chunk = new_policy(config.policy, env.spaces).chunk if demos else 1
+    episodes = [as_episode(number, one, env.spaces, chunk, device) for number, one in enumerate(demos)]
     return ControlCollector(runner, config, episodes, share)

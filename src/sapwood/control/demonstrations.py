@@ -14,7 +14,7 @@ from sapwood.config.control import ControlConfig
 from sapwood.control.envs.batched_env import BatchedEnv, Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import Prediction
-from sapwood.control.policies.distributions import Units
+from sapwood.control.policies.distributions import ActionScaler
 from sapwood.control.rollout.rollout_runner import RolloutRunner, start_seed
 from sapwood.core.errors import InputError
 from sapwood.core.records import Episode, Score, Trajectory, derive_seed
@@ -24,21 +24,21 @@ Demonstration = tuple[Observations, Tensor]
 
 
 async def scripted(runner: RolloutRunner, env: BatchedEnv, config: ControlConfig, seed: int) -> list[Demonstration]:
-    """Noise on what is done, and not on what is recorded, shows how to recover (Laskey et al. 2017, "DART")."""
-    generator, units = torch.Generator().manual_seed(derive_seed(seed, "expert noise")), Units(env.spaces)
+    """Noise on executed actions, and not on the labels, teaches the policy to recover (Laskey et al. 2017, "DART")."""
+    generator, units = torch.Generator().manual_seed(derive_seed(seed, "expert noise")), ActionScaler(env.spaces)
     if config.expert_noise and env.spaces.is_discrete:
         raise InputError("control.expert_noise needs continuous actions")
 
     def decide(observations: Observations) -> Prediction:
-        done = meant = env.expert_actions().cpu()
+        executed = label = env.expert_actions().cpu()
         if config.expert_noise:
-            within = meant.clamp(units.centre - units.radius, units.centre + units.radius)  # or clipping would undo it
-            done = within + config.expert_noise * units.radius * torch.randn(meant.shape, generator=generator)
-        return Prediction(torch.cat([done, meant], dim=1)[:, None], torch.zeros(env.count, 1))
+            within = label.clamp(units.centre - units.radius, units.centre + units.radius)  # else clipping drops noise
+            executed = within + config.expert_noise * units.radius * torch.randn(label.shape, generator=generator)
+        return Prediction(torch.cat([executed, label], dim=1)[:, None], torch.zeros(env.count, 1))
 
     starts = ((number, start_seed(False, seed, "demonstration", number)) for number in range(config.expert_episodes))
-    played = (episode.trajectory for episode in await runner.play(decide, starts, training=True))
-    return [(dict(shown.observations), shown.actions[:, 0, env.spaces.action_size :]) for shown in played if shown]
+    trajectories = (episode.trajectory for episode in await runner.run(decide, starts, training=True))
+    return [(dict(t.observations), t.actions[:, 0, env.spaces.action_size :]) for t in trajectories if t]
 
 
 def read_demonstrations(path: Path, spaces: Spaces) -> list[Demonstration]:
@@ -81,9 +81,9 @@ def _read_arrays(path: Path) -> dict[str, NDArray[Any]]:
         raise InputError(f"can't read {path} as an .npz file of plain arrays: {error}") from None
 
 
-def as_episode(number: int, shown: Demonstration, spaces: Spaces, chunk: int, device: torch.device) -> Episode:
-    """Every step begins a chunk, so the policy learns to take over at any point. StepSignals are clipped."""
-    observations, actions = shown
+def as_episode(number: int, demo: Demonstration, spaces: Spaces, chunk: int, device: torch.device) -> Episode:
+    """Every step begins a chunk, so the policy learns to take over at any point. Actions are clipped."""
+    observations, actions = demo
     actions = actions.clamp(actions.new_tensor(spaces.low), actions.new_tensor(spaces.high)).to(device)
     places = torch.arange(len(actions), device=device)[:, None] + torch.arange(chunk, device=device)
     seen, steps = {name: part.to(device) for name, part in observations.items()}, len(actions)

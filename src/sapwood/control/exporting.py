@@ -13,7 +13,7 @@ from sapwood.core.errors import InputError
 
 
 class _Deployed(nn.Module):
-    """The likeliest actions, within their bounds and in the shape that the environment takes."""
+    """Wraps a policy to return its likeliest actions, clipped and in the shape that the environment takes."""
 
     low: Tensor
     high: Tensor

@@ -37,15 +37,15 @@ class ControlLearner:
         self._device, self._ranks = device, ranks
         self._adam = FlatAdam(policy, self._loop.weight_decay, self._loop.max_grad_norm, ranks)
         self._returns = RunningMoments()
-        """Of discounted returns. Rewards are divided by their spread, so one value_clip and one value_coef suit all."""
+        """Discounted return moments. Rewards are divided by their std, so one value_clip and value_coef suit all."""
         self._reference = deepcopy(policy) if self._loop.beta_kl else None
         self._unfinished: list[UnfinishedEpisode] = []
-        self._observes, self._is_on_cluster = True, bool(config.cluster)
+        self._updates_obs_stats, self._is_on_cluster = True, bool(config.cluster)
         settings = self._control.world_model
         self._world_model = WorldModel(settings, policy, self._seed, device) if settings else None
 
     @property
-    def _has_moved(self) -> bool:
+    def _has_stepped(self) -> bool:
         return bool(self._adam.state["step"])
 
     def snapshot(self) -> Snapshot:
@@ -53,11 +53,11 @@ class ControlLearner:
         return Snapshot(policy, self._unfinished, self._world_model.dynamics() if self._world_model else None)
 
     def start_from(self, folder: Path) -> None:
-        """Its observation statistics then stay fixed: moving them would undo what it has learnt."""
+        """Loads a saved policy and freezes its observation statistics: changing them would undo what it has learnt."""
         policy_files.load_policy(self._policy, folder)
         self._returns.load_state_dict(policy_files.read_state(folder, self._device).returns)
         self._reference = deepcopy(self._policy) if self._loop.beta_kl else None
-        self._observes = False
+        self._updates_obs_stats = False
 
     def save(self, folder: Path) -> None:
         if self._ranks.share.index:
@@ -86,7 +86,7 @@ class ControlLearner:
             return list(groups)
         rewards = iter(self._scaled([np.array(trajectory.rewards) for trajectory in trajectories]))
         values = self._values(trajectories) if self._loop.has_critic else None
-        finals = self._values([_after(t) for t in trajectories if t.final]) if self._loop.has_critic else None
+        finals = self._values([_final_decision(t) for t in trajectories if t.final]) if self._loop.has_critic else None
         kls = self._kls(trajectories) if self._reference else None
 
         def with_signals(episode: Episode) -> Episode:
@@ -108,40 +108,40 @@ class ControlLearner:
         return [(part / spread).clip(-MAX_SCALED_REWARD, MAX_SCALED_REWARD) for part in rewards]
 
     def _values(self, trajectories: Sequence[Trajectory]) -> Iterator[float]:
-        for scores in Decisions.of(trajectories).in_passes(self._policy) if trajectories else ():
+        for scores in Decisions.of(trajectories).score_no_grad(self._policy) if trajectories else ():
             if scores.values is None:
                 raise InputError(f"{self._loop.advantage.name} needs a critic, and this policy gives no values")
             yield from scores.values.tolist()
 
     def _kls(self, trajectories: Sequence[Trajectory]) -> Iterator[float]:
         sampled = torch.cat([trajectory.logprobs for trajectory in trajectories])
-        if self._reference is None or not self._has_moved:  # Adam would amplify the rounding error of scoring again
+        if self._reference is None or not self._has_stepped:  # Adam would amplify the rounding error of scoring again
             return iter([0.0] * len(sampled))
-        reference = torch.cat([scores.logprobs for scores in Decisions.of(trajectories).in_passes(self._reference)])
+        reference = torch.cat([scores.logprobs for scores in Decisions.of(trajectories).score_no_grad(self._reference)])
         return iter((sampled - reference).tolist())
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
-        played = [episode for group in groups for episode in group]
-        self._unfinished = unfinished_of(played)
+        collected = [episode for group in groups for episode in group]
+        self._unfinished = unfinished_of(collected)
         is_cloning = self._control.is_cloning
         metrics: Metrics = {"loss": 0.0, "grad_norm": 0.0, "logprob_gap": None, "updates": 0}
-        if episodes := [episode for episode in played if episode.advantages]:
+        if episodes := [episode for episode in collected if episode.advantages]:
             decisions = Decisions.of(list(map(_trajectory, episodes)))
-            if self._observes and is_cloning:
+            if self._updates_obs_stats and is_cloning:
                 self._policy.observe(decisions.observations)
             kl_weight = beta_kl if self._loop.kl_mode == "loss" else 0.0
             metrics |= self._optimise(decisions, self._inputs(episodes), step, learning_rate, kl_weight)
-            if self._observes and not is_cloning and metrics["updates"]:
+            if self._updates_obs_stats and not is_cloning and metrics["updates"]:
                 self._policy.observe(decisions.observations)
-        trajectories = [] if is_cloning else list(map(_trajectory, played))
+        trajectories = [] if is_cloning else list(map(_trajectory, collected))
         if self._world_model:
             metrics |= self._world_model.learn(trajectories, step)
         steps = sum(int(trajectory.taken.sum()) for trajectory in trajectories if not trajectory.is_imagined)
-        is_own = not is_cloning and not any(episode.staleness for episode in played)
-        return metrics | ({} if is_own else {"logprob_gap": None}) | {"env_steps": steps}
+        is_on_policy = not is_cloning and not any(episode.staleness for episode in collected)
+        return metrics | ({} if is_on_policy else {"logprob_gap": None}) | {"env_steps": steps}
 
     def _inputs(self, episodes: Sequence[Episode]) -> dict[str, Tensor]:
-        """What a loss may read, and `scale`: each decision's share of the batch's loss."""
+        """The loss's inputs, and `scale`: each decision's weight in the batch's loss."""
 
         def column(parts: Iterable[Sequence[float] | None]) -> Tensor:
             return torch.tensor(list(chain.from_iterable(part or () for part in parts)), device=self._device)
@@ -161,17 +161,17 @@ class ControlLearner:
         return inputs | {"weights": inputs["advantages"]}
 
     def _optimise(
-        self, decisions: Decisions, inputs: dict[str, Tensor], step: int, rate: float, kl_weight: float
+        self, decisions: Decisions, inputs: dict[str, Tensor], step: int, lr: float, kl_weight: float
     ) -> Metrics:
         loop, loss_fn = self._loop, total_loss(self._loop, kl_weight)
         rows = inputs["advantages"].nonzero()[:, 0]
-        if needs_every_action(loop, bool(kl_weight and self._has_moved), bool(len(rows))):
+        if needs_every_action(loop, bool(kl_weight and self._has_stepped), bool(len(rows))):
             rows = torch.arange(len(decisions.actions), device=self._device)
         if not len(rows):
             return {}
         trainer = MinibatchTrainer(self._policy, self._adam, loop, self._ranks)
-        metrics = trainer.run(decisions, inputs, rows, loss_fn, rate, derive_seed(self._seed, "substeps", step))
-        if not (spaces := self._policy.spaces).is_discrete:  # the spread of a Gaussian with that entropy
+        metrics = trainer.run(decisions, inputs, rows, loss_fn, lr, derive_seed(self._seed, "substeps", step))
+        if not (spaces := self._policy.spaces).is_discrete:  # the std of a Gaussian with that entropy
             numbers = spaces.action_size * decisions.taken[rows].sum().item() / len(rows)
             metrics["action_noise"] = math.exp((metrics["entropy"] or 0) / numbers) / math.sqrt(2 * math.pi * math.e)
         return metrics
@@ -182,8 +182,8 @@ def _trajectory(episode: Episode) -> Trajectory:
     return episode.trajectory
 
 
-def _after(trajectory: Trajectory) -> Trajectory:
-    """One made-up decision at its final observation, of which only the value is read."""
+def _final_decision(trajectory: Trajectory) -> Trajectory:
+    """A dummy decision at the trajectory's final observation, used only to get the bootstrap value."""
     final = {name: part[None] for name, part in (trajectory.final or {}).items()}
     return replace(trajectory, observations=final, actions=trajectory.actions[-1:], taken=trajectory.taken[-1:])
 

@@ -1,4 +1,4 @@
-"""Scores a policy's decisions, and trains on them in epochs of minibatches."""
+"""Scores a policy's decisions (one action chunk each), and trains on them in epochs of minibatches."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ from sapwood.core.records import Metrics, Trajectory, derive_seed
 from sapwood.engine.parallel.process_group import ProcessGroup
 
 PASS_ROWS = 1024
-"""Bounds the memory of a pass that keeps no gradients."""
+"""The micro-batch size of a no-gradient forward pass, which bounds its memory."""
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ class Decisions:
             yield Decisions(dict(zip(self.observations, seen, strict=True)), actions, taken)
 
     def score(self, policy: BasePolicy, imitating: torch.Generator | None = None) -> Evaluation:
-        """Log-probs and entropies are [rows]: sums over the actions that were taken. The others did nothing."""
+        """Log-probs and entropies are [rows]: sums over the actions of each chunk that were executed."""
         if imitating is None:
             logprobs, entropy, values = policy.default_forward(self.observations, self.actions)
         else:
@@ -64,7 +64,7 @@ class Decisions:
             return Evaluation(logprobs.reshape(-1), entropy.reshape(-1), values)
         return Evaluation((logprobs * self.taken).sum(1), (entropy * self.taken).sum(1), values)
 
-    def in_passes(self, policy: BasePolicy) -> Iterator[Evaluation]:
+    def score_no_grad(self, policy: BasePolicy) -> Iterator[Evaluation]:
         for first in range(0, len(self.actions), PASS_ROWS):
             with torch.no_grad():
                 scores = self[first : first + PASS_ROWS].score(policy)
@@ -79,9 +79,9 @@ class MinibatchTrainer:
     group: ProcessGroup
 
     def run(
-        self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, loss_fn: TokenLoss, rate: float, seed: int
+        self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, loss_fn: TokenLoss, lr: float, seed: int
     ) -> Metrics:
-        """Trains on these `rows`. `inputs` are what a loss may read, and `scale`: each row's share of the loss."""
+        """Trains on `rows`. `inputs` holds the loss's inputs, and `scale`: each row's weight in the loss."""
         parts = min(self.config.num_substeps, len(rows))
         inputs = inputs | {"scale": inputs["scale"] * parts}
         places = torch.arange(len(rows), device=rows.device)
@@ -97,7 +97,7 @@ class MinibatchTrainer:
                 batches[number] = batch = TokenBatch(scores.logprobs, places[: len(part.actions)], given)
                 loss = loss_fn(batch) @ given["scale"]
                 losses.append(loss.detach())
-            norms.append(self.adam.step(loss, rate))
+            norms.append(self.adam.step(loss, lr))
 
         names = dict.fromkeys(name for batch in batches.values() for name in batch.logged)
         own_logged = {name: _total([batch.logged[name] for batch in batches.values()]) for name in names}

@@ -1,6 +1,6 @@
-"""`FlatAdam`: AdamW over one vector, of which a policy's parameters are views.
+"""`FlatAdam`: AdamW on one flat vector. The policy's parameters are views into it.
 
-A small policy's step costs per tensor and not per number, so this is several times quicker than a tensor at a time.
+For a small policy, per-tensor overhead dominates a step, so this is several times faster than stepping each tensor.
 """
 
 import math
@@ -34,7 +34,7 @@ class FlatAdam:
             own.copy_(state[name])
 
     def step(self, loss: Tensor | None, learning_rate: float) -> float:
-        """Returns the norm of the gradient of the group' summed losses, and takes a step if that is finite."""
+        """All-reduces (sums) the ranks' gradients, and steps if the norm is finite. Returns the unclipped norm."""
         if loss is None:
             gradient = torch.zeros_like(self._flat)
         else:

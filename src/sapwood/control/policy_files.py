@@ -22,7 +22,7 @@ _WEIGHTS, _SPACES = "policy.safetensors", "spaces.json"
 @dataclass(frozen=True)
 class LearnerState:
     adam: dict[str, Tensor]
-    """Each moment is one vector, over the parameters in `order`."""
+    """Each Adam moment is one flat vector, over the parameters in `order`."""
     order: list[str]
     returns: dict[str, Any]
     unfinished: list[UnfinishedEpisode]

@@ -16,15 +16,15 @@ if TYPE_CHECKING:
     from sapwood.control.collector import ControlCollector
     from sapwood.control.learner import ControlLearner
 
-USUAL_ROWS = 16
-_ONLY_WHERE_IT_RUNS = ("workers", "address", "timeout_seconds")
+DEFAULT_NUM_ENVS = 16
+_DEPLOYMENT_OPTIONS = ("workers", "address", "timeout_seconds")
 
 
 class ControlSetup:
-    """Its collector plays a `share` of each batch, in `env` if the simulators are not to be started here."""
+    """Its collector runs a `share` of each batch. Pass `env` to use simulators that are started elsewhere."""
 
     held_out_tasks = 2**30
-    """Every odd seed."""
+    """Every odd seed below 2**31 is a held-out task."""
 
     def __init__(self, config: Config, share: Share = WHOLE, env: BatchedEnv | None = None) -> None:
         self._config, self._share = config, share
@@ -32,7 +32,7 @@ class ControlSetup:
 
     def fingerprint(self) -> str:
         saved = saved_form(self._config, defaults=False)["env"]
-        env = {key: value for key, value in saved.items() if key not in _ONLY_WHERE_IT_RUNS}
+        env = {key: value for key, value in saved.items() if key not in _DEPLOYMENT_OPTIONS}
         digest = hashlib.sha256(json.dumps(env, sort_keys=True).encode())
         if path := self._config.control.demonstrations:
             try:
@@ -47,12 +47,12 @@ class ControlSetup:
 
     async def open(self) -> ControlCollector:
         loop, control = self._config.loop, self._config.control
-        is_cut = control.horizon and not control.world_model
-        rows = loop.batch_size if is_cut else control.num_envs or USUAL_ROWS
+        has_horizon = control.horizon and not control.world_model
+        rows = loop.batch_size if has_horizon else control.num_envs or DEFAULT_NUM_ENVS
         episodes = max(loop.batch_size * loop.group_size, self._config.eval.max_tasks * self._config.eval.samples)
         rows = max(1, len(self._share.of(range(min(rows, episodes)))))
         self.env.open(rows, renders=bool(self._config.eval.gifs))
-        if is_cut and self.env.count < rows:
+        if has_horizon and self.env.count < rows:
             raise InputError(
                 f"with control.horizon, loop.batch_size counts environments. This process needs {rows}, and "
                 f"there are {self.env.count}."

@@ -22,7 +22,7 @@ Observations = dict[str, "Tensor"]
 
 @dataclass(frozen=True)
 class Steps:
-    """What one chunk did. Each tensor is [rows]. Those of a row that took no step mean nothing."""
+    """The result of one action chunk. Each tensor is [rows]. Values for a row that took no step are meaningless."""
 
     observations: Observations
     """After each row's last step. Where an episode ended, this is its final observation, never the next one's first."""
@@ -30,13 +30,13 @@ class Steps:
     """Summed over the steps taken."""
     steps: Tensor
     terminated: Tensor
-    """A true end, after which nothing more could be earned."""
+    """The episode reached a terminal state, so no further reward is possible."""
     truncated: Tensor
-    """A time limit. The episode's future is estimated by the critic."""
+    """The episode hit a time limit. The critic bootstraps its remaining return."""
     success: Tensor | None = None
-    """At any step of the chunk. None where the environment doesn't say."""
+    """Success at any step of the chunk. None if the environment doesn't report success."""
     success_now: Tensor | None = None
-    """At its last step."""
+    """Success at the chunk's last step."""
 
 
 class BatchedEnv(ABC):
@@ -44,28 +44,28 @@ class BatchedEnv(ABC):
 
     is_control = True
     is_repeatable = True
-    """The same seed and actions give the same episode, so an unfinished one can be restored by playing it again."""
+    """The same seed and actions give the same episode, so an unfinished one can be restored by replaying it."""
 
     spaces: Spaces
     count: int
-    """How many rows it has. `open` sets both."""
+    """The number of rows (parallel environments). `open` sets this and `spaces`."""
 
     @abstractmethod
     def open(self, count: int, renders: bool) -> None:
-        """Starts at most `count` rows. With fewer, episodes take turns."""
+        """Starts at most `count` rows. If it starts fewer, episodes wait for a free row."""
 
     @abstractmethod
     def reset(self, seeds: Mapping[int, int]) -> Observations:
         """Starts an episode in each of these rows, leaves the others as they are, and returns every row's observation.
 
-        A seed is below 2**31, and must decide the start state: that is how a group comes to share one.
+        A seed is below 2**31, and must determine the start state: that is how a group's episodes share one.
         """
 
     @abstractmethod
     def step(self, actions: Tensor, lengths: list[int]) -> Steps:
-        """Each row takes the first of its `actions` [rows, chunk, action size], up to its length or its episode's end.
+        """Each row executes its `actions` [rows, chunk, action size] in order, until `lengths[row]` or episode end.
 
-        StepSignals may be out of bounds. A row of length 0 has no episode.
+        Actions may be out of bounds. A row of length 0 has no episode.
         """
 
     def render(self, row: int, size: int) -> NDArray[np.uint8]:
@@ -73,18 +73,18 @@ class BatchedEnv(ABC):
         raise InputError(f"{type(self).__name__} can't draw frames, so eval.gifs must be 0")
 
     def expert_actions(self) -> Tensor:
-        """What a scripted expert would do now in each row, [rows, action size]. It may know more than is observed."""
+        """What a scripted expert would do now in each row, [rows, action size]. It may use privileged state."""
         raise InputError(f"{type(self).__name__} has no scripted expert. Give control.demonstrations a file.")
 
     def pause(self) -> None:  # noqa: B027 (optional)
-        """Called when a batch has been played. No step will come for a while."""
+        """Called after a batch has been collected. No step will come for a while."""
 
     def close(self) -> None:  # noqa: B027 (optional)
         """Called when the run ends, however it ends, and even if `open` failed."""
 
 
 class TensorEnv(BatchedEnv):
-    """Such a simulator can't hold one row still. So a row runs on after its end, and nothing of that is counted."""
+    """A simulator that steps all rows at once. It can't pause a row, so steps after an episode's end are ignored."""
 
     is_repeatable = False
 

@@ -1,4 +1,4 @@
-"""`Driver`: plays one gymnasium environment in chunks of actions. It runs in the trainer, a worker or a robot."""
+"""`Driver`: steps one gymnasium environment by action chunks. It runs in the trainer, in a worker or on a robot."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -14,7 +14,7 @@ MAX_CHANNELS = 16
 
 
 class Outcome(NamedTuple):
-    """What one chunk did to one environment. `Steps` says what each field means."""
+    """The result of one action chunk in one environment. The fields are documented on `Steps`."""
 
     observation: Arrays
     reward: float
@@ -26,7 +26,7 @@ class Outcome(NamedTuple):
 
 
 class Driver:
-    """With `pixels`, the observation is the rendered frame at that size, and the first `kept_state` numbers.
+    """With `pixels`, the observation is the rendered frame at that size, and the first `kept_state` state values.
 
     `floor` and `ceiling` narrow the bounds of its actions.
     """
@@ -37,8 +37,8 @@ class Driver:
         from gymnasium import spaces
 
         self._env, self._pixels, self._flatten = env, pixels, spaces.flatten
-        seen, done = env.observation_space, env.action_space
-        parts: dict[str | None, Any] = dict(seen.spaces.items()) if isinstance(seen, spaces.Dict) else {None: seen}
+        obs, act = env.observation_space, env.action_space
+        parts: dict[str | None, Any] = dict(obs.spaces.items()) if isinstance(obs, spaces.Dict) else {None: obs}
         images = [key for key, part in parts.items() if part.dtype == np.uint8 and len(part.shape or ()) == 3]
         if len(images) > 1:
             raise InputError(f"an observation can have one image, and this has {images}. Choose with a wrapper.")
@@ -46,38 +46,38 @@ class Driver:
             raise InputError(
                 f"an image is [height, width, channels], and {shape} has its channels first. Transpose it."
             )
-        self._image, self._is_flat = images[:1], isinstance(seen, spaces.Box) and len(seen.shape) == 1
+        self._image, self._is_flat = images[:1], isinstance(obs, spaces.Box) and len(obs.shape) == 1
         self._state = {key: part for key, part in parts.items() if key not in images}
         if not all(part.is_np_flattenable for part in self._state.values()):
-            raise InputError(f"the observation space {seen} has no fixed size")
+            raise InputError(f"the observation space {obs} has no fixed size")
         shapes: dict[str, Any] = {"state": (sum(map(spaces.flatdim, self._state.values())),)} if self._state else {}
         shapes |= {"image": parts[images[0]].shape} if images else {}
 
-        if isinstance(done, spaces.Box):
-            low, high = done.low, done.high
-        elif isinstance(done, spaces.Discrete | spaces.MultiDiscrete):
-            low, high = done.start, done.start + (done.n if isinstance(done, spaces.Discrete) else done.nvec) - 1
-        elif isinstance(done, spaces.MultiBinary):
-            low, high = np.zeros(done.shape), np.ones(done.shape)
+        if isinstance(act, spaces.Box):
+            low, high = act.low, act.high
+        elif isinstance(act, spaces.Discrete | spaces.MultiDiscrete):
+            low, high = (act.start, act.start + (act.n if isinstance(act, spaces.Discrete) else act.nvec) - 1)
+        elif isinstance(act, spaces.MultiBinary):
+            low, high = np.zeros(act.shape), np.ones(act.shape)
         else:
-            raise InputError(f"an action space must be Box, Discrete, MultiDiscrete or MultiBinary, not {done}")
+            raise InputError(f"an action space must be Box, Discrete, MultiDiscrete or MultiBinary, not {act}")
         low, high = np.ravel(low).astype(float), np.ravel(high).astype(float)
         try:
             low = low if floor is None else np.maximum(low, floor)
             high = high if ceiling is None else np.minimum(high, ceiling)
         except ValueError:
             raise InputError(f"a bound is one number, or one for each of an action's {len(low)}") from None
-        self._shape, self._dtype = done.shape, done.dtype
+        self._shape, self._dtype = act.shape, act.dtype
         # Shaped and typed like a chunk of one, since NumPy takes longer to broadcast and cast than to clip.
-        self._low, self._high = (x[None].astype(np.float32 if done.dtype == np.float32 else float) for x in (low, high))
+        self._low, self._high = (x[None].astype(np.float32 if act.dtype == np.float32 else float) for x in (low, high))
         if kept_state > (size := shapes.get("state", (0,))[0]):
             raise InputError(f"env.kept_state is {kept_state}, and the state has {size} numbers")
         if pixels:
             shapes = {"image": (pixels, pixels, 3)} | ({"state": (kept_state,)} if kept_state else {})
         self._kept_state, self._has_begun = kept_state, False
         shapes = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
-        is_discrete = not np.issubdtype(done.dtype, np.floating)
-        self.spaces = Spaces(shapes, tuple(low.tolist()), tuple(high.tolist()), is_discrete, is_scalar=done.shape == ())
+        is_discrete = not np.issubdtype(act.dtype, np.floating)
+        self.spaces = Spaces(shapes, tuple(low.tolist()), tuple(high.tolist()), is_discrete, is_scalar=act.shape == ())
 
     def reset(self, seed: int) -> Arrays:
         self._has_begun = True
@@ -108,7 +108,7 @@ class Driver:
 
     def render(self, size: int, square: bool = False) -> NDArray[np.uint8]:
         if viewer := getattr(getattr(self._env.unwrapped, "mujoco_renderer", None), "viewer", None):
-            viewer.make_context_current()  # or it draws in another copy's, and gives black once that one is closed
+            viewer.make_context_current()  # or it renders in another env's context: black once that one closes
         frame = self._env.render()
         if not isinstance(frame, np.ndarray):
             raise InputError(f"{self._env} draws no frames. It needs render_mode='rgb_array'.")
@@ -135,7 +135,7 @@ class Driver:
 
 
 def resized(frame: NDArray[np.uint8], size: int, square: bool = False) -> NDArray[np.uint8]:
-    """Its longer side becomes at most `size`, or if `square` both become exactly that."""
+    """Shrinks a frame until its longer side is at most `size`, or if `square` resizes it to `size` by `size`."""
     from PIL import Image
 
     picture = Image.fromarray(frame).convert("RGB")

@@ -21,14 +21,14 @@ from sapwood.core.registry import import_reference
 from sapwood.system.worker_process import WorkerProcess
 
 TIMEOUT_SECONDS = 600.0
-"""For any one reply. A simulator may take minutes to start."""
+"""The timeout for each reply from a worker. A simulator may take minutes to start."""
 
 
 class InProcessLink:
     def __init__(self, make: Callable[[], Driver], size: int) -> None:
         self._drivers = [make() for _ in range(size)]
         self._spaces = common_spaces([driver.spaces for driver in self._drivers])
-        self._seen = blank_observations(self._spaces, size)
+        self._observations = blank_observations(self._spaces, size)
 
     def send(self, method: str, *arguments: Any) -> None:
         self._result = getattr(self, method)(*arguments)
@@ -42,7 +42,7 @@ class InProcessLink:
     def reset(self, seeds: Mapping[int, int]) -> Arrays:
         for row, seed in seeds.items():
             self._store(row, self._drivers[row].reset(seed))
-        return self._seen
+        return self._observations
 
     def step(self, actions: NDArray[Any], lengths: list[int]) -> RowsStep:
         outcomes = {row: self._drivers[row].step(actions[row, :n]) for row, n in enumerate(lengths) if n}
@@ -50,10 +50,10 @@ class InProcessLink:
         for row, outcome in outcomes.items():
             self._store(row, outcome.observation)
             table[row] = [value or 0 for value in outcome[1:]]
-        return RowsStep(self._seen, table, any(outcome.success is not None for outcome in outcomes.values()))
+        return RowsStep(self._observations, table, any(outcome.success is not None for outcome in outcomes.values()))
 
     def _store(self, row: int, observation: Arrays) -> None:
-        for name, seen in self._seen.items():
+        for name, seen in self._observations.items():
             seen[row] = observation[name]
 
     def render(self, row: int, size: int) -> NDArray[np.uint8]:

@@ -1,4 +1,4 @@
-"""The `maniskill` environment (Tao et al. 2024): copies on the CPU, or one batched simulator whose tensors stay put."""
+"""The `maniskill` environment (Tao et al. 2024): copies on the CPU, or one batched simulator on the GPU."""
 
 from __future__ import annotations
 
@@ -65,7 +65,7 @@ def _make_one(id: str, options: dict[str, Any], renders: bool) -> Any:
     from mani_skill.utils.wrappers.gymnasium import CPUGymWrapper
 
     class EndingAtFailure(CPUGymWrapper):  # type: ignore[misc]
-        """Its dense rewards are positive, so ending at success would teach a policy to hover just short of it."""
+        """Terminates only on failure. Dense rewards are positive, so ending at success would reward stalling."""
 
         def step(self, action: Any) -> tuple[Any, ...]:
             seen, reward, _, truncated, info = super().step(action)
@@ -81,11 +81,11 @@ class BatchedManiSkill(TensorEnv):
 
     def open(self, count: int, renders: bool) -> None:
         self._env, self.count = _make(self._id, self._options | {"num_envs": count}, renders), count
-        seen, done = self._env.unwrapped.single_observation_space, self._env.unwrapped.single_action_space
-        self.spaces = Spaces({"state": seen.shape}, tuple(done.low.tolist()), tuple(done.high.tolist()))
+        obs, act = self._env.unwrapped.single_observation_space, self._env.unwrapped.single_action_space
+        self.spaces = Spaces({"state": obs.shape}, tuple(act.low.tolist()), tuple(act.high.tolist()))
 
     def reset(self, seeds: Mapping[int, int]) -> Observations:
-        """Row by row: in one call, all rows would draw from the first one's seed, and a group's starts would differ."""
+        """Resets row by row. In one call all rows would use the first seed's RNG, and a group's starts would differ."""
         for row, seed in seeds.items():
             state, _ = self._env.reset(seed=[seed] * self.count, options={"env_idx": [row]})
         return {"state": state}

@@ -37,17 +37,17 @@ def _make(task: str, camera: str, size: int, renders: bool) -> Any:
 
         def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
             env.seed(seed)
-            return self._noted(env.reset())
+            return self._remember_state(env.reset())
 
         def step(self, action: Any) -> Any:
-            return self._noted(env.step(action))
+            return self._remember_state(env.step(action))
 
-        def _noted(self, result: Any) -> Any:
+        def _remember_state(self, result: Any) -> Any:
             self._state = result[0].copy()
             return result
 
         def expert_action(self) -> Any:
-            with warnings.catch_warnings(action="ignore"):  # it says so whenever an action will be clipped
+            with warnings.catch_warnings(action="ignore"):  # it warns whenever an action will be clipped
                 return ENV_POLICY_MAP[task]().get_action(self._state.astype("float32").astype(float))
 
         def render(self) -> Any:
@@ -57,7 +57,7 @@ def _make(task: str, camera: str, size: int, renders: bool) -> Any:
         raise InputError(f"unknown Meta-World task {task!r}. {suggest(task, list(ALL_V3_ENVIRONMENTS))}")
     drawing = {"render_mode": "rgb_array", "camera_name": camera, "width": size, "height": size} if renders else {}
     env = ALL_V3_ENVIRONMENTS[task](**drawing)
-    env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0  # with no GPU, three quarters of a frame's time
+    env.model.light_castshadow[:] = env.model.mat_reflectance[:] = 0  # these take 3/4 of a CPU render's time
     env._partially_observable = env._freeze_rand_vec = False
     env._set_task_called = env.seeded_rand_vec = True
     vars(env).pop("sawyer_observation_space", None)  # cached while the goal was hidden, it would clip the goal to 0

@@ -70,12 +70,12 @@ class RemoteEnv(VectorEnv):
         self.connect()
 
     def reset(self, seeds: Mapping[int, int]) -> Observations:
-        """A reset may take long, and the other robots must not run on meanwhile."""
+        """Stops every robot first: a reset may be slow, and the others must not keep moving meanwhile."""
         self.call("stop", dict.fromkeys(self.links, ()))
         return super().reset(seeds)
 
     def step(self, actions: Tensor, lengths: list[int]) -> Steps:
-        """A robot doesn't know when the trainer ends its episode, at a success or a step limit."""
+        """Stops robots whose episodes the trainer has ended, at a success or a step limit, since they can't tell."""
         self.call("stop", {self.links[row]: () for row in self._moved if not lengths[row]})
         self._moved = [row for row, length in enumerate(lengths) if length]
         return super().step(actions, lengths)
@@ -97,15 +97,15 @@ class _RobotLink:
         except OSError as error:
             raise InputError(f"can't reach the robot at {address}: {error.strerror or error}") from None
         try:
-            with self._talking():
+            with self._closing_on_error():
                 self._wire.send({"protocol": PROTOCOL, "key": key}, timeout)
                 self._spaces = Spaces.from_json(self._reply()["spaces"])
         except SapwoodError as error:
             raise InputError(str(error)) from None
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
-        """After any fault it hangs up, which stops the robot."""
+    def _closing_on_error(self) -> Iterator[None]:
+        """Closes the connection on any error, which stops the robot."""
         try:
             yield
         except (OSError, ValueError, KeyError, TypeError, AttributeError, SapwoodError) as error:
@@ -135,13 +135,13 @@ class _RobotLink:
                 fields = {"actions": actions[0, : lengths[0]].tolist()}
             case "render", [_, size]:
                 fields = {"size": size}
-        with self._talking():
+        with self._closing_on_error():
             self._wire.send({"op": method, **fields}, self._timeout)
 
     def recv(self) -> Any:
         if self._method == "describe":
             return RowsInfo(self._spaces, 1, is_repeatable=False)
-        with self._talking():
+        with self._closing_on_error():
             return self._read(self._reply())
 
     def _read(self, reply: dict[str, Any]) -> Any:

@@ -24,7 +24,7 @@ log = logging.getLogger(__name__)
 
 HELLO_SECONDS = 2.0
 IDLE_SECONDS = 3600.0
-"""After this long with no request, a trainer that has vanished makes way for another."""
+"""After this long with no request, the robot drops the connection, so that another trainer can connect."""
 MAX_REQUEST_BYTES = 1 << 20
 
 
@@ -59,12 +59,12 @@ def serve_env(
         while True:
             connection, _ = listener.accept()
             with connection, suppress(OSError):
-                _converse(connection, robot, key)
+                _serve_connection(connection, robot, key)
 
 
 @contextmanager
 def _exiting_on_signals() -> Iterator[None]:
-    """By default these end Python with no `finally`, and so with no `stop`. SIGHUP is a terminal or SSH closing."""
+    """Unhandled, SIGTERM and SIGHUP (a terminal or SSH closing) skip every `finally`, and so the robot's `stop`."""
     in_main_thread = threading.current_thread() is threading.main_thread()
     known = (number for number in signal.Signals if number.name in ("SIGTERM", "SIGHUP"))
     numbers = [number for number in known if in_main_thread and signal.getsignal(number) == signal.SIG_DFL]
@@ -84,7 +84,7 @@ class _Robot:
         self.driver, self.control_hz, self.watchdog_seconds = driver, control_hz, watchdog_seconds
         self.is_moving = False
         self.refusal: str | None = "no episode has begun"
-        """Why it takes no step until the next reset."""
+        """Why steps are refused until the next reset, or None if they are accepted."""
         self._stop = stop
         self._last_step = -math.inf
 
@@ -133,35 +133,35 @@ class _Robot:
             except Exception as error:
                 self.is_moving = False
                 raise SystemExit(f"stop() failed, so the robot may still be moving: {error!r}") from error
-        self.is_moving = False  # only now, so that a stop cut short by a signal is made again
+        self.is_moving = False  # set last, so that a stop interrupted by a signal is retried
         if was_moving and is_alarm:
             log.warning("Watchdog: stopped, because %s.", refusal)
 
 
-def _converse(connection: socket.socket, robot: _Robot, key: str) -> None:
-    """However this ends, the robot is at rest afterwards."""
-    wire, patience = Wire(connection), robot.watchdog_seconds
+def _serve_connection(connection: socket.socket, robot: _Robot, key: str) -> None:
+    """Serves one trainer's connection. However that ends, the robot is stopped afterwards."""
+    wire, timeout = Wire(connection), robot.watchdog_seconds
     try:
         hello = wire.receive(HELLO_SECONDS, 4096)
         if not hmac.compare_digest(str(hello.get("key")).encode(errors="replace"), key.encode(errors="replace")):
             raise InputError(f"the key is wrong. Both sides need the same {KEY_VARIABLE}.")
         if hello.get("protocol") != PROTOCOL:
             raise InputError(f"this robot speaks protocol {PROTOCOL}")
-        wire.send({"spaces": robot.driver.spaces.to_json(), "control_hz": robot.control_hz}, patience)
+        wire.send({"spaces": robot.driver.spaces.to_json(), "control_hz": robot.control_hz}, timeout)
         while True:
             try:
-                request = wire.receive(patience if robot.is_moving else IDLE_SECONDS, MAX_REQUEST_BYTES)
+                request = wire.receive(timeout if robot.is_moving else IDLE_SECONDS, MAX_REQUEST_BYTES)
             except TimeoutError:
                 if not robot.is_moving:
                     raise
-                robot.halt(f"the trainer was quiet for over watchdog_seconds ({patience:g})", is_alarm=True)
+                robot.halt(f"the trainer was quiet for over watchdog_seconds ({timeout:g})", is_alarm=True)
                 continue
-            wire.send(robot.answer(request, wire), patience)
+            wire.send(robot.answer(request, wire), timeout)
     except Exception as error:
         is_gone = isinstance(error, ConnectionError | TimeoutError)
         robot.halt("the trainer has gone" if is_gone else "a request failed", is_alarm=True)
         if not is_gone:
             log.warning("%s", error, exc_info=not isinstance(error, ValueError | InputError))
-        wire.send({"error": str(error) if isinstance(error, InputError) else repr(error)}, patience)
+        wire.send({"error": str(error) if isinstance(error, InputError) else repr(error)}, timeout)
     finally:
         robot.halt("no episode has begun")

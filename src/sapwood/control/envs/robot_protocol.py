@@ -27,7 +27,7 @@ class Wire:
         self._connection.sendall(json.dumps(message).encode() + b"\n")
 
     def receive(self, seconds: float, max_bytes: int) -> dict[str, Any]:
-        """The whole line must come in time, so a trickle of bytes is silence too. What has come stays for a retry."""
+        """The timeout covers the whole line, so a slow trickle times out too. Partial data is kept for a retry."""
         deadline = time.monotonic() + seconds
         while (end := self._received.find(b"\n")) < 0:
             if len(self._received) > max_bytes:
@@ -35,7 +35,7 @@ class Wire:
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("timed out")
             self._connection.settimeout(left)
-            self._received += self._more()
+            self._received += self._recv_bytes()
         line, self._received = self._received[:end], self._received[end + 1 :]
         try:
             message = json.loads(line)
@@ -45,16 +45,16 @@ class Wire:
             raise ValueError("a message must be a JSON object")
         return message
 
-    def _more(self) -> bytes:
+    def _recv_bytes(self) -> bytes:
         if part := self._connection.recv(1 << 16):
             return part
         raise ConnectionError("the other side closed the connection")
 
     def is_closed(self) -> bool:
-        """Without waiting."""
+        """Whether the peer has closed the connection. It doesn't block."""
         self._connection.settimeout(0)
         try:
-            self._received += self._more()
+            self._received += self._recv_bytes()
         except OSError as error:
             return not isinstance(error, BlockingIOError)
         return False

@@ -1,4 +1,4 @@
-"""`Spaces`: what a policy sees and does. It needs only NumPy, since the robot's side of `remote` uses it too."""
+"""`Spaces`: observation and action spaces. It needs only NumPy, since the robot's side of `remote` uses it too."""
 
 import math
 from collections.abc import Mapping

@@ -1,4 +1,4 @@
-"""`VectorEnv`: one `BatchedEnv` over rows that run apart: in this process, in workers, on a cluster or on robots."""
+"""`VectorEnv`: one `BatchedEnv` over independent envs: in this process, in workers, on a cluster or on robots."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class RowsStep(NamedTuple):
 
 
 class Link(Protocol):
-    """Calls some rows. `send` and `recv` are apart, so that several links can work at once.
+    """A connection to some of the rows. `send` and `recv` are separate, so that several links can work at once.
 
     The methods are `describe`, which gives a `RowsInfo`, and those of `BatchedEnv` with arrays for tensors.
     """
@@ -68,7 +68,7 @@ class VectorEnv(BatchedEnv):
         self.spaces, sizes = common_spaces([info.spaces for info in found]), [info.size for info in found]
         self.count, self.is_repeatable = sum(sizes), all(info.is_repeatable for info in found)
         self._rows = dict(zip(self.links, starmap(slice, pairwise([0, *accumulate(sizes)])), strict=True))
-        self._seen = blank_observations(self.spaces, self.count)
+        self._observations = blank_observations(self.spaces, self.count)
 
     def call(self, method: str, arguments: Mapping[Link, Sequence[Any]]) -> dict[Link, Any]:
         for link, own in arguments.items():
@@ -79,9 +79,9 @@ class VectorEnv(BatchedEnv):
         from torch import from_numpy
 
         for link, observations in parts.items():
-            for name, seen in self._seen.items():
+            for name, seen in self._observations.items():
                 seen[self._rows[link]] = observations[name]
-        return {name: from_numpy(seen.copy()) for name, seen in self._seen.items()}
+        return {name: from_numpy(seen.copy()) for name, seen in self._observations.items()}
 
     def _find(self, row: int) -> tuple[Link, int]:
         return next((link, row - rows.start) for link, rows in self._rows.items() if row < rows.stop)

@@ -27,8 +27,8 @@ class ActorCritic(FeaturePolicy):
             raise InputError("policy.std and policy.learn_std would be ignored, because the actions are discrete")
         self.distribution = Categorical(spaces) if spaces.is_discrete else Gaussian(spaces, std, learn_std)
         widths = [self.feature_size, *hidden]
-        self.actor = Stack(widths, chunk * self.distribution.size, gain=0.01)
-        self.critic = Stack(widths, 1, gain=1.0)
+        self.actor = TanhMlp(widths, chunk * self.distribution.size, gain=0.01)
+        self.critic = TanhMlp(widths, 1, gain=1.0)
 
     def predict_action_batch(
         self, observations: Observations, temperature: float = 1.0, generator: Generator | None = None
@@ -42,8 +42,8 @@ class ActorCritic(FeaturePolicy):
         return Evaluation(*self.distribution.score(outputs, actions), self.critic(features).view(-1))
 
 
-class Stack(nn.Module):
-    """Tanh layers. At these sizes time goes per operation, so it has no inner modules and transposes nothing."""
+class TanhMlp(nn.Module):
+    """An MLP with tanh. Per-op overhead dominates at these sizes, so it has no submodules and no transposes."""
 
     def __init__(self, widths: Sequence[int], outputs: int, gain: float) -> None:
         super().__init__()

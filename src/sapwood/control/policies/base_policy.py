@@ -15,12 +15,12 @@ from sapwood.core.records import derive_seed
 
 class Prediction(NamedTuple):
     actions: Tensor
-    """[rows, chunk, action size], as drawn. The environment clips them, and the policy is trained on them unclipped.
+    """[rows, chunk, action size], as sampled. The environment clips them, and the policy is trained on them unclipped.
 
-    Any further numbers after an action's own are the policy's notes. Only `default_forward` gets them.
+    A policy may append extra columns to each action for its own use. Only `default_forward` receives them.
     """
     logprobs: Tensor
-    """[rows, chunk]: of each action, given the observation and the chunk's earlier actions."""
+    """[rows, chunk]: each action's log-prob, given the observation and the chunk's earlier actions."""
 
 
 class Evaluation(NamedTuple):
@@ -33,7 +33,7 @@ class Evaluation(NamedTuple):
 
 
 class BasePolicy(nn.Module, ABC):
-    """All that must survive a checkpoint is a parameter or a buffer. It stays in `eval` mode, so dropout is off."""
+    """An action policy. Only parameters and buffers are checkpointed. It stays in `eval` mode, so dropout is off."""
 
     def __init__(self, spaces: Spaces, chunk: int = 1) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ class BasePolicy(nn.Module, ABC):
         """Scores `actions` [rows, chunk, action size] at temperature 1, with gradients."""
 
     def imitate(self, observations: Observations, actions: Tensor, generator: torch.Generator) -> Evaluation:
-        """Scores demonstrated actions, which have no notes. Cloning raises whatever it gives as their log-probs."""
+        """Scores demonstrated actions, which have no extra columns. Behaviour cloning maximises the `logprobs`."""
         return self.default_forward(observations, actions)
 
     def observe(self, observations: Observations) -> None:

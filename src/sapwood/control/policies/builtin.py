@@ -80,5 +80,5 @@ def tokens(
     if "image" not in spaces.observations:
         raise InputError(f"the environment gives {spaces}, and no image. Set env.pixels.")
     if spaces.is_discrete or not all(0 < high - low < 1e9 for low, high in zip(spaces.low, spaces.high, strict=True)):
-        raise InputError("the tokens policy cuts each action's range into bins, so it must be continuous and bounded")
+        raise InputError("the tokens policy discretises actions into bins, so they must be continuous and bounded")
     return TokenPolicy(spaces, model, instruction, image_size, chunk, bins, lora_rank)

@@ -11,8 +11,8 @@ from sapwood.control.policies.base_policy import Prediction
 HALF_LOG_TAU = math.log(math.tau) / 2
 
 
-class Units(nn.Module):
-    """Measures actions from the middle of their range, in halves of it, so no policy depends on a robot's units."""
+class ActionScaler(nn.Module):
+    """Scales bounded actions to [-1, 1] and back, so that no policy depends on a robot's units."""
 
     centre: Tensor
     radius: Tensor
@@ -31,8 +31,8 @@ class Units(nn.Module):
         return self.centre.addcmul(self.radius, units)
 
 
-class Gaussian(Units):
-    """Outputs and `std` are in those units."""
+class Gaussian(ActionScaler):
+    """A diagonal Gaussian. The network's outputs and `std` are in scaled units, where the bounds are -1 and 1."""
 
     log_peak: Tensor
 
@@ -67,7 +67,7 @@ class Gaussian(Units):
 
 
 class Categorical(nn.Module):
-    """An independent choice for each number of an action. All get as many logits as the widest, the rest masked."""
+    """An independent categorical per action dimension. Logits are padded to the widest, and the padding masked."""
 
     low: Tensor
     mask: Tensor

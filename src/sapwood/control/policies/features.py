@@ -11,7 +11,7 @@ from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy
 
 MIN_VARIANCE = 1e-4
-"""A number that has hardly varied so far must not swamp the others when it does."""
+"""Added to the variance, so that a nearly constant dimension doesn't swamp the others when it does change."""
 
 
 class RunningMoments(nn.Module):
@@ -60,7 +60,7 @@ class FeaturePolicy(BasePolicy, ABC):
         if self.encoder is None:
             assert state is not None
             return state
-        image = self.encoder(observations["image"].permute(0, 3, 1, 2) / 255 - 0.5)  # or black gives no features
+        image = self.encoder(observations["image"].permute(0, 3, 1, 2) / 255 - 0.5)  # or black gives all zeros
         return image if state is None else torch.cat([state, image], dim=1)
 
 

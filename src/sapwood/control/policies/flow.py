@@ -1,7 +1,7 @@
-"""`FlowPolicy`: an action expert that carries noise to a chunk of actions, in the manner of Black et al. 2024, "pi0".
+"""`FlowPolicy`: an action expert that denoises noise into a chunk of actions, as in Black et al. 2024, "pi0".
 
-It is cloned by flow matching. For RL each denoising step adds Gaussian noise, as in Zhang et al. 2025, "ReinFlow", so
-that the whole path has an exact log-prob. The path is kept in the actions' notes.
+Behaviour cloning uses flow matching. For RL each step adds Gaussian noise, as in Zhang et al. 2025, "ReinFlow", so
+that the denoising path has an exact log-prob. The path is stored in extra columns after each action.
 """
 
 import math
@@ -13,25 +13,25 @@ from torch import Generator, Tensor, nn
 
 from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
-from sapwood.control.policies.actor_critic import Stack
+from sapwood.control.policies.actor_critic import TanhMlp
 from sapwood.control.policies.base_policy import Evaluation, Prediction
-from sapwood.control.policies.distributions import HALF_LOG_TAU, Units
+from sapwood.control.policies.distributions import HALF_LOG_TAU, ActionScaler
 from sapwood.control.policies.features import FeaturePolicy
 
 
 class FlowPolicy(FeaturePolicy):
-    """Time runs from noise at 0 to actions at 1. Points are [rows, times, chunk, action size], in `Units`."""
+    """Time runs from noise at 0 to actions at 1. Points are [rows, times, chunk, action size], in scaled units."""
 
     def __init__(
         self, spaces: Spaces, hidden: Sequence[int], chunk: int, steps: int, std: float, normalize: bool
     ) -> None:
         super().__init__(spaces, chunk, normalize)
-        self.units, self._steps, self._std = Units(spaces), steps, std
+        self.units, self._steps, self._std = ActionScaler(spaces), steps, std
         size = chunk * spaces.action_size
         widths = [self.feature_size + size + 1, *hidden]
         layers = (layer for shape in pairwise(widths) for layer in (nn.Linear(*shape), nn.SiLU()))
         self.expert = nn.Sequential(*layers, nn.Linear(widths[-1], size))
-        self.critic = Stack([self.feature_size, *hidden], 1, gain=1.0)
+        self.critic = TanhMlp([self.feature_size, *hidden], 1, gain=1.0)
 
     def _destination(self, features: Tensor, points: Tensor, times: Tensor) -> Tensor:
         """The velocity is (destination - point) / (1 - time). A small network learns it far sooner in this form."""
@@ -40,7 +40,7 @@ class FlowPolicy(FeaturePolicy):
         return self.expert(torch.cat([*context, points.flatten(2)], dim=2)).view_as(points)
 
     def _euler_step(self, features: Tensor, points: Tensor, numbers: Tensor) -> Tensor:
-        """`numbers` [times] says which step each point is to take."""
+        """`numbers` [times] is the index of the denoising step that each point takes."""
         destination = self._destination(features, points, numbers / self._steps)
         return points + (destination - points) / (self._steps - numbers)[:, None, None]
 
@@ -66,7 +66,7 @@ class FlowPolicy(FeaturePolicy):
         return Evaluation(logprobs, self._entropy(logprobs), self.critic(features).view(-1))
 
     def _logprobs(self, errors: Tensor) -> Tensor:
-        """Any earlier point can move every action, so those all count with the first action, which is always taken.
+        """Earlier denoising steps affect every action, so their log-probs go to the first, which always executes.
 
         The starting noise is left out: it doesn't depend on the weights.
         """
@@ -75,7 +75,7 @@ class FlowPolicy(FeaturePolicy):
         return densities[:, -1] + nn.functional.pad(earlier[:, None], (0, self.chunk - 1))
 
     def _entropy(self, like: Tensor) -> Tensor:
-        """Of the last step alone. It is fixed."""
+        """The entropy of the last denoising step alone, which is constant."""
         return torch.full_like(like, self.spaces.action_size * (math.log(self._std) + HALF_LOG_TAU + 0.5))
 
     def imitate(self, observations: Observations, actions: Tensor, generator: Generator) -> Evaluation:

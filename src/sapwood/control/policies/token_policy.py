@@ -1,6 +1,6 @@
 """`TokenPolicy`: a vision-language model that writes actions as tokens, as in Kim et al. 2024, "OpenVLA".
 
-The prompt is the instruction, the image and any state. The reply has a token for each number of each action.
+The prompt is the instruction, the image and any state. The reply has a token for each dimension of each action.
 """
 
 import json
@@ -17,7 +17,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy, Evaluation, Prediction
-from sapwood.control.policies.distributions import Units
+from sapwood.control.policies.distributions import ActionScaler
 from sapwood.control.policies.features import RunningMoments
 from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE, Image
@@ -33,7 +33,7 @@ from sapwood.system.format_version import with_version
 from sapwood.system.memory import keep_freed_memory
 
 STATE_DEVIATIONS = 2.5
-"""The bins of a number of the state cover this many standard deviations either side of its mean."""
+"""The bins of each state dimension cover this many standard deviations either side of its mean."""
 LORA_SCALE = 2.0
 
 
@@ -52,7 +52,7 @@ class _Engine:
 
 
 _engine = lru_cache(maxsize=2)(_Engine)  # a policy is made on the CPU, and may then move
-"""The frozen model is no part of a policy, so that copies share it and checkpoints hold only the adapter."""
+"""The frozen model is kept outside the policy, so that copies share it and checkpoints hold only the adapter."""
 
 
 class TokenPolicy(BasePolicy):
@@ -60,7 +60,7 @@ class TokenPolicy(BasePolicy):
         self, spaces: Spaces, name: str, instruction: str, image_size: int | None, chunk: int, bins: int, rank: int
     ) -> None:
         super().__init__(spaces, chunk)
-        self._name, self._instruction, self.units = name, instruction, Units(spaces)
+        self._name, self._instruction, self.units = name, instruction, ActionScaler(spaces)
         model, side = self._engine.model, max(spaces.observations["image"][:2])
         self._image_size = model.image_tokenizer(image_size).size or model.image_tokenizer().size_for(side)
         self._tokens = _bin_tokens(model, bins)
@@ -94,7 +94,7 @@ class TokenPolicy(BasePolicy):
         return [[self._tokens[number] for number in row] for row in bins.tolist()]
 
     def _prompts(self, observations: Observations) -> list[list[int]]:
-        """The instruction comes first, so that all rows share it. The state opens the reply."""
+        """The instruction comes first, so that all rows share it. State tokens start the assistant turn."""
         images, template = observations["image"].cpu().numpy(), self._engine.template(self._image_size)
         states: list[list[int]] = [[] for _ in images]
         if self.moments is not None:
@@ -145,7 +145,7 @@ def _require_same_encoding(policy: nn.Module, saved: dict[str, Tensor], prefix: 
 
 
 def _bin_tokens(model: Model, bins: int) -> list[int]:
-    """Digits and letters, whose order the model knows, and then the last of its ordinary tokens, as OpenVLA takes."""
+    """One token per bin: digits and letters, whose order the model knows, then its last ordinary tokens (OpenVLA)."""
     vocabulary, special = model.tokenizer.get_vocab(), {*model.tokenizer.get_added_vocab().values(), *model.eos_ids}
     known = (vocabulary[character] for character in string.digits + string.ascii_letters if character in vocabulary)
     ordered = dict.fromkeys(chain(known, sorted(vocabulary.values(), reverse=True)))

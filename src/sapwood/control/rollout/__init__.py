@@ -1,1 +1,1 @@
-"""Plays an action policy's episodes in a batched environment."""
+"""Rolls out an action policy in a batched environment."""

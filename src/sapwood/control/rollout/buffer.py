@@ -1,4 +1,4 @@
-"""What is recorded while episodes are played: their decisions, their totals and their frames."""
+"""What a rollout records: each episode's decisions, running totals and GIF frames."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ class RolloutBuffer:
         """Each is [rows, ticks, ...]."""
         return {name: torch.stack([tick.pop(name) for tick in self._ticks], dim=1) for name in list(self._ticks[0])}
 
-    def cut(self, row: int, first_tick: int, rewards: list[float], final: Observations | None) -> Trajectory:
+    def trajectory(self, row: int, first_tick: int, rewards: list[float], final: Observations | None) -> Trajectory:
         parts = {name: column[row, first_tick : first_tick + len(rewards)] for name, column in self._columns.items()}
         actions, logprobs, steps = parts.pop("actions"), parts.pop("logprobs"), parts.pop("steps")
         taken = torch.arange(actions.shape[1], device=actions.device) < steps.to(actions.device)[:, None]
@@ -41,7 +41,7 @@ MAX_FRAMES = 100
 
 
 class GifRecorder:
-    """When it is full it drops every other frame, and from then on takes half as many."""
+    """Collects an episode's frames. When full, it drops every other frame and halves its capture rate."""
 
     def __init__(self) -> None:
         self._frames: list[Image.Image] = []
@@ -69,7 +69,7 @@ class EpisodeState:
     first_tick: int
     recorder: GifRecorder | None = None
     earlier: UnfinishedEpisode | None = None
-    """The part of the episode that earlier batches played."""
+    """The part of the episode that was collected in earlier batches."""
     reward: float = 0.0
     steps: int = 0
     success: bool = False
@@ -78,7 +78,7 @@ class EpisodeState:
     """One for each decision of this batch."""
     is_over: bool = False
     final: Observations | None = None
-    """The observation after its last decision, unless that was a true end."""
+    """The observation after its last decision, or None if the episode terminated."""
 
     @classmethod
     def continuing(cls, earlier: UnfinishedEpisode) -> EpisodeState:
@@ -87,9 +87,9 @@ class EpisodeState:
 
     def episode(self, buffer: RolloutBuffer | None, reports_success: bool) -> Episode:
         metrics = {"success": self.success, "success_at_end": self.success_now} if reports_success else {}
-        reward = self.reward if self.is_over else sum(self.rewards)  # so a NaN costs only its part, and the last
+        reward = self.reward if self.is_over else sum(self.rewards)  # a NaN spoils only its segment and the last
         score = Score.of({"reward": reward, "length": self.steps, **metrics})
-        trajectory = buffer.cut(self.row, self.first_tick, self.rewards, self.final) if buffer else None
+        trajectory = buffer.trajectory(self.row, self.first_tick, self.rewards, self.final) if buffer else None
         if trajectory and not self.is_over:
             actions = torch.cat([self.earlier.actions, trajectory.actions]) if self.earlier else trajectory.actions
             rest = UnfinishedEpisode(self.row, self.seed, actions.clone(), self.reward, self.steps, self.success)

@@ -1,4 +1,4 @@
-"""`RolloutRunner`: plays episodes in the rows of a `BatchedEnv`. A row takes the next start as soon as it is free."""
+"""`RolloutRunner`: runs episodes in the rows of a `BatchedEnv`. A row starts the next episode as soon as it is free."""
 
 import asyncio
 import math
@@ -21,9 +21,9 @@ class RolloutRunner:
     def __init__(self, env: BatchedEnv, config: ControlConfig, device: torch.device) -> None:
         self.env, self._config, self.device = env, config, device
         self._in_progress: list[UnfinishedEpisode] = []
-        """The episodes that the rows are in the middle of. Like a cache, it only saves playing them again."""
+        """The episodes that the rows are in the middle of. This is only a cache, which saves replaying them."""
 
-    async def play(
+    async def run(
         self,
         decide: Decide,
         starts: Iterator[tuple[int, int]],
@@ -50,7 +50,7 @@ class RolloutRunner:
                     break
                 reports_success |= self._tick(decide, live, buffer).success is not None
                 live = {row: state for row, state in live.items() if not state.is_over}
-                await asyncio.sleep(0)  # a request to stop needs a turn
+                await asyncio.sleep(0)  # lets the event loop handle a cancellation
         finally:
             self.env.pause()
         for state in live.values():
@@ -60,7 +60,7 @@ class RolloutRunner:
         return episodes
 
     def _tick(self, decide: Decide, live: dict[int, EpisodeState], buffer: RolloutBuffer | None) -> Steps:
-        before, limit = self._seen, self._config.max_episode_steps
+        before, limit = self._observations, self._config.max_episode_steps
         _require_finite("an observation", before.get("state"), live)
         with torch.no_grad():
             prediction = Prediction(*(part.detach() for part in decide(before)))
@@ -74,18 +74,18 @@ class RolloutRunner:
         self._set_observations(steps.observations)
         if buffer:
             buffer.add(before, prediction, steps)
-        self._tally(steps, live, training=buffer is not None)
+        self._update_episodes(steps, live, training=buffer is not None)
         return steps
 
     def _step(self, actions: torch.Tensor, lengths: list[int]) -> Steps:
-        return self.env.step(actions[..., : self.env.spaces.action_size], lengths)  # without the policy's notes
+        return self.env.step(actions[..., : self.env.spaces.action_size], lengths)  # drop the policy's extra columns
 
-    def _tally(self, steps: Steps, live: dict[int, EpisodeState], training: bool) -> None:
+    def _update_episodes(self, steps: Steps, live: dict[int, EpisodeState], training: bool) -> None:
         columns = (steps.rewards, steps.steps, steps.terminated, steps.truncated, steps.success, steps.success_now)
         table = list(zip(*([0] * self.env.count if c is None else c.tolist() for c in columns), strict=True))
         for row, state in live.items():
             reward, taken, terminated, truncated, success, success_now = table[row]
-            if self._config.reward == "success":  # evaluation plays on, to see whether the success lasts
+            if self._config.reward == "success":  # evaluation continues, to see whether the success lasts
                 reward, terminated = float(success and not state.success), terminated or (success and training)
             state.rewards.append(reward)
             state.reward += reward
@@ -99,17 +99,17 @@ class RolloutRunner:
         expected = {name: (self.env.count, *shape) for name, shape in self.env.spaces.observations.items()}
         if (found := {name: tuple(part.shape) for name, part in observations.items()}) != expected:
             raise InputError(f"{type(self.env).__name__} gave observations of shape {found}, not {expected}")
-        self._seen = {name: part.to(self.device, copy=True) for name, part in observations.items()}
+        self._observations = {name: part.to(self.device, copy=True) for name, part in observations.items()}
 
     def _row(self, row: int) -> Observations:
-        _require_finite("an observation", self._seen.get("state"), [row])
-        return {name: part[row].clone() for name, part in self._seen.items()}
+        _require_finite("an observation", self._observations.get("state"), [row])
+        return {name: part[row].clone() for name, part in self._observations.items()}
 
     async def _restore(self, unfinished: Sequence[UnfinishedEpisode]) -> list[UnfinishedEpisode]:
-        """After an evaluation or a resume, plays these episodes' actions again. Those that can't go on are dropped."""
-        standing, self._in_progress = self._in_progress, []
-        if list(unfinished) == standing:
-            return standing
+        """After an evaluation or a resume, replays these episodes' actions. Drops those that can't continue."""
+        in_progress, self._in_progress = self._in_progress, []
+        if list(unfinished) == in_progress:
+            return in_progress
         limit = self._config.max_episode_steps
         kept = {e.row: e for e in unfinished if self.env.is_repeatable and e.row < self.env.count and e.steps < limit}
         if not kept:

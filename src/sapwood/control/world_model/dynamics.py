@@ -37,7 +37,7 @@ class WorldModel:
         return LearntDynamics(self._ensemble, self._spaces, seen, self._config.rollout_steps or self._longest)
 
     def learn(self, trajectories: Sequence[Trajectory], step: int) -> Metrics:
-        """Fits again if any of these is real."""
+        """Refits the ensemble if any trajectory is real rather than imagined."""
         imagined = [trajectory for trajectory in trajectories if trajectory.is_imagined]
         steps = sum(int(trajectory.taken.sum()) for trajectory in imagined)
         reward = sum(sum(trajectory.rewards) for trajectory in imagined) / steps if steps else None
@@ -45,12 +45,12 @@ class WorldModel:
         real = [trajectory for trajectory in trajectories if not trajectory.is_imagined]
         if not (parts := [part for part in map(self._transitions, real) if part.outcomes.isfinite().all()]):
             return metrics
-        new = _joined(parts)
+        new = _concatenate(parts)
         if self._data is not None:
             with torch.no_grad():
                 unseen = Transitions(*(x.expand(self._config.members, *x.shape) for x in new))
                 metrics["model_error"] = self._ensemble.errors(unseen)[0].item()
-        data = new if self._data is None else _joined([self._data, new])
+        data = new if self._data is None else _concatenate([self._data, new])
         self._data = Transitions(*(x[-self._config.max_transitions :].clone() for x in data))
         self._longest = max(self._longest, *(int(trajectory.taken.sum()) for trajectory in real))
         self._ensemble.inputs.add(new.inputs)
@@ -61,7 +61,7 @@ class WorldModel:
     def _transitions(self, trajectory: Trajectory) -> Transitions:
         states, lengths = trajectory.observations["state"], trajectory.taken.sum(1)
         ended, last = states.new_zeros(len(states)), trajectory.final["state"] if trajectory.final else states[-1]
-        if not trajectory.final:  # how much of its chunk was taken would give the ending away
+        if not trajectory.final:  # terminated: the executed chunk length would leak the label
             ended[-1], lengths[-1] = 1, trajectory.taken.shape[1]
         changes = torch.cat([states[1:], last[None]]) - states
         outcomes = torch.cat([changes, states.new_tensor(trajectory.rewards)[:, None]], dim=1)
@@ -91,5 +91,5 @@ class WorldModel:
         self._data, self._longest = Transitions(*(x.to(self._device) for x in state["data"])), state["longest"]
 
 
-def _joined(parts: Sequence[Transitions]) -> Transitions:
+def _concatenate(parts: Sequence[Transitions]) -> Transitions:
     return Transitions(*map(torch.cat, zip(*parts, strict=True)))

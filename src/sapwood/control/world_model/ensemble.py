@@ -1,4 +1,4 @@
-"""An ensemble of small networks that predict what a decision leads to, and the simulator that they make."""
+"""An ensemble of small networks that predict next state, reward and termination, and an environment built on it."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -18,11 +18,11 @@ class Transitions(NamedTuple):
     """Each tensor's first dimension is decisions."""
 
     inputs: Tensor
-    """The state, the chunk's actions, and which of them could be taken."""
+    """The state, the chunk's actions, and a mask of the actions within the chunk's length."""
     outcomes: Tensor
-    """The change of state, and then the reward. At a true end the change is not known, and 0."""
+    """The change of state, and then the reward. On termination the change is unknown, and stored as 0."""
     ended: Tensor
-    """1 at a true end."""
+    """1 where the episode terminated."""
 
 
 def inputs_of(states: Tensor, actions: Tensor, lengths: Tensor, spaces: Spaces) -> Tensor:
@@ -33,7 +33,7 @@ def inputs_of(states: Tensor, actions: Tensor, lengths: Tensor, spaces: Spaces) 
 
 
 class Ensemble(nn.Module):
-    """The members are one batched product a layer. Their inputs and outputs are [members, rows, numbers]."""
+    """All members run as one batched matmul per layer. Inputs and outputs are [members, rows, numbers]."""
 
     def __init__(self, spaces: Spaces, chunk: int, members: int, hidden: Sequence[int], generator: Generator) -> None:
         super().__init__()
@@ -45,14 +45,14 @@ class Ensemble(nn.Module):
         self.biases = nn.ParameterList(torch.zeros(members, 1, width) for _, width in shapes)
 
     def forward(self, inputs: Tensor) -> tuple[Tensor, Tensor]:
-        """Standardised outcomes, and the logit of a true end."""
+        """Standardised outcomes, and the termination logit."""
         x = self.inputs.standardised(inputs)
         for number, (weight, bias) in enumerate(zip(self.weights, self.biases, strict=True)):
             x = torch.baddbmm(bias, nn.functional.silu(x) if number else x, weight)
         return x[..., :-1], x[..., -1]
 
     def errors(self, data: Transitions) -> tuple[Tensor, Tensor]:
-        """The mean squared error of the standardised outcomes, and the cross-entropy of the ending."""
+        """The mean squared error of the standardised outcomes, and the cross-entropy of termination."""
         outcomes, logits = self(data.inputs)
         squares = (outcomes - self.outcomes.standardised(data.outcomes)) ** 2
         known = torch.cat([squares[..., :-1] * (1 - data.ended[..., None]), squares[..., -1:]], dim=-1)
@@ -67,22 +67,22 @@ class Ensemble(nn.Module):
 
 
 MARGIN = 0.1
-"""How far a state or a reward may stray from the range that was really seen, as a share of that range."""
+"""How far a state or a reward may stray from its range in the real data, as a fraction of that range."""
 
 
 @dataclass(frozen=True)
 class LearntDynamics:
-    """All that it takes to imagine episodes."""
+    """Everything that a collector needs to roll out episodes in the world model."""
 
     ensemble: Ensemble
     spaces: Spaces
     seen: Tensor
-    """[decisions, numbers + 1]: each real state, and then the reward of what was done there."""
+    """[decisions, numbers + 1]: each real state, followed by the reward of the decision made in it."""
     episode_steps: int
 
 
 class ImaginedEnv(BatchedEnv):
-    """A seed picks a real state to start from, and the one member that plays out the episode."""
+    """The world model as an environment. A seed picks a real start state, and the member that runs the episode."""
 
     def __init__(self, dynamics: LearntDynamics) -> None:
         self._dynamics, self.spaces = dynamics, dynamics.spaces

@@ -31,19 +31,19 @@ class Decoder(Protocol):
     """Whether a pass that ran out of memory can be made again, with a smaller token budget."""
 
     def admit(self, request: Request) -> bool:
-        """Makes room for the request at its longest, if there is any."""
+        """Reserves cache for the request's maximum length. Returns False if there is no room."""
 
     def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
-        """One pass for requests on the same weights. Returns those now due a token, and their last hidden states."""
+        """One pass for requests on the same weights. Returns those ready to sample, and their last hidden states."""
 
     def release(self, request: Request) -> None: ...
 
     def clear(self) -> None:
-        """Forgets cached keys. Only for when no request is admitted."""
+        """Empties the KV cache. Call it only when no request is admitted."""
 
 
 class Backend(ABC):
-    """Passes are made under whichever weights the model is using, and have a gradient if autograd is on."""
+    """Runs forward passes with the model's active weights. They have a gradient if autograd is on."""
 
     name: ClassVar[str]
     reason = ""
@@ -53,7 +53,7 @@ class Backend(ABC):
         self.model = model
 
     def install(self, probe: Probe) -> str | None:
-        """Prepares the model and checks the result. If it can't be used, it undoes that and returns the reason."""
+        """Patches the model and checks its output. On failure it undoes the patch and returns the reason."""
         return None
 
     @abstractmethod
@@ -76,10 +76,10 @@ class Backend(ABC):
     def new_decoder(self) -> Decoder: ...
 
     def expect_update(self, weights: Weights) -> None:  # noqa: B027 (optional)
-        """A hint that these weights will next be trained on their own samples, so the sampler's work may be kept."""
+        """A hint that these weights will next train on their own samples, so sampling activations may be kept."""
 
     @torch.no_grad()
     def matches(self, probe: Probe) -> bool:
-        """Whether a small batch gets the hidden states that the model's own code gave it."""
+        """Whether this back end reproduces the unmodified model's hidden states on the probe batch."""
         tree = self.pack(list(probe.ids))
         return agree(self.forward(tree, {})[torch.from_numpy(np.stack(tree.paths))], probe.hidden, 0.1)

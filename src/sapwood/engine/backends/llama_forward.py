@@ -13,7 +13,7 @@ from torch.nn.functional import silu
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from sapwood.engine.backends.cpu.cpu_linear import recomputable
-from sapwood.engine.backends.cpu.matmul import THIN
+from sapwood.engine.backends.cpu.matmul import FEW_ROWS
 from sapwood.engine.backends.generic.attention import AttentionSpec
 from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.interface import Backend
@@ -24,7 +24,7 @@ FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 
 
 def use_fast_forward(backend: Backend, probe: Probe) -> str | None:
-    """As `Backend.install`. It is checked, because a release of `transformers` may change the layers that it reads."""
+    """Installs the fast forward, or returns why not. It is checked, since `transformers` may change these layers."""
     decoder, config = backend.model.decoder, backend.model.decoder.config
     if config.model_type not in FAMILY or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
         return f"the {backend.name} back end takes only Llama, Mistral and Qwen, with SiLU and no sliding window"
@@ -51,9 +51,9 @@ def _decoder(
     hidden = (decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds)[0]
     cos, sin = (x[0, :, None] for x in decoder.rotary_emb(hidden, position_ids))
     first, second = sin.chunk(2, -1)
-    sin = torch.cat([-first, second], -1)  # so that a rotation is a roll
-    if hidden.is_cpu and len(hidden) <= THIN and not torch.is_grad_enabled():
-        hidden = hidden.T.contiguous().T  # the memory layout that thin matmuls give, and take fastest
+    sin = torch.cat([-first, second], -1)  # so that RoPE's rotate_half is a roll
+    if hidden.is_cpu and len(hidden) <= FEW_ROWS and not torch.is_grad_enabled():
+        hidden = hidden.T.contiguous().T  # column-major: the layout that few-row matmuls return, and read fastest
     for layer in decoder.layers:
         hidden = layer(hidden, cos, sin, sapwood_pass)
     return BaseModelOutputWithPast(last_hidden_state=_norm(decoder.norm, hidden)[None])

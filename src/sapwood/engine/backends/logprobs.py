@@ -1,6 +1,6 @@
 """From hidden states to the log-probs of target tokens, a few rows of logits at a time.
 
-Nothing of size tokens by vocabulary is ever kept: a chunk gives its gradient at once, or is recomputed in backward.
+No [tokens, vocabulary] tensor is kept: a chunk's gradient is computed at once, or the chunk is recomputed in backward.
 """
 
 from collections.abc import Sequence
@@ -19,12 +19,12 @@ from sapwood.engine.model.base_model import Model
 
 CHUNK_LOGITS = 2**23
 FEW_TOKENS = 1024
-"""Up to this many allowed tokens, it pays to gather their rows of the head and skip the others."""
+"""Up to this many allowed tokens, it is faster to compute only their rows of the LM head."""
 
 
 @dataclass(frozen=True)
 class LogitRow:
-    """A distribution over the next token: one row of logits, however many targets ask for it."""
+    """One next-token distribution: a row of logits, computed once however many targets use it."""
 
     node: int
     temperature: float
@@ -36,12 +36,12 @@ class LogitRow:
 
 
 def _on_device_of(tensor: Tensor, array: NDArray[Any]) -> Tensor:
-    """A blocking copy would wait for all that a GPU has queued."""
+    """Copies `array` to `tensor`'s device. A blocking copy would wait for all of a GPU's queued work."""
     return torch.from_numpy(array).to(tensor.device, non_blocking=tensor.is_cuda)
 
 
 def allowed_logits(model: Model, hidden: Tensor, allowed: Sequence[TokenSet | None]) -> tuple[Tensor, Ints | None]:
-    """Logits [rows, columns], at minus infinity outside each row's set, and the columns' ids if they are not all."""
+    """Logits [rows, columns], -inf outside each row's allowed set, and the columns' token ids (None for all)."""
     sets = {tokens: tokens.ids() for tokens in allowed if tokens is not None}
     if not sets:
         return model.logits(hidden), None
@@ -65,26 +65,26 @@ def tempered_logprobs(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
 
 
 def probabilities(logprobs: Tensor) -> Tensor:
-    """`exp` gives the same, but on a CPU it is ten times as slow where results underflow."""
+    """Uses softmax. `exp` gives the same, but on a CPU it is ten times as slow where results underflow."""
     return logprobs.softmax(-1)
 
 
 def score_targets(model: Model, hidden: Tensor, logit_rows: Sequence[LogitRow], targets: Ints, entropy: bool) -> Tensor:
-    """The default of `Backend.logprobs`."""
+    """The default implementation of `Backend.logprobs`."""
     distinct = sorted(dict.fromkeys(logit_rows), key=lambda logit_row: logit_row.is_narrow)
     number = {logit_row: row for row, logit_row in enumerate(distinct)}
     rows = np.array([number[logit_row] for logit_row in logit_rows])
     size = max(1, CHUNK_LOGITS // model.vocab_size)
     states = hidden.index_select(0, torch.tensor([logit_row.node for logit_row in distinct], device=hidden.device))
 
-    is_exact = hidden.is_cpu and hidden.dtype == torch.float32  # in half precision, that gradient would cancel to noise
-    is_few = len(targets) <= 2 * len(hidden)  # it keeps a gradient for each target, and the budget bounds only nodes
+    is_exact = hidden.is_cpu and hidden.dtype == torch.float32  # in half precision, the analytic gradient is noise
+    is_few = len(targets) <= 2 * len(hidden)  # that path keeps a gradient per target; the budget bounds only nodes
     head = model.frozen_head if is_exact and is_few and hidden.requires_grad and not entropy else None
     parts, order = [], []
     for start, chunk in zip(range(0, len(distinct), size), states.split(size), strict=True):
         wanted = np.flatnonzero((rows >= start) & (rows < start + size))
         arguments = (model, chunk, distinct[start : start + size], rows[wanted] - start, targets[wanted], entropy)
-        if distinct[start].is_narrow:  # as are all after it, so these logits are few enough to keep
+        if distinct[start].is_narrow:  # later rows are narrow too, so these logits are small enough to keep
             parts.append(_score_chunk(*arguments))
         elif head:
             parts.append(_score_with_gradient(*arguments[:-1], *head))
@@ -110,7 +110,7 @@ def _score_chunk(
 def _score_with_gradient(
     model: Model, hidden: Tensor, logit_rows: Sequence[LogitRow], rows: Ints, targets: Ints, head: Tensor, scale: float
 ) -> Tensor:
-    """A log-prob's gradient in the hidden state is its token's row of the head, less the mean row under the policy."""
+    """Analytic gradient: d logprob / d hidden is the token's row of the LM head, minus the policy's mean row."""
     temperatures = [logit_row.temperature for logit_row in logit_rows]
     at, ids = torch.from_numpy(rows), torch.from_numpy(targets)
     with torch.no_grad():

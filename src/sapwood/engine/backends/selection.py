@@ -21,9 +21,9 @@ log = logging.getLogger(__name__)
 def choose_backend(
     model: Model, probe: Probe, device: torch.device, share_prefixes: bool, cuda_graphs: bool
 ) -> Backend:
-    """`device` is where the model will run. The CPU's and CUDA's back ends build on the tree's, so that goes first."""
+    """`device` is where the model will run. The CPU and CUDA back ends need the tree one, so it is tried first."""
     for layer in model.linears.values():
-        if device.type == "cpu" and isinstance(layer.op, Dense):  # it pays under every back end
+        if device.type == "cpu" and isinstance(layer.op, Dense):  # faster under every back end
             layer.op = CpuDense()
     backend: Backend = TreeBackend(model)
     if obstacle := backend.install(probe) if share_prefixes else "model.share_prefixes is false":

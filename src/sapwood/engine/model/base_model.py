@@ -1,4 +1,4 @@
-"""One copy of a base model, over which any number of adapters and weight versions take turns."""
+"""`Model`: one copy of a base model, shared by any number of adapters and weight versions, one active at a time."""
 
 import hashlib
 import logging
@@ -53,7 +53,7 @@ class Model(Vocabulary):
         cuda_graphs: bool = False,
         target_device: torch.device | None = None,
     ) -> None:
-        """`target_device` is where it will run, if it is loaded elsewhere to be sharded first."""
+        """`target_device` is where the model will run, if it is first loaded on `device` to be sharded."""
         from sapwood.engine.backends.selection import choose_backend  # not at the top: back ends import this module
 
         if token_budget < 1 or kv_cache_gb <= 0:
@@ -86,7 +86,7 @@ class Model(Vocabulary):
 
         self.recomputes = gradient_checkpointing
         self.weights = BASE
-        """Those in use."""
+        """The active weights, set by `using`."""
         self.backend = choose_backend(self, probe, target_device or self.device, share_prefixes, cuda_graphs)
         if not _checkpoint_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
             raise InputError(f"{type(self.module).__name__} doesn't support gradient checkpointing")
@@ -94,7 +94,7 @@ class Model(Vocabulary):
     def _init_vision(self, size: int | None) -> None:
         self.no_vision_reason = "it is not a vision-language model"
         if hasattr(self.module.config, "vision_config"):
-            self.no_vision_reason = "it also loads as a plain language model, and is taken as that"
+            self.no_vision_reason = "it also loads as a plain language model, and is treated as text-only"
         if self.is_vision_language:
             images = ImageTokenizer(processor := load_processor(self.name), self.module.config, size)
             self.tokenizer.chat_template = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
@@ -108,7 +108,7 @@ class Model(Vocabulary):
         log.info("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason)
 
     def inputs(self, tokens: Ints, images: Mapping[int, ImageToken]) -> dict[str, Tensor]:
-        """tokens [rows, length], as the decoder takes them."""
+        """The decoder's inputs for tokens [rows, length]: `input_ids`, or `inputs_embeds` if there are images."""
         if images and tokens.max() >= FIRST_IMAGE_ID:
             return {"inputs_embeds": self.vision.embed(tokens, images)}
         return {"input_ids": torch.from_numpy(tokens).to(self.device)}
@@ -124,18 +124,18 @@ class Model(Vocabulary):
 
     @property
     def frozen_head(self) -> tuple[Tensor, float] | None:
-        """A matrix [vocabulary, hidden] and its scale, if the logits are now linear in it and it needs no gradient."""
+        """The LM head's weight [vocabulary, hidden] and logit scale, if it is frozen and has no LoRA or softcap."""
         head = self._head
         is_linear = isinstance(head.op, Dense) and not getattr(self._config, "final_logit_softcapping", None)
         return (head.weight, self._logit_scale) if is_linear and not (head.lora or head.weight.requires_grad) else None
 
     def lora_layers(self, attention: bool, mlp: bool, head: bool) -> tuple[str, ...]:
-        """Inside a block, whatever is not named like attention counts as its MLP."""
+        """Names of the layers to adapt. In a block, any layer not named like attention counts as MLP."""
         inner = (key for key in self._lora_layers if (attention if re.search("attn|attention", key, re.I) else mlp))
         return *inner, *(key for key, layer in self.linears.items() if head and layer is self._head)
 
     def trainable_weights(self, rank: int, alpha: float, layers: tuple[str, ...], seed: int) -> Weights:
-        """New fp32 weights that leave the model as it is: an adapter, or at rank 0 a copy of every parameter."""
+        """New fp32 weights that start equal to the base model: an adapter, or at rank 0 a copy of every parameter."""
         name = uuid.uuid4().hex
         if rank == 0:
             copies = {key: x.detach().to(torch.float32, copy=True) for key, x in self.module.named_parameters()}
@@ -154,7 +154,7 @@ class Model(Vocabulary):
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
-        """Inside, the model computes with `weights`. Backward belongs inside too, since it may recompute layers."""
+        """Activates `weights` for this context. Run backward inside it too, since backward may recompute layers."""
         tensors = {key: x.to(self.dtype) for key, x in weights.tensors.items()}
         with self._lock:
             try:
@@ -176,7 +176,7 @@ class Model(Vocabulary):
 
     @contextmanager
     def checkpointing_if_long(self, length: int) -> Iterator[None]:
-        """A sequence can't be cut to the token budget, so one far over it has its layers recomputed in backward."""
+        """Turns on gradient checkpointing for a sequence far over the token budget, since it can't be split."""
         with self._lock:
             was, self.recomputes = self.recomputes, self.recomputes or length > 2 * self.token_budget
             try:
@@ -185,7 +185,7 @@ class Model(Vocabulary):
                 self.recomputes = was
 
     def halve_budget(self) -> bool:
-        """Called after the device has run out of memory. Returns whether another try is worth making."""
+        """Halves the token budget after an out-of-memory error. Returns whether a retry is worthwhile."""
         if self.token_budget < 2 * MIN_RETRIED_BUDGET:
             self.token_budget = self._given_budget  # the budget was not the cause, and other callers share it
             return False
@@ -194,7 +194,7 @@ class Model(Vocabulary):
         return True
 
     def forget_parameters(self) -> None:
-        """Called once FSDP has replaced the base parameters. Only adapters can be put in place afterwards."""
+        """Called once FSDP has replaced the base parameters. Only adapters can be activated afterwards."""
         self._owners = {}
 
     def _set_parameters(self, tensors: dict[str, Tensor]) -> None:
@@ -210,13 +210,13 @@ def _logit_scale(config: Any) -> float:
 
 
 def _fingerprint(module: nn.Module) -> str:
-    """Tells base models apart by the start of each parameter, rounded so that the dtype in use doesn't matter."""
+    """Hashes the first values of each parameter, rounded to bf16 so that the model's dtype doesn't matter."""
     starts = torch.cat([x.flatten()[:64].bfloat16() for _, x in sorted(module.named_parameters())])
     return hashlib.sha256(starts.float().cpu().numpy().tobytes()).hexdigest()
 
 
 def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[nn.Module, str]]]]:
-    """Each base parameter, and every place that holds it: a tied embedding has two."""
+    """Each base parameter, with every (module, attribute) that holds it. A tied embedding has two."""
     places: dict[int, list[tuple[nn.Module, str]]] = {}
     for owner in module.modules():
         for attribute, parameter in owner.named_parameters(recurse=False):
@@ -225,7 +225,7 @@ def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[n
 
 
 def _checkpoint_layers(module: nn.Module, when: Callable[[], bool]) -> bool:
-    """Returns whether any layer supports it. `transformers`' own switch needs training mode, which turns on dropout."""
+    """Returns whether any layer was wrapped. `transformers`' own switch needs training mode, which turns on dropout."""
 
     def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
         if not (torch.is_grad_enabled() and when()):

@@ -1,4 +1,4 @@
-"""Which device and dtype a config's names mean on this machine."""
+"""Resolves a config's device and dtype names on this machine."""
 
 import torch
 

@@ -15,7 +15,7 @@ from sapwood.core.records import JSON_LAYOUT, SamplingParams, TokenSet
 
 
 class Constraint:
-    """One completion's place in its grammar. A finished text is allowed only `eos`."""
+    """One completion's state in its grammar. Once the text is complete, only `eos` is allowed."""
 
     def __init__(self, matcher: LLMatcher, vocab_size: int, eos: int) -> None:
         self._matcher = matcher
@@ -30,7 +30,7 @@ class Constraint:
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
         if self._matcher.is_error():
             raise InputError(f"the constraint failed in mid-text: {self._matcher.get_error()}")
-        words = np.flatnonzero(mask != 0)  # most masks are nearly empty, so only these are unpacked
+        words = np.flatnonzero(mask != 0)  # most masks are nearly empty, so only nonzero words are unpacked
         bits = np.flatnonzero(np.unpackbits(mask[words].view(np.uint8), bitorder="little").view(bool))
         ids = words[bits // 32] * 32 + bits % 32
         return TokenSet.of(ids[ids < self._vocab_size])

@@ -10,7 +10,7 @@ from transformers.pytorch_utils import Conv1D
 
 
 class LinearOp(ABC):
-    """How a layer computes. It reads the layer's parameters at each call, since full fine-tuning swaps them."""
+    """A linear layer's implementation. It reads the parameters at each call, since full fine-tuning swaps them."""
 
     @abstractmethod
     def base(self, layer: "AdaptedLinear", x: Tensor, outputs: Tensor | None) -> Tensor:
@@ -25,7 +25,7 @@ class LinearOp(ABC):
 
 
 class Dense(LinearOp):
-    """The base is a plain matrix. A fast path that reads `weight` itself applies only to layers with this op."""
+    """The op for a plain weight matrix. A fast path that reads `weight` directly applies only to layers with it."""
 
     def parameters(self, layer: "AdaptedLinear", outputs: Tensor | None = None) -> tuple[Tensor, Tensor | None]:
         """The matrix [out, in] and the bias."""
@@ -41,7 +41,7 @@ BASE_OPS: dict[type, LinearOp] = {nn.Linear: Dense(), Conv1D: Dense()}
 
 
 class AdaptedLinear(nn.Module):
-    """Takes the place, and the parameters, of a layer in `BASE_OPS`. GPT-2's `Conv1D` stores its weight transposed."""
+    """Replaces a layer in `BASE_OPS`, and shares its parameters. GPT-2's `Conv1D` stores its weight transposed."""
 
     weight: Tensor
     bias: Tensor | None

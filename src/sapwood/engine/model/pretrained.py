@@ -18,7 +18,7 @@ from sapwood.system.hub import loading
 
 
 def is_vision_language(config: Any) -> bool:
-    """One that also loads as a plain language model is taken as that."""
+    """A vision model that also loads as a plain causal LM is treated as text-only."""
     return hasattr(config, "vision_config") and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
@@ -31,10 +31,10 @@ def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tupl
     """The model and its tokenizer. No code from the model's folder is run."""
     with loading(name) as source, ExitStack() as exits:
         if transformers_logging.is_progress_bar_enabled() and (Path(source).is_dir() or not sys.stderr.isatty()):
-            transformers_logging.disable_progress_bar()  # there is no download to show, or nobody to show it to
+            transformers_logging.disable_progress_bar()  # there is no download, or no terminal to show it on
             exits.callback(transformers_logging.enable_progress_bar)
-        sees = is_vision_language(AutoConfig.from_pretrained(source, trust_remote_code=False))
-        module, report = (AutoModelForImageTextToText if sees else AutoModelForCausalLM).from_pretrained(
+        has_vision = is_vision_language(AutoConfig.from_pretrained(source, trust_remote_code=False))
+        module, report = (AutoModelForImageTextToText if has_vision else AutoModelForCausalLM).from_pretrained(
             source, dtype=dtype, trust_remote_code=False, output_loading_info=True
         )
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
@@ -60,13 +60,13 @@ def write_merged(base_model: str, weights: Weights, folder: Path) -> None:
             down, up = (weights.tensors[key].cpu() for key in lora_names(name))
             update = up @ down * (weights.lora.alpha / weights.lora.rank)
             if layer.weight is module.get_input_embeddings().weight:
-                # The adapter changed the head and not the embeddings, so they can no longer be one tensor.
+                # The adapter changed the head but not the embeddings, so they must be untied.
                 module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
             is_transposed = not isinstance(layer, nn.Linear)
             layer.weight = nn.Parameter(layer.weight + (update.T if is_transposed else update))
     try:
         module.save_pretrained(folder)
-    except SafetensorError as error:  # how it reports a full disk
+    except SafetensorError as error:  # safetensors reports a full disk this way
         raise OSError(str(error)) from error
     (load_processor(base_model) if is_vision_language(module.config) else tokenizer).save_pretrained(folder)
     match_permissions(folder)

@@ -1,4 +1,4 @@
-"""Finds out, by trying, what the engine can do with an architecture that it has never seen."""
+"""`Probe`: runs a small test batch at load, to find out what the engine can do with any architecture."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -22,7 +22,7 @@ def agree(ours: Tensor, theirs: Tensor, half_precision_tolerance: float) -> bool
 
 
 class Probe:
-    """A small batch, and what the model's own code makes of it."""
+    """A small test batch, and the hidden states that the unmodified model gives it."""
 
     @torch.no_grad()
     def __init__(self, module: Any, decoder: nn.Module, tokenizer: Any) -> None:
@@ -34,7 +34,7 @@ class Probe:
 
     @torch.no_grad()
     def called_layers(self, layers: Mapping[str, nn.Module]) -> list[str]:
-        """Some models read a layer's weight without calling it. An adapter there would be silently ignored."""
+        """The layers that a forward calls. Some models only read a layer's weight, and would ignore its adapter."""
         called: set[nn.Module] = set()
         hooks = [layer.register_forward_pre_hook(lambda layer, _: called.add(layer)) for layer in layers.values()]
         self._decoder(input_ids=self._tokens, use_cache=False)
@@ -44,6 +44,6 @@ class Probe:
 
     @torch.no_grad()
     def reproduces_logits(self, logits: Callable[[Tensor], Tensor]) -> bool:
-        """Whether `logits` of the decoder's hidden states is all that the model does to them."""
+        """Whether applying `logits` to the decoder's hidden states reproduces the model's own logits."""
         expected = self._module(input_ids=self._tokens, use_cache=False).logits
         return agree(logits(self.hidden), expected.to(self._module.dtype), 0.02)

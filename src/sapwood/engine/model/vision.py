@@ -1,4 +1,4 @@
-"""Images into a model: the tokens that its processor makes of one, and the frozen encoder that embeds them."""
+"""Image inputs: the tokens that a model's processor makes of an image, and the frozen encoder that embeds them."""
 
 from collections import OrderedDict
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ from sapwood.engine.model.probe import agree
 
 @dataclass(frozen=True, eq=False)
 class ImageTokenizer:
-    """With a `size`, an image is read as one square tile of that many pixels a side."""
+    """Turns an image into prompt tokens. With a `size`, the image becomes one square tile of `size` by `size`."""
 
     processor: Any
     config: Any
@@ -37,12 +37,12 @@ class ImageTokenizer:
 
     @property
     def pixels_per_token(self) -> int | None:
-        """Along a side. Only the Idefics3 family, SmolVLM among them, has one: the others can't change resolution."""
+        """Pixels per token along one side. Only Idefics3 and SmolVLM can change resolution; the others give None."""
         is_resizable = self.config.model_type in ("idefics3", "smolvlm")
         return self.config.vision_config.patch_size * self.config.scale_factor if is_resizable else None
 
     def size_for(self, side: int) -> int | None:
-        """The smallest that loses nothing of an image of this side, if the model has a choice."""
+        """The smallest `size` that covers `side` pixels, up to the model's maximum. None at a fixed resolution."""
         step = self.pixels_per_token
         return step and min(-(-side // step) * step, self.config.vision_config.image_size)
 
@@ -62,14 +62,14 @@ class ImageTokenizer:
         return processor(text=[text], images=[pixels], add_special_tokens=False, return_tensors="pt", **options)
 
     def tokens(self, image: Image) -> list[int]:
-        """With whatever ordinary tokens the model wants around them."""
-        frame = _frame(self, image.size)
-        own = iter(ImageToken.run(image, self.size, frame.count(self.placeholder)))
-        return [next(own) if token == self.placeholder else token for token in frame]
+        """The image's tokens, with any text tokens that the processor puts around them."""
+        layout = _token_layout(self, image.size)
+        own = iter(ImageToken.run(image, self.size, layout.count(self.placeholder)))
+        return [next(own) if token == self.placeholder else token for token in layout]
 
 
 @lru_cache(maxsize=256)
-def _frame(tokenizer: ImageTokenizer, shape: tuple[int, int]) -> list[int]:
+def _token_layout(tokenizer: ImageTokenizer, shape: tuple[int, int]) -> list[int]:
     try:
         return tokenizer.process(PIL.Image.new("RGB", shape))["input_ids"][0].tolist()
     except ValueError as error:
@@ -77,22 +77,22 @@ def _frame(tokenizer: ImageTokenizer, shape: tuple[int, int]) -> list[int]:
 
 
 CACHE_BYTES = 500_000_000
-_OWN_POSITIONS = {"image_grid_thw", "token_type_ids"}
-"""A processor that gives these belongs to a model that places an image's tokens, or masks them, in its own way."""
+_CUSTOM_POSITION_INPUTS = {"image_grid_thw", "token_type_ids"}
+"""Processor outputs that show that a model gives image tokens custom positions or attention masks."""
 
 
 class Vision:
-    """Each image is encoded alone, so its features are the same floats whether or not they were cached."""
+    """The image encoder and its cache. Each image is encoded alone, so caching never changes its features."""
 
     def __init__(self, module: Any, tokenizer: ImageTokenizer) -> None:
         self._module, self._tokenizer = module, tokenizer
         self._features: OrderedDict[int, Tensor] = OrderedDict()
-        """[tokens, hidden], by the number of an image's first token. The least recently used come first."""
+        """An LRU cache of features [tokens, hidden], keyed by the id of an image's first token."""
         self._bytes = 0
         self.images_encoded = 0
 
     def embed(self, tokens: Ints, images: Mapping[int, ImageToken]) -> Tensor:
-        """tokens of any shape, to [*shape, hidden]. `images` has every image token among them."""
+        """Embeds tokens of any shape, as [*shape, hidden]. `images` must hold every image token among them."""
         is_image, device = tokens >= FIRST_IMAGE_ID, self._module.device
         embedded = self._module.get_input_embeddings()(torch.from_numpy(np.where(is_image, 0, tokens)).to(device))
         rows = [self._encoded(token)[token.place] for token in map(images.__getitem__, tokens[is_image].tolist())]
@@ -117,13 +117,13 @@ class Vision:
 
     @torch.no_grad()
     def obstacle(self, decoder: nn.Module) -> str | None:
-        """Tries an image both here and through the model's own code, and says why if they differ."""
+        """Compares `embed` with the model's own forward on a test image. Returns why images can't be used, or None."""
         tokenizer = replace(self._tokenizer, size=self._tokenizer.pixels_per_token)
         image = Image(np.random.default_rng(0).integers(256, size=(48, 64, 3), dtype=np.uint8))
         try:
             tokens, inputs = [*tokenizer.tokens(image), 0], self._inputs(tokenizer, image.pixels())
-            if _OWN_POSITIONS & inputs.keys():
-                return "it gives an image's tokens positions or masks of their own"
+            if _CUSTOM_POSITION_INPUTS & inputs.keys():
+                return "it uses custom positions or attention masks for image tokens"
             plain = torch.tensor([[tokenizer.placeholder if token >= FIRST_IMAGE_ID else token for token in tokens]])
             expected = self._module.base_model(input_ids=plain.to(self._module.device), use_cache=False, **inputs)
             ours = decoder(inputs_embeds=self.embed(np.array([tokens]), image_tokens_in(tokens)), use_cache=False)

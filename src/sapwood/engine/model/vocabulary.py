@@ -1,4 +1,4 @@
-"""`Vocabulary`: what must be known of a model to sample from it, short of its weights."""
+"""`Vocabulary`: a model's tokenizer, context length and EOS ids. It is all that sampling needs besides the weights."""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -30,17 +30,17 @@ class Vocabulary:
         self.grammars = Grammars(tokenizer, vocab_size, self.eos_ids)
 
     def image_tokens(self, image: Image) -> list[int]:
-        """What stands for an image in a prompt. Keep them in a list or a tuple: an array would lose the image."""
+        """An image's prompt tokens. Keep them in a list or a tuple: an array would drop the image that they carry."""
         return self.image_tokenizer().tokens(image)
 
     def image_tokenizer(self, size: int | None = None) -> ImageTokenizer:
-        """At `size`, or else at the model's own setting."""
+        """The image tokenizer at resolution `size`, or by default at the model's `image_size`."""
         if self.images is None:
             raise InputError(f"{self.name} can't be given images: {self.no_vision_reason}")
         return replace(self.images, size=size) if size else self.images
 
     def prompt_array(self, tokens: Sequence[int], what: str) -> tuple[Ints, dict[int, ImageToken]]:
-        """As `token_array`, for tokens among which there may be images."""
+        """Validates prompt tokens that may include image tokens. Returns the ids, and the image tokens by id."""
         images = image_tokens_in(tokens) if self.images and isinstance(tokens, Sequence) else {}
         if not images:
             return self.token_array(tokens, what), images
@@ -48,13 +48,13 @@ class Vocabulary:
         return np.array(tokens, np.int64), images
 
     def token_array(self, tokens: Sequence[int] | Ints, what: str) -> Ints:
-        """Checks ids where they enter, since a bad one would fail the whole batch that it joins."""
+        """Validates token ids on entry, since one bad id would fail the whole batch that it joins."""
         ids = np.asarray(tokens)
         if ids.ndim != 1 or (len(ids) and ids.dtype.kind not in "iu"):
             raise InputError(f"{what} must be a list of token ids")
         if len(outside := ids[(ids < 0) | (ids >= self.vocab_size)]):
             if outside[0] >= FIRST_IMAGE_ID:
-                raise InputError(f"{what} has an image's token, which can only be in a prompt's list, as it was made")
+                raise InputError(f"{what} has an image token. Pass those only in a prompt, as a list, unconverted.")
             raise InputError(f"{what} has the token id {outside[0]}, and the vocabulary has {self.vocab_size} tokens")
         return ids.astype(np.int64)
 
@@ -70,7 +70,7 @@ def load_vocabulary(name: str, max_seq_length: int | None) -> Vocabulary:
 
 
 def _context(config: Any) -> int:
-    """LongRoPE re-encodes a whole batch once any row passes its original length, so no row is allowed to."""
+    """The context length. LongRoPE is capped at its original length: one longer row would re-encode the whole batch."""
     rope = getattr(config, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         return rope["original_max_position_embeddings"]

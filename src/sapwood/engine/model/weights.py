@@ -1,4 +1,4 @@
-"""One version of what is trained, a LoRA adapter or every parameter, and its files."""
+"""`Weights`: one version of the trained tensors (a LoRA adapter or every parameter), and their files."""
 
 import json
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ class Lora:
 
 @dataclass(frozen=True)
 class Weights:
-    """Tensors to use over a base model. With none, it is the base model itself."""
+    """Tensors to apply on top of a base model. With no tensors, this is the base model itself."""
 
     name: str
     version: int
@@ -35,7 +35,7 @@ class Weights:
 
     @property
     def key(self) -> tuple[str, int]:
-        """What caches are keyed by: weights with one key hold the same numbers."""
+        """The cache key. Weights with equal keys hold the same values."""
         return self.name, self.version
 
     def frozen(self, dtype: torch.dtype) -> "Weights":
@@ -83,7 +83,7 @@ def match_permissions(folder: Path) -> None:
 
 
 def read_weights(folder: Path, like: Weights, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    """The saved tensors, once they are known to be of the kind of `like`, and of these shapes."""
+    """Loads saved tensors, and checks that they match `like` (adapter or full, `lora_alpha`) and `shapes`."""
     file, prefix = _file_and_prefix(like)
     if not (folder / file).is_file():
         raise InputError(f"{folder} has no {file}. Was it saved with another lora_rank?")

@@ -1,4 +1,4 @@
-"""FSDP2, applied from outside: each process holds a slice of every base parameter, and gathers a layer at a time."""
+"""FSDP2, applied from outside: each rank holds a shard of every base parameter, and all-gathers a layer at a time."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -25,7 +25,7 @@ _DUMMY = Targets(*[np.zeros(1, np.int64)] * 3, 1.0, [None])  # type: ignore[call
 
 
 class _Root(nn.Module):
-    """FSDP gathers the embeddings and the head around one call of a module, and a pass uses the two separately."""
+    """Wraps a pass in one module call, so that FSDP keeps the embeddings and the LM head gathered for all of it."""
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__()
@@ -36,7 +36,7 @@ class _Root(nn.Module):
 
 
 class FullySharded(ParallelPlan):
-    """An adapter is small, so every process keeps all of it."""
+    """Shards the base model with FSDP2. An adapter is small, so it is replicated on every rank."""
 
     def __init__(self, device: torch.device) -> None:
         super().__init__(ProcessGroup(dist.group.WORLD))
@@ -44,10 +44,10 @@ class FullySharded(ParallelPlan):
 
     def apply(self, model: Model, weights: Weights) -> Weights:
         share = self.data_group.share
-        for name, whole in () if weights.lora else weights.tensors.items():
-            rows = math.ceil(len(whole) / share.count)  # as FSDP cuts: the last parts may be short, or empty
-            start, stop = (min(rows * index, len(whole)) for index in (share.index, share.index + 1))
-            self.shards[name] = Shard(0, start, stop, len(whole))
+        for name, full in () if weights.lora else weights.tensors.items():
+            rows = math.ceil(len(full) / share.count)  # as FSDP shards: the last ones may be short, or empty
+            start, stop = (min(rows * index, len(full)) for index in (share.index, share.index + 1))
+            self.shards[name] = Shard(0, start, stop, len(full))
         model.module.requires_grad_(not weights.lora)
         mesh, self._root = init_device_mesh(self._device.type, (share.count,)), _Root(model.module)
         for layer in model.module.modules():
@@ -72,7 +72,7 @@ class FullySharded(ParallelPlan):
             yield
         for module in self._root.modules():
             if isinstance(module, FSDPModule):
-                module.reshard()  # a pass with no backward leaves the root gathered, and so soon out of date
+                module.reshard()  # a pass with no backward leaves the root unsharded, and that copy would go stale
         for name, shard in self._dtensors().items():
             if shard.grad is not None:
                 own = weights.tensors[name]
@@ -90,7 +90,7 @@ class FullySharded(ParallelPlan):
         return Scored(dict(zip(found[0].outputs, outputs, strict=True)), found[0].tokens_computed)
 
     def micro_batches(self, data: Sequence[Targets]) -> list[list[int]]:
-        """Every pass gathers from all processes, so one with less work makes empty passes."""
+        """Every pass all-gathers, so a rank with fewer micro-batches is padded with empty ones."""
         own = super().micro_batches(data)
         return own + [[] for _ in range(max(self.data_group.gather(len(own))) - len(own))]
 

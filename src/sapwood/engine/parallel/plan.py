@@ -50,7 +50,7 @@ class ParallelPlan:
 
     @property
     def is_pass_local(self) -> bool:
-        """Whether a pass involves no other process, so that it can be tried again."""
+        """Whether a pass uses no collectives, so that one rank can retry it alone."""
         return self.shard_group is SINGLE_PROCESS
 
     def micro_batches(self, data: Sequence[Targets]) -> list[list[int]]:
@@ -76,7 +76,7 @@ class ParallelPlan:
         self.model.module.to(device)
 
     def reduce_gradients(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
-        """Gives each parameter the whole batch's gradient, and returns its norm, or None if there is no gradient."""
+        """All-reduces the gradients. Returns their global norm, or None if no rank has a gradient."""
         present = self.data_group.gather({name for name, x in parameters.items() if x.grad is not None})
         gradients = {}
         for name, parameter in parameters.items():

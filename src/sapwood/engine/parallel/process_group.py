@@ -12,14 +12,14 @@ Value = TypeVar("Value")
 
 
 class ProcessGroup:
-    """With no torch.distributed group it is one process, and nothing is sent."""
+    """Collectives over a torch.distributed group. With no group it is a single process, and they are no-ops."""
 
     def __init__(self, group: Any = None) -> None:
         self._group = group
         self.share = Share() if group is None else Share(group.rank(), group.size())
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """Sums it in place."""
+        """Sums the tensor over the ranks, in place."""
         if self.share.count > 1:
             dist.all_reduce(tensor, group=self._group)
         return tensor
@@ -32,7 +32,7 @@ class ProcessGroup:
         return values
 
     def all_reduce_together(self, tensors: list[Tensor]) -> None:
-        """Sums each in place, in one collective."""
+        """Sums each tensor over the ranks, in place, in a single all-reduce."""
         if tensors and self.share.count > 1:
             total = self.all_reduce(torch.cat([tensor.flatten() for tensor in tensors]))
             for tensor, part in zip(tensors, total.split([tensor.numel() for tensor in tensors]), strict=True):

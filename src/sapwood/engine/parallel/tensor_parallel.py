@@ -1,7 +1,7 @@
 """Tensor parallelism, applied from outside, as in Shoeybi et al. 2019, "Megatron-LM".
 
-In an attention or MLP block, each process computes some of the heads or hidden units: the first layers are cut by
-column and the last by row. DTensor sums the block's output going forward, and its input's gradient going back.
+In an attention or MLP block, each rank computes some of the heads or hidden units: the first layers are sharded by
+column and the last by row. DTensor all-reduces the block's output in forward, and its input's gradient in backward.
 """
 
 import re
@@ -26,7 +26,7 @@ _HEAD_NORMS = ("q_norm", "k_norm")
 
 
 class TensorParallel(ParallelPlan):
-    """Each run of `size` neighbouring processes holds one model, and the runs divide the batch among them."""
+    """Each group of `size` consecutive ranks shards one model replica. The replicas divide the batch."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         mesh = init_device_mesh(device.type, (dist.get_world_size() // size, size), mesh_dim_names=("data", "tensor"))
@@ -39,7 +39,7 @@ class TensorParallel(ParallelPlan):
     def apply(self, model: Model, weights: Weights) -> Weights:
         blocks = list(_blocks(model))
         if not blocks:
-            raise InputError(f"{model.name} has no layers that can be cut for tensor parallelism. Use cluster.fsdp.")
+            raise InputError(f"{model.name} has no layers that tensor parallelism can shard. Use cluster.fsdp.")
         heads = getattr(model.module.config.get_text_config(), "num_key_value_heads", None)
         for prefix, block, styles in blocks:
             units = heads if hasattr(block, "head_dim") else None
@@ -55,26 +55,26 @@ class TensorParallel(ParallelPlan):
         return replace(weights, tensors=self.shards_on(self._device, weights))
 
     def _shard_layer(self, name: str, layer: Any, by_column: bool, units: int | None) -> None:
-        """A head stays whole, so the parts need not be equal."""
+        """An attention head is never split, so the shards may differ in size."""
         size = layer.out_features if by_column else layer.in_features
         own = self.shard_group.share.of(range(units or size))
         start, stop = (unit * size // (units or size) for unit in (own.start, own.stop))
-        cut, (down, up) = Shard(0 if by_column else 1, start, stop, size), lora_names(name)
+        shard, (down, up) = Shard(0 if by_column else 1, start, stop, size), lora_names(name)
         if by_column:
-            self.shards |= dict.fromkeys((f"{name}.weight", f"{name}.bias", up), cut)
+            self.shards |= dict.fromkeys((f"{name}.weight", f"{name}.bias", up), shard)
             layer.out_features = stop - start
-            layer.register_forward_pre_hook(self._enter)
+            layer.register_forward_pre_hook(self._reduce_input_grad)
         else:
-            self.shards |= dict.fromkeys((f"{name}.weight", down), cut)
+            self.shards |= dict.fromkeys((f"{name}.weight", down), shard)
             layer.in_features = stop - start
-            layer.register_forward_hook(self._leave)
+            layer.register_forward_hook(self._reduce_output)
         self._partial.add(down if by_column else up)
 
-    def _enter(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+    def _reduce_input_grad(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         return DTensor.from_local(inputs[0], self._mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
-    def _leave(self, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
-        term = output if layer.bias is None else output - layer.bias  # or every process would add it
+    def _reduce_output(self, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
+        term = output if layer.bias is None else output - layer.bias  # or every rank would add the bias
         total = DTensor.from_local(term, self._mesh, [Partial()]).full_tensor()
         return total if layer.bias is None else total + layer.bias
 
@@ -88,7 +88,7 @@ class TensorParallel(ParallelPlan):
 
 
 def _blocks(model: Model) -> Iterator[tuple[str, nn.Module, dict[str, str]]]:
-    """By the plan that `transformers` has for the architecture. A block with anything else in it stays whole."""
+    """The blocks to shard, from `transformers`' `base_model_tp_plan`. One with other parameters stays replicated."""
     plan = getattr(model.module.config.get_text_config(), "base_model_tp_plan", None) or {}
     root = next(name for name, module in model.module.named_modules() if module is model.decoder)
     for prefix, block in model.decoder.named_modules():

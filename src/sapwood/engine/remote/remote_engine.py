@@ -18,7 +18,7 @@ from sapwood.engine.remote.servers import SERVERS, EngineServer, GenerateRequest
 from sapwood.engine.sampler.request import Request
 
 MIN_TEMPERATURE = 0.01
-"""vLLM raises any lower temperature but 0 to this."""
+"""vLLM clamps any lower nonzero temperature up to this."""
 
 
 @dataclass(frozen=True)
@@ -54,7 +54,7 @@ class RemoteSampler:
         return asyncio.ensure_future(self._complete(request))
 
     async def _complete(self, request: Request) -> Sample:
-        """Under a constraint it asks for a token at a time, since the trainer needs each one's allowed set."""
+        """Under a constraint it requests one token at a time, since the trainer needs each token's allowed set."""
         while not request.stop_reason:
             allowed, most = request.allowed, self.server.max_allowed
             if allowed and len(allowed) > most:
@@ -62,7 +62,7 @@ class RemoteSampler:
                     f"a constraint allows {len(allowed)} tokens at one place, and {self.server.name} can be limited to "
                     f"{f'at most {most}' if most else 'no set'}. Drop the constraint, or the engine section."
                 )
-            ask = GenerateRequest(
+            generate_request = GenerateRequest(
                 request.tokens,
                 1 if allowed else request.max_length - len(request.tokens),
                 request.params.temperature,
@@ -72,7 +72,7 @@ class RemoteSampler:
                 list(allowed) if allowed else None,
                 self.adapter,
             )
-            if not (tokens := await self.server.generate(ask)):
+            if not (tokens := await self.server.generate(generate_request)):
                 raise SapwoodError(
                     f"{self.server.name} gave no token. Is its context shorter than model.max_seq_length?"
                 )
@@ -90,7 +90,7 @@ class RemoteSampler:
 
 
 class RemoteEngine:
-    """One server, which holds one version of the weights at a time. They reach it as files in `folder`."""
+    """One server, which holds one weight version at a time. Weights are sent to it as files in `folder`."""
 
     def __init__(self, config: EngineConfig, url: str, vocabulary: Vocabulary, folder: Path) -> None:
         self._server, self._vocabulary, self._folder = SERVERS[config.name](url, config), vocabulary, folder
@@ -99,7 +99,7 @@ class RemoteEngine:
 
     async def start(self) -> None:
         await self._server.connect()
-        # Cooling makes the likeliest token nearly certain, unless the log-probs are taken before the temperature.
+        # A low temperature makes the top token nearly certain, unless the server reports log-probs before temperature.
         prompt = self._vocabulary.tokenizer.encode("The", add_special_tokens=False)
         (plain,), (cooled,) = [await self._server.generate(GenerateRequest(prompt, 1, t)) for t in (0, MIN_TEMPERATURE)]
         self._is_tempered = cooled.logprob > 0.98 * plain.logprob
@@ -151,7 +151,7 @@ class RemoteEngine:
 
     async def close(self) -> None:
         """Leaves the server awake, with no adapter of ours. Full weights stay as they were last loaded."""
-        for tidy in (partial(self._set_asleep, False), self._unload):
-            with suppress(SapwoodError):  # it may be why the run is ending
-                await tidy()
+        for cleanup in (partial(self._set_asleep, False), self._unload):
+            with suppress(SapwoodError):  # the server's failure may be why the run is ending
+                await cleanup()
         await self._server.close()

@@ -37,7 +37,7 @@ class GenerateRequest:
 
 class EngineServer(ABC):
     max_allowed: ClassVar[int]
-    """The largest set of tokens that it can be told to choose from."""
+    """The most allowed token ids that the server accepts in one request."""
     lora_prefix: ClassVar[str] = ""
     tempered_logprobs_advice: ClassVar[str]
     key_advice: ClassVar[str] = "Give its key as engine.api_key."
@@ -78,11 +78,11 @@ class EngineServer(ABC):
 
     @abstractmethod
     async def load_weights(self, folder: Path) -> None:
-        """Also empties its prefix cache."""
+        """Loads full weights from `folder`, and empties the server's prefix cache."""
 
     @abstractmethod
     async def set_asleep(self, is_asleep: bool) -> None:
-        """Asleep, it has released its GPU memory."""
+        """Puts the server to sleep, which releases its GPU memory, or wakes it."""
 
     async def load_adapter(self, name: str, folder: Path) -> None:
         await self.call(f"{self.lora_prefix}/load_lora_adapter", {"lora_name": name, "lora_path": str(folder)})
@@ -123,7 +123,7 @@ class Vllm(EngineServer):
     async def load_weights(self, folder: Path) -> None:
         await self.call("/collective_rpc", {"method": "reload_weights", "kwargs": {"weights_path": str(folder)}})
         if not (await self.call("/reset_prefix_cache") or {}).get("success", True):
-            raise SapwoodError(f"{self.name} kept keys from its old weights. Is something else using it?")
+            raise SapwoodError(f"{self.name} kept its prefix cache after a weight update. Is something else using it?")
 
     async def set_asleep(self, is_asleep: bool) -> None:
         await (self.call("/sleep", query="level=1") if is_asleep else self.call("/wake_up"))
@@ -139,7 +139,7 @@ class Sglang(EngineServer):
 
     async def connect(self) -> None:
         info = await self.call("/server_info", method="GET")
-        # Without the first it would silently keep its memory, and without the second it would lose its weights.
+        # Asleep, it would silently keep its memory without the first flag, and lose its weights without the second.
         if self._is_collocated and not (info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")):
             raise InputError(f"{self.name} must be started with --enable-memory-saver --enable-weights-cpu-backup")
         await self.set_asleep(False)  # harmless when it is awake, so it serves to test the admin key

@@ -20,7 +20,7 @@ class Request:
         watcher: Watcher | None,
         among: TokenSet | None = None,
     ) -> None:
-        """`among` is a fixed set to draw every token from."""
+        """If `among` is given, every token is sampled from that fixed set."""
         tokens, self.images = model.prompt_array(prompt, "the prompt")
         self.tokens: list[int] = tokens.tolist()
         if not self.tokens:
@@ -37,7 +37,7 @@ class Request:
         self.prompt_length = len(self.tokens)
         self.max_length = min(self.prompt_length + params.max_tokens, model.context)
         self.allowed = among
-        """What the grammar allows next. It is never a single token: those are appended without asking the model."""
+        """What the grammar allows next. It is never a single token: a forced token needs no sampling."""
         self.stop_reason: Literal["stop", "length"] | None = None
 
         self._tokenizer = model.tokenizer

@@ -43,7 +43,7 @@ class SamplingClient:
 
     @property
     def tokens_computed(self) -> int:
-        """A running count of the tokens that this model's sampling clients have put through it."""
+        """A running count of the tokens that all of this model's sampling clients have computed."""
         return self._scheduler.decoder.tokens_computed
 
     async def sample(
@@ -65,14 +65,14 @@ class SamplingClient:
     def sample_now(
         self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams], among: TokenSet
     ) -> list[Sample]:
-        """A sample for each prompt, all of tokens from `among`, for a caller that can't await."""
+        """A blocking call: one sample for each prompt, with every token restricted to `among`."""
         pairs = zip(prompts, params, strict=True)
         return self._scheduler.complete([Request(self.model, self._weights, *pair, None, among) for pair in pairs])
 
     async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
-        """Each token's log-prob given those before it. The first has none, and nor has an image's.
+        """Each token's log-prob given those before it. It is None for the first token and for image tokens.
 
-        Concurrent calls share one tree.
+        Concurrent calls share one prefix tree.
         """
         tokens, _ = self.model.prompt_array(prompt, "the prompt")
         if not (places := [i for i in range(1, len(tokens)) if tokens[i] < FIRST_IMAGE_ID]):
@@ -105,7 +105,7 @@ class SamplingClient:
         loop.call_soon(self._score_waiting, loop)
 
     def rank_prompt(self, prompt: Sequence[int], top: int) -> list[Token]:
-        """Each token after the first, with the likeliest in its place."""
+        """Each prompt token after the first, with its log-prob and the `top` likeliest tokens at its position."""
         tokens = self.model.token_array(prompt, "the prompt")
         with torch.no_grad(), self.model.using(self._weights):
             return rank(self.model, tokens, top) if len(tokens) > 1 else []

@@ -1,7 +1,7 @@
 """Continuous batching: requests from every caller join between steps, and leave when they finish.
 
-Steps run on the caller's event loop, which gets its turns between them. A worker thread would bring a second OpenMP
-team to fight the trainer's for the same cores.
+Steps run on the caller's event loop, and yield to it in between. A worker thread would start a second OpenMP thread
+pool, which would compete with the trainer's for the same cores.
 """
 
 import asyncio
@@ -19,7 +19,7 @@ from sapwood.engine.sampler.token_sampling import sample_tokens
 
 MAX_RUNNING = 256
 TURNS_BETWEEN_STEPS = 16
-"""An HTTP request needs several turns of the event loop to get from its socket to here, and should miss no step."""
+"""Event loop iterations between steps. An HTTP request needs several to reach the queue, and should miss no step."""
 _Outcome = asyncio.Future[Sample] | Future[Sample]
 
 
@@ -32,7 +32,7 @@ class Scheduler:
         self._driver: asyncio.Task[None] | None = None
 
     def submit(self, request: Request) -> asyncio.Future[Sample]:
-        """Cancelling the future frees the request's place."""
+        """Cancelling the future aborts the request and frees its cache slots."""
         self._require_room(request)
         loop = asyncio.get_running_loop()
         if self._driver is None or self._driver.done():
@@ -47,7 +47,7 @@ class Scheduler:
         return future
 
     def complete(self, requests: Sequence[Request]) -> list[Sample]:
-        """For a caller that can't await, and has the scheduler to itself. The cache is empty afterwards."""
+        """Runs the requests to the end, blocking. Nothing else may use the scheduler. It then empties the cache."""
         for request in requests:
             self._require_room(request)
         futures = [Future[Sample]() for _ in requests]
@@ -100,7 +100,7 @@ class Scheduler:
         for batch in batches.values():
             try:
                 self._advance(batch)
-            except Exception as error:  # it belongs to the callers who wait on this batch
+            except Exception as error:  # passed to the callers that wait on this batch
                 if isinstance(error, torch.OutOfMemoryError) and self.decoder.can_retry and self._model.halve_budget():
                     continue
                 for request in batch:
@@ -116,7 +116,7 @@ class Scheduler:
         for request, (token, allowed) in zip(ready, drawn, strict=True):
             try:
                 request.accept(token, allowed)
-            except InputError as error:  # one request's grammar is no fault of the others
+            except InputError as error:  # a grammar error fails only its own request
                 self._running[request].set_exception(error)
                 continue
             if request.stop_reason:

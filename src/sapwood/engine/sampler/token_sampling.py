@@ -24,7 +24,7 @@ def sample_tokens(model: Model, hidden: Tensor, requests: Sequence[Request]) -> 
     for row, params in enumerate(request.params for request in requests):
         if params.temperature and (params.top_k > 0 or params.top_p < 1):
             alike.setdefault((params.temperature, params.top_k, params.top_p), []).append(row)
-    for settings, rows in alike.items():  # together, since each reading from a GPU waits for it
+    for settings, rows in alike.items():  # batched, since each read from a GPU forces a sync
         logits[rows], kept = _top_k_top_p(logits[rows], *settings)
         for row, indices in zip(rows, kept, strict=True):
             allowed[row] = TokenSet.of(indices if columns is None else columns[indices])
@@ -60,7 +60,7 @@ def _top_logprobs(
 
 
 def _top_k_top_p(logits: Tensor, temperature: float, top_k: int, top_p: float) -> tuple[Tensor, list[Ints]]:
-    """logits [rows, columns], at minus infinity outside what top-k and then top-p keep, and each row's columns."""
+    """Masks logits [rows, columns] to -inf outside top-k and then top-p. Also returns each row's kept columns."""
     scaled, width = logits / temperature, logits.shape[1]
     best = scaled.topk(min(top_k if top_k > 0 else NUCLEUS_GUESS, width))
     total = (best.values if top_k > 0 else scaled).logsumexp(1, keepdim=True)

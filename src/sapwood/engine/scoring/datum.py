@@ -1,4 +1,4 @@
-"""What the trainer is given to score, and the check that it passes on the way in."""
+"""`Datum`: the trainer's input, and its validation."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -26,7 +26,7 @@ class Datum:
     target_tokens: Sequence[int]
     weights: Sequence[float] | None = None
     logprobs: Sequence[float] | None = None
-    """The sampler's."""
+    """The targets' log-probs under the policy that sampled them."""
     advantages: Sequence[float] | None = None
     reference_logprobs: Sequence[float] | None = None
     positions: Sequence[int] | None = None

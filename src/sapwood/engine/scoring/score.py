@@ -16,7 +16,7 @@ from sapwood.engine.scoring.datum import Targets
 
 _WEIGHT, _BIAS = "value_head.weight", "value_head.bias"
 _GAIN = 10.0
-"""Adam moves a weight by about the learning rate a step. This lets the value cover a unit reward in tens of steps."""
+"""Output gain. Adam moves a weight by about the learning rate a step, so this lets a value reach 1 in tens of steps."""
 
 
 def new_value_head(hidden_size: int, device: torch.device) -> dict[str, Tensor]:
@@ -34,7 +34,7 @@ def values_of(head: Mapping[str, Tensor], hidden: Tensor) -> Tensor:
 @dataclass(frozen=True)
 class Scored:
     outputs: dict[str, Tensor]
-    """`logprobs` and, where they were asked for, `entropy` and `values`. Each is [targets], datum after datum."""
+    """`logprobs` and, where they were asked for, `entropy` and `values`. Each is [targets], concatenated in order."""
     tokens_computed: int
 
 
@@ -65,7 +65,7 @@ def score(
 
 
 def rank(model: Model, tokens: Ints, top: int) -> list[Token]:
-    """Each token after the first, with its log-prob and the `top` likeliest in its place."""
+    """Each token after the first, with its log-prob and the `top` likeliest tokens at its position."""
     tree = model.backend.pack([tokens[:-1]])
     hidden, (path,) = model.backend.forward(tree, {}), tree.paths
     size, ranked = max(1, CHUNK_LOGITS // model.vocab_size), []

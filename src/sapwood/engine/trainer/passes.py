@@ -1,4 +1,4 @@
-"""Takes a batch through the model in micro-batches, applies its loss, and joins the results."""
+"""Runs a batch through the model in micro-batches, applies the loss, and gathers the results from all ranks."""
 
 from collections import ChainMap, Counter, defaultdict
 from collections.abc import Mapping, Sequence
@@ -28,7 +28,7 @@ class BatchLoss:
             self._loss_fn = LossChoice.parse({**(options or {}), "name": loss_fn}).bind()
         else:
             self._loss_fn = partial(loss_fn, **options or {})
-        # Judged on all the data, so that a missing input fails the first micro-batch, before any gradient is added.
+        # Decided over the whole batch, so that a missing input fails the first micro-batch, before any backward.
         self._given = [name for name in LOSS_INPUTS if all(getattr(datum, name) is not None for datum in data)]
         if len({datum.sequence_ratio_mask is None for datum in data}) > 1:
             raise InputError("give sequence_ratio_mask in every datum, or in none")
@@ -51,7 +51,7 @@ class BatchLoss:
 
 
 RETRIED_DEVICES = {"cuda"}
-"""Those that report running out of memory. On a CPU, the system ends the process instead."""
+"""Device types that raise an out-of-memory error. On a CPU, the OS kills the process instead."""
 
 
 @dataclass
@@ -78,7 +78,7 @@ class ForwardOutput:
 
 @dataclass(frozen=True)
 class Passes:
-    """With gradients enabled, each forward pass is followed by its backward."""
+    """Runs one batch's forward passes. With gradients enabled, each micro-batch's backward follows its forward."""
 
     model: Model
     plan: ParallelPlan
@@ -92,7 +92,7 @@ class Passes:
         return ["logprobs", *["entropy"] * self.entropy, *["values"] * bool(self.value_head)]
 
     def run(self, data: Sequence[Datum], parameters: Sequence[Tensor]) -> ForwardOutput:
-        ranks = self.plan.data_group.gather(self._until_it_fits(data, check_data(data, self.model), parameters))
+        ranks = self.plan.data_group.gather(self._run_with_oom_retry(data, check_data(data, self.model), parameters))
         scores, metrics = ChainMap(*(rank.outputs for rank in ranks)), Counter[str]()
         for rank in ranks:
             metrics.update(rank.metrics)
@@ -116,23 +116,23 @@ class Passes:
         order = torch.tensor(list(chain(*batches)), device=self.model.device).argsort()
         return {name: torch.cat([part[name] for part in parts]).view(len(data), -1)[order] for name in self._names}
 
-    def _until_it_fits(
+    def _run_with_oom_retry(
         self, data: Sequence[Datum], checked: Sequence[Targets], parameters: Sequence[Tensor]
     ) -> _RankOutput:
-        """A try that runs out of memory has added a part of its gradient, so it begins again from what was pending."""
+        """An attempt that runs out of memory leaves a partial gradient, so a retry first restores the earlier one."""
         can_fail = self.model.device.type in RETRIED_DEVICES and self.plan.is_pass_local
         watched = parameters if can_fail and torch.is_grad_enabled() else ()
         pending = [None if x.grad is None else x.grad.clone() for x in watched]
         while True:
             try:
-                return self._own_part(data, checked)
+                return self._run_local(data, checked)
             except torch.OutOfMemoryError:
                 if not (can_fail and self.model.halve_budget()):
                     raise
             for parameter, gradient in zip(watched, pending, strict=True):
                 parameter.grad = None if gradient is None else gradient.clone()
 
-    def _own_part(self, data: Sequence[Datum], checked: Sequence[Targets]) -> _RankOutput:
+    def _run_local(self, data: Sequence[Datum], checked: Sequence[Targets]) -> _RankOutput:
         plan, batch_loss, names, own = self.plan, self.batch_loss, self._names, _RankOutput()
         if batch_loss:
             own.metrics = batch_loss.metrics = defaultdict(float)

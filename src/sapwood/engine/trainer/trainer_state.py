@@ -27,7 +27,7 @@ def write_fields(fields: Mapping[str, Any], folder: Path) -> None:
     with (folder / _FILE).open("wb") as file:
         try:
             torch.save(with_version(fields), file)
-        except RuntimeError as error:  # how torch reports a full disk
+        except RuntimeError as error:  # torch reports a full disk this way
             raise OSError(f"{file.name}: {error.__context__ or error}") from error
 
 

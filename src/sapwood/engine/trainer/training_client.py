@@ -23,7 +23,7 @@ from sapwood.engine.trainer.trainer_state import TrainerState, read_state, write
 
 
 class TrainingClient:
-    """Losses are sums, and gradients add up until `optim_step`. Clients made from one `Model` share its weights."""
+    """Losses are sums, and gradients accumulate until `optim_step`. Clients made from one `Model` share its weights."""
 
     def __init__(
         self,
@@ -81,11 +81,11 @@ class TrainingClient:
         *,
         entropy: bool = False,
     ) -> ForwardOutput:
-        """Adds the gradient of a registered loss, or of a function from a `TokenBatch` to a loss per token."""
+        """Accumulates the gradient of a registered loss, or of a function from a `TokenBatch` to per-token losses."""
         try:
             with torch.enable_grad():
                 return self._run(self._weights, data, BatchLoss(loss_fn, loss_fn_config, data), entropy)
-        except InputError:  # which comes before any gradient is added
+        except InputError:  # raised before any gradient is accumulated
             raise
         except Exception as error:
             self._optimizer.zero_grad()
@@ -95,7 +95,7 @@ class TrainingClient:
     def forward_backward_custom(
         self, data: Sequence[Datum], loss_fn: Callable[[Sequence[Datum], list[Tensor]], Tensor]
     ) -> ForwardOutput:
-        """Adds the gradient of any scalar function of all the data's log-probs, at the cost of a second forward."""
+        """Accumulates the gradient of any scalar function of the batch's log-probs. It costs a second forward."""
         first = self.forward(data)
         logprobs = [values.clone().requires_grad_() for values in first.logprobs]
         with torch.enable_grad():
@@ -133,7 +133,7 @@ class TrainingClient:
         return norm.item()
 
     def save_weights_and_get_sampling_client(self) -> SamplingClient:
-        """A frozen copy of the weights to sample from. Later steps don't change it."""
+        """A sampler on a frozen copy of the weights. Later optimizer steps don't affect it."""
         return SamplingClient(self.model, weights=self.frozen_weights())
 
     def sampler_for_next_update(self) -> SamplingClient:
@@ -148,7 +148,7 @@ class TrainingClient:
         return replace(weights, tensors={name: self._plan.gather(name, x) for name, x in weights.tensors.items()})
 
     def move_to(self, device: torch.device) -> None:
-        """Takes the model and all its training state to a device, which frees the one that they were on."""
+        """Moves the model and all its training state to `device`, and frees their memory on the old one."""
         self._plan.move_model(device)
         moments = (x for state in self._optimizer.state.values() for x in state.values())
         for tensor in (*self.parameters.values(), *self._reference.tensors.values(), *moments):
@@ -179,13 +179,13 @@ class TrainingClient:
         self._restore(Path(folder), read_state(Path(folder), self.model.fingerprint, self.model.name))
 
     def start_from(self, folder: str | Path) -> None:
-        """Takes saved weights as the starting model, and so as the reference, with a fresh optimizer."""
+        """Loads saved weights as the initial policy and the reference, with a fresh optimizer."""
         state = read_state(Path(folder), self.model.fingerprint, self.model.name)
         self._restore(Path(folder), replace(state, version=0, adam={}))
         self._reference = self._weights.frozen(self.model.dtype)
 
     def _restore(self, folder: Path, state: TrainerState) -> None:
-        """A value head that was not saved starts again at 0."""
+        """Loads the weights and optimizer state. A value head that was not saved is reset to 0."""
         plan = self._plan
         shapes = {name: plan.full_shape(name, x) for name, x in self._weights.tensors.items()}
         tensors = read_weights(folder, self._weights, shapes) | state.value_head
@@ -199,5 +199,5 @@ class TrainingClient:
         }
         self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
         self._optimizer.zero_grad()
-        # The version number may have been used before, so the new name keeps cached keys from being mistaken.
+        # This version number may have been used before, so a new name prevents stale KV cache hits.
         self._weights = replace(self._weights, name=uuid.uuid4().hex, version=state.version)

@@ -1,4 +1,4 @@
-"""Layer states: what earlier tokens leave in each layer, so that a pass can start below the root of a tree."""
+"""Each layer's cached keys and values, which let a forward pass start below the root of a prefix tree."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ from sapwood.engine.tree.prefix_cache import PrefixCache
 
 class LayerStates(Protocol):
     def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        """Takes a layer's keys and values [nodes, heads, dim] of this pass, and returns all that the branches index."""
+        """Stores this pass's keys and values [nodes, heads, dim]. Returns the full tensors that branches index."""
 
 
 class KVCache:
@@ -28,7 +28,7 @@ class KVCache:
         return self.pools[name].index_copy_(0, slots, rows)
 
     def grow(self) -> bool:
-        """Makes room for every slot in use, and returns whether any pool has moved."""
+        """Makes room for every slot in use, and returns whether any pool was reallocated."""
         small = [name for name, pool in self.pools.items() if len(pool) < self.index.size]
         for name in small:
             old = self.pools[name]
@@ -40,7 +40,7 @@ class KVCache:
 
 @dataclass(frozen=True)
 class CachedStates:
-    """The states of a pass whose nodes go into these `slots` of a cache."""
+    """The `LayerStates` of a forward pass whose nodes are written to these `slots` of a KV cache."""
 
     cache: KVCache
     slots: Tensor

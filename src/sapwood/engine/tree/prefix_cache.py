@@ -13,7 +13,7 @@ import numpy as np
 from sapwood.core.records import Ints
 
 _Edge = tuple[Hashable, int]
-"""A node's parent and its token. The parent is a slot, or for a first token the name of the weights."""
+"""A node's parent and its token. The parent is a slot or, for a first token, the weights' cache key."""
 
 
 @dataclass
@@ -46,7 +46,7 @@ class PrefixCache:
 
     @property
     def bound(self) -> int:
-        """How many may have been, once the present leases are at their longest."""
+        """An upper bound on `size` once every current lease reaches its maximum length."""
         return min(self.size + self._reserved, self.capacity)
 
     def lease(self, root: Hashable, tokens: Sequence[int], max_length: int) -> Lease | None:
@@ -65,7 +65,7 @@ class PrefixCache:
         return lease
 
     def extend(self, lease: Lease, tokens: Sequence[int]) -> None:
-        """Leases those of `tokens`, the whole sequence, that the lease doesn't yet cover."""
+        """Extends the lease to cover `tokens`, which is the whole sequence so far."""
         parent = int(lease.path[-1]) if lease.length else lease.root
         for token in tokens[lease.length :]:
             slot = self._slots.get((parent, token))

@@ -31,7 +31,7 @@ class Tree:
     tokens: Ints
     """[nodes], depth first."""
     branches: list[Branch]
-    """Together they hold each node once, in order."""
+    """The branches cover each node exactly once, in order."""
     paths: Sequence[Ints] = ()
     """For each sequence as given, the node of each of its tokens."""
 
@@ -43,7 +43,7 @@ def shared_length(first: Ints, second: Ints) -> int:
 
 
 def _depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
-    """The order of the sequences, and how many tokens each then shares with the one before."""
+    """The sequences' depth-first order, and the length of the prefix that each shares with its predecessor."""
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     shared = [shared_length(sequences[order[n - 1]], sequences[i]) if n else 0 for n, i in enumerate(order)]
     return order, shared
@@ -66,8 +66,8 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
 def split_by_subtree(sequences: Sequence[Ints], budget: int) -> list[list[int]]:
     """Indices of the sequences, in micro-batches whose trees have at most `budget` nodes.
 
-    Nodes above a cut are computed again in the next one, so cuts go as near the root as they can. A sequence longer
-    than the budget can't be cut; its micro-batch has room for more, so that its siblings still share its prompt.
+    Each split recomputes the shared prefix above it, so splits go as near the root as they can. A sequence longer
+    than the budget can't be split; its micro-batch gets a higher limit, so that its siblings still share its prompt.
     """
     order, shared = _depth_first(sequences)
     batches, start = [], 0

@@ -17,18 +17,18 @@ _DENSE = CpuDense()
 
 
 class ActivationReuse:
-    """For one version of the weights. It holds no more than the activations of a pass that uses all of it would."""
+    """Matmul results for one weight version. They take no more memory than the activations of one training pass."""
 
     def __init__(self, max_nodes: int) -> None:
         self.max_nodes = max_nodes
-        """0 once it is closed."""
+        """Set to 0 by `close`, after which nothing is recorded."""
         self._rows: dict[tuple[int, int], int] = {}
         """Each recorded node's row, by its parent's row and its token."""
         self._count = 0
         self._results: dict[AdaptedLinear, list[Tensor]] = {}
 
     def recorder(self, runs: Sequence[tuple[Sequence[int], int]], bound: int) -> Projector | None:
-        """For a pass over each sequence's tokens from its start on, in a batch that may grow to `bound` nodes."""
+        """A projector that records a pass over each (tokens, start) in `runs`. The batch may reach `bound` nodes."""
         if max(bound, self._count + sum(len(tokens) - start for tokens, start in runs)) > self.max_nodes:
             self.close()
             return None
@@ -50,7 +50,7 @@ class ActivationReuse:
         return record
 
     def replayer(self, tree: Tree) -> Projector | None:
-        """For one pass with a gradient, if every node was recorded. Each result is freed as it is used."""
+        """A projector that replays one training pass, if every node was recorded. It frees each result on use."""
         rows: list[int | None] = []
         for branch in tree.branches:
             row = rows[branch.path[branch.start - 1]] if branch.start else _ROOT

@@ -1,4 +1,4 @@
-"""`CpuBackend`: the tree with the fast Llama forward and, in fp32, activation reuse and merged-LoRA decoding."""
+"""`CpuBackend`: `TreeBackend` with the fast Llama forward and, in fp32, activation reuse and merged-LoRA decoding."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ from sapwood.engine.tree.prefix_tree import Tree
 
 
 class _Redirectable(CpuDense):
-    """The op of all the decoder's linear layers. For the length of a pass, a projector may compute in its place."""
+    """The op shared by all the decoder's linear layers. During one pass, a `Projector` may replace it."""
 
     _projector: Projector | None = None
 
@@ -42,7 +42,7 @@ class CpuBackend(TreeBackend):
     name = "cpu"
     _op: _Redirectable | None = None
     _reuse: tuple[tuple[str, int], ActivationReuse] | None = None
-    """With the key of the weights that it is for."""
+    """The recorded activations, with the cache key of the weights that produced them."""
 
     def install(self, probe: Probe) -> str | None:
         if obstacle := use_fast_forward(self, probe):
@@ -60,7 +60,7 @@ class CpuBackend(TreeBackend):
 
     @property
     def reuse(self) -> ActivationReuse | None:
-        """That of the weights in use."""
+        """The recorded activations, if they belong to the model's active weights."""
         return self._reuse[1] if self._reuse and self._reuse[0] == self.model.weights.key else None
 
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
@@ -74,7 +74,7 @@ class CpuBackend(TreeBackend):
 
 
 class _CpuDecoder(TreeDecoder):
-    """It records its matmuls while they may be reused, and otherwise decodes with LoRA merged."""
+    """Records its matmul results while the next update may reuse them, and otherwise decodes with LoRA merged."""
 
     backend: CpuBackend
 

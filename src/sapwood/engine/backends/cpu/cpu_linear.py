@@ -1,4 +1,4 @@
-"""A dense linear layer in fp32 on a CPU: the faster library's matmul, and less saved for backward."""
+"""A dense linear layer in fp32 on a CPU: the faster of oneDNN and MKL, and fewer tensors saved for backward."""
 
 from collections.abc import Callable
 from typing import Any
@@ -34,7 +34,7 @@ class CpuDense(Dense):
 
 
 def recomputable(x: Tensor, recompute: Callable[..., Tensor], *factors: Tensor) -> Tensor:
-    """Marks `x` as `recompute(*factors)`. A linear layer then saves the factors, already saved, and not `x`."""
+    """Marks `x` as `recompute(*factors)`. A linear layer then saves the factors, which are kept anyway, and not `x`."""
     vars(x).update(recompute=recompute, factors=[factor.detach() for factor in factors])
     return x
 

@@ -1,6 +1,6 @@
 """`MergedLora`: for long decoding, a copy of the layers with LoRA merged in, and Q, K, V and gate, up concatenated.
 
-With few rows a step's time follows its number of matmuls, and this leaves 4 of a layer's 21.
+With few rows, a step's time depends on its number of matmuls. This cuts them from 21 per layer to 4.
 """
 
 from typing import Any
@@ -15,11 +15,11 @@ from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.model.weights import Weights
 
 MIN_PASSES = 8
-"""A copy takes as long to make as it saves in about this many passes, so it waits for that many in a row."""
+"""Merging costs about what it saves in this many passes, so it starts after this many in a row on the same weights."""
 
 
 class MergedLora:
-    """It holds one version of the weights, and only if that takes at most half of what the KV cache may."""
+    """Holds one merged weight version, and only if that fits in half of the KV cache's memory limit."""
 
     def __init__(self, model: Model) -> None:
         self._groups = [group for layer in model.decoder.layers for group in _groups(layer)]
@@ -28,23 +28,23 @@ class MergedLora:
 
     def clear(self) -> None:
         self._key, self._passes = ("", 0), 0
-        self._joined: dict[AdaptedLinear, tuple[Tensor, list[AdaptedLinear]]] = {}
+        self._merged_groups: dict[AdaptedLinear, tuple[Tensor, list[AdaptedLinear]]] = {}
 
     def projector(self, weights: Weights) -> Projector | None:
-        """For the next pass, while the model is using these weights."""
+        """The merged projector for the next pass, or None if not merging. `weights` must be the active weights."""
         if self._key != weights.key:
             self.clear()
             self._key = weights.key
         self._passes += 1
         if not self._fits or self._passes <= MIN_PASSES:
             return None
-        if not self._joined:
-            self._joined = {group[0]: (_merged(group), group) for group in self._groups}
+        if not self._merged_groups:
+            self._merged_groups = {group[0]: (_merged(group), group) for group in self._groups}
         results: dict[AdaptedLinear, Tensor] = {}
 
         def project(linear: AdaptedLinear, x: Tensor) -> Tensor:
-            if linear in self._joined:
-                matrix, group = self._joined[linear]
+            if linear in self._merged_groups:
+                matrix, group = self._merged_groups[linear]
                 parts = cpu_matmul(x, matrix).split_with_sizes([own.out_features for own in group], 1)
                 results.update(zip(group, parts, strict=True))
             return results.pop(linear) if linear.bias is None else results.pop(linear) + linear.bias
@@ -53,7 +53,7 @@ class MergedLora:
 
 
 def _groups(layer: Any) -> list[list[AdaptedLinear]]:
-    """Those that take the same input, in the order that `llama_forward` asks for them."""
+    """A layer's linears, grouped by shared input, in the order that `llama_forward` calls them."""
     attention, mlp = layer.self_attn, layer.mlp
     qkv = [attention.q_proj, attention.k_proj, attention.v_proj]
     return [qkv, [attention.o_proj], [mlp.gate_proj, mlp.up_proj], [mlp.down_proj]]

@@ -1,4 +1,4 @@
-"""`CudaBackend`: the tree with the fast Llama forward, and decoding steps replayed as CUDA graphs."""
+"""`CudaBackend`: the tree back end with the fast Llama forward, and decoding steps replayed as CUDA graphs."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -22,17 +22,17 @@ from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 MIN_KEYS = 128
 MAX_GATHERED = 2**17
-"""Each row gathers its own keys. Past this many in all, sharing them saves more than a graph does."""
+"""In a graph each row gathers its own keys. Above this many in total, sharing keys saves more than the graph does."""
 MAX_GRAPHS = 16
 
 Step = Callable[[Tensor, Tensor, Tensor, Block], None]
-"""Fills cache slots: it takes tokens [1, rows], their positions [1, rows], their slots [rows], and what they see."""
+"""Fills cache slots, given tokens [1, rows], positions [1, rows], slots [rows] and their attention block."""
 
 
 class GraphCache:
     """A step of a rounded-up shape is captured once, and then replayed with one launch.
 
-    A graph holds the addresses of the weights and of the cache, so `clear` must follow any move of the cache.
+    A graph holds the addresses of the weights and of the cache, so `clear` must follow any cache reallocation.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -43,7 +43,7 @@ class GraphCache:
         self._graphs.clear()
 
     def run(self, step: Step, weights: Weights, branches: Sequence[Branch], tokens: Sequence[int]) -> bool:
-        """Returns whether this is a step that a graph can take."""
+        """Runs the step as a CUDA graph. Returns False, having run nothing, if the step doesn't suit one."""
         rows, keys = _rounded(len(branches)), _rounded(max(MIN_KEYS, *(len(branch.path) for branch in branches)))
         if len(tokens) > len(branches) or rows * keys > MAX_GATHERED:
             return False
@@ -51,7 +51,7 @@ class GraphCache:
         for row, branch, token in zip(table, branches, tokens, strict=False):
             row[:2], row[2:] = (token, branch.start), branch.path[0]
             row[2 : 3 + branch.start] = branch.path
-        table[len(branches) :] = table[0]  # a spare row writes what the first does, to the same slot
+        table[len(branches) :] = table[0]  # a padding row repeats the first row's write, to the same slot
         if (shape := (id(weights), rows, keys)) not in self._graphs:
             if len(self._graphs) == MAX_GRAPHS:
                 self.clear()

@@ -14,8 +14,8 @@ from sapwood.engine.backends.generic.blocks import Block
 
 FEW_QUERIES = 16
 _CUDA_KERNELS = [SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's, which builds a plan for each new shape. A tree's blocks hardly ever repeat one."""
-# Called directly, the CPU's kernel gives the log-sum-exp that spares its backward a second forward.
+"""cuDNN's kernel is left out: it builds a plan for each new shape, and a tree's blocks hardly ever repeat a shape."""
+# Called directly, the CPU kernel returns the log-sum-exp, so backward needs no second forward.
 _cpu_forward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
 _cpu_backward = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward.default
 
@@ -44,7 +44,7 @@ class _Gathered:
     """A block's tensors as a kernel takes them, [lanes, heads, queries or keys, dim].
 
     Query heads that share a key head are folded into its queries, so the keys are read once and never repeated. The
-    CPU's kernel needs no help with that, except when the queries are few.
+    CPU kernel handles grouped-query attention itself, so there they are folded only when the queries are few.
     """
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, block: Block, spec: AttentionSpec) -> None:

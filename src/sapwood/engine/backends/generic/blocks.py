@@ -1,5 +1,5 @@
-"""Which keys each query of a tree may see, as blocks. A block gathers only its own nodes' ancestors, so no mask over
-the whole tree is ever built.
+"""Splits a tree's attention into blocks, each with its own mask. A block gathers only its nodes' ancestors, so no mask
+over the whole tree is ever built.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,22 +15,22 @@ from sapwood.engine.tree.prefix_tree import Branch, shared_length
 
 MAX_QUERIES = 128
 BLOCK_OVERHEAD = {"cpu": 1_500}
-"""What one more block costs, in query-key pairs. On any other device a launch is far dearer than the arithmetic."""
+"""The cost of one more block, in query-key pairs. Off the CPU, a kernel launch costs far more than the arithmetic."""
 ACCELERATOR_BLOCK_OVERHEAD = 1_000_000
 GATHER_COST = 4
-"""What gathering a key costs, in queries that attend to it."""
+"""The cost of gathering one key, as a number of queries attending to it."""
 MAX_PADDING = 1.5
-"""Lanes are given up if padding would multiply their keys by more than this."""
+"""Lanes are not batched into one block if padding would multiply their keys by more than this."""
 KEPT_BIAS = 2**17
-"""A bias of more entries is made again in each layer. Keeping them would take memory quadratic in a prompt's length."""
+"""A larger bias is rebuilt in each layer. Caching those would take memory quadratic in the prompt's length."""
 
 _Lane = list[tuple[Branch, int]]
-"""Neighbours, each with the length of path that it shares with the one before, whose columns it reuses."""
+"""One batch row of a block: adjacent branches, each with the prefix length whose keys it shares with the previous."""
 
 
 @dataclass
 class Block:
-    """One call of a kernel. Its lanes have equally many queries, which follow each other in `rows`."""
+    """One attention kernel call. Each lane (batch row) has the same number of queries, consecutive in `rows`."""
 
     rows: slice
     keys: Tensor
@@ -38,11 +38,11 @@ class Block:
     key_depths: Tensor
     query_depths: Tensor
     visible: Tensor
-    """[lanes, queries, keys]: the key is the query's own or an ancestor's."""
+    """[lanes, queries, keys]: True where the key belongs to the query's node or to an ancestor."""
     _biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict, init=False)
 
     def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
-        """[lanes, 1, queries * repeats, keys], to add to the scores: 0 where the key is seen, else minus infinity."""
+        """[lanes, 1, queries * repeats, keys], to add to the scores: 0 where the key is visible, else -inf."""
         if (window, repeats) in self._biases:
             return self._biases[window, repeats]
         seen = self.visible
@@ -56,18 +56,18 @@ class Block:
 
 
 def plan_blocks(branches: Sequence[Branch], device: torch.device) -> list[Block]:
-    """Covers the branches' nodes in order."""
-    cut = list(_cut(branches))
-    members = [(cut[0], 0), *((branch, shared_length(last.path, branch.path)) for last, branch in pairwise(cut))]
-    is_decoding = device.type == "cpu" and all(len(branch.path) - branch.start == 1 for branch in cut)
-    stacks = _stacked(members) if is_decoding else None
+    """Blocks that cover the branches' nodes, in order."""
+    chunks = list(_chunk_branches(branches))
+    members = [(chunks[0], 0), *((branch, shared_length(last.path, branch.path)) for last, branch in pairwise(chunks))]
+    is_decoding = device.type == "cpu" and all(len(branch.path) - branch.start == 1 for branch in chunks)
+    stacks = _batch_decode_lanes(members) if is_decoding else None
     blocks: list[Block] = []
-    for lanes in stacks or ([lane] for lane in _joined(members, device)):
+    for lanes in stacks or ([lane] for lane in _merge_into_lanes(members, device)):
         blocks.append(_block(lanes, blocks[-1].rows.stop if blocks else 0, device))
     return blocks
 
 
-def _cut(branches: Sequence[Branch]) -> Iterator[Branch]:
+def _chunk_branches(branches: Sequence[Branch]) -> Iterator[Branch]:
     for branch in branches:
         for start in range(branch.start, len(branch.path), MAX_QUERIES):
             yield Branch(branch.path[: start + MAX_QUERIES], start)
@@ -77,8 +77,8 @@ def _cost(queries: int, keys: int) -> int:
     return (queries + GATHER_COST) * keys
 
 
-def _joined(members: _Lane, device: torch.device) -> Iterator[_Lane]:
-    """Neighbours join one lane while that is cheaper than keeping them apart."""
+def _merge_into_lanes(members: _Lane, device: torch.device) -> Iterator[_Lane]:
+    """Merges adjacent branches into one lane while that costs less than separate blocks."""
     overhead = BLOCK_OVERHEAD.get(device.type, ACCELERATOR_BLOCK_OVERHEAD)
     start = queries = keys = 0
     for number, (branch, shared) in enumerate(members):
@@ -91,8 +91,8 @@ def _joined(members: _Lane, device: torch.device) -> Iterator[_Lane]:
     yield members[start:]
 
 
-def _stacked(members: _Lane) -> list[list[_Lane]] | None:
-    """For single queries: lanes of the cheapest width, padded into one block, and any left over in another."""
+def _batch_decode_lanes(members: _Lane) -> list[list[_Lane]] | None:
+    """For one query per branch: lanes of the cheapest width, padded into one block, and any remainder in another."""
 
     def keys_at(width: int) -> list[int]:
         return [_key_count(members[i : i + width]) for i in range(0, len(members), width)]

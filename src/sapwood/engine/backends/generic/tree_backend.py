@@ -25,7 +25,7 @@ _NAME = "sapwood_tree"
 
 @dataclass(frozen=True)
 class _Window:
-    """Stands where `transformers` passes a layer its mask, which is all that tells some layers their window."""
+    """Passed in place of the attention mask, since some layers learn their sliding window only from the mask."""
 
     size: int | None
 
@@ -41,7 +41,7 @@ class TreePass:
     kernel: AttentionKernel
     states: LayerStates | None
     _visits: Counter[nn.Module] = field(default_factory=Counter)
-    """Some models, such as DiffLlama, attend twice in a layer. Each visit has its own state."""
+    """Some models, such as DiffLlama, attend twice in a layer. Each call has its own KV cache entry."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         if self.states is not None:
@@ -51,7 +51,7 @@ class TreePass:
 
     def run(self, decoder: nn.Module, inputs: Mapping[str, Tensor], positions: Tensor) -> Tensor:
         """`inputs` are the nodes' ids or embeddings, and `positions` [1, nodes] their depths."""
-        mask = torch.ones_like(positions)  # without one, falling positions are read as packed sequences
+        mask = torch.ones_like(positions)  # without one, decreasing positions are read as packed sequences
         output = decoder(**inputs, position_ids=positions, attention_mask=mask, use_cache=False, sapwood_pass=self)
         return output.last_hidden_state[0]
 
@@ -100,7 +100,7 @@ class TreeBackend(Backend):
             return "it has recurrent layers"
         if not module.is_backend_compatible():
             return "its attention can't be replaced"
-        if hasattr(module.config, "vision_config") and decoder.config is not module.config:  # not the encoder's
+        if hasattr(module.config, "vision_config") and decoder.config is not module.config:  # skip the vision encoder
             module = decoder
         original = module.config._attn_implementation
         use_tree_attention(module)
@@ -108,7 +108,7 @@ class TreeBackend(Backend):
             if self.matches(probe):
                 return None
             reason = "a trial on a small tree gave other numbers than plain attention"
-        except Exception as error:  # the model's own code met our attention, and may fail in any way
+        except Exception as error:  # the model's own code may fail in any way with our attention
             reason = f"a trial on a small tree failed: {error}"
         module.set_attn_implementation(original)
         return reason
@@ -120,7 +120,7 @@ class TreeBackend(Backend):
         return build_tree(sequences)
 
     def attention(self, branches: Sequence[Branch]) -> AttentionKernel:
-        """Here the branches become masked blocks. A kernel that takes index ranges overrides this."""
+        """Plans the branches as masked blocks. A back end whose kernel takes index ranges overrides this."""
         return partial(attend, blocks=plan_blocks(branches, self.model.device))
 
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:

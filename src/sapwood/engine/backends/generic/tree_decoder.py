@@ -1,4 +1,4 @@
-"""Decoding over the prefix cache. Prompts, forced tokens and single sampled tokens are all just unfilled nodes."""
+"""Decoding over the prefix cache. Prompts, forced tokens and single sampled tokens are all nodes not yet computed."""
 
 from collections import ChainMap
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from sapwood.engine.tree.prefix_cache import Lease
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 HIDDEN = "hidden"
-"""The pool of final hidden states. With it, a prompt that is wholly cached needs no pass."""
+"""The cache pool of final hidden states. With it, a fully cached prompt needs no forward pass."""
 
 
 class TreeDecoder:
@@ -63,7 +63,7 @@ class TreeDecoder:
         return ready, [self.cache.pools[HIDDEN][self._leases[request].path[-1]] for request in ready]
 
     def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
-        """Computes the nodes into their slots. Each branch has one of `owners`."""
+        """Computes the nodes and writes them to their cache slots. `owners` has each branch's request."""
         self.cache.grow()
         nodes = np.concatenate([branch.path[branch.start :] for branch in tree.branches])
         slots = torch.from_numpy(nodes).to(self.model.device)

@@ -1,4 +1,4 @@
-"""`PaddedBackend`: each sequence as its own row, through the model's own attention. Any architecture can take it."""
+"""`PaddedBackend`: each sequence as its own row, through the model's own attention. It suits any architecture."""
 
 import inspect
 from collections import ChainMap
@@ -52,7 +52,7 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 @dataclass(eq=False)
 class _Batch:
-    """A finished member keeps its row, and its memory, until the last one is done."""
+    """Requests that decode together. A finished one keeps its row, and its memory, until all are done."""
 
     members: list[Request]
     fed: int = 0
@@ -72,16 +72,16 @@ class PaddedDecoder:
         self.capacity = model.kv_cache_bytes // (_cached_width(model) * model.dtype.itemsize)
         self.tokens_computed = 0
         self._takes_positions = "position_ids" in inspect.signature(model.decoder.forward).parameters
-        self._batchs: dict[Request, _Batch] = {}
+        self._batches: dict[Request, _Batch] = {}
 
     def admit(self, request: Request) -> bool:
-        batchs = dict.fromkeys(self._batchs.values())
-        held = sum(member.max_length for batch in batchs for member in batch.members)
+        batches = dict.fromkeys(self._batches.values())
+        held = sum(member.max_length for batch in batches for member in batch.members)
         if held + request.max_length > self.capacity:
             return False
-        batch = next((batch for batch in batchs if self._fits(request, batch)), None) or _Batch([])
+        batch = next((batch for batch in batches if self._fits(request, batch)), None) or _Batch([])
         batch.members.append(request)
-        self._batchs[request] = batch
+        self._batches[request] = batch
         return True
 
     def _fits(self, request: Request, batch: _Batch) -> bool:
@@ -94,22 +94,22 @@ class PaddedDecoder:
         )
 
     def release(self, request: Request) -> None:
-        del self._batchs[request]
+        del self._batches[request]
 
     def clear(self) -> None:
-        """Nothing outlives its request here."""
+        """Nothing to do: no cache is kept between batches."""
 
     def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
         ready, states = [], []
-        for batch in dict.fromkeys(self._batchs[request] for request in requests):
+        for batch in dict.fromkeys(self._batches[request] for request in requests):
             for member, state in zip(batch.members, self._feed(batch), strict=True):
-                if member in self._batchs and len(member.tokens) == batch.fed:  # else it has forced tokens to feed
+                if member in self._batches and len(member.tokens) == batch.fed:  # else it has forced tokens to feed
                     ready.append(member)
                     states.append(state)
         return ready, states
 
     def _feed(self, batch: _Batch) -> Tensor:
-        """The whole prompt at first, then one token a call. A model that returns no cache is fed everything again."""
+        """Feeds the whole prompt, then one token per call. A model that returns no cache is fed everything again."""
         stop = batch.fed + 1 if batch.fed else len(batch.members[0].tokens)
         start = batch.fed if batch.cache else 0
         rows = [member.tokens[start:stop] for member in batch.members]
@@ -127,7 +127,7 @@ class PaddedDecoder:
 
 
 def _cached_width(model: Model) -> int:
-    """Numbers cached for each token: what the key and value layers put out, or if none has such a name, a bound."""
+    """KV cache elements per token: the output widths of `k_proj` and `v_proj`, or without those an upper bound."""
     layers = (layer for name, layer in model.decoder.named_modules() if name.endswith((".k_proj", ".v_proj")))
     width = sum(getattr(layer, "out_features", 0) for layer in layers)
     return width or 2 * model.module.config.get_text_config().num_hidden_layers * model.hidden_size
