@@ -202,6 +202,12 @@ def test_constrained_text_obeys_its_grammar(sampler, params, pattern):
     assert len({sample.text for sample in samples}) > 1
 
 
+def test_a_blocking_call_ends_a_wholly_forced_reply_where_an_awaited_one_does(sampler):
+    (awaited,) = tiny.sample(sampler, PROMPT, choices=["only this"], max_tokens=4)
+    (blocking,) = sampler.sample_now([PROMPT], [SamplingParams(choices=["only this"], max_tokens=4)], None)
+    assert (blocking.tokens, blocking.text) == (awaited.tokens, "only")
+
+
 def test_forced_tokens_have_probability_one_and_cost_no_pass(sampler):
     (sample,) = tiny.sample(sampler, PROMPT, choices=["only this"], max_tokens=20)
     assert (sample.text, set(sample.logprobs), sampler.tokens_computed) == ("only this", {0.0}, 0)

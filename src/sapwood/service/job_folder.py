@@ -9,6 +9,7 @@ from sapwood.config.saving import escaped, saved_form, secrets_of, texts_of
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, to_yaml
 from sapwood.core.errors import InputError
+from sapwood.core.registry import ENVS
 from sapwood.runs.run_folder import Run
 from sapwood.system.files import flush_to_disk, write_atomically
 
@@ -36,7 +37,7 @@ class JobFolder:
     def with_app(self, url: str, key: str) -> tuple[Config, set[str]]:
         """The arguments of `write` that point the job at another task app, which never gets the old app's key."""
         saved = read_config_file(self._config_path)
-        if saved["env"]["name"] != "task_app":
+        if not ENVS.builtin_traits(saved["env"]["name"]).key_variable:
             raise InputError("this job has no task app")
         saved["env"] |= {"url": escaped(url), "api_key": escaped(key)}
         values = {_reference(name): escaped(text) for name, text in self.secrets().items()}

@@ -40,10 +40,7 @@ class Scheduler:
         elif self._driver.get_loop() is not loop:
             raise InputError("this model is already sampling on another event loop")
         future: asyncio.Future[Sample] = loop.create_future()
-        if request.stop_reason:
-            future.set_result(request.sample())
-        else:
-            self._waiting.append((request, future))
+        self._enqueue(request, future)
         return future
 
     def complete(self, requests: Sequence[Request]) -> list[Sample]:
@@ -51,11 +48,18 @@ class Scheduler:
         for request in requests:
             self._require_room(request)
         futures = [Future[Sample]() for _ in requests]
-        self._waiting += zip(requests, futures, strict=True)
+        for request, future in zip(requests, futures, strict=True):
+            self._enqueue(request, future)
         while self._waiting or self._running:
             self._step()
         self.clear_cache()
         return [future.result() for future in futures]
+
+    def _enqueue(self, request: Request, future: _Outcome) -> None:
+        if request.stop_reason:  # its grammar forced the whole reply
+            future.set_result(request.sample())
+        else:
+            self._waiting.append((request, future))
 
     def _require_room(self, request: Request) -> None:
         if request.max_length > self.decoder.capacity:
