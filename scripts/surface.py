@@ -20,7 +20,7 @@ from sapwood.service import app
 from sapwood.service.settings import Settings
 from sapwood.text.rollout.episode_host import EpisodeHost
 
-_PLAYING = ("chat", "use_tools", "role", "reward", "imitate")
+_POLICY = ("chat", "use_tools", "role", "reward", "imitate")
 _ENV = tuple(name for name in vars(sapwood.Env) if name[0] != "_")
 ONLY = {
     Run: ("metrics", "evaluations"),
@@ -29,8 +29,8 @@ ONLY = {
     sapwood.EnvGroupBuilder: ("from_config",),
     sapwood.Model: (),
     sapwood.RewardChoice: (),
-    sapwood.Policy: _PLAYING,
-    sapwood.ScriptedPolicy: _PLAYING,
+    sapwood.Policy: _POLICY,
+    sapwood.ScriptedPolicy: _POLICY,
     sapwood.SamplingClient: ("sample", "compute_logprobs", "version", "tokens_computed", "clear_cache"),
     sapwood.Spaces: ("action_size", "is_discrete"),
     sapwood.TrainingClient: (

@@ -63,10 +63,13 @@ def loss(batch):
 def train_spread(worker, config, fsdp, tensor_parallel, *arguments):
     import torch
 
+    from sapwood.config.cluster import ClusterConfig
     from sapwood.text.factories import load_parallel
 
     assert worker.process_group.size() == worker.world_size
-    model, plan = load_parallel(config, torch.device(worker.device), fsdp, tensor_parallel)
+    model, plan = load_parallel(
+        config, torch.device(worker.device), ClusterConfig(fsdp=fsdp, tensor_parallel=tensor_parallel)
+    )
     result = train_once(model, *arguments, plan)
     return *result, sum(getattr(x, "_local_tensor", x).numel() for x in model.module.parameters())
 

@@ -1,8 +1,10 @@
 """Importing Sapwood changes nothing in the process. What a command needs is set as it starts."""
 
 import os
+import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -68,3 +70,19 @@ def test_a_script_reads_its_dot_env_file_when_it_makes_something_that_needs_a_ke
     (tmp_path / ".env").write_text("ENVIRONMENT_API_KEY=a-key\nSAPWOOD_API_KEY=a-key\n")
     make()
     assert os.environ["ENVIRONMENT_API_KEY"] == "a-key"
+
+
+def test_a_script_that_gives_its_keys_has_its_environment_left_alone(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "environ", {})
+    (tmp_path / ".env").write_text("FROM_THE_FILE=1\n")
+    Connection.to("http://127.0.0.1:1", "a-key")
+    sapwood.load_config({"env": {"name": "task_app", "api_key": "a-key"}}).env.bind()()
+    assert os.environ == {}
+
+
+def test_the_public_names_load_from_a_zip_file(tmp_path):
+    archive = shutil.make_archive(tmp_path / "code", "zip", Path(sapwood.__file__).parents[1], "sapwood")
+    script = "import sapwood; print(sapwood.__file__, sapwood.InputError.__name__)"
+    printed = subprocess.check_output([sys.executable, "-c", script], text=True, env={"PYTHONPATH": archive})
+    assert printed == f"{archive}/sapwood/__init__.py InputError\n"

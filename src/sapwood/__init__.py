@@ -2,7 +2,7 @@
 
 import ast
 import importlib
-from pathlib import Path
+import pkgutil
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -58,7 +58,8 @@ if TYPE_CHECKING:
     from sapwood.text.rollout.policy import Policy as Policy, ScriptedPolicy as ScriptedPolicy
     from sapwood.training.evaluation import InlineEvaluator as InlineEvaluator
 
-_IMPORTS = [node for node in ast.walk(ast.parse(Path(__file__).read_bytes())) if isinstance(node, ast.ImportFrom)]
+_SOURCE = ast.parse(pkgutil.get_data(__name__, "__init__.py") or b"")
+_IMPORTS = [node for node in ast.walk(_SOURCE) if isinstance(node, ast.ImportFrom)]
 _MODULES = {alias.name: str(node.module) for node in _IMPORTS for alias in node.names if alias.asname}
 """Read from the imports above, so that each public name is listed once."""
 __all__ = sorted(_MODULES)

@@ -1,6 +1,8 @@
 """Each back end and fast path is really taken, and gives what plain `transformers` does."""
 
+from collections import Counter
 from dataclasses import replace
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -46,7 +48,7 @@ def forward_matmuls(monkeypatch):
         ("llama", {}, "cpu", "matched the model's own code"),
         ("qwen3", {"dtype": "bfloat16"}, "cpu", "matched the model's own code"),
         ("qwen3", {"cuda_graphs": True}, "cuda", "matched the model's own code"),
-        ("llama", {"target_device": torch.device("cuda")}, "tree", "model.cuda_graphs is off"),
+        ("llama", {"target_device": torch.device("cuda")}, "tree", "no faster one for a sharded model"),
         ("sliding", {}, "tree", "no sliding window"),
         ("hybrid", {}, "padded", "it has conv layers"),
         ("llama", {"share_prefixes": False}, "padded", "model.share_prefixes is false"),
@@ -86,6 +88,23 @@ def test_a_pass_from_saved_layer_states_gives_the_whole_passs_result_and_gradien
             results.append((hidden, torch.autograd.grad(hidden[-1, 0], list(client.parameters.values()))))
     assert len(states) == (4 if architecture == "differential" else 2)
     torch.testing.assert_close(*results, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("architecture", ["llama", "differential"])
+def test_a_recomputed_layer_asks_for_the_states_that_it_was_first_given(model_of, architecture):
+    client, asked = TrainingClient(model_of(architecture, gradient_checkpointing=True), lora_rank=4), Counter()
+    states = SimpleNamespace(extend=lambda layer, *tensors: asked.update([layer]) or tensors)
+    with client.model.using(client._weights):
+        client.model.backend.forward(client.model.backend.pack([np.array(STEM)]), {}, states).sum().backward()
+    assert list(asked.values()) == [2] * (4 if architecture == "differential" else 2)
+
+
+def test_kept_activations_are_freed_with_their_trainer(model_of):
+    client = TrainingClient(model := model_of(), lora_rank=4)
+    sampled_data(client.sampler_for_next_update())
+    assert model.backend._reuse[1]._results
+    del client
+    assert not model.backend._reuse[1]._results
 
 
 class Int8Linear(torch.nn.Linear):
@@ -234,6 +253,21 @@ def test_graphs_are_captured_once_a_shape_and_again_when_the_cache_moves(model_o
         ours, theirs = (tiny.sample_each(x, prompts, max_tokens=20, stop=()) for x in (sampler, plain))
         assert [sample.tokens for sample in ours] == [sample.tokens for sample in theirs]
         assert len(captured) == count
+
+
+def test_graphs_are_freed_before_the_cache_grows(model_of, monkeypatch):
+    sampler, held, new_empty = SamplingClient(model_of(cuda_graphs=True)), [], torch.Tensor.new_empty
+    decoder = sampler._scheduler.decoder
+
+    def allocate(tensor, *shape, **options):
+        if any(tensor is pool for pool in decoder.cache.pools.values()):
+            held.append(len(decoder._graphs._graphs))
+        return new_empty(tensor, *shape, **options)
+
+    monkeypatch.setattr(torch.Tensor, "new_empty", allocate)
+    for prompts in [[5, 6], [7, 8]], [STEM, STEM[::-1]]:
+        tiny.sample_each(sampler, prompts, max_tokens=20, stop=())
+    assert set(held) == {0}
 
 
 def test_graphs_are_refused_for_a_model_that_they_cannot_capture(model_of):

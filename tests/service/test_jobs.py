@@ -17,6 +17,8 @@ import sapwood
 from sapwood import InputError, RLJob
 from sapwood.config.saving import config_to_yaml, escaped
 from sapwood.service import store
+from sapwood.service.submission import check_app
+from sapwood.text.envs.task_app import TaskAppEnv
 
 JOBS = "/api/rl/jobs"
 OPERATORS_KEY = "the-operators-own-key"
@@ -268,3 +270,10 @@ def test_the_database_is_migrated_whole_or_not_at_all_and_a_newer_one_is_refused
         store.Store(path)
     with closing(sqlite3.connect(path)) as database:
         assert database.execute("PRAGMA journal_mode").fetchone() == ("wal",)
+
+
+def test_a_submissions_app_is_checked_without_listing_its_tasks(monkeypatch):
+    monkeypatch.setattr(TaskAppEnv, "tasks", None)
+    with MockApp() as app:
+        check_app(sapwood.load_config({"env": {"name": "task_app", "url": app.url}}))
+    assert app.keys

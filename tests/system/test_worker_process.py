@@ -3,11 +3,14 @@
 import asyncio
 import os
 import pickle
+import socket
 import subprocess
+import time
 from contextlib import closing, nullcontext
 from functools import partial
 
 import pytest
+import torch
 
 from sapwood import SapwoodError
 from sapwood.system.worker_process import ChildExitedError, WorkerProcess
@@ -36,3 +39,24 @@ def test_an_error_comes_back_with_its_traceback_and_the_worker_goes_on():
 def test_an_exit_is_reported_with_its_status():
     with worker_of(os._exit) as worker, pytest.raises(ChildExitedError, match="died with status 3"):
         asyncio.run(worker.call((3,), 60))
+
+
+def test_a_tensor_is_sent_by_value():
+    with worker_of(sum) as worker:
+        assert asyncio.run(worker.call((torch.ones(3),), 60)) == 3
+
+
+def test_a_default_socket_timeout_does_not_end_an_idle_worker():
+    socket.setdefaulttimeout(30)
+    try:
+        with worker_of(int) as worker:
+            for _ in range(3):
+                assert asyncio.run(worker.call(("7",), 60)) == 7
+                time.sleep(0.05)
+    finally:
+        socket.setdefaulttimeout(None)
+
+
+def test_the_users_code_sees_no_arguments():
+    with worker_of(eval) as worker:
+        assert asyncio.run(worker.call(("__import__('sys').argv[1:]", {}), 60)) == []

@@ -195,9 +195,8 @@ class ChatTemplate:
     def _needs_content_parts(self) -> bool:
         """Some vision-language models' templates silently drop text that comes as a plain string."""
         with suppress(Exception):
-            return "probe" not in self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": "probe"}], tokenize=False
-            )
+            chat = [{"role": "user", "content": "probe"}]
+            return "probe" not in self._tokenizer.apply_chat_template(chat, tokenize=False)
         return False
 
     @cached_property

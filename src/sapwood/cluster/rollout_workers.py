@@ -39,7 +39,7 @@ class RolloutWorker(Worker):
                 label = self.worker_info.label
                 raise InputError(f"{label} built different tasks. An environment must always give the same ones.")
             if helper and isinstance(self._setup.env, SingleTurnEnv):
-                self._setup.env.reward_scorer = RemoteScorer(self._helpers)
+                self._setup.env.configured_scorer = RemoteScorer(self._helpers)
         else:
             self._setup = ControlSetup(config, self._share, ClusterEnv(self._helpers) if helper else None)
         self._divides_helpers = helper == "env"

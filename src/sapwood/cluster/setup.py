@@ -35,9 +35,7 @@ class ClusterSetup:
         self._reward = None
         if "reward" in self._strategies:
             if not isinstance(env := getattr(local, "env", None), SingleTurnEnv):
-                raise InputError(
-                    f"the environment {config.env.name} scores its own episodes, so it has no reward component"
-                )
+                raise InputError(f"the environment {config.env.name} scores itself, so it has no reward component")
             self._reward = env.reward_choice
         self._exits = ExitStack()
         self._ahead: RunAhead[PublishedWeights] | None = None
@@ -83,9 +81,7 @@ class ClusterSetup:
         counts = {component: len(own) for component, own in sites.items()}
         actors, rollouts = counts["actor"], counts["rollout"]
         if actors % self._settings.tensor_parallel:
-            raise InputError(
-                f"{actors} actors can't be divided into sets of {self._settings.tensor_parallel} (tensor_parallel)"
-            )
+            raise InputError(f"{actors} actors don't divide by tensor_parallel={self._settings.tensor_parallel}")
         if sites["actor"][0].kind == "gpu" and len({(site.node, site.resources) for site in sites["actor"]}) < actors:
             raise InputError("each actor needs a GPU of its own, as NCCL does")
         if counts.get("env", rollouts) < rollouts:

@@ -70,6 +70,4 @@ class Supervisor:
         try:
             yield
         except InputError:
-            raise SapwoodError(
-                "a node has died, and no other has room for its workers. The run can be resumed."
-            ) from None
+            raise SapwoodError("a node died, and no other has room for its workers. The run can be resumed.") from None

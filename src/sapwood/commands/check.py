@@ -84,16 +84,16 @@ async def _measure(
     evaluated = health.check(await collector.evaluate(learner.snapshot()), 0, training=False)
     tasks = min(config.eval.max_tasks, setup.held_out_tasks)
     evaluating, began = (clock() - began) * tasks / max(1, len(evaluated)), clock()
-    played = health.check(await collect_batch(loop, collector, learner.snapshot(), 1), 1, training=True)
+    collected = health.check(await collect_batch(loop, collector, learner.snapshot(), 1), 1, training=True)
     playing = clock() - began
 
     # Zero-advantage episodes are skipped, and later steps may have fewer. So average this batch and one with none.
-    groups = assign_advantages(learner.add_reference_and_values(played), loop, loop.beta_kl)
+    groups = assign_advantages(learner.add_reference_and_values(collected), loop, loop.beta_kl)
     began = clock()
     update = learner.update(groups, 1, loop.learning_rate, loop.beta_kl)
     learner.update([_with_unit_advantages(group) for group in groups], 1, loop.learning_rate, loop.beta_kl)
     updating, began = (clock() - began) / 2, clock()
-    learner.add_reference_and_values(played)  # now with the reference pass, which a first step skips
+    learner.add_reference_and_values(collected)  # now with the reference pass, which a first step skips
     learning = updating + clock() - began
 
     metrics = step_metrics(1, groups, update, playing + learning)

@@ -21,7 +21,7 @@ from sapwood.engine.model.device import choose_device
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Snapshot:
     """A policy to roll out. It carries the last batch's unfinished episodes, so a collector has no state to save."""
 
@@ -101,11 +101,11 @@ class ControlCollector:
         return partial(self._policy_of(snapshot).predict_action_batch, temperature=temperature, generator=generator)
 
     def _policy_of(self, snapshot: Snapshot) -> BasePolicy:
-        if isinstance(snapshot.policy, BasePolicy):
-            return snapshot.policy
-        policy = new_policy(self._config.policy, self._runner.env.spaces).to(self._device)
-        policy.load_state_dict(snapshot.policy)
-        return policy
+        if not isinstance(snapshot.policy, BasePolicy):
+            policy = new_policy(self._config.policy, self._runner.env.spaces).to(self._device)
+            policy.load_state_dict(snapshot.policy)
+            snapshot.policy = policy  # built once for each version of the weights
+        return snapshot.policy
 
     def _checked(self, episodes: list[Episode]) -> list[Episode]:
         if self._config.control.reward == "success" and episodes and "success" not in episodes[0].score.metrics:

@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import aclosing, contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from ssl import SSLContext
 from typing import Any
 
 import httpx
@@ -20,6 +21,10 @@ _tls = cache(httpx.create_ssl_context)  # making one reads every certificate
 
 class UnreachableError(SapwoodError):
     """The server gave no answer, so the request may or may not have taken effect."""
+
+
+class TimedOutError(UnreachableError):
+    pass
 
 
 @dataclass(frozen=True)
@@ -51,13 +56,12 @@ class ConnectionPool:
 
     def __init__(self, size: int | None = None, idle_seconds: float = 2.0) -> None:
         self._limits = httpx.Limits(max_connections=size, keepalive_expiry=idle_seconds)
-        self._clients: dict[bool, httpx.AsyncClient] = {}
+        self._clients: dict[tuple[bool, SSLContext], httpx.AsyncClient] = {}
 
-    def client(self, proxied: bool) -> httpx.AsyncClient:
-        if proxied not in self._clients:
-            verify = _tls(trust_env=proxied)
-            self._clients[proxied] = httpx.AsyncClient(limits=self._limits, trust_env=proxied, verify=verify)
-        return self._clients[proxied]
+    def client(self, trust_env: bool, verify: SSLContext) -> httpx.AsyncClient:
+        if (key := (trust_env, verify)) not in self._clients:
+            self._clients[key] = httpx.AsyncClient(limits=self._limits, trust_env=trust_env, verify=verify)
+        return self._clients[key]
 
     async def aclose(self) -> None:
         while self._clients:
@@ -86,7 +90,7 @@ class HttpClient:
         self, method: str, route: str, body: Any = None, query: Any = None, max_bytes: float = math.inf
     ) -> HttpReply:
         async with aclosing(ConnectionPool()) as own:
-            client, content = (self.pool or own).client(self._is_proxied), bytearray()
+            client, content = (self.pool or own).client(**self._transport), bytearray()
             with self._wrap_errors(route):
                 async with client.stream(method, json=body, **self._options(route, query)) as response:
                     async for chunk in response.aiter_bytes():
@@ -96,9 +100,8 @@ class HttpClient:
         return HttpReply(response.status_code, bytes(content), [self.key])
 
     def request_blocking(self, method: str, route: str, body: Any = None, query: Any = None) -> HttpReply:
-        options, proxied = self._options(route, query), self._is_proxied
         with self._wrap_errors(route):
-            got = httpx.request(method, json=body, trust_env=proxied, verify=_tls(trust_env=proxied), **options)
+            got = httpx.request(method, json=body, **self._transport, **self._options(route, query))
         return HttpReply(got.status_code, got.content, [self.key])
 
     def post_retrying(self, route: str, body: Any, pauses: Sequence[float]) -> HttpReply:
@@ -111,9 +114,10 @@ class HttpClient:
         return self.request_blocking("POST", route, body)
 
     @property
-    def _is_proxied(self) -> bool:
-        """`HTTP_PROXY` and the related variables never apply to loopback addresses."""
-        return not is_loopback(parse_url(self.url).host)
+    def _transport(self) -> dict[str, Any]:
+        """`HTTP_PROXY` and the related variables never apply to loopback addresses. `SSL_CERT_FILE` does, for HTTPS."""
+        is_proxied = not is_loopback((url := parse_url(self.url)).host)
+        return {"trust_env": is_proxied, "verify": _tls(trust_env=is_proxied or url.scheme == "https")}
 
     def _options(self, route: str, query: Any) -> dict[str, Any]:
         url = below(self.url, route) if route else parse_url(self.url)
@@ -134,4 +138,5 @@ class HttpClient:
             cause = f"can't be reached ({scrub(f'{type(error).__name__}: {error}'.removesuffix(': '), self.key)})"
             if self.timeout_seconds and isinstance(error, httpx.ReadTimeout | httpx.WriteTimeout):
                 cause = f"has not answered {route or 'a request'} within {self.timeout_seconds:g} s"
-            raise UnreachableError(f"{self.name} {cause}. {self.advice}".strip()) from None
+            kind = TimedOutError if isinstance(error, httpx.TimeoutException) else UnreachableError
+            raise kind(f"{self.name} {cause}. {self.advice}".strip()) from None

@@ -58,7 +58,8 @@ class Connection:
 
     @classmethod
     def to(cls, url: str | None, key: str | None) -> "Connection":
-        load_env_file()
+        if not (url and key):
+            load_env_file()
         url = url or setting("SAPWOOD_URL")
         if url is None:
             return cls(None, None)
@@ -77,10 +78,11 @@ class Connection:
     def request(
         self, method: str, path: str, json: Json | None = None, params: Json | None = None, headers: Json | None = None
     ) -> HttpReply:
-        return self.checked(replace(self.http, headers=headers or {}).request_blocking(method, path, json, params))
+        reply = replace(self.http, headers=headers or {}).request_blocking(method, path, json, params)
+        return self.checked(reply, is_text=path.endswith("/logs"))
 
-    def checked(self, reply: HttpReply) -> HttpReply:
-        if reply.is_ok:
+    def checked(self, reply: HttpReply, is_text: bool = False) -> HttpReply:
+        if reply.is_ok and (is_text or reply.json is not None):  # a proxy's login page is a 200 too
             return reply
         try:
             message = reply.json["error"]["message"]

@@ -19,6 +19,7 @@ from sapwood.core.errors import InputError
 from sapwood.net.server import ApiError
 from sapwood.system.files import write_atomically
 from sapwood.text.data.readers import SUFFIXES
+from sapwood.text.envs.task_app import TaskAppEnv
 
 MAX_EPISODES = 2**53
 """The most episodes in one job. The limit keeps every count exact in JSON and in SQLite."""
@@ -59,9 +60,9 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
 
 
 def check_app(config: Config) -> None:
-    """Lists a remote environment's tasks, to check that this machine, which will run the job, can reach it."""
-    if config.env.traits.key_variable:
-        config.env.bind()().tasks()
+    """Checks that this machine, which will run the job, can reach its task app."""
+    if config.env.traits.key_variable and isinstance(env := config.env.bind()(), TaskAppEnv):
+        env.splits()
 
 
 def _save(upload: Upload, folder: Path, max_bytes: int) -> Path:

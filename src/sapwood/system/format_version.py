@@ -14,7 +14,7 @@ def with_version(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def current_fields(stored: Mapping[str, Any], place: Path) -> dict[str, Any]:
-    """The inverse of `with_version`. Every reader calls it, so this is where an older format is migrated."""
+    """The inverse of `with_version`. An older run folder or checkpoint is migrated here."""
     require_known(stored["format_version"], place)
     return {name: value for name, value in stored.items() if name != "format_version"}
 

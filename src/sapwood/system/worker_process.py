@@ -4,14 +4,13 @@ import asyncio
 import os
 import pickle
 import signal
-import socket
 import subprocess
 import sys
 import time
 import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
-from multiprocessing.connection import Connection
+from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from sapwood.core.errors import InputError, SapwoodError
@@ -31,7 +30,7 @@ class WorkerProcess:
     """
 
     def __init__(self, name: str, recipe: bytes, variables: Mapping[str, str] | None = None) -> None:
-        ours, theirs = socket.socketpair()
+        self._pipe, theirs = Pipe()
         with theirs:
             self._process = subprocess.Popen(
                 [sys.executable, "-u", "-P", "-m", __name__, str(theirs.fileno())],
@@ -41,15 +40,13 @@ class WorkerProcess:
                 pass_fds=[theirs.fileno()],
                 start_new_session=True,  # it gets no Ctrl-C from the terminal, and can be killed as a group
             )
-        self._name, self._pipe, self._number = f"{name} (process {self._process.pid})", Connection(ours.detach()), 0
-        with suppress(OSError):
-            self._pipe.send((sys.path, recipe, name))
+        self._name, self._number = f"{name} (process {self._process.pid})", 0
+        _send(self._pipe, sys.path, recipe, name)
 
     def send(self, arguments: tuple[Any, ...] | None, seconds: float) -> None:
         """Sends a request. With `arguments=None` it is a ping, whose reply shows that the child has started."""
         self._number, self._seconds, self._deadline = self._number + 1, seconds, time.monotonic() + seconds
-        with suppress(OSError):  # `recv` reports a dead child
-            self._pipe.send((self._number, arguments, seconds))
+        _send(self._pipe, self._number, arguments, seconds)
 
     def recv(self) -> Any:
         """The reply to the last request. It raises the child's error, `TimeoutError` or `ChildExitedError`."""
@@ -94,6 +91,11 @@ class WorkerProcess:
         self._process.wait()
 
 
+def _send(pipe: Connection, *message: Any) -> None:
+    with suppress(OSError):  # the next read finds that the other side has gone
+        pipe.send_bytes(pickle.dumps(message))  # `pipe.send` would put tensors in shared memory
+
+
 def _serve(pipe: Connection) -> None:
     os.set_inheritable(pipe.fileno(), False)
     with suppress(EOFError, OSError), ExitStack() as exits:
@@ -109,8 +111,8 @@ def _serve(pipe: Connection) -> None:
                 error = SapwoodError(f"{name} failed:\n{traceback.format_exc()}")
                 error = InputError(str(failure)) if isinstance(failure, InputError) else error
             signal.setitimer(signal.ITIMER_REAL, 0)
-            pipe.send((number, result, error))
+            _send(pipe, number, result, error)
 
 
 if __name__ == "__main__":
-    _serve(Connection(int(sys.argv[1])))
+    _serve(Connection(int(sys.argv.pop())))  # the user's code may parse the arguments

@@ -43,9 +43,7 @@ class Driver:
         if len(images) > 1:
             raise InputError(f"an observation can have one image, and this has {images}. Choose with a wrapper.")
         if images and (shape := parts[images[0]].shape)[0] <= MAX_CHANNELS < shape[2]:
-            raise InputError(
-                f"an image is [height, width, channels], and {shape} has its channels first. Transpose it."
-            )
+            raise InputError(f"an image is [height, width, channels], and {shape} has channels first. Transpose it.")
         self._image, self._is_flat = images[:1], isinstance(obs, spaces.Box) and len(obs.shape) == 1
         self._state = {key: part for key, part in parts.items() if key not in images}
         if not all(part.is_np_flattenable for part in self._state.values()):

@@ -87,7 +87,8 @@ class WorkerLink:
 
 @contextmanager
 def _serving(make: Callable[[], Driver], size: int) -> Iterator[Callable[..., Any]]:
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)  # a job scheduler signals every process, and the trainer must save
+    for number in (signal.SIGINT, signal.SIGTERM):  # a job scheduler signals every process, and the trainer must save
+        signal.signal(number, signal.SIG_IGN)
     with suppress(OSError, AttributeError):  # or waking a worker can pre-empt the trainer before it has sent to all
         os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     with closing(InProcessLink(make, size)) as link:

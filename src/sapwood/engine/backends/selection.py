@@ -34,8 +34,10 @@ def choose_backend(
         fastest = (CudaBackend if cuda_graphs else CpuBackend)(model)
         if not (obstacle := fastest.install(probe)):
             backend = fastest
+    elif model.device.type == "cuda":
+        obstacle = "model.cuda_graphs is off"
     else:
-        obstacle = "model.cuda_graphs is off" if device.type == "cuda" else f"there is no faster one for {device.type}"
+        obstacle = f"there is no faster one for {'a sharded model' if device.type == 'cuda' else device}"
     if cuda_graphs and obstacle:
         raise InputError(
             "cuda_graphs needs share_prefixes, and a Llama, Mistral or Qwen model with no sliding window and no "

@@ -73,9 +73,7 @@ class RemoteSampler:
                 self.adapter,
             )
             if not (tokens := await self.server.generate(generate_request)):
-                raise SapwoodError(
-                    f"{self.server.name} gave no token. Is its context shorter than model.max_seq_length?"
-                )
+                raise SapwoodError(f"{self.server.name} gave no token. Is its context below model.max_seq_length?")
             for token in tokens:
                 if not request.stop_reason:
                     request.accept(token, allowed)

@@ -10,7 +10,7 @@ from sapwood.config.cluster import EngineConfig
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Token
 from sapwood.net.addresses import shown_url
-from sapwood.net.client import ConnectionPool, HttpClient, UnreachableError
+from sapwood.net.client import ConnectionPool, HttpClient, TimedOutError, UnreachableError
 from sapwood.net.keys import checked_key
 
 MAX_CONNECTIONS = 512
@@ -54,8 +54,8 @@ class EngineServer(ABC):
         try:
             reply = await self._http.request(method, route, body, query)
         except UnreachableError as error:
-            kind = InputError if method == "GET" else SapwoodError  # only the first contact is a GET
-            raise kind(str(error)) from None
+            is_wrong_url = method == "GET" and not isinstance(error, TimedOutError)  # only the first contact is a GET
+            raise (InputError if is_wrong_url else SapwoodError)(str(error)) from None
         if not reply.is_ok:
             advice = f" It must be started with {self.flags[route]}." if route in self.flags else ""
             advice = f" {self.key_advice}" if reply.status in (401, 403) else advice

@@ -1,6 +1,6 @@
 """Each layer's cached keys and values, which let a forward pass start below the root of a prefix tree."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -10,6 +10,8 @@ from sapwood.engine.tree.prefix_cache import PrefixCache
 
 
 class LayerStates(Protocol):
+    """A layer that is recomputed in backward calls again with the same `layer`, and must get the same result."""
+
     def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores this pass's keys and values [nodes, heads, dim]. Returns the full tensors that branches index."""
 
@@ -27,15 +29,14 @@ class KVCache:
             self.pools[name] = rows.new_empty(self.index.bound, *rows.shape[1:])
         return self.pools[name].index_copy_(0, slots, rows)
 
-    def grow(self) -> bool:
-        """Makes room for every slot in use, and returns whether any pool was reallocated."""
-        small = [name for name, pool in self.pools.items() if len(pool) < self.index.size]
-        for name in small:
+    def grow(self, before_moving: Callable[[], None] = lambda: None) -> None:
+        """Makes room for every slot in use. `before_moving` frees whatever holds a pool's address."""
+        for name in [name for name, pool in self.pools.items() if len(pool) < self.index.size]:
+            before_moving()
             old = self.pools[name]
             size = min(max(2 * len(old), self.index.bound), self.index.capacity)
             self.pools[name] = old.new_empty(size, *old.shape[1:])
             self.pools[name][: len(old)] = old
-        return bool(small)
 
 
 @dataclass(frozen=True)

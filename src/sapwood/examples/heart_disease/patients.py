@@ -110,11 +110,8 @@ def _number(row: Mapping[str, Any], name: str) -> float | None:
         raise InputError(f"there is no column {name}")
     text = "" if row[name] is None else str(row[name]).strip().strip('"').casefold()
     try:
-        value = (
-            math.nan
-            if text in ("", "?", "na", "n/a")
-            else float(_THAL_CODES.get(text, text) if name == "thal" else text)
-        )
+        code = _THAL_CODES.get(text, text) if name == "thal" else text
+        value = math.nan if text in ("", "?", "na", "n/a") else float(code)
     except ValueError:
         raise InputError(f"{name} should be a number, not {row[name]!r}") from None
     return value if math.isfinite(value) else None

@@ -39,9 +39,7 @@ class Operations:
         name = base if base in (self._engine.offered or ()) else base.partition(":")[0]
         if not self._engine.offers(name):
             hint = suggest(name, self._engine.offered or ())
-            raise InputError(
-                f"the model {name[:200]!r} is not offered. Start `sapwood serve` with --model NAME. {hint}"
-            )
+            raise InputError(f"the model {name[:200]!r} is not offered. Start `sapwood serve --model NAME`. {hint}")
         return name
 
     def _source(self, path: str, base: str | None) -> ModelSource:

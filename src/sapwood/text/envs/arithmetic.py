@@ -72,8 +72,8 @@ class MathTasksEnv(SingleTurnEnv):
         holdout: Holdout = 0.2,
     ) -> None:
         super().__init__(reward, holdout)
-        for index, task in enumerate(tasks):
-            if reward.traits.answer == "number" and as_number(task.answer) is None:
+        for index, task in enumerate(tasks if reward.traits.answer == "number" else ()):
+            if as_number(task.answer) is None:
                 raise InputError(
                     f"env.tasks.{index}: the answer {task.answer!r} is not a number. To compare text, set "
                     "env.reward to exact_match."

@@ -75,7 +75,7 @@ class Env(ABC):
 class SingleTurnEnv(Env):
     """One reply to each prompt, scored by a reward function on the task's `row`."""
 
-    reward_scorer: Scoring | None = None
+    configured_scorer: Scoring | None = None
     """On a cluster this may be set before `start`, to a scorer that calls the reward workers."""
 
     def __init__(
@@ -86,7 +86,7 @@ class SingleTurnEnv(Env):
         self._choices, self._regex = choices, regex
 
     async def start(self, scoring: ScoringConfig) -> None:
-        self.reward_scorer = self.reward_scorer or Scorer(self.reward_choice, scoring)
+        self.configured_scorer = self.configured_scorer or Scorer(self.reward_choice, scoring)
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
         reply = await policy.chat(task.messages, choices=self._choices, regex=self._regex)
@@ -103,10 +103,10 @@ class SingleTurnEnv(Env):
     async def _score(self, completion: str, task: Task) -> Score:
         row = Row(task.row)
         row.messages = task.messages
-        assert self.reward_scorer is not None
-        return await self.reward_scorer.score(completion, row)
+        assert self.configured_scorer is not None
+        return await self.configured_scorer.score(completion, row)
 
     async def close(self) -> None:
-        if self.reward_scorer:
-            await self.reward_scorer.close()
-        self.reward_scorer = None
+        if self.configured_scorer:
+            await self.configured_scorer.close()
+        self.configured_scorer = None

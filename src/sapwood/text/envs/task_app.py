@@ -63,7 +63,8 @@ class TaskAppEnv(Env):
     ) -> None:
         if public_url and not listen_port:
             raise InputError("env.public_url must lead to a fixed port of this machine. Give it as env.listen_port.")
-        load_env_file()
+        if api_key is None:
+            load_env_file()
         self.app = AppClient(url, setting(APP_KEY_VARIABLE) if api_key is None else api_key)
         self.holdout, self.max_failure_rate = holdout, max_failure_rate
         self._size, self._eval_split = size, eval_split

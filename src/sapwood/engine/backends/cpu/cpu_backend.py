@@ -1,5 +1,6 @@
 """`CpuBackend`: `TreeBackend` with the fast Llama forward and, in fp32, activation reuse and merged-LoRA decoding."""
 
+import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -56,7 +57,8 @@ class CpuBackend(TreeBackend):
 
     def expect_update(self, weights: Weights) -> None:
         if self._op and not self.model.recomputes:
-            self._reuse = weights.key, ActivationReuse(self.model.token_budget)
+            _, reuse = self._reuse = weights.key, ActivationReuse(self.model.token_budget)
+            self._watch = weakref.ref(weights, lambda _: reuse.close())  # when their trainer steps, loads or is freed
 
     @property
     def reuse(self) -> ActivationReuse | None:
@@ -64,7 +66,7 @@ class CpuBackend(TreeBackend):
         return self._reuse[1] if self._reuse and self._reuse[0] == self.model.weights.key else None
 
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
-        if not (self._op and self.reuse and torch.is_grad_enabled()) or states or self.model.recomputes:
+        if not (self._op and self.reuse and torch.is_grad_enabled()) or states is not None or self.model.recomputes:
             return super().forward(tree, images, states)
         with self._op.redirected(self.reuse.replayer(tree)):
             return super().forward(tree, images)

@@ -32,7 +32,7 @@ Step = Callable[[Tensor, Tensor, Tensor, Block], None]
 class GraphCache:
     """A step of a rounded-up shape is captured once, and then replayed with one launch.
 
-    A graph holds the addresses of the weights and of the cache, so `clear` must follow any cache reallocation.
+    A graph holds the addresses of the weights and of the cache, so `clear` must precede any cache reallocation.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -107,8 +107,7 @@ class _GraphDecoder(TreeDecoder):
         self._graphs = GraphCache(self.model.device)
 
     def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
-        if self.cache.grow():
-            self._graphs.clear()
+        self.cache.grow(before_moving=self._graphs.clear)
         can_capture = self.cache.pools and tree.tokens.max() < FIRST_IMAGE_ID
         if not (can_capture and self._graphs.run(self._step, owners[0].weights, tree.branches, tree.tokens.tolist())):
             super().fill(tree, owners)

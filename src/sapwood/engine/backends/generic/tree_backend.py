@@ -1,9 +1,10 @@
 """`TreeBackend`: computes each distinct token once, on any device, in any model whose attention can be replaced."""
 
-from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import count, cycle
 from typing import Any
 
 import numpy as np
@@ -40,19 +41,20 @@ class TreePass:
 
     kernel: AttentionKernel
     states: LayerStates | None
-    _visits: Counter[nn.Module] = field(default_factory=Counter)
+    _visits: dict[nn.Module, Iterator[int]] = field(default_factory=lambda: defaultdict(count))
     """Some models, such as DiffLlama, attend twice in a layer. Each call has its own KV cache entry."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         if self.states is not None:
-            key, value = self.states.extend((layer, self._visits[layer]), key, value)
-            self._visits[layer] += 1
+            key, value = self.states.extend((layer, next(self._visits[layer])), key, value)
         return self.kernel(query, key, value, spec)
 
     def run(self, decoder: nn.Module, inputs: Mapping[str, Tensor], positions: Tensor) -> Tensor:
         """`inputs` are the nodes' ids or embeddings, and `positions` [1, nodes] their depths."""
         mask = torch.ones_like(positions)  # without one, decreasing positions are read as packed sequences
         output = decoder(**inputs, position_ids=positions, attention_mask=mask, use_cache=False, sapwood_pass=self)
+        for layer, visits in self._visits.items():  # a layer that backward recomputes finds the same states
+            self._visits[layer] = cycle(range(next(visits)))
         return output.last_hidden_state[0]
 
 

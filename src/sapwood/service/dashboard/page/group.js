@@ -31,7 +31,7 @@ function episodeCard(episode, group, gifSource) {
     `article.card.episode.${toneOf(episode.advantage)}`,
     h("div.scores", h("b", `reward ${num(episode.reward)}`), advantage, flags(episode)),
     episode.turns.map(turn),
-    episode.gif != null && film(gifSource(group.step, episode.gif), `Step ${group.step}`),
+    episode.gif != null && gifFigure(gifSource(group.step, episode.gif), `Step ${group.step}`),
     episode.detail && h("pre", episode.detail),
     metrics && h("p.metrics", metrics),
   );

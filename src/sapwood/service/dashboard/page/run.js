@@ -18,13 +18,13 @@ function facts(run) {
   );
 }
 
-const film = (source, caption) => h("figure.film", h("img", { src: source, alt: caption }), h("figcaption", caption));
+const gifFigure = (source, caption) => h("figure.gif", h("img", { src: source, alt: caption }), h("figcaption", caption));
 
 /** The first evaluation's GIFs beside the latest's. */
-function films(run, gifSource) {
+function gifGallery(run, gifSource) {
   const steps = Object.keys(run.gifs);
-  const own = (step) => run.gifs[step].slice(0, 2).map((number) => film(gifSource(step, number), `Step ${step}`));
-  return steps.length > 0 && [h("h2", "Held-out episodes"), h("div.films", [...new Set([steps[0], steps.at(-1)])].map(own))];
+  const own = (step) => run.gifs[step].slice(0, 2).map((number) => gifFigure(gifSource(step, number), `Step ${step}`));
+  return steps.length > 0 && [h("h2", "Held-out episodes"), h("div.gifs", [...new Set([steps[0], steps.at(-1)])].map(own))];
 }
 
 function settingsTable(runs, keys) {
@@ -35,16 +35,16 @@ function settingsTable(runs, keys) {
 
 /** Appends the overview to `parent`, and returns a function that shows a newer state of the run. */
 function overview(parent, gifSource) {
-  const [top, filmed, settings] = [h("div"), h("section"), h("div")];
+  const [top, gifSection, settings] = [h("div"), h("section"), h("div")];
   let grid;
   parent.append(top);
   return (run) => {
     const about = h("p.about", statusBadge(run), run.env && h("span", `${run.env} · ${run.model}`));
     patch(top, about, run.curves && facts(run), h("section.findings", { "aria-label": "Diagnosis" }, findingList(run)));
     if (!run.curves) return;
-    if (!grid) top.after((grid = chartGrid(run.is_control)), h("details", h("summary", "Settings"), settings), filmed);
+    if (!grid) top.after((grid = chartGrid(run.is_control)), h("details", h("summary", "Settings"), settings), gifSection);
     grid.show([run]);
-    patch(filmed, films(run, gifSource));
+    patch(gifSection, gifGallery(run, gifSource));
     patch(settings, settingsTable([run], Object.keys(run.config)));
   };
 }
