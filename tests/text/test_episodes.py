@@ -7,10 +7,9 @@ from functools import partial
 import pytest
 import tiny
 
-from sapwood import Env, EnvGroupBuilder, LoopConfig, Task, TrainingClient
+from sapwood import Env, EnvGroupBuilder, LoopConfig, Task, TrainingClient, load_config
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.chat.template import ChatTemplate
-from sapwood.config.sections import EvalConfig, SamplingConfig
 from sapwood.text.collector import TextCollector
 from sapwood.text.learner import TextLearner
 from sapwood.text.rollout.lockstep import run_freely
@@ -31,8 +30,8 @@ class Scripted(Env):
 
 def collect(client, play, group_size=4):
     builder = EnvGroupBuilder(Scripted(play), batch_size=2, group_size=group_size)
-    sampling = SamplingConfig(max_new_tokens=6)
-    collector = TextCollector(builder, ChatTemplate(client.model.tokenizer), sampling, EvalConfig())
+    config = load_config({"env": "arithmetic", "sampling": {"max_new_tokens": 6}})
+    collector = TextCollector(builder, ChatTemplate(client.model.tokenizer), config)
     return asyncio.run(collector.collect(client.save_weights_and_get_sampling_client(), 1, 0))
 
 
