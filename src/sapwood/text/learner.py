@@ -96,7 +96,7 @@ class TextLearner:
                 calls = tuple(replace(call, reference_logprobs=tuple(next(references))) for call in calls)
                 pairs = (zip(sampled_logprobs(call), call.reference_logprobs or (), strict=True) for call in calls)
                 kl = tuple(sampled - reference for pair in pairs for sampled, reference in pair)
-            if self._config.has_critic:
+            if critic is not None:
                 values = tuple(value for _ in calls for value in next(remaining_values).tolist())
             rewards = action_rewards(calls, episode.score.reward or 0.0)
             return replace(episode, calls=calls, signals=StepSignals(rewards, kl, values))

@@ -52,7 +52,7 @@ class DatasetEnv(SingleTurnEnv):
             None if text is None else Template(text, f"env.{option}")
             for option, text in (("system", system), ("prompt", prompt), ("answer", answer))
         )
-        self._needs_answer = needs_answer(reward)
+        self._needs_answer, self._reward_traits = needs_answer(reward), reward.traits
         self._images = ImageColumn.of(image, image_folder, self._source)
         if self._prompt and not self._prompt.fields and not image:
             raise InputError(f"env.prompt has no {{column}} in it, so every task would be {prompt!r}")
@@ -98,7 +98,7 @@ class DatasetEnv(SingleTurnEnv):
 
     def _check_answer(self, answer: Any) -> None:
         """A task that no reply can get right would only waste samples and lower the score."""
-        reward, traits = self.reward_choice, self.reward_choice.traits
+        reward, traits = self.reward_choice, self._reward_traits
         if answer is None or not comparable(answer) or (isinstance(answer, float) and math.isnan(answer)):
             raise InputError(f"there is no answer, and {reward.name} needs one")
         if isinstance(answer, dict | list) and traits.answer in ("text", "number"):
