@@ -76,7 +76,7 @@ class RLJob:
 
     def get_logs(self) -> str:
         content = b""
-        while more := self._request("GET", "/logs", params={"offset": len(content)}).content:
+        while more := self._request("GET", "/logs", params={"offset": len(content)}, is_text=True).content:
             content += more
         return content.decode(errors="replace")
 
@@ -115,10 +115,13 @@ class RLJob:
                 raise TimeoutError(f"{self.job_id} has not finished after {timeout:g} s")
             time.sleep(min(interval, left))
 
-    def _request(self, method: str, route: str = "", json: Json | None = None, params: Json | None = None) -> HttpReply:
+    def _request(
+        self, method: str, route: str = "", json: Json | None = None, params: Json | None = None, is_text: bool = False
+    ) -> HttpReply:
         if not self.job_id:
             raise InputError("this job has not been submitted")
-        return self._connection.request(method, f"{JOBS_ROUTE}/{quote(self.job_id, safe='')}{route}", json, params)
+        path = f"{JOBS_ROUTE}/{quote(self.job_id, safe='')}{route}"
+        return self._connection.request(method, path, json, params, is_text=is_text)
 
 
 log = logging.getLogger(__name__)

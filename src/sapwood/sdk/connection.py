@@ -76,10 +76,16 @@ class Connection:
         return HttpClient(self._name, url, key, timeout_seconds=600, connect_seconds=10, advice=advice)
 
     def request(
-        self, method: str, path: str, json: Json | None = None, params: Json | None = None, headers: Json | None = None
+        self,
+        method: str,
+        path: str,
+        json: Json | None = None,
+        params: Json | None = None,
+        headers: Json | None = None,
+        is_text: bool = False,
     ) -> HttpReply:
         reply = replace(self.http, headers=headers or {}).request_blocking(method, path, json, params)
-        return self.checked(reply, is_text=path.endswith("/logs"))
+        return self.checked(reply, is_text)
 
     def checked(self, reply: HttpReply, is_text: bool = False) -> HttpReply:
         if reply.is_ok and (is_text or reply.json is not None):  # a proxy's login page is a 200 too

@@ -117,10 +117,10 @@ class TokenPolicy(BasePolicy):
         return Prediction(actions, logprobs.view(shape).sum(2))
 
     def default_forward(self, observations: Observations, actions: Tensor) -> Evaluation:
-        engine, replies = self._engine, self._tokenize(self.units.of(actions).flatten(1))
+        replies = self._tokenize(self.units.of(actions).flatten(1))
         data = [self._datum(*pair) for pair in zip(self._prompts(observations), replies, strict=True)]
         head = dict(zip(self._head_names, self.value_head, strict=True))
-        outputs = Passes(engine.model, engine.plan, self._weights(), None, True, head).differentiable(data)
+        outputs = Passes(self._engine.plan, self._weights(), None, True, head).differentiable(data)
         logprobs, entropy, values = (outputs[name].view(actions.shape) for name in ("logprobs", "entropy", "values"))
         width = math.log(2 / (len(self._tokens) - 1))  # as a density, so that it compares with a Gaussian's
         return Evaluation(logprobs.sum(2), (entropy + width).sum(2), values[:, 0, 0])

@@ -14,7 +14,7 @@ from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup
 from sapwood.engine.scoring.datum import Targets
-from sapwood.engine.scoring.score import Scored, micro_batches, score
+from sapwood.engine.scoring.score import Scored, score
 from sapwood.engine.tree.prefix_tree import balance_by_subtree
 
 
@@ -54,12 +54,12 @@ class ParallelPlan:
         return self.shard_group is SINGLE_PROCESS
 
     def micro_batches(self, data: Sequence[Targets]) -> list[list[int]]:
-        """This rank's micro-batches, as indices of the data."""
+        """This rank's micro-batches, as indices of the data that have anything to score."""
         own = [i for i, datum in enumerate(data) if len(datum.targets)]
         if self.data_group.share.count > 1:
             parts = balance_by_subtree([data[i].tokens for i in own], self.data_group.share.count)
             own = [own[i] for i in parts[self.data_group.share.index]]
-        return [[own[i] for i in batch] for batch in micro_batches(self.model, [data[i] for i in own])]
+        return [[own[i] for i in batch] for batch in self.model.backend.split([data[i].tokens for i in own])]
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:

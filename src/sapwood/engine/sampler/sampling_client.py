@@ -16,7 +16,7 @@ from sapwood.engine.model.weights import BASE, Weights
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.sampler.scheduler import Scheduler
 from sapwood.engine.scoring.datum import Datum, Targets, check_data
-from sapwood.engine.scoring.score import micro_batches, rank, score
+from sapwood.engine.scoring.score import rank, score
 
 # A model's clients share one scheduler and its cache, which last only as long as some client does.
 _schedulers: WeakValueDictionary[int, Scheduler] = WeakValueDictionary()
@@ -91,7 +91,7 @@ class SamplingClient:
         live = [(datum, scores) for datum, scores in self._to_score.pop(loop) if not scores.done()]
         if not live:
             return
-        batch = [live[i] for i in micro_batches(self.model, [datum for datum, _ in live])[0]]
+        batch = [live[i] for i in self.model.backend.split([datum.tokens for datum, _ in live])[0]]
         try:
             with torch.no_grad(), self.model.using(self._weights):
                 logprobs = score(self.model, [datum for datum, _ in batch]).outputs["logprobs"].cpu()

@@ -38,12 +38,6 @@ class Scored:
     tokens_computed: int
 
 
-def micro_batches(model: Model, data: Sequence[Targets]) -> list[list[int]]:
-    """Indices of the data that have anything to score, in micro-batches to pass to `score`."""
-    live = [i for i, datum in enumerate(data) if len(datum.targets)]
-    return [[live[i] for i in batch] for batch in model.backend.split([data[i].tokens for i in live])]
-
-
 def score(
     model: Model, data: Sequence[Targets], entropy: bool = False, value_head: Mapping[str, Tensor] | None = None
 ) -> Scored:

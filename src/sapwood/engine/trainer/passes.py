@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 from sapwood.algorithms.losses import TokenBatch, TokenLoss, per_token
 from sapwood.config.choice import LossChoice
 from sapwood.core.errors import InputError
-from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.scoring.datum import LOSS_INPUTS, Datum, Targets, check_data
@@ -80,7 +79,6 @@ class ForwardOutput:
 class Passes:
     """Runs one batch's forward passes. With gradients enabled, each micro-batch's backward follows its forward."""
 
-    model: Model
     plan: ParallelPlan
     weights: Weights
     batch_loss: BatchLoss | None
@@ -92,7 +90,8 @@ class Passes:
         return ["logprobs", *["entropy"] * self.entropy, *["values"] * bool(self.value_head)]
 
     def run(self, data: Sequence[Datum], parameters: Sequence[Tensor]) -> ForwardOutput:
-        ranks = self.plan.data_group.gather(self._run_with_oom_retry(data, check_data(data, self.model), parameters))
+        checked = check_data(data, self.plan.model)
+        ranks = self.plan.data_group.gather(self._run_with_oom_retry(data, checked, parameters))
         scores, metrics = ChainMap(*(rank.outputs for rank in ranks)), Counter[str]()
         for rank in ranks:
             metrics.update(rank.metrics)
@@ -105,7 +104,7 @@ class Passes:
 
         All but the last micro-batch are recomputed in backward, so that the token budget bounds memory.
         """
-        checked = check_data(data, self.model)
+        checked = check_data(data, self.plan.model)
 
         def score(batch: list[int]) -> dict[str, Tensor]:
             with self.plan.using(self.weights):
@@ -113,21 +112,21 @@ class Passes:
 
         *earlier, last = batches = self.plan.micro_batches(checked)
         parts = [*(checkpoint(score, batch, use_reentrant=False) for batch in earlier), score(last)]
-        order = torch.tensor(list(chain(*batches)), device=self.model.device).argsort()
+        order = torch.tensor(list(chain(*batches)), device=self.plan.model.device).argsort()
         return {name: torch.cat([part[name] for part in parts]).view(len(data), -1)[order] for name in self._names}
 
     def _run_with_oom_retry(
         self, data: Sequence[Datum], checked: Sequence[Targets], parameters: Sequence[Tensor]
     ) -> _RankOutput:
         """An attempt that runs out of memory leaves a partial gradient, so a retry first restores the earlier one."""
-        can_fail = self.model.device.type in RETRIED_DEVICES and self.plan.is_pass_local
+        can_fail = self.plan.model.device.type in RETRIED_DEVICES and self.plan.is_pass_local
         watched = parameters if can_fail and torch.is_grad_enabled() else ()
         pending = [None if x.grad is None else x.grad.clone() for x in watched]
         while True:
             try:
                 return self._run_local(data, checked)
             except torch.OutOfMemoryError:
-                if not (can_fail and self.model.halve_budget()):
+                if not (can_fail and self.plan.model.halve_budget()):
                     raise
             for parameter, gradient in zip(watched, pending, strict=True):
                 parameter.grad = None if gradient is None else gradient.clone()
@@ -141,7 +140,7 @@ class Passes:
                 plan.empty_pass(self.weights)
                 continue
             targets = [checked[i] for i in batch]
-            with plan.using(self.weights), self.model.checkpointing_if_long(max(len(x.tokens) for x in targets)):
+            with plan.using(self.weights), plan.model.checkpointing_if_long(max(len(x.tokens) for x in targets)):
                 scored = plan.score(targets, self.entropy, self.value_head)
                 if batch_loss:
                     loss = batch_loss.loss([data[i] for i in batch], scored.outputs)

@@ -109,7 +109,7 @@ class TrainingClient:
         self, weights: Weights, data: Sequence[Datum], batch_loss: BatchLoss | None, entropy: bool
     ) -> ForwardOutput:
         value_head = self._value_head if weights is self._weights else None
-        passes = Passes(self.model, self._plan, weights, batch_loss, entropy, value_head)
+        passes = Passes(self._plan, weights, batch_loss, entropy, value_head)
         return passes.run(data, list(self.parameters.values()))
 
     def optim_step(self, adam_params: AdamParams) -> float:
