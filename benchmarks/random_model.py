@@ -18,6 +18,14 @@ QWEN3_600M = {
     "max_position_embeddings": 40_960,
     "tie_word_embeddings": True,
 }
+QWEN3_8B = {
+    "hidden_size": 4096,
+    "intermediate_size": 12_288,
+    "num_hidden_layers": 36,
+    "num_attention_heads": 32,
+    "tie_word_embeddings": False,
+}
+"""How it differs from the 0.6B."""
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"

@@ -9,9 +9,13 @@ os.environ.update(SAPWOOD_URL="", SAPWOOD_API_KEY="", ENVIRONMENT_API_KEY="")  #
 if "PYTEST_XDIST_WORKER" in os.environ:  # workers that each used every core would slow one another severalfold
     os.environ["OMP_NUM_THREADS"] = "1"
 
+import torch
+
+if not torch.cuda.is_available():  # Triton's kernels then run on the CPU. It reads this when it is first imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
 import pytest
 import tiny
-import torch
 from hypothesis import HealthCheck, settings
 
 settings.register_profile(

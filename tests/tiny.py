@@ -66,6 +66,8 @@ ARCHITECTURES = {
     ),
     # It attends twice in each layer.
     "differential": ("diffllama", _DECODER),
+    "moe": ("qwen3_moe", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "dynamic_rope": ("llama", _DECODER | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     "short": ("llama", _DECODER | {"max_position_embeddings": 64}),
     "long": ("llama", _DECODER | {"max_position_embeddings": 100_000}),
     "mamba": (

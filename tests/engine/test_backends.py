@@ -13,7 +13,6 @@ import transformers
 import sapwood
 from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
 from sapwood.engine.backends.cpu import cpu_linear, merged_lora
-from sapwood.engine.backends.cuda import cuda_backend
 from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.model.linear import BASE_OPS, AdaptedLinear, LinearOp
 from sapwood.engine.tree.prefix_tree import Branch, Tree
@@ -47,7 +46,8 @@ def forward_matmuls(monkeypatch):
     [
         ("llama", {}, "cpu", "matched the model's own code"),
         ("qwen3", {"dtype": "bfloat16"}, "cpu", "matched the model's own code"),
-        ("qwen3", {"cuda_graphs": True}, "cuda", "matched the model's own code"),
+        ("qwen3", {"cuda_graphs": True}, "cpu", "matched the model's own code"),
+        ("qwen3", {"fast_paths": False}, "tree", "model.fast_paths is false"),
         ("llama", {"target_device": torch.device("cuda")}, "tree", "no faster one for a sharded model"),
         ("sliding", {}, "tree", "no sliding window"),
         ("hybrid", {}, "padded", "it has conv layers"),
@@ -143,7 +143,7 @@ def test_a_base_that_is_not_a_dense_matrix_takes_an_adapter(model_of, monkeypatc
 
 
 def test_a_fast_forward_that_disagrees_with_the_model_is_not_used(model_of, monkeypatch, tmp_path):
-    monkeypatch.setattr("sapwood.engine.backends.llama_forward.silu", torch.tanh)
+    monkeypatch.setattr("sapwood.engine.backends.cpu.layer_ops.silu", torch.tanh)
     client = tiny.perturb(TrainingClient(model_of()))
     assert client.model.backend.name == "tree" and "didn't match" in client.model.backend.reason
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), [tiny.next_token_datum(STEM)])
@@ -231,48 +231,6 @@ def test_a_decoding_step_is_one_block_unless_lengths_differ_widely():
 
     assert [block.visible.shape for block in blocks([64] * 32)] == [(16, 2, 208)]
     assert sum(block.keys.numel() for block in blocks([8000] + [10] * 31)) < 9000
-
-
-def test_graphs_are_captured_once_a_shape_and_again_when_the_cache_moves(model_of, monkeypatch):
-    captured, sampler = [], SamplingClient(model_of(cuda_graphs=True))
-
-    def capture(step, device):
-        """As a real graph would, it goes on writing where the cache was."""
-        decoder = sampler._scheduler.decoder
-        captured.append(addresses := [pool.data_ptr() for pool in decoder.cache.pools.values()])
-
-        def replay():
-            assert addresses == [pool.data_ptr() for pool in decoder.cache.pools.values()]
-            step()
-
-        return replay
-
-    monkeypatch.setattr(cuda_backend, "capture", capture)
-    plain = SamplingClient(model_of())
-    for count, prompts in enumerate(([[5, 6], [7, 8], [9]], [STEM, STEM[::-1], STEM[5:]]), 1):
-        ours, theirs = (tiny.sample_each(x, prompts, max_tokens=20, stop=()) for x in (sampler, plain))
-        assert [sample.tokens for sample in ours] == [sample.tokens for sample in theirs]
-        assert len(captured) == count
-
-
-def test_graphs_are_freed_before_the_cache_grows(model_of, monkeypatch):
-    sampler, held, new_empty = SamplingClient(model_of(cuda_graphs=True)), [], torch.Tensor.new_empty
-    decoder = sampler._scheduler.decoder
-
-    def allocate(tensor, *shape, **options):
-        if any(tensor is pool for pool in decoder.cache.pools.values()):
-            held.append(len(decoder._graphs._graphs))
-        return new_empty(tensor, *shape, **options)
-
-    monkeypatch.setattr(torch.Tensor, "new_empty", allocate)
-    for prompts in [[5, 6], [7, 8]], [STEM, STEM[::-1]]:
-        tiny.sample_each(sampler, prompts, max_tokens=20, stop=())
-    assert set(held) == {0}
-
-
-def test_graphs_are_refused_for_a_model_that_they_cannot_capture(model_of):
-    with pytest.raises(ValueError, match="cuda_graphs needs"):
-        model_of("gpt2", cuda_graphs=True)
 
 
 @pytest.mark.parametrize("params", [{"top_k": 5}, {"top_p": 0.8}], ids=str)

@@ -61,7 +61,7 @@ def pair(folder_of, tmp_path_factory):
 @given(data=random_trees(), budget=st.sampled_from([1, 20, 2048]))
 def test_tree_logprobs_and_gradients_equal_plain_transformers(pair, architecture, rank, device, data, budget):
     client, plain = pair(architecture, device, rank)
-    assert client.model.backend.name != "padded"
+    assert client.model.backend.name in (["cuda"] if device == "cuda" else ["cpu", "tree"])
     client.model.token_budget = budget
     tiny.assert_matches_plain(client, plain, data)
 
@@ -80,7 +80,7 @@ def test_every_length_is_right_at_the_edges_of_a_kernels_tiles(pair, device):
     [
         {"head": True},
         {"gradient_checkpointing": True},
-        {"cuda_graphs": True},
+        {"fast_paths": False},
         {"gradient_checkpointing": True, "rank": 0},
         {"share_prefixes": False},
         {"share_prefixes": False, "gradient_checkpointing": True},
@@ -120,8 +120,10 @@ def test_a_model_that_hides_its_recurrent_layers_is_caught_by_trial(model_of, mo
         *((name, {}) for name in SHARED),
         *((name, {"rank": 0}) for name in ("llama", *UNSHARED)),
         ("llama", {"token_budget": 7}),
-        ("llama", {"cuda_graphs": True}),
-        ("qwen3", {"cuda_graphs": True, "rank": 0}),
+        ("llama", {"cuda_graphs": False}),
+        ("llama", {"fast_paths": False}),
+        ("llama", {"kv_cache_gb": 2e-4}),
+        ("qwen3", {"rank": 0}),
         ("llama", {"share_prefixes": False}),
         ("sliding", {"share_prefixes": False}),
     ],
@@ -167,7 +169,7 @@ def test_bf16_error_is_at_most_twice_that_of_plain_transformers(pair, folder_of,
     data = [tiny.next_token_datum(stem + rng.integers(3, 200, 30).tolist()) for _ in range(6)]
     model = Model(folder_of(architecture), device=device, dtype="bfloat16")
     client = tiny.perturb(TrainingClient(model, lora_rank=rank, lora_alpha=12), 0.02)
-    assert model.backend.name != "padded"
+    assert model.backend.name in (["cuda"] if device == "cuda" else ["cpu", "tree"])
 
     exact_logprobs, exact_gradients = tiny.plain_cross_entropy(pair(architecture, device, rank)[1], data)
 

@@ -67,18 +67,21 @@ class ModelConfig(Section):
     """Computes a shared prefix once. False gives every call its own sequence, for comparison."""
     gradient_checkpointing: bool = False
     """Recomputes each layer in backward, for less memory and more time."""
-    token_budget: PositiveInt = 1536
-    """Distinct tokens in one micro-batch. It bounds memory and changes no result beyond rounding. Raise it on a GPU,
-    where running out of memory halves it."""
-    kv_cache_gb: PositiveFloat = 2.0
-    """The most that the sampler's cache may take. Requests that don't fit wait their turn."""
+    token_budget: PositiveInt | Literal["auto"] = "auto"
+    """Distinct tokens in one micro-batch. It bounds memory and changes no result beyond rounding. `auto` is what fits
+    on the `cuda` [back end](architecture.md#back-ends), and otherwise 1,536. Running out of GPU memory halves it."""
+    kv_cache_gb: PositiveFloat | Literal["auto"] = "auto"
+    """The most that the sampler's cache may take. Requests that don't fit wait their turn. `auto` is nearly all the
+    free memory on the `cuda` back end, and otherwise 2."""
     max_seq_length: PositiveInt | None = None
     """The most tokens in a prompt and its reply. By default the model's context."""
     image_size: PositiveInt | None = None
     """The side, in pixels, that [images](images.md#resolution) are read at. By default the model's own."""
-    cuda_graphs: bool = False
-    """On CUDA, takes the `cuda` [back end](architecture.md#back-ends) for Llama, Mistral and Qwen models. It [has
-    never run on a GPU](performance.md#on-a-gpu)."""
+    cuda_graphs: bool | Literal["auto"] = "auto"
+    """On a GPU, replays each decoding step as a CUDA graph. `auto` does so if the model allows it, and with true it is
+    an error if not."""
+    fast_paths: bool = True
+    """False keeps to the plain `tree` back end, with none of the `cpu` or `cuda` kernels, to rule them out as a cause."""
 
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:

@@ -11,7 +11,7 @@ from sapwood.config.sections import ADAPTER_KEYS, ModelConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import choose_device, choose_dtype
+from sapwood.engine.model.device import choose_dtype
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
@@ -27,7 +27,6 @@ from sapwood.text.learner import TextLearner
 def load_model(config: ModelConfig, target_device: torch.device | None = None) -> Model:
     """`target_device` is the device that the model will later be moved to."""
     options = config.model_dump(exclude={*ADAPTER_KEYS, "init_from"})
-    options["cuda_graphs"] &= choose_device(config.device).type == "cuda"
     model = Model(**options, target_device=target_device)
     keep_freed_memory()
     return model

@@ -31,9 +31,12 @@ class Decoder(Protocol):
     """Whether a pass that ran out of memory can be made again, with a smaller token budget."""
 
     def admit(self, request: Request) -> bool:
-        """Reserves cache for the request's maximum length. Returns False if there is no room."""
+        """Takes cache for the request's tokens so far, and some or all of the rest. False if there is no room."""
 
-    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
+    def reserve(self, request: Request) -> bool:
+        """Makes sure of cache for an admitted request's newest tokens. False if another must be pre-empted first."""
+
+    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], Tensor]:
         """One pass for requests on the same weights. Returns those ready to sample, and their last hidden states."""
 
     def release(self, request: Request) -> None: ...
@@ -77,6 +80,9 @@ class Backend(ABC):
 
     def expect_update(self, weights: Weights) -> None:  # noqa: B027 (optional)
         """A hint that these weights will next train on their own samples, so sampling activations may be kept."""
+
+    def before_moving(self) -> None:  # noqa: B027 (optional)
+        """Called before the model moves to another device, to drop whatever holds its tensors' addresses."""
 
     @torch.no_grad()
     def matches(self, probe: Probe) -> bool:

@@ -7,7 +7,6 @@ import torch
 from sapwood.core.errors import InputError
 from sapwood.engine.backends.cpu.cpu_backend import CpuBackend
 from sapwood.engine.backends.cpu.cpu_linear import CpuDense
-from sapwood.engine.backends.cuda.cuda_backend import CudaBackend
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Backend
 from sapwood.engine.backends.padded.padded_backend import PaddedBackend
@@ -19,29 +18,39 @@ log = logging.getLogger(__name__)
 
 
 def choose_backend(
-    model: Model, probe: Probe, device: torch.device, share_prefixes: bool, cuda_graphs: bool
+    model: Model, probe: Probe, device: torch.device, share_prefixes: bool, fast_paths: bool, cuda_graphs: bool | None
 ) -> Backend:
     """`device` is where the model will run. The CPU and CUDA back ends need the tree one, so it is tried first."""
     for layer in model.linears.values():
-        if device.type == "cpu" and isinstance(layer.op, Dense):  # faster under every back end
+        if fast_paths and device.type == "cpu" and isinstance(layer.op, Dense):  # faster under every back end
             layer.op = CpuDense()
     backend: Backend = TreeBackend(model)
     if obstacle := backend.install(probe) if share_prefixes else "model.share_prefixes is false":
         backend = PaddedBackend(model)
         if share_prefixes:
             log.warning("%s runs without prefix sharing, which is correct but slower: %s.", model.name, obstacle)
-    elif cuda_graphs or device.type == "cpu":
-        fastest = (CudaBackend if cuda_graphs else CpuBackend)(model)
-        if not (obstacle := fastest.install(probe)):
+    elif not fast_paths:
+        obstacle = "model.fast_paths is false"
+    elif device.type == "cpu":
+        if not (obstacle := (fastest := CpuBackend(model)).install(probe)):
             backend = fastest
     elif model.device.type == "cuda":
-        obstacle = "model.cuda_graphs is off"
+        backend, obstacle = _try_cuda(backend, probe, cuda_graphs)
     else:
         obstacle = f"there is no faster one for {'a sharded model' if device.type == 'cuda' else device}"
-    if cuda_graphs and obstacle:
-        raise InputError(
-            "cuda_graphs needs share_prefixes, and a Llama, Mistral or Qwen model with no sliding window and no "
-            f"RoPE that changes with the length. Here {obstacle}."
-        )
+    if cuda_graphs and device.type == "cuda" and obstacle:
+        raise InputError(f"cuda_graphs needs the cuda back end, which can't be used: {obstacle}.")
     backend.reason = obstacle or "it supports this architecture, and matched the model's own code in a trial"
     return backend
+
+
+def _try_cuda(plain: Backend, probe: Probe, cuda_graphs: bool | None) -> tuple[Backend, str | None]:
+    try:
+        from sapwood.engine.backends.cuda.cuda_backend import CudaBackend  # only CUDA builds of torch bring Triton
+    except ImportError as error:
+        obstacle: str | None = f"its kernels can't be imported: {error}"
+    else:
+        if not (obstacle := (fastest := CudaBackend(plain.model, cuda_graphs)).install(probe)):
+            return fastest, None
+    log.warning("%s runs without the cuda back end, which is correct but far slower: %s.", plain.model.name, obstacle)
+    return plain, obstacle

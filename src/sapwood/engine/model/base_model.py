@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -21,18 +21,20 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, ImageToken
 from sapwood.core.records import Ints
-from sapwood.engine.model.device import choose_device, choose_dtype
+from sapwood.engine.model.device import choose_device, choose_dtype, to_device
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, load_processor
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.vision import ImageTokenizer, Vision
 from sapwood.engine.model.vocabulary import Vocabulary
-from sapwood.engine.model.weights import BASE, Lora, Weights, lora_names
+from sapwood.engine.model.weights import BASE, Adapter, Lora, Weights, lora_names
 from sapwood.system.memory import bound_kernel_caches
 
 log = logging.getLogger(__name__)
 
 MIN_RETRIED_BUDGET = 32
+DEFAULT_BUDGET, DEFAULT_CACHE_GB = 1536, 2.0
+"""What `auto` means under a back end that doesn't size these from free memory."""
 
 
 class Model(Vocabulary):
@@ -46,20 +48,24 @@ class Model(Vocabulary):
         dtype: str = "auto",
         share_prefixes: bool = True,
         gradient_checkpointing: bool = False,
-        token_budget: int = 1536,
-        kv_cache_gb: float = 2.0,
+        token_budget: int | Literal["auto"] = "auto",
+        kv_cache_gb: float | Literal["auto"] = "auto",
         max_seq_length: int | None = None,
         image_size: int | None = None,
-        cuda_graphs: bool = False,
+        cuda_graphs: bool | Literal["auto"] = "auto",
+        fast_paths: bool = True,
         target_device: torch.device | None = None,
     ) -> None:
         """`target_device` is where the model will run, if it is first loaded on `device` to be sharded."""
         from sapwood.engine.backends.selection import choose_backend  # not at the top: back ends import this module
 
-        if token_budget < 1 or kv_cache_gb <= 0:
-            raise InputError("token_budget and kv_cache_gb must be above 0")
-        self.token_budget = self._given_budget = token_budget
-        self.kv_cache_bytes = int(kv_cache_gb * 1e9)
+        if any(x != "auto" and (isinstance(x, str) or x <= 0) for x in (token_budget, kv_cache_gb)):
+            raise InputError("token_budget and kv_cache_gb must be above 0, or 'auto'")
+        self._given_budget, self._halvings = None if token_budget == "auto" else token_budget, 0
+        self.auto_budget = DEFAULT_BUDGET
+        """The token budget, unless one was given. A back end may set it."""
+        self.is_cache_auto = kv_cache_gb == "auto"
+        self.kv_cache_bytes = int((DEFAULT_CACHE_GB if kv_cache_gb == "auto" else kv_cache_gb) * 1e9)
         bound_kernel_caches()
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
@@ -71,14 +77,15 @@ class Model(Vocabulary):
         self._logit_scale = _logit_scale(self._config)
         self.fingerprint = _fingerprint(self.module)
 
-        self.linears = adapt_linears(self.module)
-        self._head = self.module.get_output_embeddings()
+        self._adapters: dict[str, Adapter] = {}
+        self.linears = adapt_linears(self.module, self._adapters)
+        self.head = self.module.get_output_embeddings()
         probe = Probe(self.module, self.decoder, tokenizer)
-        if not isinstance(self._head, AdaptedLinear) or not probe.reproduces_logits(self.logits):
+        if not isinstance(self.head, AdaptedLinear) or not probe.reproduces_logits(self.logits):
             raise InputError(f"{name} is not supported: its logits are not a linear head over its last hidden state")
         generation = getattr(self.module, "generation_config", None)
-        super().__init__(str(name), tokenizer, self.module.config, generation, self._head.out_features, max_seq_length)
-        self.hidden_size = self._head.in_features
+        super().__init__(str(name), tokenizer, self.module.config, generation, self.head.out_features, max_seq_length)
+        self.hidden_size = self.head.in_features
         self._lora_layers = probe.called_layers(self.linears)
         self._owners = _parameter_owners(self.module)
         self._lock = threading.RLock()
@@ -87,7 +94,8 @@ class Model(Vocabulary):
         self.recomputes = gradient_checkpointing
         self.weights = BASE
         """The active weights, set by `using`."""
-        self.backend = choose_backend(self, probe, target_device or self.device, share_prefixes, cuda_graphs)
+        graphs = None if cuda_graphs == "auto" else cuda_graphs
+        self.backend = choose_backend(self, probe, target_device or self.device, share_prefixes, fast_paths, graphs)
         if not _checkpoint_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
             raise InputError(f"{type(self.module).__name__} doesn't support gradient checkpointing")
 
@@ -104,6 +112,14 @@ class Model(Vocabulary):
         if size and self.no_vision_reason:
             raise InputError(f"image_size would be ignored. {self.name} can't be given images: {self.no_vision_reason}")
 
+    @property
+    def token_budget(self) -> int:
+        return (self._given_budget or self.auto_budget) >> self._halvings or 1
+
+    @token_budget.setter
+    def token_budget(self, budget: int) -> None:
+        self._given_budget, self._halvings = budget, 0
+
     def log_backend(self) -> None:
         log.info("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason)
 
@@ -111,11 +127,11 @@ class Model(Vocabulary):
         """The decoder's inputs for tokens [rows, length]: `input_ids`, or `inputs_embeds` if there are images."""
         if images and tokens.max() >= FIRST_IMAGE_ID:
             return {"inputs_embeds": self.vision.embed(tokens, images)}
-        return {"input_ids": torch.from_numpy(tokens).to(self.device)}
+        return {"input_ids": to_device(tokens, self.device)}
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         """hidden [rows, hidden] to fp32 logits [rows, vocabulary], or to those of `tokens` alone."""
-        logits = self._head(hidden.to(self.dtype), tokens).float()
+        logits = self.head(hidden.to(self.dtype), tokens).float()
         if self._logit_scale != 1:
             logits = logits * self._logit_scale
         if cap := getattr(self._config, "final_logit_softcapping", None):
@@ -125,14 +141,14 @@ class Model(Vocabulary):
     @property
     def frozen_head(self) -> tuple[Tensor, float] | None:
         """The LM head's weight [vocabulary, hidden] and logit scale, if it is frozen and has no LoRA or softcap."""
-        head = self._head
+        head = self.head
         is_linear = isinstance(head.op, Dense) and not getattr(self._config, "final_logit_softcapping", None)
         return (head.weight, self._logit_scale) if is_linear and not (head.lora or head.weight.requires_grad) else None
 
     def lora_layers(self, attention: bool, mlp: bool, head: bool) -> tuple[str, ...]:
         """Names of the layers to adapt. In a block, any layer not named like attention counts as MLP."""
         inner = (key for key in self._lora_layers if (attention if re.search("attn|attention", key, re.I) else mlp))
-        return *inner, *(key for key, layer in self.linears.items() if head and layer is self._head)
+        return *inner, *(key for key, layer in self.linears.items() if head and layer is self.head)
 
     def trainable_weights(self, rank: int, alpha: float, layers: tuple[str, ...], seed: int) -> Weights:
         """New fp32 weights that start equal to the base model: an adapter, or at rank 0 a copy of every parameter."""
@@ -155,24 +171,22 @@ class Model(Vocabulary):
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
         """Activates `weights` for this context. Run backward inside it too, since backward may recompute layers."""
-        tensors = {key: x.to(self.dtype) for key, x in weights.tensors.items()}
         with self._lock:
+            previous = self.weights
             try:
-                self.weights = weights
-                if weights.lora:
-                    for key in weights.lora.layers:
-                        down, up = lora_names(key)
-                        self.linears[key].lora = tensors[down], tensors[up], weights.lora.alpha / weights.lora.rank
-                else:
-                    self._set_parameters(tensors)
+                self._activate(weights.cast(self.dtype))
                 yield
             finally:
-                self.weights = BASE
-                if weights.lora:
-                    for key in weights.lora.layers:
-                        self.linears[key].lora = None
-                else:
-                    self._set_parameters({key: self._owners[key][0] for key in tensors})
+                self._activate(previous)
+
+    def _activate(self, weights: Weights) -> None:
+        if not self.weights.lora:
+            self._set_parameters({key: self._owners[key][0] for key in self.weights.tensors})
+        self.weights = weights
+        self._adapters.clear()
+        self._adapters.update(weights.adapters)
+        if not weights.lora:
+            self._set_parameters(weights.tensors)
 
     @contextmanager
     def checkpointing_if_long(self, length: int) -> Iterator[None]:
@@ -187,9 +201,9 @@ class Model(Vocabulary):
     def halve_budget(self) -> bool:
         """Halves the token budget after an out-of-memory error. Returns whether a retry is worthwhile."""
         if self.token_budget < 2 * MIN_RETRIED_BUDGET:
-            self.token_budget = self._given_budget  # the budget was not the cause, and other callers share it
+            self._halvings = 0  # the budget was not the cause, and other callers share it
             return False
-        self.token_budget //= 2
+        self._halvings += 1
         log.warning("The device ran out of memory. Trying again with model.token_budget=%d.", self.token_budget)
         return True
 
@@ -197,7 +211,7 @@ class Model(Vocabulary):
         """Called once FSDP has replaced the base parameters. Only adapters can be activated afterwards."""
         self._owners = {}
 
-    def _set_parameters(self, tensors: dict[str, Tensor]) -> None:
+    def _set_parameters(self, tensors: Mapping[str, Tensor]) -> None:
         for key, tensor in tensors.items():
             base, places = self._owners[key]
             for module, attribute in places:

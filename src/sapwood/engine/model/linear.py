@@ -1,12 +1,14 @@
 """The linear layer that the engine puts in a model: a shared base operation, plus whichever LoRA pair is in use."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
+
+from sapwood.engine.model.weights import Adapter
 
 
 class LinearOp(ABC):
@@ -46,18 +48,23 @@ class AdaptedLinear(nn.Module):
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, original: Any) -> None:
+    def __init__(self, name: str, original: Any, adapters: Mapping[str, Adapter]) -> None:
+        """`adapters` are those in use, by layer name. The model keeps them up to date."""
         super().__init__()
         self.register_parameter("weight", original.weight)
         self.register_parameter("bias", original.bias)
         self.op, self.transposed = BASE_OPS[type(original)], isinstance(original, Conv1D)
         sizes: Sequence[int] = self.weight.shape if self.transposed else (original.in_features, original.out_features)
         self.in_features, self.out_features = sizes
-        self.lora: tuple[Tensor, Tensor, float] | None = None
-        """A [rank, in], B [out, rank] and their scale."""
+        self._name, self._adapters = name, adapters
 
-    def lora_for(self, outputs: Tensor | None) -> tuple[Tensor, Tensor, float] | None:
-        return self.lora and (self.lora if outputs is None else (self.lora[0], self.lora[1][outputs], self.lora[2]))
+    @property
+    def lora(self) -> Adapter | None:
+        return self._adapters.get(self._name)
+
+    def lora_for(self, outputs: Tensor | None) -> Adapter | None:
+        lora = self.lora
+        return lora if lora is None or outputs is None else (lora[0], lora[1][outputs], lora[2])
 
     def forward(self, x: Tensor, outputs: Tensor | None = None) -> Tensor:
         """`outputs` selects the only output features to compute. The result is contiguous, as models' code expects."""
@@ -65,8 +72,9 @@ class AdaptedLinear(nn.Module):
         return result[None].contiguous().view(*x.shape[:-1], result.shape[1])  # a 3-D copy transposes twice as fast
 
 
-def adapt_linears(module: nn.Module) -> dict[str, AdaptedLinear]:
-    adapted = {name: AdaptedLinear(layer) for name, layer in module.named_modules() if type(layer) in BASE_OPS}
+def adapt_linears(module: nn.Module, adapters: Mapping[str, Adapter]) -> dict[str, AdaptedLinear]:
+    layers = ((name, layer) for name, layer in module.named_modules() if type(layer) in BASE_OPS)
+    adapted = {name: AdaptedLinear(name, layer, adapters) for name, layer in layers}
     for name, layer in adapted.items():
         module.set_submodule(name, layer)
     return adapted

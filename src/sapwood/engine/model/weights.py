@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 
 import torch
@@ -13,6 +14,8 @@ from torch import Tensor
 from sapwood.core.errors import InputError
 
 _PEFT_PREFIX = "base_model.model."
+Adapter = tuple[Tensor, Tensor, float]
+"""One layer's LoRA: A [rank, in], B [out, rank] and their scale."""
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,20 @@ class Weights:
     def key(self) -> tuple[str, int]:
         """The cache key. Weights with equal keys hold the same values."""
         return self.name, self.version
+
+    @cached_property
+    def adapters(self) -> dict[str, Adapter]:
+        """By layer. It is cached, since the weights are put in place for every decoding step."""
+        if not (lora := self.lora):
+            return {}
+        pairs = zip(lora.layers, map(lora_names, lora.layers), strict=True)
+        return {layer: (self.tensors[down], self.tensors[up], lora.alpha / lora.rank) for layer, (down, up) in pairs}
+
+    def cast(self, dtype: torch.dtype) -> "Weights":
+        """Gradients flow back to these tensors."""
+        if all(x.dtype == dtype for x in self.tensors.values()):
+            return self
+        return replace(self, tensors={name: x.to(dtype) for name, x in self.tensors.items()})
 
     def frozen(self, dtype: torch.dtype) -> "Weights":
         return replace(self, tensors={name: x.detach().to(dtype, copy=True) for name, x in self.tensors.items()})

@@ -90,6 +90,7 @@ class Scheduler:
 
     def _step(self) -> None:
         self._release_finished()
+        self._preempt_for_room()
         while self._waiting and len(self._running) < MAX_RUNNING:
             request, future = self._waiting[0]
             if not future.done():
@@ -112,11 +113,19 @@ class Scheduler:
                         self._running[request].set_exception(error)
         self._release_finished()
 
+    def _preempt_for_room(self) -> None:
+        """The newest requests go back to the head of the queue. Whatever of theirs is evicted is computed again."""
+        for request in list(self._running):
+            while request in self._running and not self.decoder.reserve(request):
+                newest, future = self._running.popitem()
+                self.decoder.release(newest)
+                self._waiting.appendleft((newest, future))
+
     @torch.inference_mode()
     def _advance(self, batch: Sequence[Request]) -> None:
         with self._model.using(batch[0].weights):
             ready, states = self.decoder.advance(batch)
-            drawn = sample_tokens(self._model, torch.stack(states), ready) if ready else []
+            drawn = sample_tokens(self._model, states, ready) if ready else []
         for request, (token, allowed) in zip(ready, drawn, strict=True):
             try:
                 request.accept(token, allowed)

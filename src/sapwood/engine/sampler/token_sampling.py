@@ -3,13 +3,15 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from sapwood.core.errors import SapwoodError
 from sapwood.core.records import Ints, Token, TokenSet
-from sapwood.engine.backends.logprobs import allowed_logits, probabilities, tempered_logprobs
+from sapwood.engine.backends.logprobs import allowed_logits, probabilities, tempered
 from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.device import to_device
 from sapwood.engine.sampler.request import Request
 
 NUCLEUS_GUESS = 512
@@ -28,21 +30,21 @@ def sample_tokens(model: Model, hidden: Tensor, requests: Sequence[Request]) -> 
         logits[rows], kept = _top_k_top_p(logits[rows], *settings)
         for row, indices in zip(rows, kept, strict=True):
             allowed[row] = TokenSet.of(indices if columns is None else columns[indices])
-    logprobs = tempered_logprobs(logits, [request.params.temperature or 1.0 for request in requests])
+    logprobs = tempered(logits, [request.params.temperature or 1.0 for request in requests]).log_softmax(-1)
 
     # One uniform number a token, from the request's own stream, so a sample doesn't depend on the rest of its batch.
+    draws = np.array([(request.random.random(), request.params.temperature == 0) for request in requests], np.float32)
+    uniform, is_greedy = to_device(draws, logits.device).split(1, 1)
     cumulative = probabilities(logprobs).cumsum_(-1)
-    points = cumulative.new_tensor([[request.random.random()] for request in requests]) * cumulative[:, -1:]
-    drawn = torch.searchsorted(cumulative, points, right=True).clamp_(max=logits.shape[1] - 1)
-    greedy = torch.tensor([[request.params.temperature == 0] for request in requests], device=logits.device)
-    greedy |= logprobs.gather(1, drawn).isinf()  # rounding in the running sum can land on a banned token
-    if greedy.any():
+    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
+    greedy = is_greedy.bool() | logprobs.gather(1, drawn).isinf()  # rounding in the sum can land on a banned token
+    if not greedy.is_cpu or greedy.any():  # on a GPU, asking would cost more than the argmax
         drawn = torch.where(greedy, logits.argmax(-1, keepdim=True), drawn)
 
-    values = logprobs.gather(1, drawn)[:, 0].tolist()
+    both = torch.cat([logprobs.gather(1, drawn), drawn.float()], 1).cpu().numpy()  # fp32 holds any id below 2**24
+    values, picks = both[:, 0].tolist(), both[:, 1].astype(np.int64)
     if not all(map(math.isfinite, values)):
         raise SapwoodError("the model's logits are NaN or infinite. If it was being trained, lower the learning rate.")
-    picks = drawn[:, 0].cpu().numpy()
     ids = (picks if columns is None else columns[picks]).tolist()
     return list(zip(map(Token, ids, values, _top_logprobs(logprobs, columns, requests)), allowed, strict=True))
 

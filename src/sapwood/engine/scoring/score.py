@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.functional import rms_norm
 
 from sapwood.core.records import Ints, Token
-from sapwood.engine.backends.logprobs import CHUNK_LOGITS, LogitRow, tempered_logprobs
+from sapwood.engine.backends.logprobs import CHUNK_LOGITS, LogitRow
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.scoring.datum import Targets
 
@@ -66,7 +66,7 @@ def rank(model: Model, tokens: Ints, top: int) -> list[Token]:
     for nodes, targets in zip(
         *(torch.from_numpy(x).to(hidden.device).split(size) for x in (path, tokens[1:])), strict=True
     ):
-        logprobs = tempered_logprobs(model.logits(hidden[nodes]), ())
+        logprobs = model.logits(hidden[nodes]).log_softmax(-1)
         best = logprobs.topk(min(top, model.vocab_size))
         columns = (x.tolist() for x in (targets, logprobs.gather(1, targets[:, None])[:, 0], best.indices, best.values))
         ranked += [Token(id, own, tuple(zip(*row, strict=True))) for id, own, *row in zip(*columns, strict=True)]

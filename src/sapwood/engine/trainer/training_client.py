@@ -149,6 +149,7 @@ class TrainingClient:
 
     def move_to(self, device: torch.device) -> None:
         """Moves the model and all its training state to `device`, and frees their memory on the old one."""
+        self.model.backend.before_moving()
         self._plan.move_model(device)
         moments = (x for state in self._optimizer.state.values() for x in state.values())
         for tensor in (*self.parameters.values(), *self._reference.tensors.values(), *moments):

@@ -24,6 +24,10 @@ class KVCache:
         self.pools: dict[Hashable, Tensor] = {}
         """Each is [slots, ...]."""
 
+    @property
+    def nbytes(self) -> int:
+        return sum(pool.nbytes for pool in self.pools.values())
+
     def write(self, name: Hashable, slots: Tensor, rows: Tensor) -> Tensor:
         if name not in self.pools:
             self.pools[name] = rows.new_empty(self.index.bound, *rows.shape[1:])

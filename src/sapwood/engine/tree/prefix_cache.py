@@ -1,6 +1,6 @@
 """Which cache slot holds which token: one prefix tree per weight version, within a fixed number of slots.
 
-A request leases the nodes on its path, and reserves room for all that it may still add, so it never has to be evicted.
+A request leases the nodes on its path, and reserves room for those that it will add.
 Nodes that nobody leases stay for later turns until their slots are needed, least recently used first.
 """
 
@@ -21,6 +21,8 @@ class Lease:
     root: Hashable
     slots: Ints
     """Room for the request's longest path, of which the first `length` are in use."""
+    reserved: int
+    """The length that the cache has promised room for."""
     length: int = 0
 
     @property
@@ -37,7 +39,8 @@ class PrefixCache:
         self._edges: list[_Edge] = []
         self._leases: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._reserved = 0
+        self._reserved = self._possible = 0
+        """The slots that leases have been promised and not yet taken, and the most that they could still take."""
 
     @property
     def size(self) -> int:
@@ -47,26 +50,40 @@ class PrefixCache:
     @property
     def bound(self) -> int:
         """An upper bound on `size` once every current lease reaches its maximum length."""
-        return min(self.size + self._reserved, self.capacity)
+        return min(self.size + self._possible, self.capacity)
 
-    def lease(self, root: Hashable, tokens: Sequence[int], max_length: int) -> Lease | None:
-        """A lease on `tokens` that may grow to `max_length`, or None while there is no room for that."""
-        needed, parent = max_length, root
+    def lease(
+        self, root: Hashable, tokens: Sequence[int], max_length: int, reserved: int | None = None
+    ) -> Lease | None:
+        """A lease on `tokens` with room to grow to `reserved`, by default `max_length`. None while there is no room."""
+        needed = reserved = reserved or max_length
+        parent = root
         for token in tokens:
             slot = self._slots.get((parent, token))
             if slot is None or not self._leases[slot]:
                 break
             needed, parent = needed - 1, slot
-        if self.size - len(self._idle) + self._reserved + needed > self.capacity:
+        if not self._has_room(needed):
             return None
-        self._reserved += max_length
-        lease = Lease(root, np.empty(max_length, np.int64))
+        self._reserved += reserved
+        self._possible += max_length
+        lease = Lease(root, np.empty(max_length, np.int64), reserved)
         self.extend(lease, tokens)
         return lease
 
+    def reserve(self, lease: Lease, length: int) -> bool:
+        """Raises the lease's reserved length. Returns False if there is no room."""
+        if has_room := self._has_room(length - lease.reserved):
+            self._reserved += length - lease.reserved
+            lease.reserved = length
+        return has_room
+
+    def _has_room(self, slots: int) -> bool:
+        return self.size - len(self._idle) + self._reserved + slots <= self.capacity
+
     def extend(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Extends the lease to cover `tokens`, which is the whole sequence so far."""
-        parent = int(lease.path[-1]) if lease.length else lease.root
+        parent = int(lease.slots[lease.length - 1]) if lease.length else lease.root
         for token in tokens[lease.length :]:
             slot = self._slots.get((parent, token))
             if slot is None:
@@ -74,11 +91,13 @@ class PrefixCache:
             self._idle.pop(slot, None)
             self._leases[slot] += 1
             self._reserved -= 1
+            self._possible -= 1
             lease.slots[lease.length] = parent = slot
             lease.length += 1
 
     def release(self, lease: Lease) -> None:
-        self._reserved -= len(lease.slots) - lease.length
+        self._reserved -= lease.reserved - lease.length
+        self._possible -= len(lease.slots) - lease.length
         for slot in reversed(lease.path.tolist()):  # leaves first, so that no node is evicted before its children
             self._leases[slot] -= 1
             if not self._leases[slot]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sapwood.engine.backends.cpu.activation_reuse import ActivationReuse
 from sapwood.engine.backends.cpu.cpu_linear import CpuDense, Projector
+from sapwood.engine.backends.cpu.layer_ops import CpuLayerOps
 from sapwood.engine.backends.cpu.merged_lora import MergedLora
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
@@ -46,7 +47,7 @@ class CpuBackend(TreeBackend):
     """The recorded activations, with the cache key of the weights that produced them."""
 
     def install(self, probe: Probe) -> str | None:
-        if obstacle := use_fast_forward(self, probe):
+        if obstacle := use_fast_forward(self, probe, CpuLayerOps()):
             return obstacle
         layers = [layer for layer in self.model.decoder.modules() if isinstance(layer, AdaptedLinear)]
         if self.model.dtype == torch.float32 and all(isinstance(layer.op, Dense) for layer in layers):

@@ -1,121 +1,125 @@
-"""`CudaBackend`: the tree back end with the fast Llama forward, and decoding steps replayed as CUDA graphs."""
+"""`CudaBackend`: the tree back end with FlashAttention, Triton kernels and CUDA graphs, sized from free memory."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+import logging
+import weakref
+from collections.abc import Sequence
+from functools import cache, partial
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.core.images import FIRST_IMAGE_ID
-from sapwood.engine.backends.generic.attention import attend
-from sapwood.engine.backends.generic.blocks import Block
-from sapwood.engine.backends.generic.tree_backend import TreeBackend, TreePass
-from sapwood.engine.backends.generic.tree_decoder import HIDDEN, TreeDecoder
-from sapwood.engine.backends.interface import Backend, Decoder
+from sapwood.core.errors import InputError
+from sapwood.core.records import Ints
+from sapwood.engine.backends.cuda.cuda_decoder import CudaDecoder
+from sapwood.engine.backends.cuda.decoder_checks import decodes_correctly, graph_obstacle
+from sapwood.engine.backends.cuda.flash_attention import flash_attend, plan_calls, supports_flash
+from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
+from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
+from sapwood.engine.backends.cuda.logprob_kernels import Float32Head, fused_pick
+from sapwood.engine.backends.cuda.memory import MemoryPlan
+from sapwood.engine.backends.cuda.trial import kernel_failure
+from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
+from sapwood.engine.backends.generic.tree_backend import TreeBackend
+from sapwood.engine.backends.interface import Decoder, Images
 from sapwood.engine.backends.llama_forward import use_fast_forward
+from sapwood.engine.backends.logprobs import LogitRow, score_targets
+from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
-from sapwood.engine.model.weights import Weights
-from sapwood.engine.sampler.request import Request
-from sapwood.engine.tree.layer_states import CachedStates
+from sapwood.engine.tree.layer_states import LayerStates
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
-MIN_KEYS = 128
-MAX_GATHERED = 2**17
-"""In a graph each row gathers its own keys. Above this many in total, sharing keys saves more than the graph does."""
-MAX_GRAPHS = 16
-
-Step = Callable[[Tensor, Tensor, Tensor, Block], None]
-"""Fills cache slots, given tokens [1, rows], positions [1, rows], slots [rows] and their attention block."""
-
-
-class GraphCache:
-    """A step of a rounded-up shape is captured once, and then replayed with one launch.
-
-    A graph holds the addresses of the weights and of the cache, so `clear` must precede any cache reallocation.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
-        self._graphs: dict[tuple[int, int, int], tuple[Weights, Tensor, Callable[[], None]]] = {}
-
-    def clear(self) -> None:
-        self._graphs.clear()
-
-    def run(self, step: Step, weights: Weights, branches: Sequence[Branch], tokens: Sequence[int]) -> bool:
-        """Runs the step as a CUDA graph. Returns False, having run nothing, if the step doesn't suit one."""
-        rows, keys = _rounded(len(branches)), _rounded(max(MIN_KEYS, *(len(branch.path) for branch in branches)))
-        if len(tokens) > len(branches) or rows * keys > MAX_GATHERED:
-            return False
-        table = np.empty((rows, 2 + keys), np.int64)  # a token, its position, and its path
-        for row, branch, token in zip(table, branches, tokens, strict=False):
-            row[:2], row[2:] = (token, branch.start), branch.path[0]
-            row[2 : 3 + branch.start] = branch.path
-        table[len(branches) :] = table[0]  # a padding row repeats the first row's write, to the same slot
-        if (shape := (id(weights), rows, keys)) not in self._graphs:
-            if len(self._graphs) == MAX_GRAPHS:
-                self.clear()
-            given = torch.tensor(table, device=self._device)
-            self._graphs[shape] = weights, given, capture(lambda: step(*_inputs(given)), self._device)
-        _, given, replay = self._graphs[shape]
-        given.copy_(torch.from_numpy(table))
-        replay()
-        return True
-
-
-def _rounded(count: int) -> int:
-    return 1 << (count - 1).bit_length()
-
-
-def _inputs(table: Tensor) -> tuple[Tensor, Tensor, Tensor, Block]:
-    positions, paths = table[:, 1:2], table[:, 2:]
-    depths = torch.arange(paths.shape[1], device=table.device).expand(paths.shape)
-    block = Block(slice(0, len(table)), paths.contiguous(), depths, positions, (depths <= positions)[:, None])
-    return table[None, :, 0], positions.T, paths.gather(1, positions)[:, 0], block
-
-
-def capture(step: Callable[[], None], device: torch.device) -> Callable[[], None]:
-    """Without CUDA there is nothing to capture, and the step is simply called each time."""
-    if device.type != "cuda":
-        return step
-    with torch.cuda.device(device):
-        graph, side = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-        side.wait_stream(torch.cuda.current_stream())
-        with torch.cuda.stream(side):
-            step()  # libraries set themselves up in their first call, which can't be captured
-        torch.cuda.current_stream().wait_stream(side)
-        with torch.cuda.graph(graph, capture_error_mode="thread_local"):
-            step()
-    return graph.replay
+log = logging.getLogger(__name__)
 
 
 class CudaBackend(TreeBackend):
     name = "cuda"
 
+    def __init__(self, model: Model, cuda_graphs: bool | None) -> None:
+        """With `cuda_graphs` None, graphs are used if the model can be captured."""
+        super().__init__(model)
+        self._cuda_graphs = cuda_graphs
+        self._decoders: weakref.WeakSet[CudaDecoder] = weakref.WeakSet()
+
     def install(self, probe: Probe) -> str | None:
-        if getattr(getattr(self.model.decoder, "rotary_emb", None), "rope_type", None) in ("dynamic", "longrope"):
-            return "its RoPE changes with the length"
-        return use_fast_forward(self, probe)
+        model = self.model
+        layers = _ShapeRecorder(model).shapes(probe)
+        shape = ModelShape(str(model.head.weight.device), str(model.dtype).split(".")[1], model.hidden_size, layers)
+        if failure := kernel_failure(shape):
+            return failure
+        self._group = max(layer.heads // layer.kv_heads for layer in layers)
+        if not self.matches(probe):
+            return "with its kernels, a trial on a small tree gave other numbers than the model's own code"
+        self._memory = MemoryPlan(self)
+        if not decodes_correctly(self._decoder(uses_graphs=False), probe):
+            return "with its kernels, a trial of decoding gave other numbers than the model's own code"
+        if not use_fast_forward(self, probe, CudaLayerOps()):
+            self._memory = MemoryPlan(self)
+        if type(model.head.op) is Dense:
+            model.head.op = Float32Head()
+        self._fit_memory()
+        if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
+            if self._cuda_graphs:
+                raise InputError(f"cuda_graphs is true, but {model.name} can't use them: {obstacle}")
+            log.info("%s decodes without CUDA graphs: %s.", model.name, obstacle)
+            self._cuda_graphs = False
+        return None
+
+    def _fit_memory(self) -> None:
+        self.model.auto_budget, self._chunk_logits = self._memory.token_budget(), self._memory.chunk_logits()
+
+    def split(self, sequences: Sequence[Ints]) -> list[list[int]]:
+        for decoder in self._decoders:
+            decoder.free_memory(keep_small=True)
+        self._fit_memory()
+        return super().split(sequences)
+
+    def before_moving(self) -> None:
+        for decoder in self._decoders:
+            decoder.free_memory(keep_small=False)
+
+    def attention(self, branches: Sequence[Branch]) -> AttentionKernel:
+        calls = cache(partial(plan_calls, branches, self.model.device))
+        blocks = cache(partial(super().attention, branches))
+
+        def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+            if supports_flash(key, value, spec):
+                return flash_attend(query, key, value, spec, calls())
+            return blocks()(query, key, value, spec)
+
+        return attend
+
+    def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
+        with torch.cuda.device_of(self.model.head.weight):  # Triton launches on the current device
+            return super().forward(tree, images, states)
+
+    def logprobs(self, hidden: Tensor, rows: Sequence[LogitRow], targets: Ints, entropy: bool) -> Tensor:
+        with torch.cuda.device_of(hidden):
+            return score_targets(self.model, hidden, rows, targets, entropy, fused_pick, self._chunk_logits)
 
     def new_decoder(self) -> Decoder:
-        return _GraphDecoder(self)
+        self._decoders.add(decoder := self._decoder(self._cuda_graphs is not False))
+        return decoder
+
+    def _decoder(self, uses_graphs: bool) -> CudaDecoder:
+        return CudaDecoder(self, self._memory, self._group, uses_graphs)
 
 
-class _GraphDecoder(TreeDecoder):
-    def __init__(self, backend: Backend) -> None:
-        super().__init__(backend)
-        self._graphs = GraphCache(self.model.device)
+class _ShapeRecorder(TreeBackend):
+    """Finds the shapes that a model's layers attend with, by running it."""
 
-    def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
-        self.cache.grow(before_moving=self._graphs.clear)
-        can_capture = self.cache.pools and tree.tokens.max() < FIRST_IMAGE_ID
-        if not (can_capture and self._graphs.run(self._step, owners[0].weights, tree.branches, tree.tokens.tolist())):
-            super().fill(tree, owners)
+    def shapes(self, probe: Probe) -> list[AttentionShape]:
+        self._found: dict[AttentionShape, None] = {}
+        with torch.no_grad():
+            self.forward(self.pack(list(probe.ids)), {})
+        return list(self._found)
 
-    def _step(self, tokens: Tensor, positions: Tensor, slots: Tensor, block: Block) -> None:
-        step = TreePass(partial(attend, blocks=[block]), CachedStates(self.cache, slots))
-        self.cache.write(HIDDEN, slots, step.run(self.model.decoder, {"input_ids": tokens}, positions))
+    def attention(self, branches: Sequence[Branch]) -> AttentionKernel:
+        plain = super().attention(branches)
 
-    def clear(self) -> None:
-        super().clear()
-        self._graphs.clear()
+        def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+            sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
+            self._found[AttentionShape(*sizes, spec.window, spec.softcap)] = None
+            return plain(query, key, value, spec)
+
+        return attend

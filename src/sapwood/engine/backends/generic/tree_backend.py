@@ -17,6 +17,7 @@ from sapwood.engine.backends.generic.attention import AttentionKernel, Attention
 from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
 from sapwood.engine.backends.interface import Backend, Decoder, Images
+from sapwood.engine.model.device import to_device
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.layer_states import LayerStates
 from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree, split_by_subtree
@@ -127,7 +128,7 @@ class TreeBackend(Backend):
 
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
         depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in tree.branches])
-        inputs, positions = self.model.inputs(tree.tokens[None], images), torch.from_numpy(depths).to(self.model.device)
+        inputs, positions = self.model.inputs(tree.tokens[None], images), to_device(depths, self.model.device)
         return TreePass(self.attention(tree.branches), states).run(self.model.decoder, inputs, positions[None])
 
     def new_decoder(self) -> Decoder:

@@ -93,20 +93,23 @@ class PaddedDecoder:
             and (len(batch.members) + 1) * len(request.tokens) <= self._model.token_budget
         )
 
+    def reserve(self, request: Request) -> bool:
+        return True
+
     def release(self, request: Request) -> None:
         del self._batches[request]
 
     def clear(self) -> None:
         """Nothing to do: no cache is kept between batches."""
 
-    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], list[Tensor]]:
+    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], Tensor]:
         ready, states = [], []
         for batch in dict.fromkeys(self._batches[request] for request in requests):
             for member, state in zip(batch.members, self._feed(batch), strict=True):
                 if member in self._batches and len(member.tokens) == batch.fed:  # else it has forced tokens to feed
                     ready.append(member)
                     states.append(state)
-        return ready, states
+        return ready, torch.stack(states) if states else torch.empty(0)
 
     def _feed(self, batch: _Batch) -> Tensor:
         """Feeds the whole prompt, then one token per call. A model that returns no cache is fed everything again."""

@@ -1,0 +1,69 @@
+"""Compares decoding with the model's own code, on the loaded model, with and without CUDA graphs."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from sapwood.engine.backends.cuda.cuda_decoder import CudaDecoder
+from sapwood.engine.model.probe import Probe, agree
+from sapwood.engine.model.weights import BASE
+
+STEPS = 3
+"""Enough for a step to be run plainly, captured, and replayed with other inputs."""
+
+
+@dataclass(eq=False)
+class _Request:
+    """All that a decoder reads of a `Request`. A real one would be held to the user's `max_seq_length`."""
+
+    tokens: list[int]
+    max_length: int
+    weights = BASE
+    images = None
+
+
+@torch.inference_mode()
+def decodes_correctly(
+    decoder: CudaDecoder, probe: Probe, watch: Callable[[], AbstractContextManager[None]] = nullcontext
+) -> bool:
+    """Prefills the start of each probe sequence, and then decodes the rest inside `watch`."""
+    decoder.capacity, length = probe.ids.size, probe.ids.shape[1]
+    requests: list[Any] = [_Request(ids[:-STEPS].tolist(), length) for ids in probe.ids]
+    for request in requests:
+        decoder.admit(request)
+    while len(decoder.advance(requests)[0]) < len(requests):
+        pass
+    states = []
+    with watch():
+        for position in range(length - STEPS, length):
+            for request, ids in zip(requests, probe.ids, strict=True):
+                request.tokens.append(int(ids[position]))
+            while len((result := decoder.advance(requests))[0]) < len(requests):
+                pass
+            states.append(result[1])
+    return agree(torch.stack(states, 1), probe.hidden[:, -STEPS:], 0.1)
+
+
+def graph_obstacle(new_decoder: Callable[[bool], CudaDecoder], probe: Probe) -> str | None:
+    """Why steps can't be CUDA graphs, or None. `new_decoder` is told whether to use them."""
+    try:
+        decodes_correctly(new_decoder(False), probe, forbidding_syncs)  # first, since a failed capture can't be undone
+        is_same = decodes_correctly(new_decoder(True), probe)
+    except RuntimeError as error:  # some MoE layers, and some kinds of RoPE, read from the device
+        return f"a decoding step can't be captured: {str(error).splitlines()[0]}"
+    return None if is_same else "a captured step gave other numbers than the model's own code"
+
+
+@contextmanager
+def forbidding_syncs() -> Iterator[None]:
+    was = torch.cuda.get_sync_debug_mode()
+    with warnings.catch_warnings(action="ignore"):  # torch calls this mode a prototype
+        torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode(was)

@@ -1,0 +1,144 @@
+"""Compares each CUDA kernel with the plain path, forward and backward, over several tiles of a model's own shapes.
+
+Run as a program, it takes a `ModelShape` as JSON, and exits with an error that names the first kernel that differs.
+"""
+
+import json
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import linear, rms_norm, silu
+
+from sapwood.engine.backends.cuda.decode_attention import DecodeStates, DecodeStep, decode_attend, rows_per_split
+from sapwood.engine.backends.cuda.decode_plan import plan_splits, shared_prefixes
+from sapwood.engine.backends.cuda.flash_attention import flash_attend, plan_calls, supports_flash
+from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
+from sapwood.engine.backends.cuda.logprob_kernels import TILE, float32_matmul, fused_pick
+from sapwood.engine.backends.generic.attention import AttentionSpec, attend
+from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood.engine.model.probe import agree
+from sapwood.engine.tree.layer_states import KVCache
+from sapwood.engine.tree.prefix_tree import Branch, build_tree
+
+HALF_PRECISION_TOLERANCE = 0.02
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    heads: int
+    kv_heads: int
+    key_dim: int
+    value_dim: int
+    window: int | None
+    softcap: float | None
+
+
+@dataclass(frozen=True)
+class ModelShape:
+    device: str
+    dtype: str
+    hidden_size: int
+    attention: Sequence[AttentionShape]
+    """Each distinct kind of attention layer."""
+
+
+_Function = Callable[..., Tensor]
+_Check = tuple[str, _Function, _Function, list[Tensor], bool]
+"""A kernel's name, the kernel, the plain function, their inputs, and whether the kernel has a backward."""
+
+
+def first_mismatch(shape: ModelShape) -> str | None:
+    generator, dtype = torch.Generator().manual_seed(0), getattr(torch, shape.dtype)
+
+    def random(*size: int) -> Tensor:
+        return torch.randn(size, generator=generator).to(shape.device, dtype)
+
+    def results(function: _Function, inputs: Sequence[Tensor], has_backward: bool) -> list[Tensor]:
+        leaves = [x.detach().requires_grad_(has_backward) for x in inputs]
+        output = function(*leaves)
+        direction = torch.arange(output.numel(), device=output.device).sin().view_as(output).to(output.dtype)
+        return [output, *(torch.autograd.grad(output, leaves, direction) if has_backward else ())]
+
+    attention = (check for layer in shape.attention for check in _attention_checks(layer, random))
+    for name, kernel, plain, inputs, has_backward in (*attention, *_layer_checks(shape, random)):
+        expected = results(plain, [x.float() for x in inputs], has_backward)
+        for number, (ours, theirs) in enumerate(zip(results(kernel, inputs, has_backward), expected, strict=True)):
+            if not agree(ours, theirs.to(dtype), HALF_PRECISION_TOLERANCE):
+                return f"{name} differs from the plain path in {'backward' if number else 'forward'}"
+    return None
+
+
+def _attention_checks(layer: AttentionShape, random: _Function) -> Iterator[_Check]:
+    """On a tree with a prompt of 300 tokens, replies from 1 to 200 long, and one unrelated sequence."""
+    replies = [np.r_[np.zeros(300), np.full(length, length)] for length in (1, 2, 64, 129, 200)]
+    tree = build_tree([*replies, np.ones(7)])
+    nodes, spec = len(tree.tokens), AttentionSpec(layer.key_dim**-0.5, layer.window, layer.softcap)
+    query = random(nodes, layer.heads, layer.key_dim)
+    key, value = random(nodes, layer.kv_heads, layer.key_dim), random(nodes, layer.kv_heads, layer.value_dim)
+    device = query.device
+    if supports_flash(key, value, spec):
+        flash = partial(flash_attend, spec=spec, calls=plan_calls(tree.branches, device))
+        plain = partial(attend, spec=spec, blocks=plan_blocks(tree.branches, device))
+        yield "FlashAttention", flash, plain, [query, key, value], True
+
+    paths = [branch.path for branch in tree.branches]
+    lengths, last = np.array([len(path) for path in paths]), np.array([path[-1] for path in paths])
+    splits, counts = plan_splits(lengths, shared_prefixes(paths, rows_per_split(layer.heads // layer.kv_heads)))
+    fields, rows = np.stack([last, lengths - 1, last, np.arange(len(paths)), counts]), len(paths) + 2
+    step = DecodeStep.view(torch.from_numpy(DecodeStep.buffer(rows, fields, splits)).to(device), rows)
+    table = torch.from_numpy(np.stack([np.resize(path, 512) for path in paths])).to(device, torch.int32)
+
+    def decode(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        cache, new = KVCache(nodes), step.slots[: len(paths)]
+        cache.pools = {(0, "key"): key.index_fill(0, new, 0), (0, "value"): value.index_fill(0, new, 0)}
+        pools = DecodeStates(cache, step.slots).extend(0, key[step.slots], value[step.slots])
+        return decode_attend(query, *pools, spec, step, table)[: len(paths)]
+
+    blocks = plan_blocks([Branch(path, len(path) - 1) for path in paths], device)
+    yield "decoding attention", decode, partial(attend, spec=spec, blocks=blocks), [query[:rows], key, value], False
+
+
+def _layer_checks(shape: ModelShape, random: _Function) -> Iterator[_Check]:
+    ops, layer, nodes = CudaLayerOps(), shape.attention[0], 37
+    norm, head_norm = (
+        SimpleNamespace(weight=random(size), variance_epsilon=1e-6) for size in (shape.hidden_size, layer.key_dim)
+    )
+    cos, sin = random(nodes, 1, layer.key_dim), random(nodes, 1, layer.key_dim)
+
+    def normed(norm: SimpleNamespace, x: Tensor) -> Tensor:
+        return rms_norm(x, x.shape[-1:], norm.weight.float(), norm.variance_epsilon)
+
+    def rotated(x: Tensor) -> Tensor:
+        return x * cos + x.roll(layer.key_dim // 2, -1) * sin
+
+    hidden, heads = random(nodes, shape.hidden_size), random(nodes, layer.heads, layer.key_dim)
+    yield "RMSNorm", partial(ops.norm, norm), partial(normed, norm), [hidden], True
+    yield "RoPE", lambda x: ops.rotate(None, x, cos, sin), rotated, [heads], True
+    fused = partial(ops.rotate, head_norm, cos=cos, sin=sin)
+    yield "RMSNorm with RoPE", fused, lambda x: rotated(normed(head_norm, x)), [heads], True
+    yield "SwiGLU", ops.gate, lambda gate, up: silu(gate) * up, [random(nodes, 304), random(nodes, 304)], True
+
+    width = 2 * TILE + 16
+    rows = torch.arange(nodes + 3, device=hidden.device) % nodes
+    columns = rows * 997 % width
+
+    def picked(x: Tensor, head: Tensor) -> Tensor:
+        logprobs = linear(x, head).log_softmax(1)
+        return torch.stack([logprobs[rows, columns], -(logprobs.exp() * logprobs).sum(1)[rows]], 1)
+
+    def kernel(x: Tensor, head: Tensor) -> Tensor:
+        return fused_pick(float32_matmul(x, head), rows, columns, True)
+
+    yield "the log-prob kernel", kernel, picked, [random(nodes, 16), random(width, 16)], True
+
+
+if __name__ == "__main__":
+    given = json.loads(sys.argv[1])
+    with torch.cuda.device_of(torch.empty(0, device=given["device"])):
+        sys.exit(first_mismatch(ModelShape(**given | {"attention": [AttentionShape(**x) for x in given["attention"]]})))

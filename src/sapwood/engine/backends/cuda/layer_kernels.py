@@ -1,0 +1,155 @@
+"""A Llama layer's elementwise work in Triton: RMSNorm, RoPE and SwiGLU. Each reads and writes its tensors once."""
+
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+from torch.nn.functional import rms_norm
+
+TILE = 2048
+"""The elements that one program takes, unless a single row has more."""
+
+
+class CudaLayerOps:
+    def lay_out(self, hidden: Tensor) -> Tensor:
+        return hidden
+
+    def norm(self, norm: Any, x: Tensor) -> Tensor:
+        return self.rotate(norm, x, None, None)
+
+    def rotate(self, norm: Any, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
+        weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.variance_epsilon)
+        if weight is not None and weight.requires_grad and torch.is_grad_enabled():  # the kernel gives it no gradient
+            x, weight = rms_norm(x, weight.shape, weight, eps), None
+        if weight is None and cos is None:
+            return x
+        return _NormRope.apply(x.contiguous(), weight, eps, cos, sin)
+
+    def gate(self, gate: Tensor, up: Tensor) -> Tensor:
+        return _SwiGlu.apply(gate.contiguous(), up.contiguous())
+
+
+def _launch_by_rows(kernel: Any, x: Tensor, eps: float, *tensors: Tensor | None) -> Tensor:
+    """x is [nodes, dim] or [nodes, heads, dim]."""
+    dim, result = x.shape[-1], torch.empty_like(x)
+    rows, width = x.numel() // dim, triton.next_power_of_2(dim)
+    tile = max(1, TILE // width)
+    kernel[(triton.cdiv(rows, tile),)](
+        x, *tensors, result, rows, eps, rows // len(x), dim, width, tile, num_warps=min(16, tile * width // 512)
+    )
+    return result
+
+
+class _NormRope(torch.autograd.Function):
+    """RMSNorm if there is a weight, and then RoPE if there are angles. `sin` has its first half negated."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, weight: Tensor | None, eps: float, cos: Tensor | None, sin: Tensor | None
+    ) -> Tensor:
+        ctx.save_for_backward(None if weight is None else x, weight, cos, sin)
+        ctx.eps = eps
+        return _launch_by_rows(norm_rope, x, eps, weight, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None, None]:
+        grad_x = _launch_by_rows(norm_rope_backward, grad.contiguous(), ctx.eps, *ctx.saved_tensors)
+        return grad_x, None, None, None, None
+
+
+class _SwiGlu(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
+        ctx.save_for_backward(gate, up)
+        result = torch.empty_like(gate)
+        swiglu[(triton.cdiv(gate.numel(), TILE),)](gate, up, result, gate.numel(), TILE)
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
+        gate, up = ctx.saved_tensors
+        grads = torch.empty_like(gate), torch.empty_like(up)
+        swiglu_backward[(triton.cdiv(gate.numel(), TILE),)](grad.contiguous(), gate, up, *grads, gate.numel(), TILE)
+        return grads
+
+
+@triton.jit
+def _load(pointer, mask):
+    return tl.load(pointer, mask, 0.0).to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_rope(
+    x,
+    weight,
+    cos,
+    sin,
+    result,
+    rows,
+    eps,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    row, at = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None]
+    inside = (row < rows) & (at < DIM)
+    y = _load(x + row * DIM + at, inside)
+    if weight is not None:
+        scale = tl.rsqrt(tl.sum(y * y, 1) / DIM + eps)[:, None]
+        y = y * scale * _load(weight + at, at < DIM)
+    if cos is not None:
+        angle, opposite = row // HEADS * DIM + at, (at + DIM // 2) % DIM
+        partner = _load(x + row * DIM + opposite, inside)
+        if weight is not None:
+            partner = partner * scale * _load(weight + opposite, at < DIM)
+        y = y * _load(cos + angle, inside) + partner * _load(sin + angle, inside)
+    tl.store(result + row * DIM + at, y, inside)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def norm_rope_backward(
+    grad,
+    x,
+    weight,
+    cos,
+    sin,
+    result,
+    rows,
+    eps,
+    HEADS: tl.constexpr,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+):
+    row, at = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None]
+    inside = (row < rows) & (at < DIM)
+    g = _load(grad + row * DIM + at, inside)
+    if cos is not None:
+        angles, opposite = row // HEADS * DIM, (at + DIM // 2) % DIM
+        partner = _load(grad + row * DIM + opposite, inside) * _load(sin + angles + opposite, inside)
+        g = g * _load(cos + angles + at, inside) + partner
+    if weight is not None:
+        y, g = _load(x + row * DIM + at, inside), g * _load(weight + at, at < DIM)
+        scale = tl.rsqrt(tl.sum(y * y, 1) / DIM + eps)[:, None]
+        unit = y * scale
+        g = (g - unit * (tl.sum(unit * g, 1) / DIM)[:, None]) * scale
+    tl.store(result + row * DIM + at, g, inside)
+
+
+@triton.jit
+def swiglu(gate, up, result, size, TILE: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    g = _load(gate + at, at < size)
+    tl.store(result + at, g * tl.sigmoid(g) * _load(up + at, at < size), at < size)
+
+
+@triton.jit
+def swiglu_backward(grad, gate, up, grad_gate, grad_up, size, TILE: tl.constexpr):
+    at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
+    outer, g = _load(grad + at, at < size), _load(gate + at, at < size)
+    s = tl.sigmoid(g)
+    tl.store(grad_gate + at, outer * _load(up + at, at < size) * s * (1 + g * (1 - s)), at < size)
+    tl.store(grad_up + at, outer * g * s, at < size)

@@ -1,0 +1,167 @@
+"""The CUDA back end as a whole: on a GPU if there is one, and otherwise on the CPU with stand-ins."""
+
+import logging
+import os
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import tiny
+import torch
+
+pytest.importorskip("triton")
+from cuda_stand_ins import use_cuda_backend
+
+from sapwood import AdamParams, InputError, Model, SamplingClient, TrainingClient
+from sapwood.engine.backends.cuda import cuda_decoder, graphs, kernel_checks, memory, trial
+from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+STEM = np.random.default_rng(0).integers(3, 200, 70).tolist()
+TOKEN_BYTES = 640  # of qwen3's cache: 2 layers of 2 heads of 16 keys and 16 values, and 32 hidden, in fp32
+SHAPE = ModelShape(DEVICE, "float32", 32, [AttentionShape(2, 1, 16, 16, None, None)])
+
+
+@pytest.fixture
+def model_of(folder_of, monkeypatch):
+    if DEVICE == "cpu":
+        use_cuda_backend(monkeypatch)
+
+    def load(architecture="qwen3", **settings):
+        model = Model(folder_of(architecture), **{"device": DEVICE, "dtype": "float32"} | settings)
+        assert model.backend.name == "cuda"
+        return model
+
+    return load
+
+
+def assert_trainer_agrees(client, prompts, samples):
+    data = [tiny.sample_datum(*pair) for pair in zip(prompts, samples, strict=True)]
+    recorded = [torch.tensor(sample.logprobs) for sample in samples]
+    torch.testing.assert_close(client.forward(data).logprobs, recorded, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(("architecture", "rank"), [("qwen3", 4), ("llama", 0), ("gemma2", 4)])
+def test_samples_logprobs_and_gradients_equal_plain_transformers(model_of, tmp_path, architecture, rank):
+    client = tiny.perturb(TrainingClient(model_of(architecture, token_budget=80), lora_rank=rank), 0.02)
+    plain = tiny.plain_model(client, tmp_path)
+    prompts = [[*STEM, 4], [*STEM, 4], [*STEM, 4, 9], [*STEM, 5, 6], STEM[::-1], [8]]  # decoding overlaps prefill
+    samples = tiny.sample_each(client.save_weights_and_get_sampling_client(), prompts, temperature=0, max_tokens=5)
+    assert [sample.tokens for sample in samples] == [tiny.plain_greedy(plain, prompt, 5) for prompt in prompts]
+    data = [tiny.sample_datum(*pair) for pair in zip(prompts, samples, strict=True)]
+    tiny.assert_matches_plain(client, plain, [replace(x, weights=[0.1] * len(x.target_tokens)) for x in data])
+
+
+@pytest.mark.parametrize(("rank", "captures"), [(4, [1, 1]), (0, [1, 2])], ids=["lora", "full"])
+def test_an_adapters_versions_share_a_graph_and_each_gets_its_own_results(model_of, monkeypatch, rank, captures):
+    client, made, graph = TrainingClient(model_of(), lora_rank=rank), [], graphs._Graph
+    monkeypatch.setattr(graphs, "_Graph", lambda *given: made.append(1) or graph(*given))
+    for count in captures:
+        client.forward_backward([tiny.next_token_datum(STEM[:9])], "cross_entropy")
+        client.optim_step(AdamParams(learning_rate=0.01))
+        sampler = client.save_weights_and_get_sampling_client()
+        assert_trainer_agrees(client, [[5, 6]] * 3, tiny.sample(sampler, [5, 6], 3, max_tokens=5, stop=()))
+        sampler.clear_cache()
+        assert len(made) == count
+
+
+def test_graphs_are_captured_again_when_the_cache_or_the_slot_table_moves(model_of):
+    client = TrainingClient(model_of())
+    sampler, seen = client.save_weights_and_get_sampling_client(), []
+    for prompt in [5, 6], STEM, [7] * 260:
+        assert_trainer_agrees(client, [prompt], tiny.sample(sampler, prompt, max_tokens=4, stop=()))
+        seen += sampler._scheduler.decoder._graphs._graphs.values()
+    assert len(set(map(id, seen))) == 3
+
+
+def test_requests_that_outgrow_the_cache_are_preempted_and_sample_the_same(model_of, monkeypatch):
+    monkeypatch.setattr(cuda_decoder.CudaDecoder, "reserve_ahead", 2)
+    prompts, runs = [[5, 6, 7], [5, 6, 8], [9, 9]], []
+    for capacity in (99, 17):
+        sampler = SamplingClient(model_of(kv_cache_gb=(capacity + 0.5) * TOKEN_BYTES / 1e9))
+        samples = tiny.sample_each(sampler, prompts, max_tokens=8, stop=())
+        runs.append(([sample.tokens for sample in samples], sampler.tokens_computed))
+        index = sampler._scheduler.decoder.cache.index
+        assert index.size <= capacity and index._reserved == index._possible == 0
+    assert runs[0][0] == runs[1][0] and runs[0][1] < runs[1][1]
+
+
+def test_sizes_follow_free_memory_unless_they_are_given(model_of, monkeypatch):
+    auto, given, found = model_of(), model_of(token_budget=100, kv_cache_gb=1e-3), []
+    for free in (10**7, 4 * 10**7):
+        monkeypatch.setattr(memory, "free_bytes", lambda device, free=free: free)
+        for model in auto, given:
+            model.backend.split([np.arange(3)])
+            found.append((model.token_budget, model.backend.new_decoder().capacity))
+    assert found[1] == found[3] == (100, 10**6 // TOKEN_BYTES)
+    assert 3.5 < found[2][0] / found[0][0] < 5 and 3.5 < found[2][1] / found[0][1] < 5
+    assert found[2][0] * memory.activation_bytes(auto.backend) < 4 * 10**7 and found[2][1] * TOKEN_BYTES < 4 * 10**7
+
+
+@pytest.mark.parametrize(("free", "is_kept"), [(10**9, True), (10**5, False)])
+def test_a_large_idle_cache_is_freed_for_the_update(model_of, monkeypatch, free, is_kept):
+    client = TrainingClient(model_of())
+    tiny.sample(sampler := client.save_weights_and_get_sampling_client(), STEM, max_tokens=1)
+    monkeypatch.setattr(memory, "free_bytes", lambda device: free)
+    client.forward_backward([tiny.next_token_datum(STEM[:3])], "cross_entropy")
+    assert bool(sampler._scheduler.decoder.cache.nbytes) == is_kept
+
+
+def test_the_checks_name_a_kernel_that_is_wrong_only_in_backward(monkeypatch):
+    assert kernel_checks.first_mismatch(SHAPE) is None
+    monkeypatch.setattr(kernel_checks.CudaLayerOps, "gate", lambda _, gate, up: gate * gate.detach().sigmoid() * up)
+    assert kernel_checks.first_mismatch(SHAPE) == "SwiGLU differs from the plain path in backward"
+
+
+@pytest.mark.parametrize(
+    ("program", "failure"),
+    [
+        ("pass", None),
+        ("import os; os.abort()", "killed by signal 6 (a card; {"),
+        ("raise RuntimeError('no C compiler\\nSee the manual.')", "failed: RuntimeError: no C compiler (a card; {"),
+    ],
+)
+def test_the_trial_outlives_a_crash_and_remembers_only_a_pass(monkeypatch, tmp_path, program, failure):
+    (tmp_path / "checks.py").write_text(f"open({str(tmp_path / 'runs')!r}, 'a').write('x')\n{program}")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(kernel_checks, "__name__", "checks")
+    monkeypatch.setattr(trial, "describe_setup", lambda device: "a card")
+    monkeypatch.setattr(trial, "user_cache_path", lambda name: tmp_path)
+    for _ in range(2):
+        assert failure in trial.kernel_failure(SHAPE) if failure else trial.kernel_failure(SHAPE) is None
+    assert (tmp_path / "runs").read_text() == ("xx" if failure else "x")
+
+
+@pytest.mark.gpu
+def test_with_no_c_compiler_a_model_falls_back_with_a_notice(folder_of, monkeypatch, tmp_path, caplog):
+    monkeypatch.setattr(trial, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    monkeypatch.setenv("PATH", os.path.dirname(sys.executable))
+    monkeypatch.delenv("CC", raising=False)
+    model = Model(folder_of("llama"), device="cuda")
+    assert model.backend.name == "tree" and "C compiler" in caplog.text and torch.cuda.get_device_name() in caplog.text
+    assert tiny.sample(SamplingClient(model), STEM)[0].tokens
+
+
+@pytest.mark.gpu
+def test_a_model_that_reads_from_the_device_decodes_without_graphs(model_of, caplog):
+    with caplog.at_level(logging.INFO, "sapwood"):
+        client = TrainingClient(model_of("dynamic_rope"))
+    assert "without CUDA graphs" in caplog.text
+    assert_trainer_agrees(client, [STEM], tiny.sample(client.save_weights_and_get_sampling_client(), STEM))
+    with pytest.raises(InputError, match="cuda_graphs is true"):
+        model_of("dynamic_rope", cuda_graphs=True)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "sliding", "gemma2", "differential", "moe"])
+def test_in_bf16_hundreds_of_rows_sample_what_the_trainer_scores(model_of, architecture):
+    client = tiny.perturb(TrainingClient(model_of(architecture, dtype="bfloat16"), lora_rank=4), 0.02)
+    sampler = client.save_weights_and_get_sampling_client()
+    assert sampler._scheduler.decoder._graphs or architecture == "moe"
+    samples = tiny.sample(sampler, STEM, 300, max_tokens=200)
+    data = [tiny.sample_datum(STEM, one) for one in samples]
+    gaps = torch.cat(client.forward(data).logprobs) - torch.tensor([x for one in samples for x in one.logprobs])
+    assert gaps.abs().mean() < 0.02

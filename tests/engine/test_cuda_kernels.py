@@ -1,0 +1,187 @@
+"""Each CUDA kernel against plain torch. With no GPU, Triton's kernels run in its interpreter, in fp32."""
+
+import os
+import subprocess
+import sys
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings, strategies as st
+
+pytest.importorskip("triton")
+from cuda_stand_ins import plain_attention, use_flash_stand_in
+
+from sapwood.engine.backends.cuda import decode_plan, flash_attention
+from sapwood.engine.backends.cuda.decode_attention import DecodeStep, decode_attend, rows_per_split
+from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
+from sapwood.engine.backends.cuda.logprob_kernels import float32_matmul, fused_pick
+from sapwood.engine.backends.generic.attention import AttentionSpec
+from sapwood.engine.tree.prefix_tree import Branch, build_tree
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+HALF = pytest.param(torch.bfloat16, marks=pytest.mark.gpu)  # the interpreter's bf16 `dot` is wrong
+EXAMPLES = 25 if DEVICE == "cuda" else 4
+
+
+def random(*shape, dtype=torch.float32):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
+
+
+def assert_same(kernel, plain, inputs, has_backward=True):
+    """By the norm of the error, against `plain` in fp64."""
+    results = []
+    for function, given_inputs in (kernel, inputs), (plain, [x.double() for x in inputs]):
+        leaves = [x.detach().requires_grad_(has_backward) for x in given_inputs]
+        output = function(*leaves)
+        direction = random(*output.shape, dtype=inputs[0].dtype).to(output.dtype)
+        results.append([output, *(torch.autograd.grad(output, leaves, direction) if has_backward else ())])
+    tolerance = 1e-5 if inputs[0].dtype == torch.float32 else 1e-2
+    for ours, exact in zip(*results, strict=True):
+        assert (ours - exact).norm() <= tolerance * exact.norm() + 1e-4
+
+
+@st.composite
+def trees(draw):
+    sequences = [np.empty(0, np.int64)]
+    for number in range(draw(st.integers(1, 10))):
+        parent = draw(st.sampled_from(sequences))
+        stem = parent[: draw(st.sampled_from([len(parent), len(parent) // 2, 64, 0]))]
+        sequences.append(np.r_[stem, np.full(draw(st.sampled_from([130, 1, 2, 63, 64, 65])), number)])
+    return build_tree(sequences[1:])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim", "value_dim", "window", "softcap"),
+    [
+        (8, 2, 128, 128, None, None),
+        (9, 3, 64, 64, 70, None),
+        (2, 2, 24, 8, 3, 2.0),
+        (40, 1, 16, 16, None, None),
+        (4, 1, 256, 256, None, None),
+    ],
+)
+@settings(max_examples=EXAMPLES)
+@given(tree=trees())
+def test_decoding_equals_plain_attention(monkeypatch, tree, dtype, heads, kv_heads, dim, value_dim, window, softcap):
+    monkeypatch.setattr(decode_plan, "TARGET_SPLITS", 12)
+    slots = np.random.default_rng(0).permutation(len(tree.tokens))
+    paths, spec = [slots[path] for path in sorted(tree.paths, key=list)], AttentionSpec(dim**-0.5, window, softcap)
+    lengths, rows = np.array([len(path) for path in paths]), len(paths) + 1  # the last row is padding
+    prefixes = decode_plan.shared_prefixes(paths, rows_per_split(heads // kv_heads))
+    splits, counts = decode_plan.plan_splits(lengths, prefixes)
+    fields = np.stack([lengths, lengths - 1, lengths, np.arange(len(paths))[::-1], counts])
+    step = DecodeStep.view(torch.from_numpy(DecodeStep.buffer(rows, fields, splits)).to(DEVICE), rows)
+    table = torch.from_numpy(np.stack([np.resize(path, 2048) for path in paths[::-1]])).to(DEVICE, torch.int32)
+
+    def kernel(query, key, value):
+        output = decode_attend(query, key, value, spec, step, table)
+        assert not output[-1].any()
+        return output[:-1]
+
+    plain = partial(plain_attention, spec=spec, branches=[Branch(path, len(path) - 1) for path in paths])
+    shapes = (rows, heads, dim), (len(slots), kv_heads, dim), (len(slots) + 1, kv_heads, value_dim)
+    assert_same(kernel, plain, [random(*shape, dtype=dtype) for shape in shapes], has_backward=False)
+
+
+@given(st.lists(st.tuples(st.integers(0, 3), st.integers(1, 40_000)), min_size=1, max_size=256), st.integers(1, 32))
+@settings(max_examples=40)
+def test_splits_cover_each_rows_keys_once_within_the_grid(rows, max_rows):
+    paths = [np.r_[np.zeros(group * 700), np.full(length, row + 1)] for row, (group, length) in enumerate(rows)]
+    lengths = np.array([len(path) for path in paths])
+    splits, counts = decode_plan.plan_splits(lengths, decode_plan.shared_prefixes(paths, max_rows))
+    assert len(splits) <= decode_plan.max_splits(len(rows)) and counts.max() <= decode_plan.MAX_SPLITS
+    assert splits[:, 1].max() <= max_rows
+    for row, path in enumerate(paths):
+        own = splits[(splits[:, 0] <= row) & (row < splits[:, 0] + splits[:, 1])]
+        own = own[own[:, 4].argsort()]
+        assert own[:, 4].tolist() == list(range(counts[row]))
+        assert np.array_equal(np.concatenate([np.arange(a, b) for a, b in own[:, 2:4]]), np.arange(len(path)))
+        assert all(np.array_equal(paths[first][a:b], path[a:b]) for first, _, a, b, _ in own)
+
+
+def test_a_groups_prompt_is_read_once():
+    paths = [np.r_[np.zeros(400), np.full(600, 1 + row // 8), np.full(2000, 99 + row)] for row in range(256)]
+    splits, _ = decode_plan.plan_splits(np.full(256, 3000), decode_plan.shared_prefixes(paths, rows_per_split(4)))
+    assert (splits[:, 3] - splits[:, 2]).sum() == 32 * 1000 + 256 * 2000
+
+
+@pytest.mark.parametrize(("dim", "window", "max_keys"), [(128, None, 2**15), (8, 5, 300), (256, 100, 1)])
+@settings(max_examples=EXAMPLES)
+@given(tree=trees())
+def test_flash_attention_equals_plain_attention(monkeypatch, tree, dim, window, max_keys):
+    """With no GPU, a stand-in for torch's kernel checks only the indices that it is given."""
+    if DEVICE == "cpu":
+        use_flash_stand_in(monkeypatch)
+    monkeypatch.setattr(flash_attention, "MAX_GATHERED_KEYS", max_keys)
+    spec, calls = (
+        AttentionSpec(dim**-0.5, window, None),
+        flash_attention.plan_calls(tree.branches, torch.device(DEVICE)),
+    )
+    dtype, nodes = torch.float32 if DEVICE == "cpu" else torch.bfloat16, len(tree.tokens)
+    query, key, value = random(nodes, 10, dim, dtype=dtype).split([6, 2, 2], 1)
+    kernel = partial(flash_attention.flash_attend, spec=spec, calls=calls)
+    assert_same(kernel, partial(plain_attention, spec=spec, branches=tree.branches), [query, key, value])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("is_trained", [False, True])
+@pytest.mark.parametrize(("nodes", "heads", "dim"), [(1, 1, 8), (37, 3, 80), (5, 8, 128), (3, 1, 5120)])
+def test_norm_rope_and_gate_equal_plain_torch(dtype, is_trained, nodes, heads, dim):
+    ops, x, weight = CudaLayerOps(), random(nodes, heads, dim, dtype=dtype), random(dim, dtype=dtype)
+    cos, sin = random(2, nodes, 1, dim, dtype=dtype)
+    inputs = [x, weight] if is_trained else [x]
+
+    def module(own=weight):
+        return SimpleNamespace(weight=own, variance_epsilon=0.1)
+
+    def normed(x, own=weight):
+        return x / (x.square().mean(-1, True) + 0.1).sqrt() * own
+
+    def rotated(x):
+        return x * cos + x.roll(dim // 2, -1) * sin
+
+    assert_same(lambda x, *own: ops.norm(module(*own), x), normed, inputs)
+    assert_same(lambda x, *own: ops.rotate(module(*own), x, cos, sin), lambda *all: rotated(normed(*all)), inputs)
+    assert_same(lambda x: ops.rotate(None, x, cos, sin), rotated, [x])
+    assert_same(ops.gate, lambda gate, up: gate * gate.sigmoid() * up, [x, x.flip(-1)])
+
+
+@pytest.mark.parametrize("entropy", [False, True])
+@pytest.mark.parametrize("width", [1, 3, 4096, 9001])
+def test_logprobs_equal_log_softmax_with_banned_tokens_and_repeated_targets(width, entropy):
+    rows = torch.tensor([0, 1, 1, 1, 3], device=DEVICE)
+    columns = torch.tensor([0, width - 1, width - 1, width // 2, width - 1], device=DEVICE)
+    banned = random(4, width) > 0.5
+    banned[3], banned[rows, columns], banned[2, 0] = True, False, False  # the last row's first tiles are all banned
+
+    def plain(logits):
+        logprobs = logits.masked_fill(banned, -1e5).log_softmax(1)
+        return torch.stack([logprobs[rows, columns], -(logprobs.exp() * logprobs).sum(1)[rows]], 1)[:, : 1 + entropy]
+
+    assert_same(
+        lambda x: fused_pick(x.masked_fill(banned, -torch.inf), rows, columns, entropy),
+        plain,
+        [random(4, width) * 5 + 20],
+    )
+
+
+@pytest.mark.gpu
+def test_logits_are_not_rounded_to_bf16():
+    x, head = random(7, 256, dtype=torch.bfloat16), random(1001, 256, dtype=torch.bfloat16)
+    torch.testing.assert_close(float32_matmul(x, head).double(), x.double() @ head.double().T, atol=1e-3, rtol=0)
+    assert_same(float32_matmul, lambda x, head: x @ head.T, [x, head])
+
+
+@pytest.mark.parametrize("capability", [80, 89, 90])
+def test_kernels_compile_within_shared_memory_with_no_spills(capability, tmp_path):
+    """In a process of its own, since the interpreter must be off when Triton is imported."""
+    environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
+    script = Path(__file__).parents[1] / "compile_kernels.py"
+    done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert "attend_splits" in done.stdout
