@@ -15,6 +15,7 @@ from sapwood.system.memory import MMAP_BYTES, TRIM_BYTES
 PEER_ENVIRONMENT = {
     "GLIBC_TUNABLES": f"glibc.malloc.mmap_threshold={MMAP_BYTES}:glibc.malloc.trim_threshold={TRIM_BYTES}"
 }
+_BY_STEP = ("seconds", "sampling_seconds", "tokens_sampled")
 
 
 def measure(
@@ -34,7 +35,7 @@ def measure(
     if done.returncode:
         sys.exit(done.stdout + done.stderr)
     result = json.loads([line for line in done.stdout.splitlines() if line.startswith('{"')][-1])
-    return result | {name: result[name][warm_up:] for name in ("seconds", "tokens_sampled") if name in result}
+    return result | {name: result[name][warm_up:] for name in _BY_STEP if name in result}
 
 
 def spread(seconds: list[float]) -> str:

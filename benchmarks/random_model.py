@@ -36,7 +36,8 @@ def save(folder: str, **changes: int) -> None:
     """`changes` are to Qwen3-0.6B's shape."""
     config = transformers.Qwen3Config(**QWEN3_600M | changes, eos_token_id=0, pad_token_id=0)
     torch.manual_seed(0)
-    transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes minutes to draw 8 billion
+        transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     known = re.findall(r"[^\W\d]+|\S", str([workloads.prompts(name, 9) for name in ("classify", "reason")]))
     words = ["</s>", "<unk>", *sorted({*known, "assistant"})]
     words += [f"w{number}" for number in range(config.vocab_size - len(words))]

@@ -22,6 +22,21 @@ def needed(step: dict) -> float:
     return workloads.gflop(3 * distinct + sampled, 4 * sampled)
 
 
+def time_sampling() -> list[float]:
+    """Returns a list that gets each batch's seconds of sampling and scoring."""
+    from sapwood.text.collector import TextCollector
+
+    seconds, collect = [], TextCollector.collect
+
+    async def timed(*arguments: object) -> object:
+        began, groups = time.perf_counter(), await collect(*arguments)
+        seconds.append(time.perf_counter() - began)
+        return groups
+
+    TextCollector.collect = timed
+    return seconds
+
+
 def main(workload: str, steps: int, overrides: list[str]) -> None:
     with tempfile.TemporaryDirectory() as folder, ExitStack() as exits:
         if workload == "agent":
@@ -53,7 +68,7 @@ def main(workload: str, steps: int, overrides: list[str]) -> None:
             "sampling": {"max_new_tokens": workloads.MAX_NEW_TOKENS[workload]},
             "eval": {"every_steps": 0},
         }
-        ends, memory = [], []
+        ends, memory, sampling = [], [], time_sampling()
 
         def on_step(metrics: dict) -> None:
             ends.append(time.perf_counter())  # from end to end, so that writing the logs counts
@@ -64,7 +79,8 @@ def main(workload: str, steps: int, overrides: list[str]) -> None:
     assert all(line["updates"] == 1 and line["logprob_gap"] < rounding for line in lines)
     seconds = [lines[0]["step_seconds"], *np.diff(ends).tolist()]
     sampled = [line["tokens_sampled"] for line in lines]
-    workloads.report(seconds, sampled, max(memory), last_step=lines[-1], gflop=needed(lines[-1]))
+    others = {"last_step": lines[-1], "gflop": needed(lines[-1]), "sampling_seconds": sampling}
+    workloads.report(seconds, sampled, max(memory), **others)
 
 
 if __name__ == "__main__":

@@ -10,13 +10,13 @@ import psutil
 
 MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 DEVICE = os.environ.get("BENCH_DEVICE", "cpu")
-PROMPTS_PER_STEP = 4
+PROMPTS_PER_STEP = int(os.environ.get("BENCH_PROMPTS", 4))
 GROUP_SIZE = 8
 LORA_RANK = 16
 LORA_ALPHA = 32
-BETA_KL = 0.1
+BETA_KL = float(os.environ.get("BENCH_BETA_KL", 0.1))
 LEARNING_RATE = 1e-5
-MAX_NEW_TOKENS = {"classify": 4, "reason": 128, "agent": 16}
+MAX_NEW_TOKENS = {"classify": 4, "reason": 128, "agent": 16, "long": int(os.environ.get("BENCH_LONG_REPLY", 2000))}
 
 TRIAGE = (
     "You sort the support tickets of a company that rents out servers. Read the record of one ticket and decide "
@@ -48,10 +48,16 @@ def _reason(rng: random.Random) -> list[dict[str, str]]:
     return [{"role": "user", "content": problem}]
 
 
+def _long(rng: random.Random) -> list[dict[str, str]]:
+    """Half as many tokens as a reply: words, and the chat template's few."""
+    words = [word for word in TRIAGE.split() if word.isalpha()]
+    return [{"role": "user", "content": " ".join(rng.choices(words, k=MAX_NEW_TOKENS["long"] // 2 - 5))}]
+
+
 def prompts(workload: str, steps: int) -> list[list[dict[str, str]]]:
     """Enough chats that every step sees new ones."""
     rng = random.Random(0)
-    make = {"classify": _classify, "reason": _reason}[workload]
+    make = {"classify": _classify, "reason": _reason, "long": _long}[workload]
     return [make(rng) for _ in range(steps * PROMPTS_PER_STEP)]
 
 

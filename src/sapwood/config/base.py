@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, ValidationError, WrapValidator, model_validator
 from pydantic_core import ErrorDetails, PydanticCustomError
 
 from sapwood.config.permissions import permit_files
@@ -35,6 +35,18 @@ def _as_text(value: Any) -> Any:
 Text = Annotated[str, BeforeValidator(_as_text)]
 """Takes `7` or `true` as the text that was typed."""
 FilePath = Annotated[Path, BeforeValidator(locate)]
+
+
+def or_auto(wanted: str) -> WrapValidator:
+    """For a key that also takes `auto`. Without it, a wrong value would get an error for each arm of the union."""
+
+    def validate(value: Any, handler: Callable[[Any], Any]) -> Any:
+        try:
+            return handler(value)
+        except ValidationError:
+            raise PydanticCustomError("or_auto", f"should be {wanted}, or auto") from None
+
+    return WrapValidator(validate)
 
 
 class Section(BaseModel):

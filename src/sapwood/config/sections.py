@@ -6,7 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from sapwood.config.base import FilePath, Section, Text, locate
+from sapwood.config.base import FilePath, Section, Text, locate, or_auto
 from sapwood.config.choice import AdvantageChoice, LossChoice
 from sapwood.config.permissions import is_offered_model, permit_code, permit_files
 from sapwood.system.extras import require_extra
@@ -67,17 +67,17 @@ class ModelConfig(Section):
     """Computes a shared prefix once. False gives every call its own sequence, for comparison."""
     gradient_checkpointing: bool = False
     """Recomputes each layer in backward, for less memory and more time."""
-    token_budget: PositiveInt | Literal["auto"] = "auto"
+    token_budget: Annotated[PositiveInt | Literal["auto"], or_auto("a whole number above 0")] = "auto"
     """Distinct tokens in one micro-batch. It bounds memory and changes no result beyond rounding. `auto` is what fits
     on the `cuda` [back end](architecture.md#back-ends), and otherwise 1,536. Running out of GPU memory halves it."""
-    kv_cache_gb: PositiveFloat | Literal["auto"] = "auto"
+    kv_cache_gb: Annotated[PositiveFloat | Literal["auto"], or_auto("a number above 0")] = "auto"
     """The most that the sampler's cache may take. Requests that don't fit wait their turn. `auto` is nearly all the
     free memory on the `cuda` back end, and otherwise 2."""
     max_seq_length: PositiveInt | None = None
     """The most tokens in a prompt and its reply. By default the model's context."""
     image_size: PositiveInt | None = None
     """The side, in pixels, that [images](images.md#resolution) are read at. By default the model's own."""
-    cuda_graphs: bool | Literal["auto"] = "auto"
+    cuda_graphs: Annotated[bool | Literal["auto"], or_auto("true or false")] = "auto"
     """On a GPU, replays each decoding step as a CUDA graph. `auto` does so if the model allows it, and with true it is
     an error if not."""
     fast_paths: bool = True

@@ -16,9 +16,10 @@ _Edge = tuple[Hashable, int]
 """A node's parent and its token. The parent is a slot or, for a first token, the weights' cache key."""
 
 
-@dataclass
+@dataclass(slots=True)
 class Lease:
-    root: Hashable
+    last: Hashable
+    """The slot of its last token or, while it has none, the root."""
     slots: Ints
     """Room for the request's longest path, of which the first `length` are in use."""
     reserved: int
@@ -83,17 +84,21 @@ class PrefixCache:
 
     def extend(self, lease: Lease, tokens: Sequence[int]) -> None:
         """Extends the lease to cover `tokens`, which is the whole sequence so far."""
-        parent = int(lease.slots[lease.length - 1]) if lease.length else lease.root
         for token in tokens[lease.length :]:
-            slot = self._slots.get((parent, token))
-            if slot is None:
-                slot = self._add((parent, token))
+            self.append(lease, token)
+
+    def append(self, lease: Lease, token: int) -> int:
+        """Extends the lease by one token, and returns its slot."""
+        if (slot := self._slots.get(edge := (lease.last, token))) is None:
+            slot = self._add(edge)
+        else:
             self._idle.pop(slot, None)
-            self._leases[slot] += 1
-            self._reserved -= 1
-            self._possible -= 1
-            lease.slots[lease.length] = parent = slot
-            lease.length += 1
+        self._leases[slot] += 1
+        self._reserved -= 1
+        self._possible -= 1
+        lease.slots[lease.length] = lease.last = slot
+        lease.length += 1
+        return slot
 
     def release(self, lease: Lease) -> None:
         self._reserved -= lease.reserved - lease.length
@@ -104,8 +109,7 @@ class PrefixCache:
                 self._idle[slot] = None
 
     def _add(self, edge: _Edge) -> int:
-        if self.size < self.capacity:
-            slot = self.size
+        if (slot := len(self._edges)) < self.capacity:
             self._edges.append(edge)
             self._leases.append(0)
         else:

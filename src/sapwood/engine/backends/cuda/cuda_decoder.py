@@ -19,8 +19,8 @@ from sapwood.engine.backends.interface import Backend
 from sapwood.engine.model.device import to_device
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.layer_states import KVCache
-from sapwood.engine.tree.prefix_cache import PrefixCache
-from sapwood.engine.tree.prefix_tree import Branch, Tree
+from sapwood.engine.tree.prefix_cache import Lease, PrefixCache
+from sapwood.engine.tree.prefix_tree import Tree
 
 
 class SlotTable:
@@ -37,9 +37,9 @@ class SlotTable:
         height, width = self.slots.shape
         is_moving = not self._free or request.max_length > width
         if is_moving:
-            rows = height if self._free else max(32, 2 * height)
+            rows = height if self._free else max(33, 2 * height - 1)
             self.slots = self.slots.new_zeros(rows, max(width, 256, 1 << (request.max_length - 1).bit_length()))
-            self._free += reversed(range(height, rows))
+            self._free += reversed(range(height or 1, rows))
             self._written = dict.fromkeys(self._written, 0)
         self._rows[request], self._written[request] = self._free.pop(), 0
         return is_moving
@@ -48,13 +48,17 @@ class SlotTable:
         self._free.append(self._rows.pop(request))
         del self._written[request]
 
-    def row(self, request: Request, branch: Branch) -> int:
-        """Uploads any slots that the row lacks before `branch.start`. The step itself writes that one."""
-        row, written = self._rows[request], self._written[request]
-        if written < branch.start:
-            missing = torch.from_numpy(branch.path[written : branch.start].astype(np.int32))
-            self.slots[row, written : branch.start].copy_(missing, non_blocking=True)
-        self._written[request] = branch.start + 1
+    def write(self, step: DecodeStep) -> None:
+        """Padding rows write to row 0, which no request is given."""
+        self.slots[step.table_rows, step.positions] = step.slots.int()
+
+    def row(self, request: Request, lease: Lease) -> int:
+        """Uploads any slots that the row lacks, but for the last. `write` stores that one."""
+        row, written, position = self._rows[request], self._written[request], lease.length - 1
+        if written < position:
+            missing = torch.from_numpy(lease.slots[written:position].astype(np.int32))
+            self.slots[row, written:position].copy_(missing, non_blocking=True)
+        self._written[request] = lease.length
         return row
 
 
@@ -105,39 +109,52 @@ class CudaDecoder(TreeDecoder):
         if self._graphs:
             self._graphs.clear()
 
-    def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
-        self.cache.grow(before_moving=self._drop_graphs)
-        filled, decoded, others = self.cache.index.filled, [], []
-        for branch, owner in zip(tree.branches, owners, strict=True):
-            is_one = branch.start == len(branch.path) - 1 and owner.tokens[branch.start] < FIRST_IMAGE_ID
-            (decoded if is_one and branch.start and int(branch.path[-2]) in filled else others).append((branch, owner))
-        with torch.cuda.device_of(self._table.slots):  # Triton launches on the current device
-            if decoded:  # first, since these need nothing from this pass and the others may need them
-                self._decode(*zip(*decoded, strict=True))
-            if others:
-                branches, requests = zip(*others, strict=True)
-                tokens = np.concatenate([owner.tokens[branch.start : len(branch.path)] for branch, owner in others])
-                super().fill(Tree(tokens, list(branches)), requests)
+    def advance(self, requests: Sequence[Request]) -> tuple[list[Request], Tensor]:
+        """The GPU waits for this loop in every step, so it does as little as it can for each request."""
+        index, filled = self.cache.index, self.cache.index.filled
+        ready, slots, others, owners, fields = [], [], [], dict[int, Request](), list[int]()
+        for request in requests:
+            lease, token = self._leases[request], request.tokens[-1]
+            if len(request.tokens) != lease.length + 1 or lease.last not in filled or token >= FIRST_IMAGE_ID:
+                others.append(request)
+                continue
+            ready.append(request)
+            slots.append(slot := index.append(lease, token))
+            if slot not in filled and slot not in owners:
+                owners[slot] = request
+                fields += token, lease.length - 1, slot, self._table.row(request, lease), 0
+        if owners:
+            self._grow()
+            with torch.cuda.device_of(self._table.slots):  # Triton launches on the current device
+                self._decode(list(owners.values()), np.array(fields).reshape(len(owners), -1).T)
+            filled.update(owners)
+            self.tokens_computed += len(owners)
+        if not others:
+            return ready, self.hidden_at(slots)
+        prefilled, states = super().advance(others)
+        return ready + prefilled, torch.cat([self.hidden_at(slots), states])
 
-    def _decode(self, branches: Sequence[Branch], owners: Sequence[Request]) -> None:
+    def _grow(self) -> None:
+        self.cache.grow(before_moving=self._drop_graphs)
+
+    def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
+        self._grow()
+        super().fill(tree, owners)
+
+    def _decode(self, owners: list[Request], fields: Ints) -> None:
+        """`fields` are those of a `DecodeStep`, with the split counts still to be filled in."""
         if self._prefixes[0] != owners:  # paths only grow, so the same requests go on sharing the same prefixes
-            self._prefixes = owners, shared_prefixes([branch.path for branch in branches], self._rows_per_split)
-        fields = np.array(
-            [
-                (owner.tokens[branch.start], branch.start, branch.path[-1], self._table.row(owner, branch), 0)
-                for branch, owner in zip(branches, owners, strict=True)
-            ]
-        ).T
+            paths = [self._leases[owner].path for owner in owners]
+            self._prefixes = owners, shared_prefixes(paths, self._rows_per_split)
         splits, fields[4] = plan_splits(fields[1] + 1, self._prefixes[1])
         rows = padded_rows(len(owners)) if self._graphs else len(owners)
         inputs, step = DecodeStep.buffer(rows, fields, splits), partial(self._step, rows)
-        _, positions, slots, table_rows = to_device(fields[:4].copy(), self.model.device)
-        self._table.slots[table_rows, positions] = slots.int()
         hidden = self._graphs.run(step, inputs) if self._graphs else step(to_device(inputs, self.model.device))
-        self.cache.write(HIDDEN, slots, hidden[: len(owners)])
+        self.cache.write(HIDDEN, to_device(fields[2].copy(), self.model.device), hidden[: len(owners)])
 
     def _step(self, rows: int, inputs: Tensor) -> Tensor:
         step = DecodeStep.view(inputs, rows)
+        self._table.write(step)
         attend = partial(decode_attend, step=step, table=self._table.slots)
         tree_pass = TreePass(attend, DecodeStates(self.cache, step.slots))
         return tree_pass.run(self.model.decoder, {"input_ids": step.tokens[None]}, step.positions[None])

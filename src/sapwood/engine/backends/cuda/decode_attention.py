@@ -101,16 +101,14 @@ def decode_attend(
         WINDOW=spec.window,
         SOFTCAP=spec.softcap,
         SPLITS=MAX_SPLITS,
-        **LAUNCH,
+        num_warps=4 if keys.itemsize == 2 else 8,
+        num_stages=3,
     )
     output = query.new_empty(rows, heads, value_dim)
     merge_splits[(rows * heads,)](
         partial, log_sums, step.split_counts, output, heads, value_dim, value_width, MAX_SPLITS, num_warps=2
     )
     return output
-
-
-LAUNCH = {"num_warps": 4, "num_stages": 3}
 
 
 @triton.jit

@@ -42,9 +42,7 @@ def decodes_correctly(
         for position in range(length - STEPS, length):
             for request, ids in zip(requests, probe.ids, strict=True):
                 request.tokens.append(int(ids[position]))
-            while len((result := decoder.advance(requests))[0]) < len(requests):
-                pass
-            states.append(result[1])
+            states.append(decoder.advance(requests)[1])
     return agree(torch.stack(states, 1), probe.hidden[:, -STEPS:], 0.1)
 
 

@@ -72,7 +72,10 @@ class TreeDecoder:
             self.fill(Tree(np.array(tokens), branches), owners)
             index.filled |= planned
             self.tokens_computed += len(tokens)
-        return ready, self.cache.pools[HIDDEN].index_select(0, to_device(np.array(last, np.int64), self.model.device))
+        return ready, self.hidden_at(last)
+
+    def hidden_at(self, slots: Sequence[int]) -> Tensor:
+        return self.cache.pools[HIDDEN].index_select(0, to_device(np.array(slots, np.int64), self.model.device))
 
     def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
         """Computes the nodes and writes them to their cache slots. `owners` has each branch's request."""
