@@ -81,7 +81,7 @@ class ModelConfig(Section):
     """On a GPU, replays each decoding step as a CUDA graph. `auto` does so if the model allows it, and with true it is
     an error if not."""
     fast_paths: bool = True
-    """False keeps to the plain `tree` back end, with none of the `cpu` or `cuda` kernels, to rule them out as a cause."""
+    """False takes the plain `tree` back end in place of `cpu` or `cuda`, to rule their kernels out as a cause."""
 
     @model_validator(mode="after")
     def _refuse_ignored_keys(self) -> Self:

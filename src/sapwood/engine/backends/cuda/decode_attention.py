@@ -112,7 +112,16 @@ def decode_attend(
 
 
 @triton.jit
-def write_cache(key, value, keys, values, slots, KEY_SIZE: tl.constexpr, VALUE_SIZE: tl.constexpr, WIDTH: tl.constexpr):
+def write_cache(
+    key: tl.tensor,
+    value: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    slots: tl.tensor,
+    KEY_SIZE: tl.constexpr,
+    VALUE_SIZE: tl.constexpr,
+    WIDTH: tl.constexpr,
+) -> None:
     row, at = tl.program_id(0), tl.arange(0, WIDTH)
     slot = tl.load(slots + row)
     if slot >= 0:
@@ -123,17 +132,17 @@ def write_cache(key, value, keys, values, slots, KEY_SIZE: tl.constexpr, VALUE_S
 
 @triton.jit
 def attend_splits(
-    query,
-    keys,
-    values,
-    table,
-    table_rows,
-    positions,
-    splits,
-    partial,
-    log_sums,
-    scale,
-    table_width,
+    query: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    table: tl.tensor,
+    table_rows: tl.tensor,
+    positions: tl.tensor,
+    splits: tl.tensor,
+    partial: tl.tensor,
+    log_sums: tl.tensor,
+    scale: tl.tensor,
+    table_width: tl.tensor,
     KV_HEADS: tl.constexpr,
     GROUP: tl.constexpr,
     KEY_DIM: tl.constexpr,
@@ -145,7 +154,7 @@ def attend_splits(
     WINDOW: tl.constexpr,
     SOFTCAP: tl.constexpr,
     SPLITS: tl.constexpr,
-):
+) -> None:
     kv_head, split = tl.program_id(0), splits + tl.program_id(1) * 5
     count = tl.load(split + 1).to(tl.int32)
     if count > 0:
@@ -188,15 +197,15 @@ def attend_splits(
 
 @triton.jit
 def merge_splits(
-    partial,
-    log_sums,
-    split_counts,
-    output,
+    partial: tl.tensor,
+    log_sums: tl.tensor,
+    split_counts: tl.tensor,
+    output: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     SPLITS: tl.constexpr,
-):
+) -> None:
     head, split, at = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
     place, exists = head * SPLITS + split, split < tl.load(split_counts + head // HEADS)
     log_sum = tl.load(log_sums + place, exists, -1e30)

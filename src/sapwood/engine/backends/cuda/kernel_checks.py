@@ -77,7 +77,7 @@ def first_mismatch(shape: ModelShape) -> str | None:
 def _attention_checks(layer: AttentionShape, random: _Function) -> Iterator[_Check]:
     """On a tree with a prompt of 300 tokens, replies from 1 to 200 long, and one unrelated sequence."""
     replies = [np.r_[np.zeros(300), np.full(length, length)] for length in (1, 2, 64, 129, 200)]
-    tree = build_tree([*replies, np.ones(7)])
+    tree = build_tree([*replies, np.ones(7, np.int64)])
     nodes, spec = len(tree.tokens), AttentionSpec(layer.key_dim**-0.5, layer.window, layer.softcap)
     query = random(nodes, layer.heads, layer.key_dim)
     key, value = random(nodes, layer.kv_heads, layer.key_dim), random(nodes, layer.kv_heads, layer.value_dim)

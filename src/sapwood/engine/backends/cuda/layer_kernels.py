@@ -76,24 +76,24 @@ class _SwiGlu(torch.autograd.Function):
 
 
 @triton.jit
-def _load(pointer, mask):
+def _load(pointer: tl.tensor, mask: tl.tensor) -> tl.tensor:
     return tl.load(pointer, mask, 0.0).to(tl.float32)
 
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_rope(
-    x,
-    weight,
-    cos,
-    sin,
-    result,
-    rows,
-    eps,
+    x: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    result: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     row, at = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None]
     inside = (row < rows) & (at < DIM)
     y = _load(x + row * DIM + at, inside)
@@ -111,19 +111,19 @@ def norm_rope(
 
 @triton.jit(do_not_specialize=["rows"])
 def norm_rope_backward(
-    grad,
-    x,
-    weight,
-    cos,
-    sin,
-    result,
-    rows,
-    eps,
+    grad: tl.tensor,
+    x: tl.tensor,
+    weight: tl.tensor,
+    cos: tl.tensor,
+    sin: tl.tensor,
+    result: tl.tensor,
+    rows: tl.tensor,
+    eps: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
-):
+) -> None:
     row, at = (tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS))[:, None], tl.arange(0, WIDTH)[None]
     inside = (row < rows) & (at < DIM)
     g = _load(grad + row * DIM + at, inside)
@@ -140,14 +140,22 @@ def norm_rope_backward(
 
 
 @triton.jit
-def swiglu(gate, up, result, size, TILE: tl.constexpr):
+def swiglu(gate: tl.tensor, up: tl.tensor, result: tl.tensor, size: tl.tensor, TILE: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     g = _load(gate + at, at < size)
     tl.store(result + at, g * tl.sigmoid(g) * _load(up + at, at < size), at < size)
 
 
 @triton.jit
-def swiglu_backward(grad, gate, up, grad_gate, grad_up, size, TILE: tl.constexpr):
+def swiglu_backward(
+    grad: tl.tensor,
+    gate: tl.tensor,
+    up: tl.tensor,
+    grad_gate: tl.tensor,
+    grad_up: tl.tensor,
+    size: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
     at = tl.program_id(0).to(tl.int64) * TILE + tl.arange(0, TILE)
     outer, g = _load(grad + at, at < size), _load(gate + at, at < size)
     s = tl.sigmoid(g)

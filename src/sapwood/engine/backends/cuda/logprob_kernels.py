@@ -72,7 +72,9 @@ class _LogSoftmaxAt(torch.autograd.Function):
 
 
 @triton.jit
-def row_statistics(logits, log_sums, entropies, width, TILE: tl.constexpr):
+def row_statistics(
+    logits: tl.tensor, log_sums: tl.tensor, entropies: tl.tensor, width: tl.tensor, TILE: tl.constexpr
+) -> None:
     row = tl.program_id(0).to(tl.int64)
     best, total, moment = -1e30, 0.0, 0.0  # the sums of exp(x) and of x exp(x), where x is a logit less the best
     for begin in range(0, width, TILE):
@@ -87,7 +89,16 @@ def row_statistics(logits, log_sums, entropies, width, TILE: tl.constexpr):
 
 
 @triton.jit
-def softmax_backward(logits, log_sums, entropies, grad_rows, grad_entropies, result, width, TILE: tl.constexpr):
+def softmax_backward(
+    logits: tl.tensor,
+    log_sums: tl.tensor,
+    entropies: tl.tensor,
+    grad_rows: tl.tensor,
+    grad_entropies: tl.tensor,
+    result: tl.tensor,
+    width: tl.tensor,
+    TILE: tl.constexpr,
+) -> None:
     row, at = tl.program_id(0).to(tl.int64), tl.program_id(1) * TILE + tl.arange(0, TILE)
     logprobs = tl.load(logits + row * width + at, at < width, 0.0) - tl.load(log_sums + row)
     surprise = tl.maximum(logprobs, -1e4) + tl.load(entropies + row)  # a banned token would give 0 times infinity
