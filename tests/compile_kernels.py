@@ -56,7 +56,7 @@ def launch_all(hidden, heads, kv_heads, dim, window, softcap):
 
     step, pool, ops = DecodeStep.view(empty(4096, dtype=torch.long), 8), empty(99, kv_heads, dim), CudaLayerOps()
     DecodeStates(SimpleNamespace(pools={(0, "key"): pool, (0, "value"): pool}), step.slots).extend(0, pool, pool)
-    spec = AttentionSpec(0.1, window, softcap)
+    spec = AttentionSpec(0.1, window, softcap, empty(heads) if window else None)
     decode_attend(empty(8, heads, dim), pool, pool, spec, step, empty(8, 4096, dtype=torch.int32))
     norms = [SimpleNamespace(weight=empty(size).detach(), variance_epsilon=1e-6) for size in (hidden, dim)]
     for output in (
@@ -72,5 +72,5 @@ if __name__ == "__main__":
     JITFunction.run = compile_only
     launch_all(4096, 32, 8, 128, None, None)  # Qwen3-8B
     launch_all(576, 9, 3, 64, None, None)  # SmolLM2-135M
-    launch_all(3584, 16, 8, 256, 4096, 50.0)  # Gemma 2 9B
+    launch_all(3584, 16, 8, 256, 4096, 50.0)  # Gemma 2 9B, with sinks added
     sys.exit("\n".join(faults) or None)

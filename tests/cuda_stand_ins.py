@@ -12,8 +12,8 @@ from sapwood.engine.backends.generic.attention import AttentionSpec
 from sapwood.engine.tree.prefix_tree import Branch
 
 
-def plain_attention(query, key, value, spec, branches):
-    outputs, group = [], query.shape[1] // key.shape[1]
+def _attention_and_log_sums(query, key, value, spec, branches):
+    outputs, log_sums, group = [], [], query.shape[1] // key.shape[1]
     for branch in branches:
         depths, first = torch.arange(len(branch.path), device=query.device), sum(map(len, outputs))
         distances = depths[branch.start :, None] - depths
@@ -21,8 +21,19 @@ def plain_attention(query, key, value, spec, branches):
         scores = torch.einsum("qhd,khd->hqk", query[first : first + len(distances)], keys) * spec.scale
         scores = (scores / spec.softcap).tanh() * spec.softcap if spec.softcap else scores
         hidden = (distances < 0) | (distances >= (spec.window or len(depths)))
-        outputs.append(torch.einsum("hqk,khd->qhd", scores.masked_fill(hidden, -torch.inf).softmax(-1), values))
-    return torch.cat(outputs)
+        scores = scores.masked_fill(hidden, -torch.inf)
+        log_sum = (
+            scores.logsumexp(-1)
+            if spec.sinks is None
+            else scores.logsumexp(-1).logaddexp(spec.sinks.to(scores)[:, None])
+        )
+        outputs.append(torch.einsum("hqk,khd->qhd", (scores - log_sum[..., None]).exp(), values))
+        log_sums.append(log_sum)
+    return torch.cat(outputs), torch.cat(log_sums, 1)
+
+
+def plain_attention(query, key, value, spec, branches):
+    return _attention_and_log_sums(query, key, value, spec, branches)[0]
 
 
 def _varlen(query, key, value, queries, keys, max_queries, max_keys, scale, window_size_left=-1, window_size_right=0):
@@ -30,17 +41,22 @@ def _varlen(query, key, value, queries, keys, max_queries, max_keys, scale, wind
     assert queries.diff().max() <= max_queries and keys.diff().max() <= max_keys and window_size_right == 0
     pairs = zip(pairwise(keys.tolist()), queries.diff().tolist(), strict=True)
     branches = [Branch(np.arange(start, stop), stop - start - count) for (start, stop), count in pairs]
-    return plain_attention(query, key, value, AttentionSpec(scale, window_size_left + 1 or None, None), branches)
+    return _attention_and_log_sums(
+        query, key, value, AttentionSpec(scale, window_size_left + 1 or None, None), branches
+    )
 
 
 def use_flash_stand_in(monkeypatch):
     def forward(*given, **options):
-        return _varlen(*given[:7], **options), torch.empty(0), None, None
+        return *_varlen(*given[:7], **options), None, None
 
-    def backward(grad, *given, **options):
-        leaves = [x.detach().requires_grad_() for x in given[:3]]
+    def backward(grad, query, key, value, output, log_sum, *given, **options):
+        """Like the kernel, it takes the softmax's denominator and its mean slope from the results that it is given."""
+        leaves = [x.detach().requires_grad_() for x in (query, key, value)]
         with torch.enable_grad():
-            return torch.autograd.grad(_varlen(*leaves, *given[5:9], **options), leaves, grad)
+            own_output, own_log_sum = _varlen(*leaves, *given[:4], **options)
+            share = (own_log_sum - log_sum).exp().T[..., None]
+            return torch.autograd.grad((own_output - output) * share, leaves, grad)
 
     monkeypatch.setattr(flash_attention, "_flash_forward", forward)
     monkeypatch.setattr(flash_attention, "_flash_backward", backward)
@@ -53,7 +69,7 @@ def use_cuda_backend(monkeypatch):
     def new_backend(model):
         def capture(step):
             weights = model.weights
-            return lambda: model.using(weights)(step)()
+            return step(), lambda: model.using(weights)(step)()
 
         monkeypatch.setattr(graphs, "Capture", lambda device: capture)
         return cuda_backend.CudaBackend(model, None)

@@ -1,6 +1,7 @@
 """Tiny random models, and the plain `transformers` and PEFT computations that the engine is compared with."""
 
 import asyncio
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -34,6 +35,16 @@ _DECODER = {
     "max_position_embeddings": 512,
     "initializer_range": 0.15,
 }
+_EXPERTS = {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}
+_DELTA_NET = {
+    "layer_types": ["linear_attention", "full_attention", "linear_attention"],
+    "num_hidden_layers": 3,
+    "head_dim": 16,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 12,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 4,
+}
 ARCHITECTURES = {
     "llama": ("llama", _DECODER | {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", _DECODER),
@@ -66,7 +77,33 @@ ARCHITECTURES = {
     ),
     # It attends twice in each layer.
     "differential": ("diffllama", _DECODER),
-    "moe": ("qwen3_moe", _DECODER | {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16}),
+    "qwen3_moe": ("qwen3_moe", _DECODER | _EXPERTS),
+    "qwen3_5": ("qwen3_5_text", _DECODER | _DELTA_NET),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _DECODER | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "qwen3_next": ("qwen3_next", _DECODER | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
+    "nemotron_h": (
+        "nemotron_h",
+        _DECODER
+        | {"layers_block_type": ["mamba", "attention", "moe", "mamba"], "head_dim": 8, "chunk_size": 16}
+        | {"mamba_num_heads": 4, "mamba_head_dim": 8, "ssm_state_size": 8, "n_groups": 2, "num_hidden_layers": 4}
+        | {"n_routed_experts": 4, "moe_intermediate_size": 16, "moe_shared_expert_intermediate_size": 16},
+    ),
+    "granitemoehybrid": (
+        "granitemoehybrid",
+        _DECODER
+        | {"layer_types": ["mamba", "attention", "mamba"], "num_hidden_layers": 3, "shared_intermediate_size": 16}
+        | {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16, "num_local_experts": 4},
+    ),
+    # Sliding and full layers in turn, with attention sinks.
+    "gpt_oss": (
+        "gpt_oss",
+        _DECODER | {"head_dim": 8, "sliding_window": 6, "num_local_experts": 4, "num_experts_per_tok": 2},
+    ),
+    # Mamba 1 beside attention.
+    "jamba": (
+        "jamba",
+        _DECODER | {"attn_layer_period": 2, "attn_layer_offset": 1, "num_experts": 1, "use_mamba_kernels": False},
+    ),
     "dynamic_rope": ("llama", _DECODER | {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}}),
     "short": ("llama", _DECODER | {"max_position_embeddings": 64}),
     "long": ("llama", _DECODER | {"max_position_embeddings": 100_000}),
@@ -74,7 +111,8 @@ ARCHITECTURES = {
         "mamba",
         _COMMON | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.3},
     ),
-    "hybrid": ("lfm2", _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "lfm2": ("lfm2", _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "rwkv": ("rwkv", _COMMON | {"hidden_size": 32, "num_hidden_layers": 2, "context_length": 512}),
     "alibi": ("bloom", _COMMON | {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
 }
 
@@ -100,6 +138,8 @@ def save_model(architecture, folder, seed=0):
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)
+        if name.endswith("A_log"):  # as initialised, most heads forget within a token, and a wrong state would not show
+            parameter.data.uniform_(-4, -1)
     model.save_pretrained(folder)
     make_tokenizer().save_pretrained(folder)
     return folder
@@ -151,7 +191,9 @@ def plain_model(client, folder, dtype=torch.float32):
         client.model.name if is_adapter else folder, dtype=dtype, attn_implementation="eager"
     )
     if is_adapter:
-        model = PeftModel.from_pretrained(model, folder, is_trainable=True)
+        # PEFT refuses Mamba's `out_proj`, which a fused kernel would skip in training mode. That mode is off here.
+        with patch("peft.tuners.tuners_utils._check_lora_target_modules_mamba"):
+            model = PeftModel.from_pretrained(model, folder, is_trainable=True)
     return model.to(client.model.device).eval()
 
 

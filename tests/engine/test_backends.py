@@ -50,7 +50,8 @@ def forward_matmuls(monkeypatch):
         ("qwen3", {"fast_paths": False}, "tree", "model.fast_paths is false"),
         ("llama", {"target_device": torch.device("cuda")}, "tree", "no faster one for a sharded model"),
         ("sliding", {}, "tree", "no sliding window"),
-        ("hybrid", {}, "padded", "it has conv layers"),
+        ("qwen3_5", {}, "tree", "takes only Llama"),
+        ("jamba", {"dtype": "bfloat16"}, "padded", "its recurrent layers are not"),
         ("llama", {"share_prefixes": False}, "padded", "model.share_prefixes is false"),
     ],
 )
@@ -229,7 +230,7 @@ def test_a_decoding_step_is_one_block_unless_lengths_differ_widely():
         paths = [np.r_[row // 8 * 80 + np.arange(80), 9999 * (row + 1) + np.arange(n)] for row, n in enumerate(lengths)]
         return plan_blocks([Branch(path, len(path) - 1) for path in paths], torch.device("cpu"))
 
-    assert [block.visible.shape for block in blocks([64] * 32)] == [(16, 2, 208)]
+    assert [(block.keys.shape, block.visible.shape) for block in blocks([64] * 32)] == [((16, 208), (16, 2, 128))]
     assert sum(block.keys.numel() for block in blocks([8000] + [10] * 31)) < 9000
 
 

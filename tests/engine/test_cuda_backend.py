@@ -42,9 +42,11 @@ def assert_trainer_agrees(client, prompts, samples):
     torch.testing.assert_close(client.forward(data).logprobs, recorded, atol=1e-4, rtol=0)
 
 
-@pytest.mark.parametrize(("architecture", "rank"), [("qwen3", 4), ("llama", 0), ("gemma2", 4)])
+@pytest.mark.parametrize(
+    ("architecture", "rank"), [("qwen3", 4), ("llama", 0), ("gemma2", 4), ("gpt_oss", 0), ("qwen3_5", 4)]
+)
 def test_samples_logprobs_and_gradients_equal_plain_transformers(model_of, tmp_path, architecture, rank):
-    client = tiny.perturb(TrainingClient(model_of(architecture, token_budget=80), lora_rank=rank), 0.02)
+    client = tiny.perturb(TrainingClient(model_of(architecture, token_budget=50), lora_rank=rank), 0.02)
     plain = tiny.plain_model(client, tmp_path)
     prompts = [[*STEM, 4], [*STEM, 4], [*STEM, 4, 9], [*STEM, 5, 6], STEM[::-1], [8]]  # decoding overlaps prefill
     samples = tiny.sample_each(client.save_weights_and_get_sampling_client(), prompts, temperature=0, max_tokens=5)
@@ -156,11 +158,26 @@ def test_a_model_that_reads_from_the_device_decodes_without_graphs(model_of, cap
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "sliding", "gemma2", "differential", "moe"])
+@pytest.mark.parametrize(
+    "architecture",
+    [
+        "llama",
+        "qwen3",
+        "gpt2",
+        "sliding",
+        "gemma2",
+        "differential",
+        "qwen3_moe",
+        "qwen3_5",
+        "lfm2",
+        "gpt_oss",
+        "nemotron_h",
+    ],
+)
 def test_in_bf16_hundreds_of_rows_sample_what_the_trainer_scores(model_of, architecture):
     client = tiny.perturb(TrainingClient(model_of(architecture, dtype="bfloat16"), lora_rank=4), 0.02)
     sampler = client.save_weights_and_get_sampling_client()
-    assert sampler._scheduler.decoder._graphs or architecture == "moe"
+    assert sampler._scheduler.decoder._graphs or architecture in ("qwen3_moe", "gpt_oss", "nemotron_h")
     samples = tiny.sample(sampler, STEM, 300, max_tokens=200)
     data = [tiny.sample_datum(STEM, one) for one in samples]
     gaps = torch.cat(client.forward(data).logprobs) - torch.tensor([x for one in samples for x in one.logprobs])

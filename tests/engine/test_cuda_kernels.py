@@ -69,8 +69,12 @@ def trees(draw):
 @given(tree=trees())
 def test_decoding_equals_plain_attention(monkeypatch, tree, dtype, heads, kv_heads, dim, value_dim, window, softcap):
     monkeypatch.setattr(decode_plan, "TARGET_SPLITS", 12)
+    sinks = random(heads, dtype=dtype) + 3 if window else None
     slots = np.random.default_rng(0).permutation(len(tree.tokens))
-    paths, spec = [slots[path] for path in sorted(tree.paths, key=list)], AttentionSpec(dim**-0.5, window, softcap)
+    paths, spec = (
+        [slots[path] for path in sorted(tree.paths, key=list)],
+        AttentionSpec(dim**-0.5, window, softcap, sinks),
+    )
     lengths, rows = np.array([len(path) for path in paths]), len(paths) + 1  # the last row is padding
     prefixes = decode_plan.shared_prefixes(paths, rows_per_split(heads // kv_heads))
     splits, counts = decode_plan.plan_splits(lengths, prefixes)
@@ -118,14 +122,16 @@ def test_flash_attention_equals_plain_attention(monkeypatch, tree, dim, window, 
     if DEVICE == "cpu":
         use_flash_stand_in(monkeypatch)
     monkeypatch.setattr(flash_attention, "MAX_GATHERED_KEYS", max_keys)
-    spec, calls = (
-        AttentionSpec(dim**-0.5, window, None),
-        flash_attention.plan_calls(tree.branches, torch.device(DEVICE)),
-    )
+    calls = flash_attention.plan_calls(tree.branches, torch.device(DEVICE))
     dtype, nodes = torch.float32 if DEVICE == "cpu" else torch.bfloat16, len(tree.tokens)
-    query, key, value = random(nodes, 10, dim, dtype=dtype).split([6, 2, 2], 1)
-    kernel = partial(flash_attention.flash_attend, spec=spec, calls=calls)
-    assert_same(kernel, partial(plain_attention, spec=spec, branches=tree.branches), [query, key, value])
+    inputs = [*random(nodes, 10, dim, dtype=dtype).split([6, 2, 2], 1), *[random(6, dtype=dtype) + 1] * bool(window)]
+
+    def with_spec(attend, last):
+        return lambda query, key, value, *sinks: attend(
+            query, key, value, AttentionSpec(dim**-0.5, window, None, *sinks), last
+        )
+
+    assert_same(with_spec(flash_attention.flash_attend, calls), with_spec(plain_attention, tree.branches), inputs)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)

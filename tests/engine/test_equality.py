@@ -11,7 +11,9 @@ from hypothesis import given, settings, strategies as st
 from sapwood import Datum, Model, TrainingClient
 
 SHARED = ["llama", "qwen2", "qwen3", "gpt2", "sliding", "gemma2", "wide"]
-UNSHARED = ["mamba", "hybrid", "alibi"]
+HYBRID = ["qwen3_moe", "qwen3_5", "qwen3_5_moe", "qwen3_next", "lfm2", "nemotron_h", "granitemoehybrid", "gpt_oss"]
+UNSHARED = ["mamba", "jamba", "rwkv", "alibi"]
+BUDGETS = st.integers(2, 12) | st.integers(13, 200) | st.just(2048)
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
@@ -56,14 +58,18 @@ def pair(folder_of, tmp_path_factory):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
-@pytest.mark.parametrize("architecture", SHARED)
-@settings(max_examples=15)
-@given(data=random_trees(), budget=st.sampled_from([1, 20, 2048]))
+@pytest.mark.parametrize("architecture", SHARED + HYBRID)
+@settings(max_examples=10)
+@given(data=random_trees(), budget=BUDGETS)
 def test_tree_logprobs_and_gradients_equal_plain_transformers(pair, architecture, rank, device, data, budget):
     client, plain = pair(architecture, device, rank)
     assert client.model.backend.name in (["cuda"] if device == "cuda" else ["cpu", "tree"])
     client.model.token_budget = budget
-    tiny.assert_matches_plain(client, plain, data)
+    trained, scored = tiny.assert_matches_plain(client, plain, data), client.forward(data)
+    torch.testing.assert_close(scored.logprobs, trained.logprobs, atol=1e-4, rtol=0)
+    distinct = len({tuple(x.model_input[: n + 1]) for x in data for n in range(max(x.positions) + 1)})
+    assert (trained.tokens_computed, scored.tokens_computed, scored.tokens_recomputed) == (distinct, distinct, 0)
+    assert trained.tokens_recomputed < distinct
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -82,18 +88,23 @@ def test_every_length_is_right_at_the_edges_of_a_kernels_tiles(pair, device):
         {"gradient_checkpointing": True},
         {"fast_paths": False},
         {"gradient_checkpointing": True, "rank": 0},
+        {"gradient_checkpointing": True, "architecture": "qwen3_5"},
+        {"gradient_checkpointing": True, "architecture": "granitemoehybrid", "rank": 0},
+        {"gradient_checkpointing": True, "architecture": "differential"},
         {"share_prefixes": False},
         {"share_prefixes": False, "gradient_checkpointing": True},
     ],
     ids=str,
 )
 @settings(max_examples=8)
-@given(data=random_trees())
-def test_options_change_no_result(pair, options, device, data):
-    tiny.assert_matches_plain(*pair("llama", device, **options), data)
+@given(data=random_trees(), budget=BUDGETS)
+def test_options_change_no_result(pair, options, device, data, budget):
+    client, plain = pair(**{"architecture": "llama", "device": device} | options)
+    client.model.token_budget = budget
+    tiny.assert_matches_plain(client, plain, data)
 
 
-@pytest.mark.parametrize(("architecture", "rank"), [("mamba", 0), ("hybrid", 4), ("alibi", 4)])
+@pytest.mark.parametrize(("architecture", "rank"), [("mamba", 0), ("jamba", 4), ("alibi", 4)])
 @settings(max_examples=4)
 @given(data=random_trees())
 def test_models_that_the_tree_cannot_express_are_still_right(pair, architecture, rank, data):
@@ -107,9 +118,8 @@ def test_the_padded_back_end_comes_with_a_notice(model_of, architecture, caplog)
 
 
 def test_a_model_that_hides_its_recurrent_layers_is_caught_by_trial(model_of, monkeypatch, caplog):
-    monkeypatch.setattr("sapwood.engine.backends.generic.tree_backend._TREE_LAYERS", {"conv", "full_attention"})
-    monkeypatch.setattr("transformers.Lfm2ForCausalLM._is_stateful", False, raising=False)
-    assert model_of("hybrid").backend.name == "padded"
+    monkeypatch.setattr("sapwood.engine.backends.generic.tree_backend.TreeBackend._is_recurrent", False)
+    assert model_of("lfm2").backend.name == "padded"
     assert "a trial on a small tree" in caplog.text
 
 
@@ -117,9 +127,10 @@ def test_a_model_that_hides_its_recurrent_layers_is_caught_by_trial(model_of, mo
 @pytest.mark.parametrize(
     ("architecture", "options"),
     [
-        *((name, {}) for name in SHARED),
+        *((name, {}) for name in SHARED + HYBRID),
         *((name, {"rank": 0}) for name in ("llama", *UNSHARED)),
-        ("llama", {"token_budget": 7}),
+        *((name, {"token_budget": 7}) for name in ("llama", "qwen3_5", "nemotron_h", "alibi", "mamba")),
+        ("qwen3_5", {"kv_cache_gb": 1e-4}),
         ("llama", {"cuda_graphs": False}),
         ("llama", {"fast_paths": False}),
         ("llama", {"kv_cache_gb": 2e-4}),
@@ -162,12 +173,12 @@ def test_sampler_trainer_and_plain_transformers_give_one_logprob(pair, params, s
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
-@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "sliding"])
+@pytest.mark.parametrize("architecture", ["llama", "qwen3", "gpt2", "sliding", "qwen3_5"])
 def test_bf16_error_is_at_most_twice_that_of_plain_transformers(pair, folder_of, tmp_path, architecture, rank, device):
     rng = np.random.default_rng(0)
     stem = rng.integers(3, 200, 140).tolist()
     data = [tiny.next_token_datum(stem + rng.integers(3, 200, 30).tolist()) for _ in range(6)]
-    model = Model(folder_of(architecture), device=device, dtype="bfloat16")
+    model = Model(folder_of(architecture), device=device, dtype="bfloat16", token_budget=64)
     client = tiny.perturb(TrainingClient(model, lora_rank=rank, lora_alpha=12), 0.02)
     assert model.backend.name in (["cuda"] if device == "cuda" else ["cpu", "tree"])
 

@@ -132,6 +132,7 @@ class TextLearner:
             "updates": sum(math.isfinite(result.grad_norm) for result in done),
             **_sampling_metrics([call for group in groups for episode in group for call in episode.calls]),
             "tokens_computed": sum(result.output.tokens_computed for result in done),
+            "tokens_recomputed": sum(result.output.tokens_recomputed for result in done),
         }
 
     def _minibatches(self, groups: Sequence[Group], step: int) -> Iterator[list[Episode]]:

@@ -27,7 +27,8 @@ from sapwood.engine.model.weights import BASE, Weights, write_weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.scoring.datum import Datum
-from sapwood.engine.scoring.score import new_value_head
+from sapwood.engine.scoring.value_head import new_value_head
+from sapwood.engine.trainer.differentiable import differentiable
 from sapwood.engine.trainer.passes import Passes
 from sapwood.system.format_version import with_version
 from sapwood.system.memory import keep_freed_memory
@@ -120,7 +121,7 @@ class TokenPolicy(BasePolicy):
         replies = self._tokenize(self.units.of(actions).flatten(1))
         data = [self._datum(*pair) for pair in zip(self._prompts(observations), replies, strict=True)]
         head = dict(zip(self._head_names, self.value_head, strict=True))
-        outputs = Passes(self._engine.plan, self._weights(), None, True, head).differentiable(data)
+        outputs = differentiable(Passes(self._engine.plan, self._weights(), None, True, head), data)
         logprobs, entropy, values = (outputs[name].view(actions.shape) for name in ("logprobs", "entropy", "values"))
         width = math.log(2 / (len(self._tokens) - 1))  # as a density, so that it compares with a Gaussian's
         return Evaluation(logprobs.sum(2), (entropy + width).sum(2), values[:, 0, 0])

@@ -16,6 +16,7 @@ from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.layer_states import LayerStates
+from sapwood.engine.tree.micro_batches import Schedule
 from sapwood.engine.tree.prefix_tree import Tree
 
 Images = Mapping[int, ImageToken]
@@ -60,12 +61,12 @@ class Backend(ABC):
         return None
 
     @abstractmethod
-    def split(self, sequences: Sequence[Ints]) -> list[list[int]]:
-        """Indices of the sequences, in micro-batches that fit the model's token budget."""
+    def split(self, sequences: Sequence[Ints]) -> Schedule:
+        """The passes that compute the sequences within the model's token budget."""
 
     @abstractmethod
     def pack(self, sequences: Sequence[Ints]) -> Tree:
-        """Lays a micro-batch out as the nodes to compute."""
+        """Lays the sequences out as the nodes of a single pass."""
 
     @abstractmethod
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:

@@ -61,8 +61,8 @@ def _decoder(
     inputs_embeds: Tensor | None = None,
     **others: object,
 ) -> BaseModelOutputWithPast:
-    hidden = (decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds)[0]
-    cos, sin = (x[0, :, None] for x in decoder.rotary_emb(hidden, position_ids))
+    hidden = (decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds).flatten(0, 1)
+    cos, sin = (x.flatten(0, 1)[:, None] for x in decoder.rotary_emb(hidden, position_ids))
     first, second = sin.chunk(2, -1)
     sin = torch.cat([-first, second], -1)  # so that RoPE's rotate_half is a roll
     hidden = ops.lay_out(hidden)

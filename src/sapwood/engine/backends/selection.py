@@ -26,7 +26,7 @@ def choose_backend(
             layer.op = CpuDense()
     backend: Backend = TreeBackend(model)
     if obstacle := backend.install(probe) if share_prefixes else "model.share_prefixes is false":
-        backend = PaddedBackend(model)
+        (backend := PaddedBackend(model)).install(probe)
         if share_prefixes:
             log.warning("%s runs without prefix sharing, which is correct but slower: %s.", model.name, obstacle)
     elif not fast_paths:

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,8 @@ from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan, Shard
 from sapwood.engine.parallel.process_group import ProcessGroup
 from sapwood.engine.scoring.datum import Targets
-from sapwood.engine.scoring.score import Scored, score
+from sapwood.engine.scoring.score import BatchScorer, Outputs
+from sapwood.engine.tree.micro_batches import MicroBatch
 
 _DUMMY = Targets(*[np.zeros(1, np.int64)] * 3, 1.0, [None])  # type: ignore[call-arg, arg-type]
 
@@ -79,24 +81,33 @@ class FullySharded(ParallelPlan):
                 gradient = shard.grad.to_local().float() * self.data_group.share.count  # FSDP gives the mean
                 own.grad, shard.grad = gradient if own.grad is None else own.grad + gradient, None
 
-    def score(self, data: Sequence[Targets], entropy: bool, value_head: Mapping[str, Tensor] | None) -> Scored:
-        found = []
+    def forward(self, compute: Callable[[], Outputs]) -> Outputs:
+        names = list[str]()
 
-        def compute() -> tuple[Tensor, ...]:
-            found.append(scored := score(self.model, data, entropy, value_head))
-            return tuple(x.clone() for x in scored.outputs.values())  # FSDP can't hook a view
+        def flat() -> tuple[Tensor, ...]:
+            names.extend(outputs := compute())
+            return tuple(x.clone() for x in outputs.values())  # FSDP can't hook a view
 
-        outputs = self._root(compute)
-        return Scored(dict(zip(found[0].outputs, outputs, strict=True)), found[0].tokens_computed)
+        tensors = self._root(flat)
+        return dict(zip(names, tensors, strict=True))
 
-    def micro_batches(self, data: Sequence[Targets]) -> list[list[int]]:
-        """Every pass all-gathers, so a rank with fewer micro-batches is padded with empty ones."""
-        own = super().micro_batches(data)
-        return own + [[] for _ in range(max(self.data_group.gather(len(own))) - len(own))]
+    def in_step(self, batches: Sequence[MicroBatch], weights: Weights) -> Iterator[MicroBatch]:
+        """Every pass all-gathers, and backward does again. So all ranks make as many passes of each kind, in turn."""
+        ends = [-1, *(number for number, batch in enumerate(batches) if not batch.is_repeated)]
+        rounds = [batches[last + 1 : end + 1] for last, end in pairwise(ends)]
+        sizes = zip_longest(*self.data_group.gather([len(own) for own in rounds]), fillvalue=0)
+        for own, counts in zip_longest(rounds, sizes, fillvalue=()):
+            for _ in range(max(counts) - (len(own) or 1)):
+                with torch.no_grad():
+                    self._empty_pass(weights)
+            yield from own
+            if not own:
+                self._empty_pass(weights)
 
-    def empty_pass(self, weights: Weights) -> None:
+    def _empty_pass(self, weights: Weights) -> None:
+        scorer = BatchScorer(self.model, [_DUMMY], run=self.forward)
         with self.using(weights):
-            logprobs = self.score([_DUMMY], False, None).outputs["logprobs"]
+            logprobs = scorer.score(scorer.schedule.forward[0]).outputs["logprobs"]
             if torch.is_grad_enabled():
                 (logprobs.sum() * 0).backward()
 

@@ -3,7 +3,7 @@
 The base class is data parallelism: each rank has the whole model and a part of the batch. Subclasses also shard it.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 
@@ -14,7 +14,8 @@ from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup
 from sapwood.engine.scoring.datum import Targets
-from sapwood.engine.scoring.score import Scored, score
+from sapwood.engine.scoring.score import Outputs
+from sapwood.engine.tree.micro_batches import MicroBatch
 from sapwood.engine.tree.prefix_tree import balance_by_subtree
 
 
@@ -53,24 +54,26 @@ class ParallelPlan:
         """Whether a pass uses no collectives, so that one rank can retry it alone."""
         return self.shard_group is SINGLE_PROCESS
 
-    def micro_batches(self, data: Sequence[Targets]) -> list[list[int]]:
-        """This rank's micro-batches, as indices of the data that have anything to score."""
+    def own_data(self, data: Sequence[Targets]) -> list[int]:
+        """Indices of this rank's part of the data that have anything to score."""
         own = [i for i, datum in enumerate(data) if len(datum.targets)]
-        if self.data_group.share.count > 1:
-            parts = balance_by_subtree([data[i].tokens for i in own], self.data_group.share.count)
-            own = [own[i] for i in parts[self.data_group.share.index]]
-        return [[own[i] for i in batch] for batch in self.model.backend.split([data[i].tokens for i in own])]
+        if self.data_group.share.count == 1:
+            return own
+        parts = balance_by_subtree([data[i].tokens for i in own], self.data_group.share.count)
+        return [own[i] for i in parts[self.data_group.share.index]]
+
+    def in_step(self, batches: Sequence[MicroBatch], weights: Weights) -> Iterator[MicroBatch]:
+        """Yields this rank's micro-batches. Between them, it may make empty passes to join the others' collectives."""
+        return iter(batches)
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
         with self.model.using(weights):
             yield
 
-    def score(self, data: Sequence[Targets], entropy: bool, value_head: Mapping[str, Tensor] | None) -> Scored:
-        return score(self.model, data, entropy, value_head)
-
-    def empty_pass(self, weights: Weights) -> None:
-        """Called for an empty micro-batch, so that this rank can still join the others' collectives."""
+    def forward(self, compute: Callable[[], Outputs]) -> Outputs:
+        """A `Runner`."""
+        return compute()
 
     def move_model(self, device: torch.device) -> None:
         self.model.module.to(device)

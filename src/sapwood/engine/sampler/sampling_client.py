@@ -1,7 +1,7 @@
 """`SamplingClient`: completions and log-probs from one frozen version of the weights."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -16,7 +16,7 @@ from sapwood.engine.model.weights import BASE, Weights
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.sampler.scheduler import Scheduler
 from sapwood.engine.scoring.datum import Datum, Targets, check_data
-from sapwood.engine.scoring.score import rank, score
+from sapwood.engine.scoring.score import BatchScorer, rank
 
 # A model's clients share one scheduler and its cache, which last only as long as some client does.
 _schedulers: WeakValueDictionary[int, Scheduler] = WeakValueDictionary()
@@ -87,22 +87,30 @@ class SamplingClient:
         return list(map(found.get, range(len(tokens))))
 
     def _score_waiting(self, loop: asyncio.AbstractEventLoop) -> None:
-        """One micro-batch at a time, so that the event loop can see a cancellation between them."""
         live = [(datum, scores) for datum, scores in self._to_score.pop(loop) if not scores.done()]
-        if not live:
-            return
-        batch = [live[i] for i in self.model.backend.split([datum.tokens for datum, _ in live])[0]]
-        try:
+        passes = self._scoring([datum for datum, _ in live], [scores for _, scores in live])
+
+        def step() -> None:
+            """One micro-batch at a time, so that the event loop can see a cancellation between them."""
+            waiting = [scores for _, scores in live if not scores.done()]
+            try:
+                if waiting and next(passes, False):
+                    loop.call_soon(step)
+            except Exception as error:
+                for scores in waiting:
+                    scores.set_exception(error)
+
+        step()
+
+    def _scoring(self, data: Sequence[Targets], futures: Sequence[asyncio.Future[list[float]]]) -> Iterator[bool]:
+        scorer = BatchScorer(self.model, data)
+        for batch in scorer.schedule.forward:
             with torch.no_grad(), self.model.using(self._weights):
-                logprobs = score(self.model, [datum for datum, _ in batch]).outputs["logprobs"].cpu()
-        except Exception as error:
-            for _, scores in batch:
-                scores.set_exception(error)
-        else:
-            for (_, scores), own in zip(batch, logprobs.split([len(d.targets) for d, _ in batch]), strict=True):
-                scores.set_result(own.tolist())
-        self._to_score[loop] = live
-        loop.call_soon(self._score_waiting, loop)
+                scorer.score(batch)
+            for i in scorer.finished(batch)[0]:
+                if not futures[i].done():
+                    futures[i].set_result(scorer.outputs["logprobs"][scorer.spans[i]].tolist())
+            yield True
 
     def rank_prompt(self, prompt: Sequence[int], top: int) -> list[Token]:
         """Each prompt token after the first, with its log-prob and the `top` likeliest tokens at its position."""

@@ -1,15 +1,14 @@
 """Runs a batch through the model in micro-batches, applies the loss, and gathers the results from all ranks."""
 
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from sapwood.algorithms.losses import TokenBatch, TokenLoss, per_token
 from sapwood.config.choice import LossChoice
@@ -17,6 +16,8 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.scoring.datum import LOSS_INPUTS, Datum, Targets, check_data
+from sapwood.engine.scoring.score import BatchScorer
+from sapwood.engine.tree.micro_batches import MicroBatch
 
 
 class BatchLoss:
@@ -34,7 +35,19 @@ class BatchLoss:
         self.metrics: dict[str, float] = defaultdict(float)
         """What the loss has logged so far, summed over tokens."""
 
-    def loss(self, data: Sequence[Datum], outputs: Mapping[str, Tensor]) -> Tensor:
+    def apply(self, data: Sequence[Datum], scorer: BatchScorer, places: slice) -> Tensor:
+        """The loss of some whole datums. If autograd is on, the scorer is given its gradient."""
+        trains = torch.is_grad_enabled()
+        outputs = {name: x[places].clone().requires_grad_(trains) for name, x in scorer.outputs.items()}
+        loss = self._loss(data, outputs)
+        if trains:
+            loss.backward()
+        for name, values in outputs.items():
+            if values.grad is not None:
+                scorer.set_grad(name, places, values.grad)
+        return loss.detach()
+
+    def _loss(self, data: Sequence[Datum], outputs: Mapping[str, Tensor]) -> Tensor:
         logprobs = outputs["logprobs"]
         inputs = {
             name: logprobs.new_tensor(np.concatenate([getattr(datum, name) for datum in data], dtype=np.float32))
@@ -59,6 +72,7 @@ class _RankOutput:
     """By datum, and then by name."""
     loss: float = 0.0
     tokens_computed: int = 0
+    tokens_recomputed: int = 0
     metrics: Mapping[str, float] = field(default_factory=dict)
 
 
@@ -73,6 +87,8 @@ class ForwardOutput:
     values: list[Tensor] | None = None
     metrics: Mapping[str, float] = field(default_factory=dict)
     """What the loss logged, summed over tokens."""
+    tokens_recomputed: int = 0
+    """How many of the tokens also had an earlier forward pass, for the states that their descendants start from."""
 
 
 @dataclass(frozen=True)
@@ -86,7 +102,7 @@ class Passes:
     value_head: Mapping[str, Tensor] | None
 
     @property
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         return ["logprobs", *["entropy"] * self.entropy, *["values"] * bool(self.value_head)]
 
     def run(self, data: Sequence[Datum], parameters: Sequence[Tensor]) -> ForwardOutput:
@@ -95,25 +111,23 @@ class Passes:
         scores, metrics = ChainMap(*(rank.outputs for rank in ranks)), Counter[str]()
         for rank in ranks:
             metrics.update(rank.metrics)
-        found = {key: [scores.get(i, {}).get(key, torch.empty(0)) for i in range(len(data))] for key in self._names}
+        found = {key: [scores.get(i, {}).get(key, torch.empty(0)) for i in range(len(data))] for key in self.names}
         loss, tokens = sum(rank.loss for rank in ranks), sum(rank.tokens_computed for rank in ranks)
-        return ForwardOutput(found["logprobs"], loss, tokens, found.get("entropy"), found.get("values"), dict(metrics))
+        others = found.get("entropy"), found.get("values"), dict(metrics), sum(rank.tokens_recomputed for rank in ranks)
+        return ForwardOutput(found["logprobs"], loss, tokens, *others)
 
-    def differentiable(self, data: Sequence[Datum]) -> dict[str, Tensor]:
-        """Each output as [data, targets] with its graph, for a caller that makes its own loss.
+    def scorer(self, data: Sequence[Targets]) -> BatchScorer:
+        return BatchScorer(self.plan.model, data, self.entropy, self.value_head, self.plan.forward)
 
-        All but the last micro-batch are recomputed in backward, so that the token budget bounds memory.
-        """
-        checked = check_data(data, self.plan.model)
-
-        def score(batch: list[int]) -> dict[str, Tensor]:
-            with self.plan.using(self.weights):
-                return self.plan.score([checked[i] for i in batch], self.entropy, self.value_head).outputs
-
-        *earlier, last = batches = self.plan.micro_batches(checked)
-        parts = [*(checkpoint(score, batch, use_reentrant=False) for batch in earlier), score(last)]
-        order = torch.tensor(list(chain(*batches)), device=self.plan.model.device).argsort()
-        return {name: torch.cat([part[name] for part in parts]).view(len(data), -1)[order] for name in self._names}
+    @contextmanager
+    def running(self, batch: MicroBatch, trains: bool) -> Iterator[None]:
+        """The context for one micro-batch's forward and backward."""
+        with (
+            torch.set_grad_enabled(trains and not batch.is_repeated),
+            self.plan.using(self.weights),
+            self.plan.model.checkpointing_if_long(len(batch.nodes)),
+        ):
+            yield
 
     def _run_with_oom_retry(
         self, data: Sequence[Datum], checked: Sequence[Targets], parameters: Sequence[Tensor]
@@ -132,23 +146,23 @@ class Passes:
                 parameter.grad = None if gradient is None else gradient.clone()
 
     def _run_local(self, data: Sequence[Datum], checked: Sequence[Targets]) -> _RankOutput:
-        plan, batch_loss, names, own = self.plan, self.batch_loss, self._names, _RankOutput()
+        batch_loss, own, trains = self.batch_loss, _RankOutput(), torch.is_grad_enabled()
         if batch_loss:
             own.metrics = batch_loss.metrics = defaultdict(float)
-        for batch in plan.micro_batches(checked):
-            if not batch:
-                plan.empty_pass(self.weights)
-                continue
-            targets = [checked[i] for i in batch]
-            with plan.using(self.weights), plan.model.checkpointing_if_long(max(len(x.tokens) for x in targets)):
-                scored = plan.score(targets, self.entropy, self.value_head)
-                if batch_loss:
-                    loss = batch_loss.loss([data[i] for i in batch], scored.outputs)
-                    if torch.is_grad_enabled():
-                        loss.backward()
-                    own.loss += loss.item()
-            own.tokens_computed += scored.tokens_computed
-            columns = (scored.outputs[name].detach().cpu().split([len(x.targets) for x in targets]) for name in names)
-            for i, *parts in zip(batch, *columns, strict=True):
-                own.outputs[i] = dict(zip(names, map(torch.clone, parts), strict=True))  # a view would pickle its base
+        indices, losses = self.plan.own_data(checked), []
+        scorer = self.scorer([checked[i] for i in indices])
+        for batch in self.plan.in_step(scorer.schedule.backward if trains else scorer.schedule.forward, self.weights):
+            with self.running(batch, trains):
+                scored = scorer.score(batch)
+                finished, places = scorer.finished(batch)
+                if batch_loss and finished:
+                    losses.append(batch_loss.apply([data[indices[i]] for i in finished], scorer, places))
+                if torch.is_grad_enabled():
+                    scorer.backward(scored)
+            own.tokens_recomputed += len(batch.nodes) * batch.is_repeated
+            own.tokens_computed += len(batch.nodes) * (not batch.is_repeated)
+        own.loss = sum(map(float, losses), 0.0)
+        columns = {name: values.cpu() for name, values in scorer.outputs.items()}
+        for i, span in scorer.spans.items():
+            own.outputs[indices[i]] = {name: x[span].clone() for name, x in columns.items()}  # a view pickles its base
         return own

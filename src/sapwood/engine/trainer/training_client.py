@@ -17,7 +17,7 @@ from sapwood.engine.model.weights import BASE, Weights, read_weights, write_weig
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.scoring.datum import Datum
-from sapwood.engine.scoring.score import new_value_head
+from sapwood.engine.scoring.value_head import new_value_head
 from sapwood.engine.trainer.passes import BatchLoss, ForwardOutput, Passes
 from sapwood.engine.trainer.trainer_state import TrainerState, read_state, write_fields
 
@@ -103,7 +103,8 @@ class TrainingClient:
         gradients = torch.autograd.grad(loss, logprobs, materialize_grads=True)
         weighted = [replace(x, weights=(-own).tolist(), loss_scale=1) for x, own in zip(data, gradients, strict=True)]
         second = self.forward_backward(weighted, "cross_entropy")
-        return ForwardOutput(first.logprobs, loss.item(), first.tokens_computed + second.tokens_computed)
+        computed = first.tokens_computed + second.tokens_computed
+        return ForwardOutput(first.logprobs, loss.item(), computed, tokens_recomputed=second.tokens_recomputed)
 
     def _run(
         self, weights: Weights, data: Sequence[Datum], batch_loss: BatchLoss | None, entropy: bool

@@ -1,32 +1,55 @@
-"""Each layer's cached keys and values, which let a forward pass start below the root of a prefix tree."""
+"""What each layer carries from a node to its descendants, which lets a forward pass start below a tree's root."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
+import torch
 from torch import Tensor
 
+from sapwood.core.records import Ints
 from sapwood.engine.tree.prefix_cache import PrefixCache
+from sapwood.engine.tree.state_cache import StateCache
 
 
-class LayerStates(Protocol):
+class KeyStates(Protocol):
     """A layer that is recomputed in backward calls again with the same `layer`, and must get the same result."""
 
     def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         """Stores this pass's keys and values [nodes, heads, dim]. Returns the full tensors that branches index."""
 
 
+class LayerStates(KeyStates, Protocol):
+    """Keys and values for attention, and one state for each recurrence. `rows` are numbered as in branches' paths."""
+
+    @property
+    def ends(self) -> Ints:
+        """The rows of this pass after which recurrent states are to be saved."""
+
+    def load(self, layer: Hashable, rows: Ints) -> Tensor:
+        """The recurrent states [rows, ...] after some ancestors."""
+
+    def save(self, layer: Hashable, rows: Ints, states: Tensor, output: Tensor) -> Tensor:
+        """Takes the states after some `ends`, once the layer has loaded all that it needs. Returns its `output`."""
+
+
 class KVCache:
     """The tensors behind a `PrefixCache`. They grow as they fill, so a large limit costs nothing until it is needed."""
 
-    def __init__(self, capacity: int) -> None:
-        self.index = PrefixCache(capacity)
+    def __init__(self) -> None:
+        self.index, self.states = PrefixCache(0), StateCache()
         self.pools: dict[Hashable, Tensor] = {}
         """Each is [slots, ...]."""
 
+    def reset(self, slots: int, states: int) -> None:
+        """Empties the cache and sets its capacities. It keeps the memory that it has."""
+        self.index = PrefixCache(slots)
+        self.states.reset(states)
+
     @property
     def nbytes(self) -> int:
-        return sum(pool.nbytes for pool in self.pools.values())
+        return sum(pool.nbytes for pools in (self.pools, self.states.pools) for pool in pools.values())
 
     def write(self, name: Hashable, slots: Tensor, rows: Tensor) -> Tensor:
         if name not in self.pools:
@@ -35,7 +58,9 @@ class KVCache:
 
     def grow(self, before_moving: Callable[[], None] = lambda: None) -> None:
         """Makes room for every slot in use. `before_moving` frees whatever holds a pool's address."""
-        for name in [name for name, pool in self.pools.items() if len(pool) < self.index.size]:
+        self.states.grow(before_moving)
+        used = self.index.size
+        for name in [name for name, pool in self.pools.items() if len(pool) < used]:
             before_moving()
             old = self.pools[name]
             size = min(max(2 * len(old), self.index.bound), self.index.capacity)
@@ -49,6 +74,20 @@ class CachedStates:
 
     cache: KVCache
     slots: Tensor
+    state_rows: Mapping[int, int]
+    """By slot, the rows of the state cache that the pass reads and writes."""
+    ends: Ints
 
     def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self.cache.write((layer, "key"), self.slots, key), self.cache.write((layer, "value"), self.slots, value)
+
+    def load(self, layer: Hashable, rows: Ints) -> Tensor:
+        return self.cache.states.pools[layer].index_select(0, self._state_rows(rows))
+
+    def save(self, layer: Hashable, rows: Ints, states: Tensor, output: Tensor) -> Tensor:
+        self.cache.states.write(layer, self._state_rows(rows), states)
+        return output
+
+    def _state_rows(self, slots: Ints) -> Tensor:
+        rows = torch.from_numpy(np.array([self.state_rows[slot] for slot in slots.tolist()]))
+        return rows.to(self.slots.device, non_blocking=self.slots.is_cuda)

@@ -7,6 +7,7 @@ Nodes that nobody leases stay for later turns until their slots are needed, leas
 from collections import OrderedDict
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 
 import numpy as np
 
@@ -99,6 +100,11 @@ class PrefixCache:
         lease.slots[lease.length] = lease.last = slot
         lease.length += 1
         return slot
+
+    def forks(self, slots: Sequence[int]) -> list[int]:
+        """Those of a run of slots after which some lease, or what has been computed, goes another way or ends."""
+        leases, filled = self._leases, self.filled
+        return [a for a, b in pairwise(slots) if leases[a] > leases[b] or (a in filled and b not in filled)]
 
     def release(self, lease: Lease) -> None:
         self._reserved -= lease.reserved - lease.length

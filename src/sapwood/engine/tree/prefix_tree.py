@@ -1,4 +1,4 @@
-"""The prefix tree of a batch of token sequences, and how to split it into micro-batches.
+"""The prefix tree of a batch of token sequences, and how to divide it among ranks.
 
 Sorted sequences are the tree's leaves in depth-first order, so each adds nodes only past what it shares with the one
 before. No pointers are needed: a sequence is its path of node numbers.
@@ -42,7 +42,7 @@ def shared_length(first: Ints, second: Ints) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def _depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
+def depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
     """The sequences' depth-first order, and the length of the prefix that each shares with its predecessor."""
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     shared = [shared_length(sequences[order[n - 1]], sequences[i]) if n else 0 for n, i in enumerate(order)]
@@ -53,7 +53,7 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
     path = np.empty(0, np.int64)
     paths = [path] * len(sequences)
     tokens, branches, nodes = [], [], 0
-    for i, shared in zip(*_depth_first(sequences), strict=True):
+    for i, shared in zip(*depth_first(sequences), strict=True):
         new = sequences[i][shared:]
         paths[i] = path = np.concatenate([path[:shared], np.arange(nodes, nodes + len(new))])
         if len(new):
@@ -63,36 +63,9 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
     return Tree(np.concatenate(tokens), branches, paths)
 
 
-def split_by_subtree(sequences: Sequence[Ints], budget: int) -> list[list[int]]:
-    """Indices of the sequences, in micro-batches whose trees have at most `budget` nodes.
-
-    Each split recomputes the shared prefix above it, so splits go as near the root as they can. A sequence longer
-    than the budget can't be split; its micro-batch gets a higher limit, so that its siblings still share its prompt.
-    """
-    order, shared = _depth_first(sequences)
-    batches, start = [], 0
-    while start < len(order):
-        nodes = longest = len(sequences[order[start]])
-        cut = len(order)
-        cuts = []
-        for n in range(start + 1, len(order)):
-            grown = nodes + len(sequences[order[n]]) - shared[n]
-            longest = max(longest, len(sequences[order[n]]))  # not the first: a chat's turns come shortest first
-            limit = budget if longest <= budget else longest + max(budget // 2, longest // 4)
-            if 2 * nodes >= limit or grown > limit:
-                cuts.append(n)
-            if grown > limit:
-                cut = min(reversed(cuts), key=shared.__getitem__)
-                break
-            nodes = grown
-        batches.append(order[start:cut])
-        start = cut
-    return batches
-
-
 def balance_by_subtree(sequences: Sequence[Ints], count: int) -> list[list[int]]:
     """Indices of the sequences, as `count` runs of neighbouring leaves whose largest tree is as small as can be."""
-    order, shared = _depth_first(sequences)
+    order, shared = depth_first(sequences)
 
     def runs(limit: int) -> list[list[int]]:
         found: list[list[int]] = []

@@ -1,7 +1,7 @@
 """`CpuBackend`: `TreeBackend` with the fast Llama forward and, in fp32, activation reuse and merged-LoRA decoding."""
 
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 import torch
@@ -85,13 +85,13 @@ class _CpuDecoder(TreeDecoder):
         super().__init__(backend)
         self._op, self._merged = op, MergedLora(backend.model)
 
-    def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
+    def fill(self, tree: Tree, owners: Sequence[Request], state_rows: Mapping[int, int]) -> None:
         recorder = None
         if (reuse := self.backend.reuse) and reuse.max_nodes:
             runs = [(x.tokens[: len(own.path)], own.start) for x, own in zip(owners, tree.branches, strict=True)]
             recorder = reuse.recorder(runs, self.cache.index.bound)
         with self._op.redirected(recorder or self._merged.projector(self.model.weights)):
-            super().fill(tree, owners)
+            super().fill(tree, owners, state_rows)
 
     def clear(self) -> None:
         super().clear()

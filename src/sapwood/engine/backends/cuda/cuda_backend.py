@@ -27,6 +27,7 @@ from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.layer_states import LayerStates
+from sapwood.engine.tree.micro_batches import Schedule
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,8 @@ class CudaBackend(TreeBackend):
     def install(self, probe: Probe) -> str | None:
         model = self.model
         layers = _ShapeRecorder(model).shapes(probe)
+        if not layers:
+            return "it has no attention layers"
         shape = ModelShape(str(model.head.weight.device), str(model.dtype).split(".")[1], model.hidden_size, layers)
         if failure := kernel_failure(shape):
             return failure
@@ -57,7 +60,7 @@ class CudaBackend(TreeBackend):
             self._memory = MemoryPlan(self)
         if type(model.head.op) is Dense:
             model.head.op = Float32Head()
-        self._fit_memory()
+        self._fit_memory(0)
         if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
             if self._cuda_graphs:
                 raise InputError(f"cuda_graphs is true, but {model.name} can't use them: {obstacle}")
@@ -65,13 +68,13 @@ class CudaBackend(TreeBackend):
             self._cuda_graphs = False
         return None
 
-    def _fit_memory(self) -> None:
-        self.model.auto_budget, self._chunk_logits = self._memory.token_budget(), self._memory.chunk_logits()
+    def _fit_memory(self, longest: int) -> None:
+        self.model.auto_budget, self._chunk_logits = self._memory.token_budget(longest), self._memory.chunk_logits()
 
-    def split(self, sequences: Sequence[Ints]) -> list[list[int]]:
+    def split(self, sequences: Sequence[Ints]) -> Schedule:
         for decoder in self._decoders:
             decoder.free_memory(keep_small=True)
-        self._fit_memory()
+        self._fit_memory(max(map(len, sequences), default=0))
         return super().split(sequences)
 
     def before_moving(self) -> None:
@@ -119,7 +122,7 @@ class _ShapeRecorder(TreeBackend):
 
         def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
             sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
-            self._found[AttentionShape(*sizes, spec.window, spec.softcap)] = None
+            self._found[AttentionShape(*sizes, spec.window, spec.softcap, spec.sinks is not None)] = None
             return plain(query, key, value, spec)
 
         return attend

@@ -1,7 +1,9 @@
 """`CudaDecoder`: rows with one new token go through the Triton kernel, as a CUDA graph, and the rest are prefilled."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,13 +15,13 @@ from sapwood.engine.backends.cuda.decode_attention import DecodeStates, DecodeSt
 from sapwood.engine.backends.cuda.decode_plan import plan_splits, shared_prefixes
 from sapwood.engine.backends.cuda.graphs import GraphCache, padded_rows
 from sapwood.engine.backends.cuda.memory import MemoryPlan
+from sapwood.engine.backends.generic.recurrent.scan import Recurrence
 from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.generic.tree_decoder import HIDDEN, TreeDecoder
 from sapwood.engine.backends.interface import Backend
 from sapwood.engine.model.device import to_device
 from sapwood.engine.sampler.request import Request
-from sapwood.engine.tree.layer_states import KVCache
-from sapwood.engine.tree.prefix_cache import Lease, PrefixCache
+from sapwood.engine.tree.prefix_cache import Lease
 from sapwood.engine.tree.prefix_tree import Tree
 
 
@@ -74,15 +76,15 @@ class CudaDecoder(TreeDecoder):
         self._prefixes: tuple[Sequence[Request], Ints] = (), np.empty(0, np.int64)
         self._resize()
 
-    def _resize(self) -> None:
+    def _resize(self, least_tokens: int = 0) -> None:
         if self.model.is_cache_auto:
-            self.capacity = self._memory.cache_bytes(self.cache.nbytes) // self.bytes_per_token
-        self.cache.index = PrefixCache(self.capacity)
+            least = 2 * least_tokens * self.token_bytes + 2 * self.state_bytes
+            self.cache_bytes = max(least, self._memory.cache_bytes(self.cache.nbytes))
+            self.reset_cache()
 
     def admit(self, request: Request) -> bool:
         if not self.cache.index.size:  # what is free changes with the optimizer's state and other models
-            self._resize()
-            self.capacity = self.cache.index.capacity = max(self.capacity, request.max_length)
+            self._resize(request.max_length)
         if (is_admitted := super().admit(request)) and self._table.add(request):
             self._drop_graphs()
         return is_admitted
@@ -93,7 +95,7 @@ class CudaDecoder(TreeDecoder):
         self._prefixes = (), np.empty(0, np.int64)
 
     def clear(self) -> None:
-        self.cache.index = PrefixCache(self.capacity)
+        self.reset_cache()
         self.free_memory(keep_small=True)
 
     def free_memory(self, keep_small: bool) -> None:
@@ -102,7 +104,7 @@ class CudaDecoder(TreeDecoder):
             return
         self._drop_graphs()
         if not self._leases:
-            self.cache = KVCache(self.capacity)
+            super().clear()
             torch.cuda.empty_cache()  # or a long-lived tensor could land in one of its blocks, and pin all of that
 
     def _drop_graphs(self) -> None:
@@ -112,21 +114,26 @@ class CudaDecoder(TreeDecoder):
     def advance(self, requests: Sequence[Request]) -> tuple[list[Request], Tensor]:
         """The GPU waits for this loop in every step, so it does as little as it can for each request."""
         index, filled = self.cache.index, self.cache.index.filled
-        ready, slots, others, owners, fields = [], [], [], dict[int, Request](), list[int]()
+        resumable = filled.intersection(self.cache.states.rows) if self.state_bytes else filled
+        ready, slots, others, owners, parents, fields = [], [], [], dict[int, Request](), list[Any](), list[int]()
         for request in requests:
             lease, token = self._leases[request], request.tokens[-1]
-            if len(request.tokens) != lease.length + 1 or lease.last not in filled or token >= FIRST_IMAGE_ID:
+            parent = lease.last
+            if len(request.tokens) != lease.length + 1 or parent not in resumable or token >= FIRST_IMAGE_ID:
                 others.append(request)
                 continue
             ready.append(request)
             slots.append(slot := index.append(lease, token))
             if slot not in filled and slot not in owners:
                 owners[slot] = request
-                fields += token, lease.length - 1, slot, self._table.row(request, lease), 0
+                parents.append(parent)
+                fields += token, lease.length - 1, slot, self._table.row(request, lease), 0, 0, 0
+        if self.state_bytes:
+            self._reached.update(zip(ready, slots, strict=True))
         if owners:
-            self._grow()
-            with torch.cuda.device_of(self._table.slots):  # Triton launches on the current device
-                self._decode(list(owners.values()), np.array(fields).reshape(len(owners), -1).T)
+            table = np.array(fields).reshape(len(owners), -1).T
+            with self._state_rows(parents, owners, table), torch.cuda.device_of(self._table.slots):
+                self._decode(list(owners.values()), table)  # Triton launches on the current device
             filled.update(owners)
             self.tokens_computed += len(owners)
         if not others:
@@ -134,15 +141,23 @@ class CudaDecoder(TreeDecoder):
         prefilled, states = super().advance(others)
         return ready + prefilled, torch.cat([self.hidden_at(slots), states])
 
-    def _grow(self) -> None:
-        self.cache.grow(before_moving=self._drop_graphs)
+    @contextmanager
+    def _state_rows(self, parents: Sequence[int], slots: Collection[int], fields: Ints) -> Iterator[None]:
+        """Fills in the last two of a `DecodeStep`'s fields, for the length of the step."""
+        if not self.state_bytes:
+            yield
+            return
+        with self.assigning_states(parents, slots, dict.fromkeys(slots, True)) as rows:
+            fields[5:] = [rows[slot] for slot in parents], [rows[slot] for slot in slots]
+            yield
 
-    def fill(self, tree: Tree, owners: Sequence[Request]) -> None:
-        self._grow()
-        super().fill(tree, owners)
+    def fill(self, tree: Tree, owners: Sequence[Request], state_rows: Mapping[int, int]) -> None:
+        self.cache.grow(before_moving=self._drop_graphs)
+        super().fill(tree, owners, state_rows)
 
     def _decode(self, owners: list[Request], fields: Ints) -> None:
         """`fields` are those of a `DecodeStep`, with the split counts still to be filled in."""
+        self.cache.grow(before_moving=self._drop_graphs)
         if self._prefixes[0] != owners:  # paths only grow, so the same requests go on sharing the same prefixes
             paths = [self._leases[owner].path for owner in owners]
             self._prefixes = owners, shared_prefixes(paths, self._rows_per_split)
@@ -155,6 +170,14 @@ class CudaDecoder(TreeDecoder):
     def _step(self, rows: int, inputs: Tensor) -> Tensor:
         step = DecodeStep.view(inputs, rows)
         self._table.write(step)
+
+        def scan(layer: Hashable, recurrence: Recurrence, given: Sequence[Tensor]) -> Tensor:
+            pool = self.cache.states.pools[layer]
+            output, states = recurrence([x[:, None] for x in given], pool.index_select(0, step.state_sources), None)
+            pool.index_copy_(0, step.state_targets, states)
+            return output[:, 0]
+
         attend = partial(decode_attend, step=step, table=self._table.slots)
-        tree_pass = TreePass(attend, DecodeStates(self.cache, step.slots))
-        return tree_pass.run(self.model.decoder, {"input_ids": step.tokens[None]}, step.positions[None])
+        tree_pass = TreePass(attend, scan, DecodeStates(self.cache, step.slots))
+        # As a column, since `transformers` reads a longer row's mask from the device before a recurrent layer.
+        return tree_pass.run(self.model.decoder, {"input_ids": step.tokens[:, None]}, step.positions[:, None])

@@ -21,7 +21,7 @@ from sapwood.engine.tree.layer_states import KVCache
 QUERY_TILE = 32
 KEY_TILE_BYTES = 2**14
 """Three stages of keys and values this large fit in the 99 KB of shared memory that every card since Ampere has."""
-_ROW_FIELDS = 5
+_ROW_FIELDS = 7
 
 
 def rows_per_split(group: int) -> int:
@@ -39,24 +39,26 @@ class DecodeStep:
     """Where each row's key and value go. It is -1 in a padding row."""
     table_rows: Tensor
     split_counts: Tensor
+    state_sources: Tensor
+    state_targets: Tensor
+    """The rows of the state cache that recurrent layers read and write."""
     splits: Tensor
     """[max_splits(rows), SPLIT_FIELDS], flattened."""
 
     @staticmethod
     def buffer(rows: int, fields: Ints, splits: Ints) -> Ints:
-        """Lays out `fields` [5, real rows], in the order above, and the splits, padded to `rows`."""
+        """Lays out `fields` [up to 7, real rows], in the order above, and the splits, padded to `rows`."""
         packed = np.zeros(_ROW_FIELDS * _aligned(rows) + SPLIT_FIELDS * max_splits(rows), np.int64)
         columns = packed[: _ROW_FIELDS * _aligned(rows)].reshape(_ROW_FIELDS, -1)
         columns[2] = -1
-        columns[:, : fields.shape[1]] = fields
+        columns[: len(fields), : fields.shape[1]] = fields
         packed[columns.size : columns.size + splits.size] = splits.ravel()
         return packed
 
     @classmethod
     def view(cls, buffer: Tensor, rows: int) -> "DecodeStep":
         size = _ROW_FIELDS * _aligned(rows)
-        tokens, positions, slots, table_rows, split_counts = buffer[:size].view(_ROW_FIELDS, -1)[:, :rows]
-        return cls(tokens, positions, slots, table_rows, split_counts, buffer[size:])
+        return cls(*buffer[:size].view(_ROW_FIELDS, -1)[:, :rows], buffer[size:])  # type: ignore[call-arg]
 
 
 def _aligned(rows: int) -> int:
@@ -66,7 +68,7 @@ def _aligned(rows: int) -> int:
 
 @dataclass(frozen=True)
 class DecodeStates:
-    """The `LayerStates` of a decoding step. The cache's pools must exist."""
+    """The `KeyStates` of a decoding step. The cache's pools must exist."""
 
     cache: KVCache
     slots: Tensor
@@ -106,7 +108,7 @@ def decode_attend(
     )
     output = query.new_empty(rows, heads, value_dim)
     merge_splits[(rows * heads,)](
-        partial, log_sums, step.split_counts, output, heads, value_dim, value_width, MAX_SPLITS, num_warps=2
+        partial, log_sums, step.split_counts, spec.sinks, output, heads, value_dim, value_width, MAX_SPLITS, num_warps=2
     )
     return output
 
@@ -200,6 +202,7 @@ def merge_splits(
     partial: tl.tensor,
     log_sums: tl.tensor,
     split_counts: tl.tensor,
+    sinks: tl.tensor,
     output: tl.tensor,
     HEADS: tl.constexpr,
     DIM: tl.constexpr,
@@ -209,6 +212,10 @@ def merge_splits(
     head, split, at = tl.program_id(0).to(tl.int64), tl.arange(0, SPLITS), tl.arange(0, WIDTH)
     place, exists = head * SPLITS + split, split < tl.load(split_counts + head // HEADS)
     log_sum = tl.load(log_sums + place, exists, -1e30)
-    weights = tl.exp(log_sum - tl.max(log_sum, 0))
+    best = tl.max(log_sum, 0)
+    weights = tl.exp(log_sum - best)
+    total = tl.sum(weights, 0)
+    if sinks is not None:
+        total += tl.exp(tl.load(sinks + head % HEADS).to(tl.float32) - best)
     parts = tl.load(partial + place[:, None] * DIM + at[None], exists[:, None] & (at < DIM)[None], 0.0)
-    tl.store(output + head * DIM + at, tl.sum(parts * weights[:, None], 0) / tl.sum(weights, 0), at < DIM)
+    tl.store(output + head * DIM + at, tl.sum(parts * weights[:, None], 0) / total, at < DIM)

@@ -12,7 +12,7 @@ from sapwood.engine.backends.cuda.cuda_decoder import CudaDecoder
 from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.model.weights import BASE
 
-STEPS = 3
+STEPS = 4
 """Enough for a step to be run plainly, captured, and replayed with other inputs."""
 
 
@@ -24,6 +24,7 @@ class _Request:
     max_length: int
     weights = BASE
     images = None
+    prompt_length = 0
 
 
 @torch.inference_mode()
@@ -31,7 +32,11 @@ def decodes_correctly(
     decoder: CudaDecoder, probe: Probe, watch: Callable[[], AbstractContextManager[None]] = nullcontext
 ) -> bool:
     """Prefills the start of each probe sequence, and then decodes the rest inside `watch`."""
-    decoder.capacity, length = probe.ids.size, probe.ids.shape[1]
+    decoder.cache_bytes, length = (
+        2 * probe.ids.size * decoder.token_bytes + 16 * decoder.state_bytes,
+        probe.ids.shape[1],
+    )
+    decoder.reset_cache()
     requests: list[Any] = [_Request(ids[:-STEPS].tolist(), length) for ids in probe.ids]
     for request in requests:
         decoder.admit(request)

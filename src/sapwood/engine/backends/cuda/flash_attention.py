@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.generic.attention import AttentionSpec
+from sapwood.engine.backends.generic.attention import AttentionSpec, add_sinks, sink_grads
 from sapwood.engine.model.device import to_device
 from sapwood.engine.tree.prefix_tree import Branch
 
@@ -71,7 +71,7 @@ def flash_attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec,
     options: dict[str, float] = {"scale": spec.scale}
     if spec.window is not None:
         options |= {"window_size_left": spec.window - 1, "window_size_right": 0}
-    return _FlashAttention.apply(query.contiguous(), key, value, calls, options)
+    return _FlashAttention.apply(query.contiguous(), key, value, spec.sinks, calls, options)
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:
@@ -83,20 +83,28 @@ class _FlashAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, calls: Sequence[FlashCall], options: dict[str, float]
+        ctx: Any,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sinks: Tensor | None,
+        calls: Sequence[FlashCall],
+        options: dict[str, float],
     ) -> Tensor:
         results = [
             _flash_forward(*call.inputs(query, key, value), *call.lengths, 0.0, True, False, **options)
             for call in calls
         ]
+        for result in results if sinks is not None else ():
+            add_sinks(result[0], result[1].T, sinks)  # the log-sum-exp is [heads, queries]
         output = _joined([result[0] for result in results])
-        ctx.save_for_backward(query, key, value, output, *(result[1] for result in results))
+        ctx.save_for_backward(query, key, value, sinks, output, *(result[1] for result in results))
         ctx.calls, ctx.options, ctx.dropout_state = calls, options, results[0][2:4]
         return output
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
-        query, key, value, output, *log_sums = ctx.saved_tensors
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
+        query, key, value, sinks, output, *log_sums = ctx.saved_tensors
         grad, grad_queries = grad.contiguous(), []
         # A shared key sums gradients from many branches, which half precision would round away.
         grad_key, grad_value = (x.new_zeros(x.shape, dtype=torch.float32) for x in (key, value))
@@ -106,4 +114,7 @@ class _FlashAttention(torch.autograd.Function):
             grad_queries.append(grad_q)
             grad_key.index_add_(0, call.keys, grad_k.float())
             grad_value.index_add_(0, call.keys, grad_v.float())
-        return _joined(grad_queries), grad_key.to(key.dtype), grad_value.to(value.dtype), None, None
+        grad_sinks = (
+            sink_grads(grad, output, torch.cat(log_sums, 1).T, sinks).sum(0) if ctx.needs_input_grad[3] else None
+        )
+        return _joined(grad_queries), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks, None, None

@@ -46,7 +46,7 @@ class GraphCache:
         self._capture: Capture | None = None
 
     def run(self, step: Callable[[Tensor], Tensor], inputs: Ints) -> Tensor:
-        """`step(inputs)` under the active weights. It must be safe to repeat. The next call overwrites the result."""
+        """`step(inputs)` under the active weights. The next call overwrites the result."""
         if len(self._graphs) > MAX_GRAPHS or len(self._buffers) > MAX_ADAPTER_SHAPES:
             self.clear()
         weights = self._fixed(self._model.weights)
@@ -60,8 +60,9 @@ class GraphCache:
             return step(given)
         self._capture = self._capture or Capture(self._model.device)
         with self._model.using(weights):
-            graph = self._graphs[key] = _Graph(weakref.ref(weights), given, self._capture(lambda: step(given)))
-        return graph.replay()
+            result, replay = self._capture(lambda: step(given))
+        self._graphs[key] = _Graph(weakref.ref(weights), given, replay)
+        return result
 
     def _fixed(self, weights: Weights) -> Weights:
         if not weights.lora:
@@ -79,11 +80,12 @@ class Capture:
     def __init__(self, device: torch.device) -> None:
         self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
 
-    def __call__(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+    def __call__(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
+        """Runs the step exactly once. Returns its result, and a function that replays it."""
         graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(main)
         with torch.cuda.stream(self._stream):  # not `torch.cuda.graph`, which first empties the allocator's cache
-            step()  # kernels compile and libraries set themselves up in their first call, which can't be captured
+            first = step()  # kernels compile and libraries start up in their first call, which can't be captured
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
             try:
                 result = step()
@@ -95,7 +97,7 @@ class Capture:
             graph.replay()
             return result
 
-        return replay
+        return first, replay
 
 
 @cache

@@ -37,6 +37,7 @@ class AttentionShape:
     value_dim: int
     window: int | None
     softcap: float | None
+    has_sinks: bool = False
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,8 @@ def _attention_checks(layer: AttentionShape, random: _Function) -> Iterator[_Che
     """On a tree with a prompt of 300 tokens, replies from 1 to 200 long, and one unrelated sequence."""
     replies = [np.r_[np.zeros(300), np.full(length, length)] for length in (1, 2, 64, 129, 200)]
     tree = build_tree([*replies, np.ones(7, np.int64)])
-    nodes, spec = len(tree.tokens), AttentionSpec(layer.key_dim**-0.5, layer.window, layer.softcap)
+    nodes, sinks = len(tree.tokens), random(layer.heads) + 3 if layer.has_sinks else None
+    spec = AttentionSpec(layer.key_dim**-0.5, layer.window, layer.softcap, sinks)
     query = random(nodes, layer.heads, layer.key_dim)
     key, value = random(nodes, layer.kv_heads, layer.key_dim), random(nodes, layer.kv_heads, layer.value_dim)
     device = query.device
@@ -95,7 +97,7 @@ def _attention_checks(layer: AttentionShape, random: _Function) -> Iterator[_Che
     table = torch.from_numpy(np.stack([np.resize(path, 512) for path in paths])).to(device, torch.int32)
 
     def decode(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-        cache, new = KVCache(nodes), step.slots[: len(paths)]
+        cache, new = KVCache(), step.slots[: len(paths)]
         cache.pools = {(0, "key"): key.index_fill(0, new, 0), (0, "value"): value.index_fill(0, new, 0)}
         pools = DecodeStates(cache, step.slots).extend(0, key[step.slots], value[step.slots])
         return decode_attend(query, *pools, spec, step, table)[: len(paths)]

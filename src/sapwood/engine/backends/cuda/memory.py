@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.engine.backends.generic.tree_decoder import measure_states
 from sapwood.engine.backends.interface import Backend
 
 ACTIVATION_SHARE = 0.75
@@ -13,6 +14,7 @@ LOGITS_SHARE = 1 / 64
 MAX_CHUNK_LOGITS = 2**28
 BUDGET_STEP, MAX_BUDGET = 256, 2**15
 """A larger micro-batch is no faster."""
+TRIAL_LENGTH = 64
 KEPT_CACHE_SHARE = 0.05
 """A KV cache within this share of the free memory is kept through the update, and so are its CUDA graphs."""
 
@@ -40,19 +42,22 @@ def activation_bytes(backend: Backend) -> int:
             backend.forward(backend.pack([np.zeros(length, np.int64)]), {})
         return sum(storage.nbytes() for storage in storages.values())
 
-    return (saved(16) - saved(8)) // 8
+    return (saved(2 * TRIAL_LENGTH) - saved(TRIAL_LENGTH)) // TRIAL_LENGTH
 
 
 class MemoryPlan:
     def __init__(self, backend: Backend) -> None:
         self._model = model = backend.model
         layers, self._per_token = model.module.config.get_text_config().num_hidden_layers, activation_bytes(backend)
+        self._path_bytes = measure_states(backend)[0] * (1 + 4 // model.dtype.itemsize)  # with fp32 gradients
         self._per_layer = self._per_token // layers
         if model.recomputes:
             self._per_token = layers * model.hidden_size * model.dtype.itemsize + 2 * self._per_layer
 
-    def token_budget(self) -> int:
-        fitting = int(ACTIVATION_SHARE * free_bytes(self._model.device)) // self._per_token
+    def token_budget(self, longest: int) -> int:
+        """What fits beside the states along the `longest` sequence, if that has to be cut."""
+        room = int(ACTIVATION_SHARE * free_bytes(self._model.device))
+        fitting = (room - longest * self._path_bytes) // (self._per_token + self._path_bytes)
         return min(MAX_BUDGET, max(1, fitting // BUDGET_STEP) * BUDGET_STEP)
 
     def chunk_logits(self) -> int:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from sapwood.core.records import Ints
+from sapwood.engine.model.device import to_device
 from sapwood.engine.tree.prefix_tree import Branch, shared_length
 
 MAX_QUERIES = 128
@@ -33,23 +34,40 @@ class Block:
     """One attention kernel call. Each lane (batch row) has the same number of queries, consecutive in `rows`."""
 
     rows: slice
+    least_depth: int
     keys: Tensor
     """[lanes, keys], numbered as in the branches' paths."""
     key_depths: Tensor
     query_depths: Tensor
     visible: Tensor
-    """[lanes, queries, keys]: True where the key belongs to the query's node or to an ancestor."""
+    """[lanes, queries, last keys]: True where the key belongs to the query's node or to an ancestor. The keys before
+    those are the start of every query's path, so a long prefix takes no room here."""
     _biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict, init=False)
+    _windows: dict[int, "Block"] = field(default_factory=dict, init=False)
+
+    def within(self, window: int | None) -> "Block":
+        """The block without the first keys, if those are outside every query's window."""
+        if window is None or (skipped := min(self._prefix, self.least_depth - window + 1)) <= 0:
+            return self
+        if window not in self._windows:
+            keys, depths = self.keys[:, skipped:], self.key_depths[:, skipped:]
+            self._windows[window] = Block(self.rows, self.least_depth, keys, depths, self.query_depths, self.visible)
+        return self._windows[window]
+
+    @property
+    def _prefix(self) -> int:
+        return self.keys.shape[1] - self.visible.shape[2]
 
     def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
         """[lanes, 1, queries * repeats, keys], to add to the scores: 0 where the key is visible, else -inf."""
         if (window, repeats) in self._biases:
             return self._biases[window, repeats]
-        seen = self.visible
+        bias = self.visible.new_zeros(*self.visible.shape[:2], repeats, self.keys.shape[1], dtype=dtype)
+        bias[..., self._prefix :].masked_fill_(~self.visible[:, :, None], -torch.inf)
         if window is not None:
-            seen = seen & (self.key_depths[:, None] > self.query_depths[..., None] - window)
-        bias = torch.where(seen, 0.0, -torch.inf).to(dtype)[:, None, :, None].expand(-1, -1, -1, repeats, -1)
-        bias = bias.flatten(2, 3)
+            is_old = self.key_depths[:, None] <= self.query_depths[..., None] - window
+            bias.masked_fill_(is_old[:, :, None], -torch.inf)
+        bias = bias.flatten(1, 2)[:, None]
         if bias.numel() <= KEPT_BIAS:
             self._biases[window, repeats] = bias
         return bias
@@ -113,7 +131,8 @@ def _block(lanes: Sequence[_Lane], first_row: int, device: torch.device) -> Bloc
     queries, width = sum(len(branch.path) - branch.start for branch, _ in lanes[0]), max(map(_key_count, lanes))
     keys = np.full((len(lanes), width), lanes[0][0][0].path[0])  # padding is a real key, so it is never NaN
     key_depths, query_depths = np.zeros_like(keys), np.empty((len(lanes), queries), np.int64)
-    visible = np.zeros((len(lanes), queries, width), bool)
+    prefix = min(min([lane[0][0].start, *(common for _, common in lane[1:])]) for lane in lanes)
+    visible = np.zeros((len(lanes), queries, width - prefix), bool)
     for number, lane in enumerate(lanes):
         columns: Ints = np.empty(0, np.int64)
         row = used = 0
@@ -123,7 +142,7 @@ def _block(lanes: Sequence[_Lane], first_row: int, device: torch.device) -> Bloc
             keys[number, columns], key_depths[number, columns] = branch.path, depths
             own = depths[branch.start :]
             query_depths[number, row : row + len(own)] = own
-            visible[number, row : row + len(own)][:, columns] = depths <= own[:, None]
+            visible[number, row : row + len(own)][:, columns[prefix:] - prefix] = depths[prefix:] <= own[:, None]
             row, used = row + len(own), used + len(depths) - shared
-    arrays = (torch.from_numpy(array).to(device) for array in (keys, key_depths, query_depths, visible))
-    return Block(slice(first_row, first_row + query_depths.size), *arrays)
+    tensors = (to_device(array, device) for array in (keys, key_depths, query_depths, visible))
+    return Block(slice(first_row, first_row + query_depths.size), int(query_depths.min()), *tensors)

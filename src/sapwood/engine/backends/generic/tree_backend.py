@@ -1,9 +1,9 @@
-"""`TreeBackend`: computes each distinct token once, on any device, in any model whose attention can be replaced."""
+"""`TreeBackend`: computes each distinct token once, on any device, in any model whose token mixing it can replace."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import count, cycle
 from typing import Any
 
@@ -15,12 +15,15 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from sapwood.core.records import Ints
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec, attend
 from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood.engine.backends.generic.recurrent.interception import use_tree_recurrences
+from sapwood.engine.backends.generic.recurrent.scan import LayerScan, Recurrence, TreeScan
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
 from sapwood.engine.backends.interface import Backend, Decoder, Images
 from sapwood.engine.model.device import to_device
 from sapwood.engine.model.probe import Probe
-from sapwood.engine.tree.layer_states import LayerStates
-from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree, split_by_subtree
+from sapwood.engine.tree.layer_states import KeyStates, LayerStates
+from sapwood.engine.tree.micro_batches import Schedule, schedule_tree
+from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree
 
 _NAME = "sapwood_tree"
 
@@ -41,22 +44,26 @@ class TreePass:
     """One forward pass. It reaches each layer's attention as the keyword `sapwood_pass`."""
 
     kernel: AttentionKernel
-    states: LayerStates | None
+    scan: LayerScan
+    states: KeyStates | None
     _visits: dict[nn.Module, Iterator[int]] = field(default_factory=lambda: defaultdict(count))
-    """Some models, such as DiffLlama, attend twice in a layer. Each call has its own KV cache entry."""
+    """Some models, such as DiffLlama, attend twice in a layer. Each call has its own states."""
 
     def attend(self, layer: nn.Module, query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
         if self.states is not None:
             key, value = self.states.extend((layer, next(self._visits[layer])), key, value)
         return self.kernel(query, key, value, spec)
 
+    def recur(self, layer: nn.Module, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
+        return self.scan((layer, next(self._visits[layer])), recurrence, inputs)
+
     def run(self, decoder: nn.Module, inputs: Mapping[str, Tensor], positions: Tensor) -> Tensor:
-        """`inputs` are the nodes' ids or embeddings, and `positions` [1, nodes] their depths."""
+        """`inputs` are the nodes' ids or embeddings, and `positions` their depths: one row, or one column."""
         mask = torch.ones_like(positions)  # without one, decreasing positions are read as packed sequences
         output = decoder(**inputs, position_ids=positions, attention_mask=mask, use_cache=False, sapwood_pass=self)
         for layer, visits in self._visits.items():  # a layer that backward recomputes finds the same states
             self._visits[layer] = cycle(range(next(visits)))
-        return output.last_hidden_state[0]
+        return output.last_hidden_state.flatten(0, 1)
 
 
 def use_tree_attention(module: Any) -> None:
@@ -75,49 +82,77 @@ def _attention(
     sapwood_pass: TreePass,
     scaling: float | None = None,
     softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **others: Any,
 ) -> tuple[Tensor, None]:
-    """query, key and value are [1, heads, nodes, dim]. Returns [1, nodes, heads, dim]."""
-    if others.get("s_aux") is not None or others.get("position_bias") is not None:
-        raise NotImplementedError("its attention has sinks or a position bias")
-    query, key, value = (x[0].transpose(0, 1) for x in (query, key, value))
-    spec = AttentionSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.size, softcap)
-    return sapwood_pass.attend(module, query, key, value, spec)[None], None
+    """query, key and value are [rows, heads, columns, dim]. Returns [rows, columns, heads, dim]."""
+    if others.get("position_bias") is not None:
+        raise NotImplementedError("its attention has a position bias")
+    spec = AttentionSpec(query.shape[-1] ** -0.5 if scaling is None else scaling, attention_mask.size, softcap, s_aux)
+    by_node = [x.transpose(1, 2).flatten(0, 1) for x in (query, key, value)]
+    return sapwood_pass.attend(module, by_node[0], by_node[1], by_node[2], spec).unflatten(0, (len(query), -1)), None
 
 
 def _mask(*, local_size: int | None = None, **others: Any) -> _Window:
     return _Window(local_size)
 
 
-_TREE_LAYERS = {"full_attention", "sliding_attention"}
+_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "attention", "mlp", "moe"}
+_RECURRENT_LAYERS = {"linear_attention", "conv", "mamba", "hybrid"}
+_UNKNOWN_RECURRENCE = "its recurrent layers are not short convolutions, gated DeltaNet or Mamba 2"
+BRANCH_TOKENS = 32
+"""A recurrent layer saves states for each branch. Over all layers, those take about this many tokens' activations."""
 
 
 class TreeBackend(Backend):
     name = "tree"
 
+    @cached_property
+    def _layer_types(self) -> set[str]:
+        return set(getattr(self.model.module.config.get_text_config(), "layer_types", None) or ())
+
+    @cached_property
+    def _is_recurrent(self) -> bool:
+        return bool(self._layer_types & _RECURRENT_LAYERS or getattr(self.model.module, "_is_stateful", False))
+
     def install(self, probe: Probe) -> str | None:
         module, decoder = self.model.module, self.model.decoder
-        if others := set(getattr(module.config.get_text_config(), "layer_types", None) or ()) - _TREE_LAYERS:
+        if others := self._layer_types - _ATTENTION_LAYERS - _RECURRENT_LAYERS:
             return f"it has {' and '.join(sorted(others))} layers"
-        if getattr(module, "_is_stateful", False):
-            return "it has recurrent layers"
-        if not module.is_backend_compatible():
+        if not (self._is_recurrent or module.is_backend_compatible()):  # hybrid models leave that flag unset
             return "its attention can't be replaced"
+        if self._is_recurrent and not use_tree_recurrences(decoder):
+            return _UNKNOWN_RECURRENCE
         if hasattr(module.config, "vision_config") and decoder.config is not module.config:  # skip the vision encoder
             module = decoder
         original = module.config._attn_implementation
         use_tree_attention(module)
         try:
-            if self.matches(probe):
+            if self._is_recurrent and self._leaks_between_branches(probe):
+                reason = _UNKNOWN_RECURRENCE
+            elif self.matches(probe):
                 return None
-            reason = "a trial on a small tree gave other numbers than plain attention"
+            else:
+                reason = "a trial on a small tree gave other numbers than plain attention"
         except Exception as error:  # the model's own code may fail in any way with our attention
             reason = f"a trial on a small tree failed: {error}"
         module.set_attn_implementation(original)
         return reason
 
-    def split(self, sequences: Sequence[Ints]) -> list[list[int]]:
-        return split_by_subtree(sequences, self.model.token_budget)
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _leaks_between_branches(self, probe: Probe) -> bool:
+        """Whether a node depends on any but its ancestors. A gradient shows a leak that half precision would hide."""
+        tree = self.pack(list(probe.ids))
+        ids = self.model.inputs(tree.tokens[None], {})["input_ids"]
+        embedded = self.model.decoder.get_input_embeddings()(ids).detach().requires_grad_()
+        last = self._run(tree, {"inputs_embeds": embedded}, None)[-1]
+        (grad,) = torch.autograd.grad(last[: len(last) // 2].float().sum(), embedded)
+        return bool(grad[0, np.setdiff1d(np.arange(len(tree.tokens)), tree.branches[-1].path)].any())
+
+    def split(self, sequences: Sequence[Ints]) -> Schedule:
+        budget = self.model.token_budget
+        return schedule_tree(sequences, budget, max(8, budget // BRANCH_TOKENS) if self._is_recurrent else None)
 
     def pack(self, sequences: Sequence[Ints]) -> Tree:
         return build_tree(sequences)
@@ -127,9 +162,13 @@ class TreeBackend(Backend):
         return partial(attend, blocks=plan_blocks(branches, self.model.device))
 
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
+        return self._run(tree, self.model.inputs(tree.tokens[None], images), states)
+
+    def _run(self, tree: Tree, inputs: Mapping[str, Tensor], states: LayerStates | None) -> Tensor:
         depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in tree.branches])
-        inputs, positions = self.model.inputs(tree.tokens[None], images), to_device(depths, self.model.device)
-        return TreePass(self.attention(tree.branches), states).run(self.model.decoder, inputs, positions[None])
+        positions = to_device(depths, self.model.device)
+        scan = TreeScan(tree.branches, states, self.model.device)
+        return TreePass(self.attention(tree.branches), scan, states).run(self.model.decoder, inputs, positions[None])
 
     def new_decoder(self) -> Decoder:
         return TreeDecoder(self)

@@ -1,0 +1,94 @@
+"""Cuts a batch's prefix tree into micro-batches, each of which starts from the layer states of one path.
+
+A micro-batch is a run of nodes in depth-first order, so all its ancestors outside the run lie on the path to its first
+node. Without gradients, the runs go first to last and each leaves the states that the next needs. With gradients they
+go last to first, so that a node's descendants have all gone backward before it does. A run's ancestors are then first
+computed without a graph, once each. That is the only work that is repeated.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import pairwise
+
+import numpy as np
+
+from sapwood.core.records import Ints
+from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree, depth_first
+
+REPEAT_COST = 0.4
+"""A forward pass over a node, as a share of forward and backward."""
+PASS_COST = 1 / 16
+"""The overhead of one more pass, as a share of a full micro-batch."""
+_NONE: Ints = np.empty(0, np.int64)
+
+
+@dataclass(frozen=True)
+class MicroBatch:
+    tree: Tree
+    """Its branches index the ancestors, and then the nodes."""
+    nodes: Ints
+    """Their numbers in the whole batch, ascending."""
+    ancestors: Ints = field(default_factory=lambda: _NONE)
+    is_repeated: bool = False
+    """Whether it runs with no graph, for its states. A later micro-batch trains these nodes."""
+
+
+@dataclass(frozen=True)
+class Schedule:
+    paths: Sequence[Ints]
+    """For each sequence as given, the node of each of its tokens."""
+    order: Sequence[int]
+    """The sequences, by their last nodes."""
+    forward: Sequence[MicroBatch]
+    backward: Sequence[MicroBatch]
+    """The passes to make without gradients, and with. Either way, a node is reached no earlier than its ancestors."""
+
+
+def schedule_tree(sequences: Sequence[Ints], budget: int, max_branches: int | None = None) -> Schedule:
+    """No micro-batch has more than `budget` nodes, or more than `max_branches` branches."""
+    if not sequences:
+        return Schedule([], [], [], [])
+    tree = build_tree(sequences)
+    firsts = np.array([branch.path[branch.start] for branch in tree.branches])
+    cuts = _cuts(tree, firsts, budget, max_branches or len(firsts))
+    forward = [_run(tree, firsts, *bounds) for bounds in pairwise(cuts)]
+    return Schedule(tree.paths, depth_first(sequences)[0], forward, list(_backward(tree, forward, budget)))
+
+
+def _cuts(tree: Tree, firsts: Ints, budget: int, max_branches: int) -> list[int]:
+    """From the end, each cut is the one that adds the least work for each node that its micro-batch trains."""
+    cuts, held = [len(tree.tokens)], _NONE
+    starts = np.array([branch.start for branch in tree.branches])
+    while stop := cuts[-1]:
+        last = firsts.searchsorted(stop)
+        earliest = max(stop - budget, firsts[max(0, last - max_branches)])
+        options = np.r_[earliest, firsts[firsts.searchsorted(earliest, "right") : last]]
+        branches = firsts.searchsorted(options, "right") - 1
+        depths = starts[branches] + options - firsts[branches]
+        repeated = depths - held.searchsorted(options)
+        best = ((REPEAT_COST * repeated + PASS_COST * budget * (1 + (repeated > 0))) / (stop - options)).argmin()
+        cuts.append(int(options[best]))
+        held = tree.branches[branches[best]].path[: depths[best]]
+    return cuts[::-1]
+
+
+def _run(tree: Tree, firsts: Ints, start: int, stop: int) -> MicroBatch:
+    whole = tree.branches[firsts.searchsorted(start, "right") - 1 : firsts.searchsorted(stop)]
+    ancestors, branches = whole[0].path[: whole[0].path.searchsorted(start)], []
+    for branch in whole:
+        path = branch.path[: branch.path.searchsorted(stop)]
+        rows = np.where(path < start, np.arange(len(path)), path - start + len(ancestors))
+        branches.append(Branch(rows, max(branch.start, int(path.searchsorted(start)))))
+    return MicroBatch(Tree(tree.tokens[start:stop], branches), np.arange(start, stop), ancestors)
+
+
+def _backward(tree: Tree, forward: Sequence[MicroBatch], budget: int) -> Iterator[MicroBatch]:
+    held = _NONE
+    for batch in reversed(forward):
+        path = batch.ancestors
+        for start in range(int(held.searchsorted(batch.nodes[0])), len(path), budget):
+            nodes = path[start : start + budget]
+            chain = Tree(tree.tokens[nodes], [Branch(np.arange(start + len(nodes)), start)])
+            yield MicroBatch(chain, nodes, path[:start], is_repeated=True)
+        yield batch
+        held = path
