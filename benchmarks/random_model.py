@@ -26,6 +26,19 @@ QWEN3_8B = {
     "tie_word_embeddings": False,
 }
 """How it differs from the 0.6B."""
+QWEN3_5_135M = {
+    "vocab_size": 49_152,
+    "hidden_size": 512,
+    "intermediate_size": 1792,
+    "num_hidden_layers": 24,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 1,
+    "head_dim": 256,
+    "linear_num_key_heads": 6,
+    "linear_num_value_heads": 6,
+    "tie_word_embeddings": True,
+}
+"""Qwen3.5's design at SmolLM2-135M's size: three gated DeltaNet layers, with heads of 128, to each of attention."""
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -34,7 +47,14 @@ TEMPLATE = (
 
 def save(folder: str, **changes: int) -> None:
     """`changes` are to Qwen3-0.6B's shape."""
-    config = transformers.Qwen3Config(**QWEN3_600M | changes, eos_token_id=0, pad_token_id=0)
+    _save(folder, transformers.Qwen3Config(**QWEN3_600M | changes, eos_token_id=0, pad_token_id=0))
+
+
+def save_hybrid(folder: str) -> None:
+    _save(folder, transformers.Qwen3_5TextConfig(**QWEN3_5_135M, eos_token_id=0, pad_token_id=0))
+
+
+def _save(folder: str, config: transformers.PreTrainedConfig) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes minutes to draw 8 billion
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)

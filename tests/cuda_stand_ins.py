@@ -66,16 +66,18 @@ def use_flash_stand_in(monkeypatch):
 def use_cuda_backend(monkeypatch):
     """Models on the CPU then take the CUDA back end. Like a graph, a captured step keeps the weights that it had."""
 
-    def new_backend(model):
+    def choose_backend(model, probe, device, share_prefixes, fast_paths, cuda_graphs):
         def capture(step):
             weights = model.weights
             return step(), lambda: model.using(weights)(step)()
 
         monkeypatch.setattr(graphs, "Capture", lambda device: capture)
-        return cuda_backend.CudaBackend(model, None)
+        (plain := selection.TreeBackend(model)).install(probe)
+        return selection._try_cuda(plain, probe, cuda_graphs)[0]
 
     use_flash_stand_in(monkeypatch)
-    monkeypatch.setattr(selection, "CpuBackend", new_backend)
+    monkeypatch.setattr(selection, "choose_backend", choose_backend)
+    monkeypatch.setattr(cuda_backend, "describe_setup", lambda device: "no card")
     monkeypatch.setattr(cuda_backend, "kernel_failure", lambda shape: None)
     monkeypatch.setattr(decoder_checks, "forbidding_syncs", nullcontext)
     monkeypatch.setattr(decode_plan, "TARGET_SPLITS", 4)  # each program takes the interpreter milliseconds

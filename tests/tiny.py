@@ -44,6 +44,7 @@ _DELTA_NET = {
     "linear_value_head_dim": 12,
     "linear_num_key_heads": 2,
     "linear_num_value_heads": 4,
+    "rms_norm_eps": 1e-3,  # heads this small often give almost 0, and their norm would magnify its rounding
 }
 ARCHITECTURES = {
     "llama": ("llama", _DECODER | {"tie_word_embeddings": True}),

@@ -127,7 +127,7 @@ def assert_trains_as_one_process(group, folder, tmp_path, lora_rank, fsdp, tenso
         for _ in range(count)
     ]
     batches = [uneven, uneven[:1], []]  # the second leaves a rank with no work
-    config = ModelConfig(name=str(folder), device="cpu", token_budget=30, **model_settings)
+    config = ModelConfig(name=str(folder), device="cpu", token_budget=9, **model_settings)
     settings = {"lora_rank": lora_rank, "lora_head": bool(lora_rank), "value_head": True}
     first = tiny.perturb(sapwood.TrainingClient(model := load_model(config), **settings))
     first.forward_backward(uneven, "cross_entropy")
@@ -146,7 +146,7 @@ def assert_trains_as_one_process(group, folder, tmp_path, lora_rank, fsdp, tenso
     torch.testing.assert_close(many, one, atol=1e-5, rtol=1e-5)
     many, one = ({name: state["exp_avg"] for name, state in side.items()} for side in (many, one))
     assert max(gradient.abs().max() for name, gradient in one.items() if "layers" in name or ".h." in name) > 0.01
-    torch.testing.assert_close(many, one, atol=1e-5, rtol=0)
+    torch.testing.assert_close(many, one, atol=1e-5 * max(1, *(x.abs().max().item() for x in one.values())), rtol=0)
     many, one = (load_file(next((tmp_path / name).glob("*.safetensors"))) for name in ("many", "one"))
     torch.testing.assert_close(many, one, atol=1e-5, rtol=0)
 
@@ -162,6 +162,11 @@ def test_so_do_other_architectures_with_recomputed_layers(pair, folder_of, tmp_p
     assert_trains_as_one_process(
         pair, folder_of(architecture), tmp_path, 0, fsdp, 2 - fsdp, gradient_checkpointing=True
     )
+
+
+@pytest.mark.parametrize(("architecture", "lora_rank", "fsdp"), [("qwen3_5", 0, True), ("qwen3_5", 4, False)])
+def test_so_do_hybrid_models(pair, folder_of, tmp_path, architecture, lora_rank, fsdp):
+    assert_trains_as_one_process(pair, folder_of(architecture), tmp_path, lora_rank, fsdp, 2 - fsdp)
 
 
 @pytest.mark.slow

@@ -110,6 +110,14 @@ def test_a_large_idle_cache_is_freed_for_the_update(model_of, monkeypatch, free,
     assert bool(sampler._scheduler.decoder.cache.nbytes) == is_kept
 
 
+@pytest.mark.parametrize("fault", [lambda query, *_, **__: query, lambda *_, **__: 1 / 0], ids=["wrong", "raising"])
+def test_a_faulty_kernel_falls_back_with_a_notice(model_of, folder_of, monkeypatch, caplog, fault):
+    monkeypatch.setattr(cuda_decoder, "decode_attend", fault)
+    model = Model(folder_of("qwen3"), device=DEVICE, dtype="float32")
+    assert model.backend.name == "tree" and "runs without the cuda back end" in caplog.text
+    assert tiny.sample(SamplingClient(model), STEM)[0].tokens
+
+
 def test_the_checks_name_a_kernel_that_is_wrong_only_in_backward(monkeypatch):
     assert kernel_checks.first_mismatch(SHAPE) is None
     monkeypatch.setattr(kernel_checks.CudaLayerOps, "gate", lambda _, gate, up: gate * gate.detach().sigmoid() * up)
@@ -120,8 +128,8 @@ def test_the_checks_name_a_kernel_that_is_wrong_only_in_backward(monkeypatch):
     ("program", "failure"),
     [
         ("pass", None),
-        ("import os; os.abort()", "killed by signal 6 (a card; {"),
-        ("raise RuntimeError('no C compiler\\nSee the manual.')", "failed: RuntimeError: no C compiler (a card; {"),
+        ("import os; os.abort()", "killed by signal 6, with {"),
+        ("raise RuntimeError('no C compiler\\nSee the manual.')", "failed: RuntimeError: no C compiler, with {"),
     ],
 )
 def test_the_trial_outlives_a_crash_and_remembers_only_a_pass(monkeypatch, tmp_path, program, failure):

@@ -130,7 +130,7 @@ def test_a_model_that_hides_its_recurrent_layers_is_caught_by_trial(model_of, mo
         *((name, {}) for name in SHARED + HYBRID),
         *((name, {"rank": 0}) for name in ("llama", *UNSHARED)),
         *((name, {"token_budget": 7}) for name in ("llama", "qwen3_5", "nemotron_h", "alibi", "mamba")),
-        ("qwen3_5", {"kv_cache_gb": 1e-4}),
+        ("qwen3_5", {"kv_cache_gb": 2e-4}),
         ("llama", {"cuda_graphs": False}),
         ("llama", {"fast_paths": False}),
         ("llama", {"kv_cache_gb": 2e-4}),

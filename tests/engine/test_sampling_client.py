@@ -277,7 +277,7 @@ def test_cancelled_calls_of_compute_logprobs_are_not_scored(model_of):
             call.cancel()
         return await client.compute_logprobs(PROMPT)
 
-    assert len(asyncio.run(first_only())) == len(PROMPT) and 2 <= len(passes) < 10
+    assert len(asyncio.run(first_only())) == len(PROMPT) and 16 <= len(passes) < 30  # 8 passes a call
 
 
 def test_allowed_sets_are_packed():

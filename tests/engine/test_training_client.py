@@ -16,7 +16,7 @@ def client(model_of):
 
 
 def saved_for_backward(client, data):
-    """The sizes of the activations that autograd keeps, a list for each piece."""
+    """The sizes of the activations that autograd keeps, a list for each micro-batch."""
     weights = {x.data_ptr() for x in (*client.model.module.parameters(), *client.parameters.values())}
     pieces = [[]]
 
@@ -78,9 +78,11 @@ def test_memory_is_bounded_however_large_the_batch(model_of):
     assert max(map(sum, saved_for_backward(client, large))) <= 1.01 * max(map(sum, saved_for_backward(client, small)))
 
 
-def test_a_sequence_far_over_the_budget_has_its_layers_recomputed(model_of):
+def test_an_unshared_sequence_far_over_the_budget_has_its_layers_recomputed(model_of):
     data = [tiny.next_token_datum([5] * 100)]
-    roomy, tight = (saved_for_backward(TrainingClient(model_of(token_budget=n)), data)[0] for n in (50, 40))
+    roomy, tight = (
+        saved_for_backward(TrainingClient(model_of(share_prefixes=False, token_budget=n)), data)[0] for n in (50, 40)
+    )
     assert sum(tight) < sum(roomy) / 4
 
 

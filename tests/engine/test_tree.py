@@ -3,8 +3,9 @@ import torch
 from hypothesis import given, strategies as st
 
 from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood.engine.tree.micro_batches import schedule_tree
 from sapwood.engine.tree.prefix_cache import PrefixCache
-from sapwood.engine.tree.prefix_tree import build_tree, split_by_subtree
+from sapwood.engine.tree.prefix_tree import build_tree
 
 tokens = st.lists(st.integers(0, 2), min_size=1, max_size=9)
 batches = st.lists(tokens, min_size=1, max_size=14)
@@ -21,29 +22,28 @@ def test_a_tree_has_one_node_per_distinct_prefix(sequences):
     assert [tree.tokens[path].tolist() for path in tree.paths] == sequences
 
 
-@given(batches, st.integers(1, 30))
-def test_pieces_cover_the_batch_within_the_budget(sequences, budget):
-    pieces = split_by_subtree([np.array(sequence) for sequence in sequences], budget)
-    assert sorted(i for piece in pieces for i in piece) == list(range(len(sequences)))
-    for piece in pieces:
-        longest = max(len(sequences[i]) for i in piece)
-        limit = budget if longest <= budget else longest + max(budget // 2, longest // 4)
-        assert len(prefixes(sequences[i] for i in piece)) <= limit
+@given(batches, st.integers(1, 30), st.none() | st.integers(1, 4))
+def test_micro_batches_train_each_node_once_after_its_descendants(sequences, budget, max_branches):
+    schedule = schedule_tree([np.array(sequence) for sequence in sequences], budget, max_branches)
+    nodes = list(range(len(prefixes(sequences))))
+    assert [node for batch in schedule.forward for node in batch.nodes] == nodes
+    assert [node for batch in schedule.backward if not batch.is_repeated for node in batch.nodes[::-1]] == nodes[::-1]
+    repeated = [node for batch in schedule.backward if batch.is_repeated for node in batch.nodes]
+    assert sorted(repeated) == sorted({node for batch in schedule.forward for node in batch.ancestors})
+    paths = prefixes(path.tolist() for path in schedule.paths)
+    for batches in schedule.forward, schedule.backward:
+        rows = []
+        for batch in batches:
+            assert len(batch.nodes) <= budget and len(batch.tree.branches) <= (max_branches or budget)
+            assert set(batch.ancestors) <= set(rows)
+            rows = np.r_[batch.ancestors, batch.nodes]
+            assert all(tuple(rows[branch.path]) in paths for branch in batch.tree.branches)
 
 
-def test_pieces_are_cut_between_groups_not_through_them():
+def test_micro_batches_are_cut_between_groups_not_through_them():
     sequences = [np.array([0] * 5 + [group] * 20 + [member] * 10) for group in (1, 2, 3) for member in (4, 5, 6, 7)]
-    assert split_by_subtree(sequences, 110) == [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9, 10, 11]]
-
-
-def test_a_prompt_longer_than_the_budget_is_still_shared():
-    sequences = [np.array([0] * 500 + [member] * 4) for member in range(8)]
-    assert split_by_subtree(sequences, 100) == [list(range(8))]
-
-
-def test_the_turns_of_a_chat_that_outgrows_the_budget_stay_in_one_piece():
-    chats = [np.array([0] * 5 + [member] * length) for member in (1, 2) for length in range(20, 420, 20)]
-    assert split_by_subtree(chats, 100) == [list(range(20)), list(range(20, 40))]
+    passes = [(len(batch.nodes), batch.is_repeated) for batch in schedule_tree(sequences, 80).backward]
+    assert passes == [(5, True), (60, False), (60, False), (65, False)]
 
 
 def test_a_block_gathers_only_its_ancestors():

@@ -52,6 +52,13 @@ def test_a_signal_saves_and_resuming_equals_an_unbroken_run(config_of, tmp_path,
         assert outcome(resume(run.folder)) == expected
 
 
+def test_resuming_a_hybrid_model_whose_sequences_are_cut_equals_an_unbroken_run(config_of, folder_of, tmp_path):
+    settings = (f"model.name={folder_of('qwen3_5')}", "model.token_budget=8", "loop.group_size=12")
+    expected = outcome(train(config_of(*settings, f"output_dir={tmp_path}/whole")))
+    assert any(0 < line["tokens_recomputed"] < line["tokens_computed"] for line in expected[0][1:])
+    assert outcome(resume(stop_after(config_of(*settings), 1).folder)) == expected
+
+
 def test_a_finished_run_can_be_moved_and_extended(config_of, tmp_path):
     expected = outcome(train(config_of(*EVERY_STEP, f"output_dir={tmp_path}/whole")))
     moved = train(config_of(*EVERY_STEP, "loop.iterations=2")).folder.rename(tmp_path / "moved")

@@ -190,7 +190,7 @@ class Model(Vocabulary):
 
     @contextmanager
     def checkpointing_if_long(self, length: int) -> Iterator[None]:
-        """Turns on gradient checkpointing for a sequence far over the token budget, since it can't be split."""
+        """Turns on gradient checkpointing for a pass far over the token budget: an unshared sequence can't be cut."""
         with self._lock:
             was, self.recomputes = self.recomputes, self.recomputes or length > 2 * self.token_budget
             try:

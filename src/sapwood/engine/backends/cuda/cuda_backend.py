@@ -17,7 +17,7 @@ from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShap
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import Float32Head, fused_pick
 from sapwood.engine.backends.cuda.memory import MemoryPlan
-from sapwood.engine.backends.cuda.trial import kernel_failure
+from sapwood.engine.backends.cuda.trial import describe_setup, kernel_failure
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Decoder, Images
@@ -43,6 +43,26 @@ class CudaBackend(TreeBackend):
         self._decoders: weakref.WeakSet[CudaDecoder] = weakref.WeakSet()
 
     def install(self, probe: Probe) -> str | None:
+        try:
+            obstacle = self._try_kernels(probe)
+        except Exception as error:  # a kernel, or the driver, may fail in any way
+            obstacle = f"its trial failed: {error!r}"
+        if obstacle:
+            return f"{obstacle} ({describe_setup(str(self.model.device))})"
+        if type(self.model.head.op) is Dense:
+            self.model.head.op = Float32Head()
+        if not use_fast_forward(self, probe, CudaLayerOps()):
+            self._memory = MemoryPlan(self)
+        self._fit_memory(0)
+        if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
+            if self._cuda_graphs:
+                raise InputError(f"cuda_graphs is true, but {self.model.name} can't use them: {obstacle}")
+            log.info("%s decodes without CUDA graphs: %s.", self.model.name, obstacle)
+            self._cuda_graphs = False
+        return None
+
+    def _try_kernels(self, probe: Probe) -> str | None:
+        """Changes nothing in the model."""
         model = self.model
         layers = _ShapeRecorder(model).shapes(probe)
         if not layers:
@@ -56,16 +76,6 @@ class CudaBackend(TreeBackend):
         self._memory = MemoryPlan(self)
         if not decodes_correctly(self._decoder(uses_graphs=False), probe):
             return "with its kernels, a trial of decoding gave other numbers than the model's own code"
-        if not use_fast_forward(self, probe, CudaLayerOps()):
-            self._memory = MemoryPlan(self)
-        if type(model.head.op) is Dense:
-            model.head.op = Float32Head()
-        self._fit_memory(0)
-        if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
-            if self._cuda_graphs:
-                raise InputError(f"cuda_graphs is true, but {model.name} can't use them: {obstacle}")
-            log.info("%s decodes without CUDA graphs: %s.", model.name, obstacle)
-            self._cuda_graphs = False
         return None
 
     def _fit_memory(self, longest: int) -> None:

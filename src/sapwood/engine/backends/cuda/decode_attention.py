@@ -216,6 +216,6 @@ def merge_splits(
     weights = tl.exp(log_sum - best)
     total = tl.sum(weights, 0)
     if sinks is not None:
-        total += tl.exp(tl.load(sinks + head % HEADS).to(tl.float32) - best)
+        total += tl.exp(tl.minimum(tl.load(sinks + head % HEADS).to(tl.float32) - best, 80.0))
     parts = tl.load(partial + place[:, None] * DIM + at[None], exists[:, None] & (at < DIM)[None], 0.0)
     tl.store(output + head * DIM + at, tl.sum(parts * weights[:, None], 0) / total, at < DIM)

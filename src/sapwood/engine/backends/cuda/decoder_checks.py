@@ -56,8 +56,8 @@ def graph_obstacle(new_decoder: Callable[[bool], CudaDecoder], probe: Probe) -> 
     try:
         decodes_correctly(new_decoder(False), probe, forbidding_syncs)  # first, since a failed capture can't be undone
         is_same = decodes_correctly(new_decoder(True), probe)
-    except RuntimeError as error:  # some MoE layers, and some kinds of RoPE, read from the device
-        return f"a decoding step can't be captured: {str(error).splitlines()[0]}"
+    except Exception as error:  # some MoE layers, and some kinds of RoPE, read from the device
+        return "a decoding step can't be captured: " + str(error).partition("\n")[0]
     return None if is_same else "a captured step gave other numbers than the model's own code"
 
 

@@ -32,7 +32,7 @@ def kernel_failure(shape: ModelShape) -> str | None:
     if os.path.exists(record):  # unlike `Path.exists`, it is False for a folder that can't be read
         return None
     if failure := _run_child(given):
-        return f"{failure} ({setup}; {given})"
+        return f"{failure}, with {given}"
     with suppress(OSError):  # with a read-only home folder, the trial is run each time
         record.parent.mkdir(parents=True, exist_ok=True)
         record.touch()

@@ -131,7 +131,8 @@ def _block(lanes: Sequence[_Lane], first_row: int, device: torch.device) -> Bloc
     queries, width = sum(len(branch.path) - branch.start for branch, _ in lanes[0]), max(map(_key_count, lanes))
     keys = np.full((len(lanes), width), lanes[0][0][0].path[0])  # padding is a real key, so it is never NaN
     key_depths, query_depths = np.zeros_like(keys), np.empty((len(lanes), queries), np.int64)
-    prefix = min(min([lane[0][0].start, *(common for _, common in lane[1:])]) for lane in lanes)
+    starts = [branch.start for lane in lanes for branch, _ in lane]
+    prefix = min([*starts, *(common for lane in lanes for _, common in lane[1:])])
     visible = np.zeros((len(lanes), queries, width - prefix), bool)
     for number, lane in enumerate(lanes):
         columns: Ints = np.empty(0, np.int64)

@@ -17,7 +17,7 @@ from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 HIDDEN = "hidden"
 """The cache pool of final hidden states. With it, a fully cached prompt needs no forward pass."""
-MAX_STATES = 512
+MAX_STATES = 1024
 """Recurrent states take half of the cache's memory, up to this many. A quarter of them are left for idle slots."""
 
 
