@@ -2,8 +2,6 @@
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
   lora_rank: 32
-  token_budget: 8192
-  kv_cache_gb: 8
 env:
   name: dataset
   path: hf://openai/gsm8k/main

@@ -94,7 +94,8 @@ class SamplingClient:
             """One micro-batch at a time, so that the event loop can see a cancellation between them."""
             waiting = [scores for _, scores in live if not scores.done()]
             try:
-                if waiting and next(passes, False):
+                is_unfinished = bool(waiting) and next(passes, False)
+                if is_unfinished:
                     loop.call_soon(step)
             except Exception as error:
                 for scores in waiting:

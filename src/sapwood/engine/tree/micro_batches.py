@@ -9,6 +9,7 @@ computed without a graph, once each. That is the only work that is repeated.
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 
@@ -60,10 +61,10 @@ def _cuts(tree: Tree, firsts: Ints, budget: int, max_branches: int) -> list[int]
     cuts, held = [len(tree.tokens)], _NONE
     starts = np.array([branch.start for branch in tree.branches])
     while stop := cuts[-1]:
-        last = firsts.searchsorted(stop)
-        earliest = max(stop - budget, firsts[max(0, last - max_branches)])
+        last = int(firsts.searchsorted(stop))
+        earliest = max(stop - budget, int(firsts[max(0, last - max_branches)]))
         options = np.r_[earliest, firsts[firsts.searchsorted(earliest, "right") : last]]
-        branches = firsts.searchsorted(options, "right") - 1
+        branches: Any = firsts.searchsorted(options, "right") - 1
         depths = starts[branches] + options - firsts[branches]
         repeated = depths - held.searchsorted(options)
         best = ((REPEAT_COST * repeated + PASS_COST * budget * (1 + (repeated > 0))) / (stop - options)).argmin()

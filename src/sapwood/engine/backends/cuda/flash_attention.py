@@ -95,8 +95,9 @@ class _FlashAttention(torch.autograd.Function):
             _flash_forward(*call.inputs(query, key, value), *call.lengths, 0.0, True, False, **options)
             for call in calls
         ]
-        for result in results if sinks is not None else ():
-            add_sinks(result[0], result[1].T, sinks)  # the log-sum-exp is [heads, queries]
+        if sinks is not None:
+            for result in results:
+                add_sinks(result[0], result[1].T, sinks)  # the log-sum-exp is [heads, queries]
         output = _joined([result[0] for result in results])
         ctx.save_for_backward(query, key, value, sinks, output, *(result[1] for result in results))
         ctx.calls, ctx.options, ctx.dropout_state = calls, options, results[0][2:4]
