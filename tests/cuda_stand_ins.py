@@ -69,9 +69,9 @@ def use_cuda_backend(monkeypatch):
     def choose_backend(model, probe, device, share_prefixes, fast_paths, cuda_graphs):
         def capture(step):
             weights = model.weights
-            return step(), lambda: model.using(weights)(step)()
+            return lambda: model.using(weights)(step)()
 
-        monkeypatch.setattr(graphs, "Capture", lambda device: capture)
+        monkeypatch.setattr(graphs, "Capture", lambda: capture)
         (plain := selection.TreeBackend(model)).install(probe)
         return selection._try_cuda(plain, probe, cuda_graphs)[0]
 

@@ -79,7 +79,20 @@ ARCHITECTURES = {
     # It attends twice in each layer.
     "differential": ("diffllama", _DECODER),
     "qwen3_moe": ("qwen3_moe", _DECODER | _EXPERTS),
-    "qwen3_5": ("qwen3_5_text", _DECODER | _DELTA_NET),
+    # As it is published: with an image encoder beside the language model.
+    "qwen3_5": (
+        "qwen3_5",
+        {
+            "text_config": _DECODER | _DELTA_NET,
+            "vision_config": {
+                "depth": 1,
+                "hidden_size": 16,
+                "num_heads": 2,
+                "intermediate_size": 8,
+                "out_hidden_size": 32,
+            },
+        },
+    ),
     "qwen3_5_moe": ("qwen3_5_moe_text", _DECODER | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
     "qwen3_next": ("qwen3_next", _DECODER | _DELTA_NET | _EXPERTS | {"shared_expert_intermediate_size": 16}),
     "nemotron_h": (
@@ -112,7 +125,15 @@ ARCHITECTURES = {
         "mamba",
         _COMMON | {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4, "initializer_range": 0.3},
     ),
-    "lfm2": ("lfm2", _DECODER | {"layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False}),
+    "lfm2": (
+        "lfm2",
+        _DECODER
+        | {
+            "layer_types": ["conv", "conv", "full_attention"],
+            "num_hidden_layers": 3,
+            "block_auto_adjust_ff_dim": False,
+        },
+    ),
     "rwkv": ("rwkv", _COMMON | {"hidden_size": 32, "num_hidden_layers": 2, "context_length": 512}),
     "alibi": ("bloom", _COMMON | {"hidden_size": 32, "n_layer": 2, "n_head": 4, "initializer_range": 0.15}),
 }
@@ -135,7 +156,10 @@ def save_model(architecture, folder, seed=0):
         return save_seeing_model(architecture, folder, seed)
     model_type, settings = ARCHITECTURES[architecture]
     torch.manual_seed(seed)
-    model = transformers.AutoModelForCausalLM.from_config(transformers.AutoConfig.for_model(model_type, **settings))
+    kind = (
+        transformers.AutoModelForImageTextToText if "vision_config" in settings else transformers.AutoModelForCausalLM
+    )
+    model = kind.from_config(transformers.AutoConfig.for_model(model_type, **settings))
     for name, parameter in model.named_parameters():
         if name.endswith("bias"):
             parameter.data.normal_(std=0.1)

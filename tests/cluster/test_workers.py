@@ -116,7 +116,9 @@ def test_a_launch_that_cannot_work_says_why(cluster, pair):
         Talker.create_group(None).launch(cluster, "0", name="other")
 
 
-def assert_trains_as_one_process(group, folder, tmp_path, lora_rank, fsdp, tensor_parallel, **model_settings):
+def assert_trains_as_one_process(
+    group, folder, tmp_path, lora_rank, fsdp, tensor_parallel, adapter=(), **model_settings
+):
     rng = random.Random(0)
     prompts = [[rng.randrange(3, tiny.VOCAB) for _ in range(length)] for length in (20, 3, 7)]
     uneven = [
@@ -128,7 +130,7 @@ def assert_trains_as_one_process(group, folder, tmp_path, lora_rank, fsdp, tenso
     ]
     batches = [uneven, uneven[:1], []]  # the second leaves a rank with no work
     config = ModelConfig(name=str(folder), device="cpu", token_budget=9, **model_settings)
-    settings = {"lora_rank": lora_rank, "lora_head": bool(lora_rank), "value_head": True}
+    settings = {"lora_rank": lora_rank, "lora_head": bool(lora_rank), "value_head": True} | dict(adapter)
     first = tiny.perturb(sapwood.TrainingClient(model := load_model(config), **settings))
     first.forward_backward(uneven, "cross_entropy")
     first.optim_step(sapwood.AdamParams())
@@ -167,6 +169,10 @@ def test_so_do_other_architectures_with_recomputed_layers(pair, folder_of, tmp_p
 @pytest.mark.parametrize(("architecture", "lora_rank", "fsdp"), [("qwen3_5", 0, True), ("qwen3_5", 4, False)])
 def test_so_do_hybrid_models(pair, folder_of, tmp_path, architecture, lora_rank, fsdp):
     assert_trains_as_one_process(pair, folder_of(architecture), tmp_path, lora_rank, fsdp, 2 - fsdp)
+
+
+def test_so_do_frozen_recurrent_layers_under_fsdp(pair, folder_of, tmp_path):
+    assert_trains_as_one_process(pair, folder_of("lfm2"), tmp_path, 4, True, 1, {"lora_mlp": False})
 
 
 @pytest.mark.slow

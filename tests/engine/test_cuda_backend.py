@@ -1,6 +1,6 @@
 """The CUDA back end as a whole: on a GPU if there is one, and otherwise on the CPU with stand-ins."""
 
-import logging
+import gc
 import os
 import sys
 from dataclasses import replace
@@ -64,7 +64,8 @@ def test_an_adapters_versions_share_a_graph_and_each_gets_its_own_results(model_
         client.optim_step(AdamParams(learning_rate=0.01))
         sampler = client.save_weights_and_get_sampling_client()
         assert_trainer_agrees(client, [[5, 6]] * 3, tiny.sample(sampler, [5, 6], 3, max_tokens=5, stop=()))
-        sampler.clear_cache()
+        del sampler
+        gc.collect()  # as in a run, the next step gets a new scheduler
         assert len(made) == count
 
 
@@ -87,6 +88,20 @@ def test_requests_that_outgrow_the_cache_are_preempted_and_sample_the_same(model
         index = sampler._scheduler.decoder.cache.index
         assert index.size <= capacity and index._reserved == index._possible == 0
     assert runs[0][0] == runs[1][0] and runs[0][1] < runs[1][1]
+
+
+def test_a_step_that_runs_out_of_memory_is_retried_with_the_right_slots(model_of, monkeypatch):
+    client, faults, decode = TrainingClient(model_of()), [0, 1], cuda_decoder.CudaDecoder._decode
+
+    def failing(*given):
+        if faults and faults.pop(0):
+            raise torch.OutOfMemoryError
+        decode(*given)
+
+    monkeypatch.setattr(cuda_decoder.CudaDecoder, "_decode", failing)
+    sampler = client.save_weights_and_get_sampling_client()
+    assert_trainer_agrees(client, [[5, 6]], tiny.sample(sampler, [5, 6], max_tokens=5, stop=()))
+    assert not faults
 
 
 def test_sizes_follow_free_memory_unless_they_are_given(model_of, monkeypatch):
@@ -157,8 +172,7 @@ def test_with_no_c_compiler_a_model_falls_back_with_a_notice(folder_of, monkeypa
 
 @pytest.mark.gpu
 def test_a_model_that_reads_from_the_device_decodes_without_graphs(model_of, caplog):
-    with caplog.at_level(logging.INFO, "sapwood"):
-        client = TrainingClient(model_of("dynamic_rope"))
+    client = TrainingClient(model_of("dynamic_rope"))
     assert "without CUDA graphs" in caplog.text
     assert_trainer_agrees(client, [STEM], tiny.sample(client.save_weights_and_get_sampling_client(), STEM))
     with pytest.raises(InputError, match="cuda_graphs is true"):

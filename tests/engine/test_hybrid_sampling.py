@@ -9,6 +9,7 @@ from hypothesis import given, settings, strategies as st
 
 from sapwood import Model, SamplingClient, SamplingParams, TrainingClient
 from sapwood.engine.backends.generic.tree_decoder import measure_states
+from sapwood.engine.backends.padded.padded_decoder import Abilities
 
 PROMPT = list(range(10, 40))
 
@@ -73,16 +74,25 @@ def test_samples_are_right_whatever_is_evicted(hybrid, turns, states, budget):
         assert decoder.cache.nbytes <= decoder.cache_bytes + decoder.state_bytes  # one more row is for padding
 
 
-@pytest.mark.parametrize(
-    ("architecture", "passes"),
-    [("llama", 4 + 7), ("qwen3_5", 4 + 7), ("alibi", 4 + 7), ("mamba", 1 + 38 + 7), ("rwkv", 3 * 8)],
-)
-def test_the_unshared_path_decodes_prompts_of_any_lengths_as_one_batch(model_of, architecture, passes):
-    """Prompts go in chunks of 10. Mamba can't be padded there, so it goes on a token at a time from the shortest."""
-    sampler, rows = SamplingClient(model_of(architecture, share_prefixes=False, token_budget=30)), []
-    sampler.model.decoder.register_forward_hook(lambda *given: rows.append(len(given[2].last_hidden_state)))
+@pytest.mark.parametrize("architecture", ["llama", "sliding", "qwen3_5", "alibi", "mamba", "jamba"])
+def test_the_unshared_path_decodes_prompts_of_any_lengths_as_one_batch(model_of, architecture):
+    sampler, shapes = SamplingClient(model_of(architecture, share_prefixes=False, token_budget=80)), []
+    sampler.model.decoder.register_forward_hook(lambda *given: shapes.append(given[2].last_hidden_state.shape[:2]))
     tiny.sample_each(sampler, [[3] * 40, [4, 5], [6] * 17], stop=())
-    assert rows == [3] * passes
+    assert shapes == [(2, 40), (1, 40), *[(3, 1)] * 7]
+
+
+@pytest.mark.parametrize(("joins", "pads"), [(False, True), (True, False)])
+def test_a_model_that_lacks_an_ability_samples_the_same(model_of, joins, pads):
+    prompts, found = [[3] * 20, [4, 5], [6] * 17], []
+    for abilities in Abilities(True, True, True), Abilities(True, joins, pads):
+        (model := model_of("alibi", token_budget=45)).backend._abilities = abilities
+        found.append([sample.tokens for sample in tiny.sample_each(SamplingClient(model), prompts)])
+    assert found[0] == found[1]
+
+
+def test_a_model_whose_cache_is_wrong_for_a_batch_says_so(model_of, caplog):
+    assert not model_of("rwkv").backend._abilities.batches and "one request at a time" in caplog.text
 
 
 def test_padding_never_takes_a_batch_past_the_context(model_of, tmp_path):

@@ -60,6 +60,17 @@ def test_what_backward_keeps_beyond_the_states_does_not_grow_with_the_length(mod
     assert peaks[1] - peaks[0] == pytest.approx((512 - 128) * keys_and_values, rel=0.15)
 
 
+@pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss", "gemma2"])
+def test_a_long_prefix_is_attended_to_in_parts_with_the_same_results(model_of, monkeypatch, tmp_path, architecture):
+    monkeypatch.setattr("sapwood.engine.backends.generic.blocks.MAX_KEYS", 50)
+    client = tiny.perturb(TrainingClient(model_of(architecture, token_budget=150), lora_rank=0), 0.02)
+    plain, data = tiny.plain_model(client, tmp_path), group(200, 20, 3)
+    tiny.assert_matches_plain(client, plain, data)
+    prompts = [datum.model_input for datum in data]
+    samples = tiny.sample_each(client.save_weights_and_get_sampling_client(), prompts, temperature=0)
+    assert [sample.tokens for sample in samples] == [tiny.plain_greedy(plain, prompt, 8) for prompt in prompts]
+
+
 def whole_sequence_loss(batch):
     """Each token's loss depends on every other of its datum, and on the entropy and the critic."""
     totals = batch.logprobs.new_zeros(len(batch.datum.bincount())).index_add(0, batch.datum, batch.logprobs)

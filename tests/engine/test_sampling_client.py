@@ -61,6 +61,12 @@ def test_top_p_looks_past_its_first_guess(model_of, monkeypatch):
     assert len(sample.allowed[0]) == 51
 
 
+def test_a_draw_that_rounds_to_one_does_not_take_the_last_token(model_of, monkeypatch):
+    sampler = SamplingClient(with_logits(model_of(), [30.0] + [0.0] * (tiny.VOCAB - 1)))
+    monkeypatch.setattr("random.Random.random", lambda self: 1 - 1e-9)
+    assert tiny.sample(sampler, [5], max_tokens=1)[0].tokens == (0,)
+
+
 def test_a_sample_depends_on_its_seed_and_not_on_its_batch(sampler):
     alone = tiny.sample_each(sampler, [PROMPT])[0]
     assert tiny.sample_each(sampler, [[4, 5], PROMPT[:7], PROMPT])[2].tokens == alone.tokens

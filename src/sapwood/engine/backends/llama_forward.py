@@ -35,15 +35,19 @@ class LayerOps(Protocol):
         """silu(gate) * up"""
 
 
+def is_llama_like(config: Any) -> bool:
+    return config.model_type in FAMILY and config.hidden_act == "silu" and not getattr(config, "sliding_window", None)
+
+
 def use_fast_forward(backend: Backend, probe: Probe, ops: LayerOps) -> str | None:
     """Installs the fast forward, or returns why not. It is checked, since `transformers` may change these layers."""
-    decoder, config = backend.model.decoder, backend.model.decoder.config
-    if config.model_type not in FAMILY or config.hidden_act != "silu" or getattr(config, "sliding_window", None):
+    decoder = backend.model.decoder
+    if not is_llama_like(decoder.config):
         return f"the {backend.name} back end takes only Llama, Mistral and Qwen, with SiLU and no sliding window"
     decoder.forward = partial(_decoder, decoder, ops)
     for layer in decoder.layers:
         layer.forward = partial(_layer, layer, ops)
-    with suppress(AttributeError, TypeError):
+    with suppress(Exception):  # a changed layer, or a kernel, may fail in any way
         if backend.matches(probe):
             return None
     for module in decoder, *decoder.layers:

@@ -52,7 +52,7 @@ def allowed_logits(model: Model, hidden: Tensor, allowed: Sequence[TokenSet | No
 
 
 def tempered(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
-    """Their log-softmax is the one definition of a token's log-prob, for sampler, policy and reference."""
+    """Divides each row of logits by its temperature. Sampler, policy and reference all take log-probs from this."""
     if any(temperature != 1 for temperature in temperatures):
         return logits / to_device(np.array(temperatures, np.float32), logits.device)[:, None]
     return logits

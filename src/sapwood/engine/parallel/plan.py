@@ -72,7 +72,7 @@ class ParallelPlan:
             yield
 
     def forward(self, compute: Callable[[], Outputs]) -> Outputs:
-        """A `Runner`."""
+        """Calls one forward pass. A plan that must gather parameters for it does so here."""
         return compute()
 
     def move_model(self, device: torch.device) -> None:

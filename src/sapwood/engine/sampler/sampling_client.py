@@ -1,7 +1,7 @@
 """`SamplingClient`: completions and log-probs from one frozen version of the weights."""
 
 import asyncio
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 from weakref import WeakValueDictionary
@@ -20,6 +20,8 @@ from sapwood.engine.scoring.score import BatchScorer, rank
 
 # A model's clients share one scheduler and its cache, which last only as long as some client does.
 _schedulers: WeakValueDictionary[int, Scheduler] = WeakValueDictionary()
+_Call = tuple[Targets, asyncio.Future[list[float]]]
+"""A call of `compute_logprobs` that waits to be scored."""
 
 
 class SamplingClient:
@@ -31,7 +33,7 @@ class SamplingClient:
         self.image_size: int | None = None
         """The resolution that these weights were trained at. The model may be shared with runs that used another."""
         self._scheduler = _schedulers[id(self.model)] = _schedulers.get(id(self.model)) or Scheduler(self.model)
-        self._to_score: dict[asyncio.AbstractEventLoop, list[tuple[Targets, asyncio.Future[list[float]]]]] = {}
+        self._to_score: dict[asyncio.AbstractEventLoop, tuple[asyncio.Task[None], list[_Call]]] = {}
 
     @property
     def version(self) -> int:
@@ -80,38 +82,37 @@ class SamplingClient:
         given = Datum(prompt[:-1], [prompt[i] for i in places], positions=[i - 1 for i in places])
         (datum,) = check_data([given], self.model)
         loop = asyncio.get_running_loop()
-        if not (waiting := self._to_score.setdefault(loop, [])):
-            loop.call_soon(self._score_waiting, loop)
-        waiting.append((datum, scores := loop.create_future()))
+        if loop not in self._to_score:
+            self._to_score[loop] = loop.create_task(self._score_waiting(loop)), []
+        self._to_score[loop][1].append((datum, scores := loop.create_future()))
         found = dict(zip(places, await scores, strict=True))
         return list(map(found.get, range(len(tokens))))
 
-    def _score_waiting(self, loop: asyncio.AbstractEventLoop) -> None:
-        live = [(datum, scores) for datum, scores in self._to_score.pop(loop) if not scores.done()]
-        passes = self._scoring([datum for datum, _ in live], [scores for _, scores in live])
+    async def _score_waiting(self, loop: asyncio.AbstractEventLoop) -> None:
+        """One tree at a time, so that memory doesn't grow with the callers. Calls that come meanwhile make the next."""
+        _, calls = self._to_score[loop]
+        try:
+            while live := [(datum, scores) for datum, scores in calls if not scores.done()]:
+                calls[:] = live
+                try:
+                    await self._score_until_cancelled(live)
+                except Exception as error:
+                    for scores in (scores for _, scores in live if not scores.done()):
+                        scores.set_exception(error)
+        finally:
+            del self._to_score[loop]
 
-        def step() -> None:
-            """One micro-batch at a time, so that the event loop can see a cancellation between them."""
-            waiting = [scores for _, scores in live if not scores.done()]
-            try:
-                is_unfinished = bool(waiting) and next(passes, False)
-                if is_unfinished:
-                    loop.call_soon(step)
-            except Exception as error:
-                for scores in waiting:
-                    scores.set_exception(error)
-
-        step()
-
-    def _scoring(self, data: Sequence[Targets], futures: Sequence[asyncio.Future[list[float]]]) -> Iterator[bool]:
-        scorer = BatchScorer(self.model, data)
+    async def _score_until_cancelled(self, calls: Sequence[_Call]) -> None:
+        scorer = BatchScorer(self.model, [datum for datum, _ in calls])
         for batch in scorer.schedule.forward:
             with torch.no_grad(), self.model.using(self._weights):
                 scorer.score(batch)
             for i in scorer.finished(batch)[0]:
-                if not futures[i].done():
-                    futures[i].set_result(scorer.outputs["logprobs"][scorer.spans[i]].tolist())
-            yield True
+                calls[i][1].set_result(scorer.outputs["logprobs"][scorer.spans[i]].tolist())
+            if batch is not scorer.schedule.forward[-1]:
+                await asyncio.sleep(0)
+            if any(scores.cancelled() for _, scores in calls):
+                return
 
     def rank_prompt(self, prompt: Sequence[int], top: int) -> list[Token]:
         """Each prompt token after the first, with its log-prob and the `top` likeliest tokens at its position."""

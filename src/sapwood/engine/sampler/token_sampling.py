@@ -36,8 +36,9 @@ def sample_tokens(model: Model, hidden: Tensor, requests: Sequence[Request]) -> 
     draws = np.array([(request.random.random(), request.params.temperature == 0) for request in requests], np.float32)
     uniform, is_greedy = to_device(draws, logits.device).split(1, 1)
     cumulative = probabilities(logprobs).cumsum_(-1)
-    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True).clamp_(max=logits.shape[1] - 1)
-    greedy = is_greedy.bool() | logprobs.gather(1, drawn).isinf()  # rounding in the sum can land on a banned token
+    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    greedy = is_greedy.bool() | (drawn == logits.shape[1])  # rounding can land past the end, or on a banned token
+    greedy |= logprobs.gather(1, drawn.clamp_(max=logits.shape[1] - 1)).isinf()
     if not greedy.is_cpu or greedy.any():  # on a GPU, asking would cost more than the argmax
         drawn = torch.where(greedy, logits.argmax(-1, keepdim=True), drawn)
 

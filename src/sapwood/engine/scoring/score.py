@@ -22,12 +22,16 @@ Runner = Callable[[Callable[[], Outputs]], Outputs]
 """Calls a forward pass, with whatever a parallel plan needs around it."""
 
 
+def output_names(entropy: bool, value_head: Mapping[str, Tensor] | None) -> list[str]:
+    return ["logprobs", *["entropy"] * entropy, *["values"] * bool(value_head)]
+
+
 @dataclass(frozen=True)
 class Scored:
     """One pass's outputs, with their graph if it had one."""
 
     targets: Tensor
-    """Their places in the batch."""
+    """Where the pass's targets are among all the batch's."""
     outputs: Outputs
 
 
@@ -64,7 +68,7 @@ class BatchScorer:
         }
         """Each datum's places."""
 
-        names = ["logprobs", *["entropy"] * entropy, *["values"] * bool(value_head)]
+        names = output_names(entropy, value_head)
         self.outputs = {name: torch.zeros(len(self._nodes), device=model.device) for name in names}
         self._grads: Outputs = {}
 

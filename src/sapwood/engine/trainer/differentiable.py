@@ -47,4 +47,6 @@ class _Walk(torch.autograd.Function):
                 scored = ctx.last if batch is scorer.schedule.forward[-1] else scorer.score(batch)
                 if not batch.is_repeated:
                     scorer.backward(scored)
-        return None, None, None, *(x.grad for x in ctx.leaves)
+        found = [x.grad for x in ctx.leaves]
+        del ctx.passes, ctx.scorer, ctx.last, ctx.leaves  # or they would last as long as the caller's loss
+        return None, None, None, *found

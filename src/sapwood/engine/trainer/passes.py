@@ -16,7 +16,7 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.scoring.datum import LOSS_INPUTS, Datum, Targets, check_data
-from sapwood.engine.scoring.score import BatchScorer
+from sapwood.engine.scoring.score import BatchScorer, output_names
 from sapwood.engine.tree.micro_batches import MicroBatch
 
 
@@ -103,7 +103,7 @@ class Passes:
 
     @property
     def names(self) -> list[str]:
-        return ["logprobs", *["entropy"] * self.entropy, *["values"] * bool(self.value_head)]
+        return output_names(self.entropy, self.value_head)
 
     def run(self, data: Sequence[Datum], parameters: Sequence[Tensor]) -> ForwardOutput:
         checked = check_data(data, self.plan.model)

@@ -26,9 +26,9 @@ _NONE: Ints = np.empty(0, np.int64)
 @dataclass(frozen=True)
 class MicroBatch:
     tree: Tree
-    """Its branches index the ancestors, and then the nodes."""
+    """The tokens and branches to compute. A path numbers `ancestors` from 0, and then `nodes`."""
     nodes: Ints
-    """Their numbers in the whole batch, ascending."""
+    """Each token's node in the whole batch's tree, ascending."""
     ancestors: Ints = field(default_factory=lambda: _NONE)
     is_repeated: bool = False
     """Whether it runs with no graph, for its states. A later micro-batch trains these nodes."""
@@ -41,8 +41,9 @@ class Schedule:
     order: Sequence[int]
     """The sequences, by their last nodes."""
     forward: Sequence[MicroBatch]
+    """The passes to make without gradients."""
     backward: Sequence[MicroBatch]
-    """The passes to make without gradients, and with. Either way, a node is reached no earlier than its ancestors."""
+    """The passes to make with gradients, including the repeated ones."""
 
 
 def schedule_tree(sequences: Sequence[Ints], budget: int, max_branches: int | None = None) -> Schedule:

@@ -23,11 +23,14 @@ class PathStates:
     def __init__(self, batches: Sequence[MicroBatch]) -> None:
         self._size = max((len(batch.ancestors) + len(batch.nodes) for batch in batches), default=0)
         self._joints = np.unique([node for batch in batches for node in _outside_parents(batch)])
+        """The nodes from which some micro-batch goes on."""
         self._values: dict[Hashable, Tensor] = {}
         self._grads: dict[Hashable, Tensor] = {}
         self._recurrent: dict[int, dict[Hashable, Tensor]] = {}
-        self._rows = self._with_grads = np.empty(0, np.int64)
-        """The node in each row, and the first rows of the gradients, which later nodes have added to."""
+        self._rows: Ints = np.empty(0, np.int64)
+        """The node in each row of the keys and values."""
+        self._with_grads: Ints = np.empty(0, np.int64)
+        """The nodes whose gradients wait in the first rows: the ancestors of the last micro-batch that was trained."""
 
     def begin(self, batch: MicroBatch) -> "PathStates | None":
         """Call it in the grad mode of the pass. Returns None if the pass neither needs states nor leaves any."""
@@ -67,6 +70,8 @@ class PathStates:
         if not self._trains:
             for node, state in zip(nodes, states, strict=True):
                 self._recurrent.setdefault(node, {})[layer] = state.to(torch.float32, copy=True).requires_grad_()
+            return output
+        if not states.requires_grad:
             return output
         leaves = [self._recurrent.get(node, {}).get(layer) for node in nodes]
         return _AddStateGrads.apply(output, states, leaves)

@@ -22,7 +22,7 @@ class StateCache:
         self.capacity, self._size = capacity, 1
         self.rows: OrderedDict[int, int] = OrderedDict()
         """By slot, least recently used first. An entry counts only while its slot is filled."""
-        self.passing: set[int] = set()
+        self.mid_reply: set[int] = set()
         """Slots in the middle of a reply. Their states are dropped once decoding has moved on."""
         self._free = list(range(capacity, 0, -1))
 
@@ -37,7 +37,7 @@ class StateCache:
         found = {slot: self.rows[slot] for slot in sources}
         for slot in found:
             self.rows.move_to_end(slot)
-        moved_on = (slot for slot in found if slot in self.passing and slot not in in_use)
+        moved_on = (slot for slot in found if slot in self.mid_reply and slot not in in_use)
         self._drop([*moved_on, *(slot for slot in self.rows if slot in computed)])
         if (lacking := len(wanted) - len(self._free)) > 0:
             self._drop([slot for slot in self.rows if slot not in in_use][:lacking])
@@ -49,7 +49,7 @@ class StateCache:
 
     def _drop(self, slots: Sequence[int]) -> None:
         self._free += map(self.rows.pop, slots)
-        self.passing.difference_update(slots)
+        self.mid_reply.difference_update(slots)
 
     def write(self, name: Hashable, rows: Tensor, states: Tensor) -> None:
         if name not in self.pools:

@@ -42,6 +42,7 @@ def run_pass(engine: EngineThread, client: TrainingClient, request: Any) -> byte
     config = {x.key: x.value for x in request.config} | {x.key: x.value.number for x in request.settings}
     output = (client.forward if request.forward_only else client.forward_backward)(data, loss, config)
     metrics = {"loss:sum": output.loss, "tokens_computed:sum": output.tokens_computed}
+    metrics["tokens_recomputed:sum"] = output.tokens_recomputed
     if "clip_fraction" in output.metrics:
         metrics["clipped_tokens:sum"] = output.metrics["clip_fraction"]
     shaped = [x.numpy().reshape(shape) for x, shape in zip(output.logprobs, shapes, strict=True)]

@@ -1,7 +1,6 @@
 """`CudaBackend`: the tree back end with FlashAttention, Triton kernels and CUDA graphs, sized from free memory."""
 
 import logging
-import weakref
 from collections.abc import Sequence
 from functools import cache, partial
 
@@ -21,7 +20,7 @@ from sapwood.engine.backends.cuda.trial import describe_setup, kernel_failure
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Decoder, Images
-from sapwood.engine.backends.llama_forward import use_fast_forward
+from sapwood.engine.backends.llama_forward import is_llama_like, use_fast_forward
 from sapwood.engine.backends.logprobs import LogitRow, score_targets
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import Dense
@@ -40,7 +39,8 @@ class CudaBackend(TreeBackend):
         """With `cuda_graphs` None, graphs are used if the model can be captured."""
         super().__init__(model)
         self._cuda_graphs = cuda_graphs
-        self._decoders: weakref.WeakSet[CudaDecoder] = weakref.WeakSet()
+        self._kept: CudaDecoder | None = None
+        """A model has one scheduler at a time, and a run makes one for each step. They take turns with these graphs."""
 
     def install(self, probe: Probe) -> str | None:
         try:
@@ -53,11 +53,13 @@ class CudaBackend(TreeBackend):
             self.model.head.op = Float32Head()
         if not use_fast_forward(self, probe, CudaLayerOps()):
             self._memory = MemoryPlan(self)
+        elif is_llama_like(self.model.decoder.config):
+            log.warning("%s runs without fused layers, which failed a trial against its own code.", self.model.name)
         self._fit_memory(0)
         if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
             if self._cuda_graphs:
                 raise InputError(f"cuda_graphs is true, but {self.model.name} can't use them: {obstacle}")
-            log.info("%s decodes without CUDA graphs: %s.", self.model.name, obstacle)
+            log.warning("%s decodes without CUDA graphs, which is slower: %s.", self.model.name, obstacle)
             self._cuda_graphs = False
         return None
 
@@ -82,14 +84,14 @@ class CudaBackend(TreeBackend):
         self.model.auto_budget, self._chunk_logits = self._memory.token_budget(longest), self._memory.chunk_logits()
 
     def split(self, sequences: Sequence[Ints]) -> Schedule:
-        for decoder in self._decoders:
-            decoder.free_memory(keep_small=True)
+        if self._kept:
+            self._kept.free_memory(keep_small=True)
         self._fit_memory(max(map(len, sequences), default=0))
         return super().split(sequences)
 
     def before_moving(self) -> None:
-        for decoder in self._decoders:
-            decoder.free_memory(keep_small=False)
+        if self._kept:
+            self._kept.free_memory(keep_small=False)
 
     def attention(self, branches: Sequence[Branch]) -> AttentionKernel:
         calls = cache(partial(plan_calls, branches, self.model.device))
@@ -111,8 +113,9 @@ class CudaBackend(TreeBackend):
             return score_targets(self.model, hidden, rows, targets, entropy, fused_pick, self._chunk_logits)
 
     def new_decoder(self) -> Decoder:
-        self._decoders.add(decoder := self._decoder(self._cuda_graphs is not False))
-        return decoder
+        if not (self._kept and self._kept.restart()):
+            self._kept = self._decoder(self._cuda_graphs is not False)
+        return self._kept
 
     def _decoder(self, uses_graphs: bool) -> CudaDecoder:
         return CudaDecoder(self, self._memory, self._group, uses_graphs)

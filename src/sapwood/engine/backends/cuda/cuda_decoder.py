@@ -1,6 +1,6 @@
 """`CudaDecoder`: rows with one new token go through the Triton kernel, as a CUDA graph, and the rest are prefilled."""
 
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -60,8 +60,11 @@ class SlotTable:
         if written < position:
             missing = torch.from_numpy(lease.slots[written:position].astype(np.int32))
             self.slots[row, written:position].copy_(missing, non_blocking=True)
-        self._written[request] = lease.length
         return row
+
+    def note_written(self, requests: Iterable[Request]) -> None:
+        """Called only once a step has run, since a step that ran out of memory has written nothing."""
+        self._written.update((request, len(request.tokens)) for request in requests)
 
 
 class CudaDecoder(TreeDecoder):
@@ -83,8 +86,8 @@ class CudaDecoder(TreeDecoder):
             self.reset_cache()
 
     def admit(self, request: Request) -> bool:
-        if not self.cache.index.size:  # what is free changes with the optimizer's state and other models
-            self._resize(request.max_length)
+        if not self.cache.index.size or (not self._leases and request.max_length > self.capacity):
+            self._resize(request.max_length)  # what is free changes with the optimizer's state and other models
         if (is_admitted := super().admit(request)) and self._table.add(request):
             self._drop_graphs()
         return is_admitted
@@ -97,6 +100,14 @@ class CudaDecoder(TreeDecoder):
     def clear(self) -> None:
         self.reset_cache()
         self.free_memory(keep_small=True)
+
+    def restart(self) -> bool:
+        """Makes this as good as a new decoder. Returns False if it still has requests."""
+        if not self._leases:
+            self.tokens_computed = 0
+            self.clear()
+            self._resize()
+        return not self._leases
 
     def free_memory(self, keep_small: bool) -> None:
         """Gives an idle cache's memory back to the device."""
@@ -134,6 +145,7 @@ class CudaDecoder(TreeDecoder):
             table = np.array(fields).reshape(len(owners), -1).T
             with self._state_rows(parents, owners, table), torch.cuda.device_of(self._table.slots):
                 self._decode(list(owners.values()), table)  # Triton launches on the current device
+            self._table.note_written(owners.values())
             filled.update(owners)
             self.tokens_computed += len(owners)
         if not others:

@@ -1,9 +1,9 @@
 """`GraphCache`: a decoding step of a given number of rows is captured once, and then replayed with one launch."""
 
+import gc
 import weakref
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from functools import cache
 
 import torch
 from torch import Tensor
@@ -15,6 +15,7 @@ from sapwood.engine.model.weights import Lora, Weights
 
 MAX_GRAPHS = 48
 MAX_ADAPTER_SHAPES = 4
+CAPTURE_BYTES = 2 * 10**9
 
 
 def padded_rows(rows: int) -> int:
@@ -37,6 +38,7 @@ class GraphCache:
 
     def __init__(self, model: Model) -> None:
         self._model = model
+        self._has_wider_parameters = any(x.dtype != model.dtype for x in model.module.parameters())
         self.clear()
 
     def clear(self) -> None:
@@ -54,14 +56,18 @@ class GraphCache:
         if graph and graph.weights() is weights:
             graph.inputs.copy_(torch.from_numpy(inputs), non_blocking=True)
             return graph.replay()
-        given = to_device(inputs, self._model.device)
-        if self._seen != key:  # a capture costs several steps, so a size must first come twice in a row
-            self._seen = key
-            return step(given)
-        self._capture = self._capture or Capture(self._model.device)
-        with self._model.using(weights):
-            result, replay = self._capture(lambda: step(given))
-        self._graphs[key] = _Graph(weakref.ref(weights), given, replay)
+        if graph:  # its weights are gone. It goes with all its pool's graphs, since they share cuBLAS's workspace.
+            self.clear()
+        given, was_seen, self._seen = to_device(inputs, self._model.device), self._seen == key, key
+        result = step(given)  # kernels compile and libraries start up in their first call, which can't be captured
+        is_cast_each_step = self._has_wider_parameters and weights.tensors and not weights.lora
+        if was_seen and not is_cast_each_step:  # a capture costs several steps, so a size must come twice in a row
+            self._capture = self._capture or Capture()
+            try:
+                with self._model.using(weights):
+                    self._graphs[key] = _Graph(weakref.ref(weights), given, self._capture(lambda: step(given)))
+            except torch.OutOfMemoryError:
+                self.clear()
         return result
 
     def _fixed(self, weights: Weights) -> Weights:
@@ -75,32 +81,30 @@ class GraphCache:
 
 
 class Capture:
-    """Captures graphs that share one memory pool."""
+    """Records steps as graphs, without running them. They share a memory pool, and a stream for cuBLAS's workspace."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), _capture_stream(device)
+    def __init__(self) -> None:
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
 
-    def __call__(self, step: Callable[[], Tensor]) -> tuple[Tensor, Callable[[], Tensor]]:
-        """Runs the step exactly once. Returns its result, and a function that replays it."""
-        graph, main = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
-        self._stream.wait_stream(main)
-        with torch.cuda.stream(self._stream):  # not `torch.cuda.graph`, which first empties the allocator's cache
-            first = step()  # kernels compile and libraries start up in their first call, which can't be captured
+    def __call__(self, step: Callable[[], Tensor]) -> Callable[[], Tensor]:
+        # A capture can't use what torch has cached, nor the pools of dead graphs. `torch.cuda.graph` would always free
+        # those first, and the next update would wait to allocate it all again.
+        if torch.cuda.mem_get_info()[0] < CAPTURE_BYTES:
+            torch.cuda.empty_cache()
+        graph, was_collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        torch.cuda.synchronize()
+        with torch.cuda.stream(self._stream):
             graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            gc.disable()  # collecting an old graph now would spoil the capture
             try:
                 result = step()
             finally:
+                if was_collecting:
+                    gc.enable()
                 graph.capture_end()
-        main.wait_stream(self._stream)
 
         def replay() -> Tensor:
             graph.replay()
             return result
 
-        return first, replay
-
-
-@cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
-    """cuBLAS keeps a workspace for every stream that it has run on, so all captures share one."""
-    return torch.cuda.Stream(device)
+        return replay

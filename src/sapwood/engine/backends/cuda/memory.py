@@ -56,7 +56,10 @@ class MemoryPlan:
 
     def token_budget(self, longest: int) -> int:
         """What fits beside the states along the `longest` sequence, if that has to be cut."""
-        room = int(ACTIVATION_SHARE * free_bytes(self._model.device))
+        model = self._model
+        # A pass that trains all weights makes a copy in the model's dtype, and gradients in that dtype and in fp32.
+        copies = model.trained_in_full * (2 * model.dtype.itemsize + 4)
+        room = int(ACTIVATION_SHARE * (free_bytes(model.device) - copies))
         fitting = (room - longest * self._path_bytes) // (self._per_token + self._path_bytes)
         return min(MAX_BUDGET, max(1, fitting // BUDGET_STEP) * BUDGET_STEP)
 

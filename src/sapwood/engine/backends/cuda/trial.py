@@ -46,8 +46,8 @@ def describe_setup(device: str) -> str:
 
 
 def _run_child(given: str) -> str | None:
-    command = [sys.executable, "-m", kernel_checks.__name__, given]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
+    command = [sys.executable, "-P", "-m", kernel_checks.__name__, given]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))}
     try:
         done = subprocess.run(command, capture_output=True, text=True, env=environment, timeout=TIMEOUT_SECONDS)
     except subprocess.TimeoutExpired:

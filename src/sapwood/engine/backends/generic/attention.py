@@ -56,6 +56,15 @@ def sink_grads(grad: Tensor, output: Tensor, log_sums: Tensor, sinks: Tensor) ->
     return -(sinks - log_sums).exp() * torch.linalg.vecdot(grad.float(), output.float())
 
 
+def _is_direct(key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
+    return key.is_cpu and spec.softcap is None and key.shape[2] == value.shape[2]
+
+
+def _parts(block: Block, key: Tensor, value: Tensor, spec: AttentionSpec) -> list[Block]:
+    """Parts are merged by their log-sum-exp, which only the direct kernel gives. A window bounds the keys itself."""
+    return block.parts if _is_direct(key, value, spec) and spec.window is None else [block]
+
+
 class _Gathered:
     """A block's tensors as a kernel takes them, [lanes, heads, queries or keys, dim].
 
@@ -66,8 +75,7 @@ class _Gathered:
     def __init__(self, query: Tensor, key: Tensor, value: Tensor, block: Block, spec: AttentionSpec) -> None:
         block = block.within(spec.window)
         self._block, self._spec, self.keys = block, spec, block.keys.flatten()
-        self.is_direct = query.is_cpu and spec.softcap is None and key.shape[2] == value.shape[2]
-        is_folded = not self.is_direct or block.visible.shape[1] <= FEW_QUERIES
+        is_folded = not _is_direct(key, value, spec) or block.visible.shape[1] <= FEW_QUERIES
         self._fold = query.shape[1] // key.shape[1] if is_folded else 1
         self.query, self.bias = self.rows(query), block.bias(spec.window, self._fold, query.dtype)
         self.key, self.value = (
@@ -86,6 +94,9 @@ class _Gathered:
         """The inverse of `rows`."""
         return rows.unflatten(2, (-1, self._fold)).transpose(1, 2).flatten(0, 1).flatten(1, 2)
 
+    def direct_output(self) -> tuple[Tensor, Any]:
+        return _cpu_forward(self.query, self.key, self.value, attn_mask=self.bias, scale=self._spec.scale)
+
     def output(self) -> Tensor:
         scale, cap = self._spec.scale, self._spec.softcap
         if cap is not None or self.sinks is not None:
@@ -96,20 +107,42 @@ class _Gathered:
         with sdpa_kernel(_CUDA_KERNELS) if self.query.is_cuda else nullcontext():
             return scaled_dot_product_attention(self.query, self.key, self.value, attn_mask=self.bias, scale=scale)
 
+    def grads(self, grad: Tensor, output: Tensor, log_sums: Tensor | None) -> Sequence[Tensor]:
+        """The gradients of the queries, keys, values and any sinks. `log_sums` cover all of a block's parts."""
+        inputs = self.query, self.key, self.value
+        if log_sums is not None:
+            grads = _cpu_backward(
+                grad, *inputs, output, log_sums, 0.0, False, attn_mask=self.bias, scale=self._spec.scale
+            )
+            return (
+                grads
+                if self.sinks is None
+                else (*grads, sink_grads(grad, output, log_sums, self.sinks[..., 0])[..., None])
+            )
+        self.query, self.key, self.value = leaves = [x.detach().requires_grad_() for x in inputs]
+        leaves += [] if self.sinks is None else [self.sinks.requires_grad_()]
+        with torch.enable_grad():
+            return torch.autograd.grad(self.output(), leaves, grad)
+
 
 def _forward(
     query: Tensor, key: Tensor, value: Tensor, blocks: Sequence[Block], spec: AttentionSpec
 ) -> tuple[Tensor, list[Tensor | None]]:
     outputs, sums = [], []
     for block in blocks:
-        own = _Gathered(query, key, value, block, spec)
-        if own.is_direct:
-            output, total = _cpu_forward(own.query, own.key, own.value, attn_mask=own.bias, scale=spec.scale)
+        first, *others = _parts(block, key, value, spec)
+        own = _Gathered(query, key, value, first, spec)
+        if _is_direct(key, value, spec):
+            output, total = own.direct_output()
+            for part in others:
+                more, its_total = _Gathered(query, key, value, part, spec).direct_output()
+                add_sinks(output := output.float(), total, its_total)  # to the keys so far, the others act as a sink
+                output.addcmul_(more, (its_total - total).exp()[..., None])
             if own.sinks is not None:
                 add_sinks(output, total, own.sinks[..., 0])
         else:
             output, total = own.output(), None
-        outputs.append(own.nodes(output))
+        outputs.append(own.nodes(output.to(query.dtype)))
         sums.append(total)
     return torch.cat(outputs), sums
 
@@ -141,22 +174,16 @@ class _TreeAttention(torch.autograd.Function):
         grad_key, grad_value = (torch.zeros(x.shape, dtype=wide, device=x.device) for x in (key, value))
         grad_sinks = query.new_zeros(query.shape[1], dtype=wide) if ctx.needs_input_grad[3] else None
         for block, total in zip(ctx.blocks, sums, strict=True):
-            own = _Gathered(query, key, value, block, ctx.spec)
-            inputs = own.query, own.key, own.value
-            if own.is_direct:
-                given = own.rows(grad), *inputs, own.rows(output), total, 0.0, False
-                grad_q, grad_k, grad_v = _cpu_backward(*given, attn_mask=own.bias, scale=ctx.spec.scale)
-                if own.sinks is not None:
-                    of_sinks = [sink_grads(given[0], given[4], total, own.sinks[..., 0])[..., None]]
-            else:
-                own.query, own.key, own.value = leaves = [x.detach().requires_grad_() for x in inputs]
-                leaves += [] if own.sinks is None else [own.sinks.requires_grad_()]
-                with torch.enable_grad():
-                    grad_q, grad_k, grad_v, *of_sinks = torch.autograd.grad(own.output(), leaves, own.rows(grad))
+            grad_rows: Any = None
+            for part in _parts(block, key, value, ctx.spec):
+                own = _Gathered(query, key, value, part, ctx.spec)
+                grad_q, grad_k, grad_v, *of_sinks = own.grads(own.rows(grad), own.rows(output), total)
+                grad_rows = grad_q if grad_rows is None else grad_rows.to(wide) + grad_q
+                for summed, own_grad in (grad_key, grad_k), (grad_value, grad_v):
+                    summed.flatten(1).index_add_(
+                        0, own.keys, own_grad.transpose(1, 2).flatten(0, 1).flatten(1).to(wide)
+                    )
+            grad_query[block.rows] = own.nodes(grad_rows)
             if grad_sinks is not None:
                 grad_sinks += own.nodes(of_sinks[0]).sum((0, 2))
-            grad_query[block.rows] = own.nodes(grad_q)
-            for summed, part in (grad_key, grad_k), (grad_value, grad_v):
-                rows = part.transpose(1, 2).flatten(0, 1).flatten(1).to(wide)
-                summed.flatten(1).index_add_(0, own.keys, rows)
         return grad_query, grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks, None, None

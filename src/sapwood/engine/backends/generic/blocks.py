@@ -4,6 +4,7 @@ over the whole tree is ever built.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import pairwise
 
 import numpy as np
@@ -15,6 +16,8 @@ from sapwood.engine.model.device import to_device
 from sapwood.engine.tree.prefix_tree import Branch, shared_length
 
 MAX_QUERIES = 128
+MAX_KEYS = 2048
+"""A longer prefix is attended to in parts, so that no temporary tensor grows with a sequence's length."""
 BLOCK_OVERHEAD = {"cpu": 1_500}
 """The cost of one more block, in query-key pairs. Off the CPU, a kernel launch costs far more than the arithmetic."""
 ACCELERATOR_BLOCK_OVERHEAD = 1_000_000
@@ -50,16 +53,28 @@ class Block:
         if window is None or (skipped := min(self._prefix, self.least_depth - window + 1)) <= 0:
             return self
         if window not in self._windows:
-            keys, depths = self.keys[:, skipped:], self.key_depths[:, skipped:]
-            self._windows[window] = Block(self.rows, self.least_depth, keys, depths, self.query_depths, self.visible)
+            self._windows[window] = self._with_keys(slice(skipped, None), self.visible)
         return self._windows[window]
+
+    @cached_property
+    def parts(self) -> list["Block"]:
+        """Blocks with the same queries that divide the keys. Every query sees all of each but the last."""
+        starts = range(0, self._prefix + 1, MAX_KEYS)
+        unmasked = [self._with_keys(slice(*bounds), self.visible[..., :0]) for bounds in pairwise(starts)]
+        return [*unmasked, self._with_keys(slice(starts[-1], None), self.visible)]
+
+    def _with_keys(self, columns: slice, visible: Tensor) -> "Block":
+        keys, depths = self.keys[:, columns], self.key_depths[:, columns]
+        return Block(self.rows, self.least_depth, keys, depths, self.query_depths, visible)
 
     @property
     def _prefix(self) -> int:
         return self.keys.shape[1] - self.visible.shape[2]
 
-    def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor:
+    def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor | None:
         """[lanes, 1, queries * repeats, keys], to add to the scores: 0 where the key is visible, else -inf."""
+        if window is None and not self.visible.shape[2]:
+            return None
         if (window, repeats) in self._biases:
             return self._biases[window, repeats]
         bias = self.visible.new_zeros(*self.visible.shape[:2], repeats, self.keys.shape[1], dtype=dtype)

@@ -58,7 +58,7 @@ class TreeDecoder:
 
     def release(self, request: Request) -> None:
         self.cache.index.release(self._leases.pop(request))
-        self.cache.states.passing.discard(self._reached.pop(request, -1))  # the next turn may go on from there
+        self.cache.states.mid_reply.discard(self._reached.pop(request, -1))  # the next turn may go on from there
 
     def clear(self) -> None:
         self.cache = KVCache()
@@ -122,7 +122,7 @@ class TreeDecoder:
         states = self.cache.states
         with states.assigning(sources, computed, [*ends, *forks], set(self._reached.values())) as rows:
             yield rows
-        states.passing.update(slot for slot, is_in_reply in ends.items() if is_in_reply)
+        states.mid_reply.update(slot for slot, is_in_reply in ends.items() if is_in_reply)
 
     def hidden_at(self, slots: Sequence[int]) -> Tensor:
         return self.cache.pools[HIDDEN].index_select(0, to_device(np.array(slots, np.int64), self.model.device))

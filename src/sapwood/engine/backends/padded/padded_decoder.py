@@ -1,11 +1,11 @@
 """Decoding with the model's own cache. Requests that start together form a batch, whatever their prompts' lengths.
 
-Prompts are padded on the left, and fed in chunks within the token budget. Some recurrent layers can't ignore padding,
-or go on from their cache by more than one token. Then all rows start together and go a token at a time, and a row
-with a longer prompt is still being fed while the others sample.
+Prompts are padded on the left, and prefilled a few rows at a time, within the token budget. If a model can't ignore
+padding, all its rows start together, and one with a longer prompt is fed a token at a time while the others sample.
 """
 
 import inspect
+import logging
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -22,64 +22,91 @@ from sapwood.engine.model.device import to_device
 from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.sampler.request import Request
 
+log = logging.getLogger(__name__)
+
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 @dataclass(frozen=True)
 class Abilities:
-    caches: bool
-    """Whether the model has a cache that is right for a batch. If not, each step feeds it everything again."""
+    batches: bool
+    """Whether the model's cache is right for several rows at once. RWKV's is not."""
+    joins: bool
+    """Whether the caches of separate prefills can be concatenated."""
     pads: bool
     """Whether the model ignores masked tokens on the left."""
-    chunks: bool
-    """Whether it can go on from its cache by several tokens."""
 
 
 class _Rows:
     """Sequences that are fed to the model together, each after some padding."""
 
-    def __init__(self, model: Model, pads: Sequence[int], uses_cache: bool) -> None:
-        self._model, self._uses_cache, self.pads, self.fed = model, uses_cache, np.array(pads), 0
+    def __init__(self, model: Model, pads: Sequence[int]) -> None:
+        self._model, self._pads, self.fed = model, np.array(pads), 0
         self._takes_positions = "position_ids" in inspect.signature(model.decoder.forward).parameters
+        self._has_no_attention = set(getattr(model.config, "layer_types", None) or ()) == {"linear_attention"}
+        """Such a model, as Mamba is, takes no mask of the tokens in its cache."""
         self._cache: dict[str, Any] = {}
 
     def feed(
-        self, sequences: Sequence[Sequence[int]], stop: int, images: Mapping[int, ImageToken]
+        self, sequences: Sequence[Sequence[int]], stop: int, images: Mapping[int, ImageToken], budget: int
     ) -> tuple[Tensor, int]:
-        """Feeds the columns up to `stop`. Returns the last hidden states, and how many tokens were computed."""
-        model, start = self._model, self.fed if self._uses_cache else 0
+        """Feeds the columns up to `stop`. Returns the last hidden states, and how many tokens were computed.
+
+        A model that returns no cache is fed everything again.
+        """
+        start = self.fed if self._cache else 0
         tokens: Ints = np.zeros((len(sequences), stop - start), np.int64)
-        for row, sequence, pad in zip(tokens, sequences, self.pads.tolist(), strict=True):
+        for row, sequence, pad in zip(tokens, sequences, self._pads.tolist(), strict=True):
             own = sequence[max(0, start - pad) : max(0, stop - pad)]
             row[max(0, pad - start) :][: len(own)] = own
-        inputs = {**model.inputs(tokens, images), "use_cache": self._uses_cache, **self._cache}
-        positions = np.arange(stop) - self.pads[:, None]
+        positions, size = np.arange(stop) - self._pads[:, None], len(tokens) if start else max(1, budget // stop)
+        parts = [self._run(tokens[i : i + size], positions[i : i + size], images) for i in range(0, len(tokens), size)]
+        hidden, self._cache = parts[0] if len(parts) == 1 else _concatenated(parts)
+        self.fed = stop
+        return hidden, tokens.size
+
+    def _run(self, tokens: Ints, positions: Ints, images: Mapping[int, ImageToken]) -> tuple[Tensor, dict[str, Any]]:
+        model = self._model
+        inputs = {**model.inputs(tokens, images), "use_cache": True, **self._cache}
         if self._takes_positions:
-            inputs["position_ids"] = to_device(positions[:, start:].clip(0), model.device)
-        if self._takes_positions or self.pads.any():
+            inputs["position_ids"] = to_device(positions[:, -tokens.shape[1] :].clip(0), model.device)
+        if self._takes_positions or (self._pads.any() and not (self._cache and self._has_no_attention)):
             inputs["attention_mask"] = to_device((positions >= 0).astype(np.int64), model.device)
         output = model.decoder(**inputs)
         names = [name for name in output.keys() if name in _CACHE_NAMES]  # noqa: SIM118 (not a plain dict)
-        self.fed, self._cache = stop, {name: output[name] for name in names[: self._uses_cache]}
-        return output.last_hidden_state[:, -1], tokens.size
+        return output.last_hidden_state[:, -1].clone(), {name: output[name] for name in names[:1]}
+
+
+def _concatenated(parts: Sequence[Any]) -> Any:
+    """Joins the rows of like caches, wherever they keep their tensors. It uses up the first."""
+    first = parts[0]
+    if isinstance(first, Tensor):
+        return torch.cat(tuple(parts)) if first.ndim > 1 else first
+    if isinstance(first, dict):
+        return {key: _concatenated([part[key] for part in parts]) for key in first}
+    if isinstance(first, list | tuple):
+        return type(first)(map(_concatenated, zip(*parts, strict=True)))
+    if "Cache" in "".join(kind.__name__ for kind in type(first).__mro__):
+        vars(first).update(_concatenated(list(map(vars, parts))))
+    return first
 
 
 @torch.no_grad()
 def find_abilities(model: Model, probe: Probe) -> Abilities:
-    """The trials end just after a cut or after padding, where a lost or polluted state shows most."""
+    """Each trial prefills 10 columns and decodes 2. The last row then has only 3 tokens after its padding."""
 
-    def can(pads: Sequence[int], stops: Sequence[int], uses_cache: bool = True) -> bool:
+    def can(pads: Sequence[int], budget: int, half_precision_tolerance: float) -> bool:
         try:
-            rows = _Rows(model, pads, uses_cache)
-            hidden = [rows.feed(probe.ids.tolist(), stop, {})[0] for stop in stops][-1]
+            rows = _Rows(model, pads)
+            hidden = [rows.feed(probe.ids.tolist(), stop, {}, budget)[0] for stop in (10, 11, 12)][-1]
         except Exception:  # the model's own code may fail in any way
             return False
-        return agree(hidden, probe.hidden[range(len(pads)), [stops[-1] - 1 - pad for pad in pads]], 0.03)
+        return agree(hidden, probe.hidden[range(len(pads)), [11 - pad for pad in pads]], half_precision_tolerance)
 
-    if not can([0, 0, 0], [10, 11, 12]):
-        return Abilities(False, can([0, 5, 10], [12], uses_cache=False), False)
-    chunks = can([0, 0, 0], [10, 12])
-    return Abilities(True, can([0, 5, 10], [2, 11, 12] if chunks else range(2, 13)), chunks)
+    if not can([0, 0, 0], probe.ids.size, 0.1):
+        log.warning("%s samples one request at a time: in a trial, its cache was wrong for a batch.", model.name)
+        return Abilities(False, False, False)
+    return Abilities(True, can([0, 0, 0], 1, 0.1), can([0, 5, 9], probe.ids.size, 0.03))
 
 
 @dataclass(eq=False)
@@ -103,13 +130,17 @@ class PaddedDecoder:
         batches = dict.fromkeys(self._batches.values())
         room = self.capacity - sum(len(batch.members) * self._width(batch.members) for batch in batches)
         joinable = (x for x in batches if not x.rows and x.members[0].weights is request.weights)
-        for batch in *joinable, _Batch():
+        for batch in *(x for x in joinable if self._can_prefill([*x.members, request])), _Batch():
             count, width = len(batch.members), self._width([*batch.members, request])
             if width <= self._model.context and (count + 1) * width - count * self._width(batch.members) <= room:
                 batch.members.append(request)
                 self._batches[request] = batch
                 return True
         return False
+
+    def _can_prefill(self, members: Sequence[Request]) -> bool:
+        tokens = len(members) * max(x.prompt_length for x in members)
+        return self._abilities.batches and (self._abilities.joins or tokens <= self._model.token_budget)
 
     def _width(self, members: Sequence[Request]) -> int:
         """The most columns that these requests can come to."""
@@ -130,13 +161,10 @@ class PaddedDecoder:
         for batch in dict.fromkeys(self._batches[request] for request in requests):
             members, longest = batch.members, max(x.prompt_length for x in batch.members)
             pads = [(longest - x.prompt_length) * self._abilities.pads for x in members]
-            rows = batch.rows = batch.rows or _Rows(self._model, pads, self._abilities.caches)
+            rows = batch.rows = batch.rows or _Rows(self._model, pads)
             ends = {x: pad + len(x.tokens) for x, pad in zip(members, pads, strict=True) if x in self._batches}
-            stop, images = min(ends.values()), ChainMap(*(x.images for x in members))
-            if self._abilities.caches:
-                chunk = self._model.token_budget // len(members) if self._abilities.chunks or not rows.fed else 1
-                stop = min(stop, rows.fed + max(1, chunk))
-            hidden, count = rows.feed([x.tokens for x in members], stop, images)
+            stop, images = rows.fed + 1 if rows.fed else min(ends.values()), ChainMap(*(x.images for x in members))
+            hidden, count = rows.feed([x.tokens for x in members], stop, images, self._model.token_budget)
             self.tokens_computed += count
             for member, state in zip(members, hidden, strict=True):
                 if ends.get(member) == stop:  # the others have prompt or forced tokens still to be fed

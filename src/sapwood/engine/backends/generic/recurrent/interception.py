@@ -21,7 +21,7 @@ TREE_VERSIONS: list[Callable[..., Any]] = [
     gated_delta.torch_chunk_gated_delta_rule,
     mamba2.mamba2_chunk_scan,
 ]
-"""Each is named as the function that it stands for. It takes the model's Python module, a `Scan`, and that one's
+"""Each is named as the function that it replaces. It takes the model's Python module, a `Scan`, and then the original's
 arguments. It calls the original on batches of segments, and so uses whichever fast kernel is installed."""
 
 _scan: ContextVar[Scan | None] = ContextVar("scan", default=None)

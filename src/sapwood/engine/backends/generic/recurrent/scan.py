@@ -43,7 +43,7 @@ class _Batch:
     shape: tuple[int, int]
     lengths: Tensor | None
     sources: list[tuple[int, Ints]]
-    """Runs of segments that start from saved states, with their rows, or from an earlier batch, with their places."""
+    """Where its first states come from, in order: `_SAVED` and rows to load, or an earlier batch and its segments."""
     ends: Ints
     """The segments whose last states are saved."""
     lasts: Ints
@@ -62,9 +62,12 @@ class TreeScan:
         pieces = zip(
             *(x.split([rows * length for rows, length in (x.shape for x in batches)]) for x in inputs), strict=True
         )
+        # A frozen layer must stay out of backward with saved states too, or FSDP's ranks would gather different layers.
+        inputs_need_grad = any(x.requires_grad for x in inputs)
         outputs, finals = [], list[Tensor]()
         for batch, flat in zip(batches, pieces, strict=True):
             starts = [self._start(layer, finals, *source) for source in batch.sources]
+            starts = starts if inputs_need_grad else [x.detach() for x in starts]
             given = [x.unflatten(0, batch.shape) for x in flat]
             output, final = recurrence(given, _joined(starts) if starts else None, batch.lengths)
             outputs.append(output.flatten(0, 1))
@@ -133,7 +136,8 @@ def _batched(segments: Sequence[_Segment]) -> Iterator[list[_Segment]]:
     for level in sorted(levels):
         members: list[_Segment] = []
         for segment in sorted(levels[level], key=lambda segment: -segment.length):
-            if members and members[0].length > max(SHORT_SEGMENT, 2 * segment.length):
+            is_decoding = segment.length == 1 and not torch.is_grad_enabled()  # a single step has a faster kernel
+            if members and members[0].length > (1 if is_decoding else max(SHORT_SEGMENT, 2 * segment.length)):
                 yield members
                 members = []
             members.append(segment)
