@@ -14,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from sapwood.core.records import Ints, TokenSet
 from sapwood.engine.backends.cpu.matmul import cpu_matmul
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import to_device
+from sapwood.engine.tree.tensors import to_device
 
 CHUNK_LOGITS = 2**23
 FEW_TOKENS = 1024

@@ -21,13 +21,14 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, ImageToken
 from sapwood.core.records import Ints
-from sapwood.engine.model.device import choose_device, choose_dtype, to_device
+from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, load_processor
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.vision import ImageTokenizer, Vision
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import BASE, Adapter, Lora, Weights, lora_names
+from sapwood.engine.tree.tensors import to_device
 from sapwood.system.memory import bound_kernel_caches
 
 log = logging.getLogger(__name__)

@@ -1,10 +1,6 @@
-"""Resolves a config's device and dtype names on this machine, and copies arrays to a device."""
-
-from typing import Any
+"""Resolves a config's device and dtype names on this machine."""
 
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
 from sapwood.core.errors import InputError, suggest
 
@@ -31,8 +27,3 @@ def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     if name not in _DTYPES:
         raise InputError(f"unknown dtype {name!r}. {suggest(name, ['auto', *_DTYPES])}")
     return _DTYPES[name]
-
-
-def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A blocking copy would wait for all of a GPU's queued work. CUDA stages the array, so it may change at once."""
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")

@@ -11,8 +11,8 @@ from sapwood.core.errors import SapwoodError
 from sapwood.core.records import Ints, Token, TokenSet
 from sapwood.engine.backends.logprobs import allowed_logits, probabilities, tempered
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import to_device
 from sapwood.engine.sampler.request import Request
+from sapwood.engine.tree.tensors import to_device
 
 NUCLEUS_GUESS = 512
 """Top-p looks among this many tokens first, which nearly always spares it a sort of the vocabulary."""

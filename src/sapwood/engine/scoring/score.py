@@ -10,11 +10,11 @@ from torch import Tensor
 from sapwood.core.records import Ints, Token
 from sapwood.engine.backends.logprobs import CHUNK_LOGITS, LogitRow
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import to_device
 from sapwood.engine.scoring.datum import Targets
 from sapwood.engine.scoring.value_head import values_of
 from sapwood.engine.tree.micro_batches import MicroBatch
 from sapwood.engine.tree.path_states import PathStates
+from sapwood.engine.tree.tensors import to_device
 
 Outputs = dict[str, Tensor]
 """`logprobs` and, where they were asked for, `entropy` and `values`. Each has an entry for each target."""

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.engine.model.device import to_device
 from sapwood.engine.scoring.datum import Datum, check_data
 from sapwood.engine.scoring.score import Outputs
 from sapwood.engine.trainer.passes import Passes
+from sapwood.engine.tree.tensors import to_device
 
 
 def differentiable(passes: Passes, data: Sequence[Datum]) -> Outputs:

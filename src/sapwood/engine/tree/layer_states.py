@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Protocol
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from sapwood.core.records import Ints
 from sapwood.engine.tree.prefix_cache import PrefixCache
 from sapwood.engine.tree.state_cache import StateCache
+from sapwood.engine.tree.tensors import to_device
 
 
 class KeyStates(Protocol):
@@ -89,5 +89,4 @@ class CachedStates:
         return output
 
     def _state_rows(self, slots: Ints) -> Tensor:
-        rows = torch.from_numpy(np.array([self.state_rows[slot] for slot in slots.tolist()]))
-        return rows.to(self.slots.device, non_blocking=self.slots.is_cuda)
+        return to_device(np.array([self.state_rows[slot] for slot in slots.tolist()]), self.slots.device)

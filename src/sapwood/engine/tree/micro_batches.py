@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from sapwood.core.records import Ints
-from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree, depth_first
+from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree
 
 REPEAT_COST = 0.4
 """A forward pass over a node, as a share of forward and backward."""
@@ -54,7 +54,8 @@ def schedule_tree(sequences: Sequence[Ints], budget: int, max_branches: int | No
     firsts = np.array([branch.path[branch.start] for branch in tree.branches])
     cuts = _cuts(tree, firsts, budget, max_branches or len(firsts))
     forward = [_run(tree, firsts, *bounds) for bounds in pairwise(cuts)]
-    return Schedule(tree.paths, depth_first(sequences)[0], forward, list(_backward(tree, forward, budget)))
+    order = sorted(range(len(sequences)), key=lambda i: tree.paths[i][-1])
+    return Schedule(tree.paths, order, forward, list(_backward(tree, forward, budget)))
 
 
 def _cuts(tree: Tree, firsts: Ints, budget: int, max_branches: int) -> list[int]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from sapwood.core.records import Ints
 from sapwood.engine.tree.micro_batches import MicroBatch
+from sapwood.engine.tree.tensors import to_device
 
 
 class PathStates:
@@ -85,7 +86,7 @@ def _outside_parents(batch: MicroBatch) -> list[int]:
 def _move_rows(buffers: dict[Hashable, Tensor], sources: Ints, targets: Ints) -> None:
     if buffers and (moved := sources != targets).any():
         device = next(iter(buffers.values())).device
-        source, target = (torch.from_numpy(rows[moved]).to(device) for rows in (sources, targets))
+        source, target = (to_device(rows[moved], device) for rows in (sources, targets))
         for buffer in buffers.values():
             buffer[target] = buffer[source]
 
@@ -94,7 +95,7 @@ def _move_grads(buffers: dict[Hashable, Tensor], targets: Ints, rows: int) -> No
     """Moves the first rows to `targets`, which ascend, and zeroes the others."""
     if buffers:
         kept = int((targets == np.arange(len(targets))).sum())
-        target = torch.from_numpy(targets[kept:]).to(next(iter(buffers.values())).device)
+        target = to_device(targets[kept:], next(iter(buffers.values())).device)
         for buffer in buffers.values():
             moved = buffer[kept : len(targets)].clone()
             buffer[kept:rows] = 0

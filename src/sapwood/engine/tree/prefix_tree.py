@@ -42,7 +42,7 @@ def shared_length(first: Ints, second: Ints) -> int:
     return int(differences[0]) if len(differences) else length
 
 
-def depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
+def _depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
     """The sequences' depth-first order, and the length of the prefix that each shares with its predecessor."""
     order = sorted(range(len(sequences)), key=lambda i: sequences[i].astype(">u8").tobytes())
     shared = [shared_length(sequences[order[n - 1]], sequences[i]) if n else 0 for n, i in enumerate(order)]
@@ -53,7 +53,7 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
     path = np.empty(0, np.int64)
     paths = [path] * len(sequences)
     tokens, branches, nodes = [], [], 0
-    for i, shared in zip(*depth_first(sequences), strict=True):
+    for i, shared in zip(*_depth_first(sequences), strict=True):
         new = sequences[i][shared:]
         paths[i] = path = np.concatenate([path[:shared], np.arange(nodes, nodes + len(new))])
         if len(new):
@@ -65,7 +65,7 @@ def build_tree(sequences: Sequence[Ints]) -> Tree:
 
 def balance_by_subtree(sequences: Sequence[Ints], count: int) -> list[list[int]]:
     """Indices of the sequences, as `count` runs of neighbouring leaves whose largest tree is as small as can be."""
-    order, shared = depth_first(sequences)
+    order, shared = _depth_first(sequences)
 
     def runs(limit: int) -> list[list[int]]:
         found: list[list[int]] = []

@@ -19,10 +19,10 @@ from sapwood.engine.backends.generic.recurrent.scan import Recurrence
 from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.generic.tree_decoder import HIDDEN, TreeDecoder
 from sapwood.engine.backends.interface import Backend
-from sapwood.engine.model.device import to_device
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.prefix_cache import Lease
 from sapwood.engine.tree.prefix_tree import Tree
+from sapwood.engine.tree.tensors import to_device
 
 
 class SlotTable:

@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from sapwood.engine.backends.generic.attention import AttentionSpec, add_sinks, sink_grads
-from sapwood.engine.model.device import to_device
 from sapwood.engine.tree.prefix_tree import Branch
+from sapwood.engine.tree.tensors import joined, to_device
 
 MAX_GATHERED_KEYS = 2**15
 """Each branch gathers its ancestors' keys again. Past this many, the branches are split over several calls."""
@@ -74,10 +74,6 @@ def flash_attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec,
     return _FlashAttention.apply(query.contiguous(), key, value, spec.sinks, calls, options)
 
 
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
-
-
 class _FlashAttention(torch.autograd.Function):
     """Backward gathers the keys again. Keeping them would hold a prompt's keys once for each reply."""
 
@@ -98,7 +94,7 @@ class _FlashAttention(torch.autograd.Function):
         if sinks is not None:
             for result in results:
                 add_sinks(result[0], result[1].T, sinks)  # the log-sum-exp is [heads, queries]
-        output = _joined([result[0] for result in results])
+        output = joined([result[0] for result in results])
         ctx.save_for_backward(query, key, value, sinks, output, *(result[1] for result in results))
         ctx.calls, ctx.options, ctx.dropout_state = calls, options, results[0][2:4]
         return output
@@ -118,4 +114,4 @@ class _FlashAttention(torch.autograd.Function):
         grad_sinks = (
             sink_grads(grad, output, torch.cat(log_sums, 1).T, sinks).sum(0) if ctx.needs_input_grad[3] else None
         )
-        return _joined(grad_queries), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks, None, None
+        return joined(grad_queries), grad_key.to(key.dtype), grad_value.to(value.dtype), grad_sinks, None, None

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from sapwood.core.records import Ints
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import to_device
 from sapwood.engine.model.weights import Lora, Weights
+from sapwood.engine.tree.tensors import to_device
 
 MAX_GRAPHS = 48
 MAX_ADAPTER_SHAPES = 4

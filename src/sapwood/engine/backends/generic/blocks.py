@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from sapwood.core.records import Ints
-from sapwood.engine.model.device import to_device
 from sapwood.engine.tree.prefix_tree import Branch, shared_length
+from sapwood.engine.tree.tensors import to_device
 
 MAX_QUERIES = 128
 MAX_KEYS = 2048

@@ -19,11 +19,11 @@ from sapwood.engine.backends.generic.recurrent.interception import use_tree_recu
 from sapwood.engine.backends.generic.recurrent.scan import LayerScan, Recurrence, TreeScan
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
 from sapwood.engine.backends.interface import Backend, Decoder, Images
-from sapwood.engine.model.device import to_device
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.layer_states import KeyStates, LayerStates
 from sapwood.engine.tree.micro_batches import Schedule, schedule_tree
 from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree
+from sapwood.engine.tree.tensors import to_device
 
 _NAME = "sapwood_tree"
 

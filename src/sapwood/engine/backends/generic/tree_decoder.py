@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from sapwood.engine.backends.interface import Backend
-from sapwood.engine.model.device import to_device
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.layer_states import CachedStates, KVCache
 from sapwood.engine.tree.prefix_cache import Lease
 from sapwood.engine.tree.prefix_tree import Branch, Tree
+from sapwood.engine.tree.tensors import to_device
 
 HIDDEN = "hidden"
 """The cache pool of final hidden states. With it, a fully cached prompt needs no forward pass."""

@@ -18,9 +18,9 @@ from torch import Tensor
 from sapwood.core.images import ImageToken
 from sapwood.core.records import Ints
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import to_device
 from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.sampler.request import Request
+from sapwood.engine.tree.tensors import to_device
 
 log = logging.getLogger(__name__)
 

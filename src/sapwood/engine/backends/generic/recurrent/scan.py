@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from sapwood.core.records import Ints
-from sapwood.engine.model.device import to_device
 from sapwood.engine.tree.layer_states import LayerStates
 from sapwood.engine.tree.prefix_tree import Branch
+from sapwood.engine.tree.tensors import joined, to_device
 
 Recurrence = Callable[[Sequence[Tensor], Tensor | None, Tensor | None], tuple[Tensor, Tensor]]
 """Takes inputs [segments, length, ...], the first states (None at the root) and the segments' lengths (None if equal).
@@ -69,10 +69,10 @@ class TreeScan:
             starts = [self._start(layer, finals, *source) for source in batch.sources]
             starts = starts if inputs_need_grad else [x.detach() for x in starts]
             given = [x.unflatten(0, batch.shape) for x in flat]
-            output, final = recurrence(given, _joined(starts) if starts else None, batch.lengths)
+            output, final = recurrence(given, joined(starts) if starts else None, batch.lengths)
             outputs.append(output.flatten(0, 1))
             finals.append(final)
-        output = _joined(outputs) if scatter is None else _joined(outputs).index_select(0, scatter)
+        output = joined(outputs) if scatter is None else joined(outputs).index_select(0, scatter)
         for batch, final in zip(batches, finals, strict=True):
             if self._states and len(batch.ends):
                 states = final if len(batch.ends) == len(final) else self._take(final, batch.ends)
@@ -107,10 +107,6 @@ class TreeScan:
         if np.array_equal(gather := np.concatenate(cells), np.arange(nodes)):
             return batches, None, None
         return batches, to_device(gather, self._device), to_device(gather.argsort()[:nodes], self._device)
-
-
-def _joined(parts: Sequence[Tensor]) -> Tensor:
-    return parts[0] if len(parts) == 1 else torch.cat(tuple(parts))
 
 
 def _segments(branches: Sequence[Branch], ends: Ints) -> Iterator[_Segment]:
