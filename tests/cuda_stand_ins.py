@@ -6,9 +6,9 @@ from itertools import pairwise
 import numpy as np
 import torch
 
-from sapwood.engine.backends import selection
-from sapwood.engine.backends.cuda import cuda_backend, decode_plan, decoder_checks, flash_attention, graphs, memory
+from sapwood.engine.backends.cuda import cuda_backend, decode_plan, decoder_checks, flash_attention, graphs
 from sapwood.engine.backends.generic.attention import AttentionSpec
+from sapwood.engine.model import device
 from sapwood.engine.tree.prefix_tree import Branch
 
 
@@ -60,25 +60,26 @@ def use_flash_stand_in(monkeypatch):
 
     monkeypatch.setattr(flash_attention, "_flash_forward", forward)
     monkeypatch.setattr(flash_attention, "_flash_backward", backward)
-    monkeypatch.setattr(cuda_backend, "supports_flash", lambda key, value, spec: spec.softcap is None)
 
 
 def use_cuda_backend(monkeypatch):
     """Models on the CPU then take the CUDA back end. Like a graph, a captured step keeps the weights that it had."""
+    init = graphs.GraphCache.__init__
 
-    def choose_backend(model, probe, device, share_prefixes, fast_paths, cuda_graphs):
+    def with_stand_in(cache, model):
         def capture(step):
             weights = model.weights
             return lambda: model.using(weights)(step)()
 
         monkeypatch.setattr(graphs, "Capture", lambda: capture)
-        (plain := selection.TreeBackend(model)).install(probe)
-        return selection._try_cuda(plain, probe, cuda_graphs)[0]
+        init(cache, model)
 
     use_flash_stand_in(monkeypatch)
-    monkeypatch.setattr(selection, "choose_backend", choose_backend)
+    monkeypatch.setattr(cuda_backend, "supports_flash", lambda key, value, spec: spec.softcap is None)
+    monkeypatch.setattr(device, "CUDA_TYPES", {"cpu"})
+    monkeypatch.setattr(device, "free_bytes", lambda device: 10**9)
+    monkeypatch.setattr(graphs.GraphCache, "__init__", with_stand_in)
     monkeypatch.setattr(cuda_backend, "describe_setup", lambda device: "no card")
     monkeypatch.setattr(cuda_backend, "kernel_failure", lambda shape: None)
     monkeypatch.setattr(decoder_checks, "forbidding_syncs", nullcontext)
     monkeypatch.setattr(decode_plan, "TARGET_SPLITS", 4)  # each program takes the interpreter milliseconds
-    monkeypatch.setattr(memory, "free_bytes", lambda device: 10**9)

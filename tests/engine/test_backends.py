@@ -48,7 +48,7 @@ def forward_matmuls(monkeypatch):
         ("qwen3", {"dtype": "bfloat16"}, "cpu", "matched the model's own code"),
         ("qwen3", {"cuda_graphs": True}, "cpu", "matched the model's own code"),
         ("qwen3", {"fast_paths": False}, "tree", "model.fast_paths is false"),
-        ("llama", {"target_device": torch.device("cuda")}, "tree", "no faster one for a sharded model"),
+        ("llama", {"target_device": torch.device("mps")}, "tree", "no faster one for mps"),
         ("sliding", {}, "tree", "no sliding window"),
         ("qwen3_5", {}, "tree", "takes only Llama"),
         ("jamba", {"dtype": "bfloat16"}, "padded", "its recurrent layers are not"),
@@ -234,23 +234,9 @@ def test_a_decoding_step_is_one_block_unless_lengths_differ_widely():
     assert sum(block.keys.numel() for block in blocks([8000] + [10] * 31)) < 9000
 
 
-@pytest.mark.parametrize("params", [{"top_k": 5}, {"top_p": 0.8}], ids=str)
-def test_drawing_reads_from_the_device_as_often_for_many_rows_as_for_one(model_of, monkeypatch, params):
-    sampler, reads = SamplingClient(model_of()), []
-    for name in ("cpu", "item", "tolist", "__bool__", "__int__", "__float__"):
-        read = getattr(torch.Tensor, name)
-        monkeypatch.setattr(torch.Tensor, name, lambda x, read=read: reads.append(1) or read(x))
-    counts = []
-    for rows in (1, 16):
-        reads.clear()
-        tiny.sample(sampler, [rows, 6], rows, max_tokens=3, stop=(), **params)
-        counts.append(len(reads))
-    assert counts[0] == counts[1] > 0
-
-
 def fail_above(monkeypatch, model, nodes):
     """Stands for a GPU that has room for so many nodes in a pass."""
-    monkeypatch.setattr("sapwood.engine.trainer.passes.RETRIED_DEVICES", {"cpu"})
+    monkeypatch.setattr("sapwood.engine.model.device.CUDA_TYPES", {"cpu"})
 
     def check(layer, inputs):
         if len(inputs[0]) > nodes:

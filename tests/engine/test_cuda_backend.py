@@ -14,8 +14,9 @@ pytest.importorskip("triton")
 from cuda_stand_ins import use_cuda_backend
 
 from sapwood import AdamParams, InputError, Model, SamplingClient, TrainingClient
-from sapwood.engine.backends.cuda import cuda_decoder, graphs, kernel_checks, memory, trial
+from sapwood.engine.backends.cuda import cuda_decoder, graphs, kernel_checks, sized_decoder, trial
 from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
+from sapwood.engine.model import device
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEM = np.random.default_rng(0).integers(3, 200, 70).tolist()
@@ -79,7 +80,8 @@ def test_graphs_are_captured_again_when_the_cache_or_the_slot_table_moves(model_
 
 
 def test_requests_that_outgrow_the_cache_are_preempted_and_sample_the_same(model_of, monkeypatch):
-    monkeypatch.setattr(cuda_decoder.CudaDecoder, "reserve_ahead", 2)
+    monkeypatch.setattr(sized_decoder, "RESERVE_AHEAD", 2)
+    monkeypatch.setattr(sized_decoder, "FIRST_EXPECTED_REPLY", 2)
     prompts, runs = [[5, 6, 7], [5, 6, 8], [9, 9]], []
     for capacity in (99, 17):
         sampler = SamplingClient(model_of(kv_cache_gb=(capacity + 0.5) * TOKEN_BYTES / 1e9))
@@ -107,20 +109,20 @@ def test_a_step_that_runs_out_of_memory_is_retried_with_the_right_slots(model_of
 def test_sizes_follow_free_memory_unless_they_are_given(model_of, monkeypatch):
     auto, given, found = model_of(), model_of(token_budget=100, kv_cache_gb=1e-3), []
     for free in (10**7, 4 * 10**7):
-        monkeypatch.setattr(memory, "free_bytes", lambda device, free=free: free)
+        monkeypatch.setattr(device, "free_bytes", lambda device, free=free: free)
         for model in auto, given:
             model.backend.split([np.arange(3)])
             found.append((model.token_budget, model.backend.new_decoder().capacity))
     assert found[1] == found[3] == (100, 10**6 // TOKEN_BYTES)
     assert 3.5 < found[2][0] / found[0][0] < 5 and 3.5 < found[2][1] / found[0][1] < 5
-    assert found[2][0] * memory.activation_bytes(auto.backend) < 4 * 10**7 and found[2][1] * TOKEN_BYTES < 4 * 10**7
+    assert found[2][0] * auto.backend.memory.activation_bytes < 4 * 10**7 and found[2][1] * TOKEN_BYTES < 4 * 10**7
 
 
 @pytest.mark.parametrize(("free", "is_kept"), [(10**9, True), (10**5, False)])
 def test_a_large_idle_cache_is_freed_for_the_update(model_of, monkeypatch, free, is_kept):
     client = TrainingClient(model_of())
     tiny.sample(sampler := client.save_weights_and_get_sampling_client(), STEM, max_tokens=1)
-    monkeypatch.setattr(memory, "free_bytes", lambda device: free)
+    monkeypatch.setattr(device, "free_bytes", lambda device: free)
     client.forward_backward([tiny.next_token_datum(STEM[:3])], "cross_entropy")
     assert bool(sampler._scheduler.decoder.cache.nbytes) == is_kept
 

@@ -9,7 +9,7 @@ import tiny
 import torch
 
 from sapwood import AdamParams, Datum, InputError, Model, SamplingClient, SamplingParams, SapwoodError, TrainingClient
-from sapwood.core.records import TokenSet
+from sapwood.core.token_set import TokenSet
 
 PROMPT = list(range(10, 40))
 

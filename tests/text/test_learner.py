@@ -5,7 +5,8 @@ import tiny
 import torch
 
 from sapwood import LoopConfig, TrainingClient, register_policy_loss
-from sapwood.core.records import Call, Episode, Sample, Score, TokenSet
+from sapwood.core.records import Call, Episode, Sample, Score
+from sapwood.core.token_set import TokenSet
 from sapwood.text.learner import TextLearner
 
 

@@ -107,7 +107,7 @@ def gspo(batch: TokenBatch, *, clip_low_threshold: Low = 1 - 3e-4, clip_high_thr
     """Zheng et al. 2025, "Group Sequence Policy Optimization": PPO on the geometric mean of a reply's ratios."""
     log_ratio = (batch.logprobs - batch.sampled_logprobs).detach()
     mask = batch.inputs.get("sequence_ratio_mask", log_ratio.new_ones(len(log_ratio)))
-    zeros = log_ratio.new_zeros(len(batch.datum.bincount()))
+    zeros = log_ratio.new_zeros(len(log_ratio))  # a place for each datum at least; counting them would make a GPU wait
     means = zeros.index_add(0, batch.datum, log_ratio * mask) / zeros.index_add(0, batch.datum, mask).clamp(min=1e-9)
     ratio = (means[batch.datum].clamp(max=MAX_LOG_RATIO) + (batch.logprobs - batch.logprobs.detach())).exp()
     return _clipped(batch, ratio, clip_low_threshold, clip_high_threshold, None)

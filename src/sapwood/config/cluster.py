@@ -41,7 +41,8 @@ class ClusterConfig(Section):
     variables: tuple[str, ...] = ()
     """Names of environment variables to pass to the workers."""
     timeout_seconds: PositiveFloat = 1800.0
-    """The timeout for one call to a worker: loading, an update, or a batch together with those queued before it."""
+    """How long a worker may go without progress, such as a decoding step, a micro-batch or an episode's end. It must
+    also load its model within this."""
     max_restarts: NonNegativeInt = 3
     """How many lost workers a run replaces."""
 
@@ -80,7 +81,7 @@ class EngineConfig(Section):
     weights_dir: FilePath | None = None
     """Where the engine reads each version of the weights. By default the run folder."""
     timeout_seconds: PositiveFloat = 600.0
-    """The timeout for one request to the engine."""
+    """How long the engine may go without answering any request. One asks for at most 2,048 tokens."""
 
     @field_validator("url", mode="before")
     @classmethod

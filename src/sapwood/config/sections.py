@@ -60,7 +60,8 @@ class ModelConfig(Section):
     lora_head: bool = False
     """Adapts the output head too."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
-    """`cuda`, else `mps`, else `cpu`; or one of those, or `cuda:N`."""
+    """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is `cuda` if there is one, and otherwise `cpu`. It also keeps the `mlp`
+    and `flow` policies on the CPU when their simulators step there."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` on a CUDA device that has it, else `float32`. Trained weights and Adam's state are always fp32."""
     share_prefixes: bool = True
@@ -69,10 +70,10 @@ class ModelConfig(Section):
     """Recomputes each layer in backward, for less memory and more time."""
     token_budget: Annotated[PositiveInt | Literal["auto"], or_auto("a whole number above 0")] = "auto"
     """Distinct tokens in one micro-batch. It bounds memory and changes no result beyond rounding. `auto` is what fits
-    on the `cuda` [back end](architecture.md#back-ends), and otherwise 1,536. Running out of GPU memory halves it."""
+    in a [GPU's free memory](gpu.md#memory), and otherwise 1,536. Running out of GPU memory halves it."""
     kv_cache_gb: Annotated[PositiveFloat | Literal["auto"], or_auto("a number above 0")] = "auto"
     """The most that the sampler's cache may take. Requests that don't fit wait their turn. `auto` is nearly all the
-    free memory on the `cuda` back end, and otherwise 2."""
+    free memory on a GPU, and otherwise 2."""
     max_seq_length: PositiveInt | None = None
     """The most tokens in a prompt and its reply. By default the model's context."""
     image_size: PositiveInt | None = None

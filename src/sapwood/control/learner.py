@@ -29,6 +29,7 @@ from sapwood.engine.model.device import choose_device
 from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup
 
 MAX_SCALED_REWARD = 10.0
+_NO_GAP: Metrics = {"logprob_gap": None, "logprob_gap_mean": None}
 
 
 class ControlLearner:
@@ -124,7 +125,7 @@ class ControlLearner:
         collected = [episode for group in groups for episode in group]
         self._unfinished = unfinished_of(collected)
         is_cloning = self._control.is_cloning
-        metrics: Metrics = {"loss": 0.0, "grad_norm": 0.0, "logprob_gap": None, "updates": 0}
+        metrics: Metrics = {"loss": 0.0, "grad_norm": 0.0, **_NO_GAP, "updates": 0}
         if episodes := [episode for episode in collected if episode.advantages]:
             decisions = Decisions.of(list(map(_trajectory, episodes)))
             if self._updates_obs_stats and is_cloning:
@@ -138,7 +139,7 @@ class ControlLearner:
             metrics |= self._world_model.learn(trajectories, step)
         steps = sum(int(trajectory.taken.sum()) for trajectory in trajectories if not trajectory.is_imagined)
         is_on_policy = not is_cloning and not any(episode.staleness for episode in collected)
-        return metrics | ({} if is_on_policy else {"logprob_gap": None}) | {"env_steps": steps}
+        return metrics | ({} if is_on_policy else _NO_GAP) | {"float_bits": self._policy.float_bits, "env_steps": steps}
 
     def _inputs(self, episodes: Sequence[Episode]) -> dict[str, Tensor]:
         """The loss's inputs, and `scale`: each decision's weight in the batch's loss."""

@@ -6,6 +6,8 @@ import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
+from statistics import fmean
 
 import torch
 from torch import Tensor
@@ -19,6 +21,7 @@ from sapwood.control.policies.base_policy import BasePolicy, Evaluation
 from sapwood.core.errors import InputError
 from sapwood.core.records import Metrics, Trajectory, derive_seed
 from sapwood.engine.parallel.process_group import ProcessGroup
+from sapwood.system.progress import note_progress
 
 PASS_ROWS = 1024
 """The micro-batch size of a no-gradient forward pass, which bounds its memory."""
@@ -68,6 +71,7 @@ class Decisions:
         for first in range(0, len(self.actions), PASS_ROWS):
             with torch.no_grad():
                 scores = self[first : first + PASS_ROWS].score(policy)
+            note_progress()
             yield scores
 
 
@@ -102,8 +106,8 @@ class MinibatchTrainer:
         names = dict.fromkeys(name for batch in batches.values() for name in batch.logged)
         own_logged = {name: _total([batch.logged[name] for batch in batches.values()]) for name in names}
         entropy = _total([batch.entropy.detach() for number, batch in batches.items() if number < parts])
-        gap = (batches[0].logprobs - batches[0].sampled_logprobs).abs().max().item() if 0 in batches else 0.0
-        own = own_logged, _total([loss[None] for loss in losses]), entropy, gap
+        own_gaps = (batches[0].logprobs - batches[0].sampled_logprobs).abs().tolist() if 0 in batches else []
+        own = own_logged, _total([loss[None] for loss in losses]), entropy, own_gaps
         all_logged, all_losses, entropies, gaps = zip(*self.group.gather(own), strict=True)
         logged: Counter[str] = Counter()
         for sums in all_logged:
@@ -113,7 +117,8 @@ class MinibatchTrainer:
             "loss": sum(all_losses) / len(norms),
             "grad_norm": sum(norms) / len(norms),
             "entropy": sum(entropies) / len(rows),
-            "logprob_gap": max(gaps),
+            "logprob_gap": max(chain(*gaps)),
+            "logprob_gap_mean": fmean(chain(*gaps)),
             "updates": sum(map(math.isfinite, norms)),
         }
 

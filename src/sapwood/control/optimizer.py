@@ -11,6 +11,7 @@ from torch._utils import _flatten_dense_tensors
 
 from sapwood.core.errors import InputError
 from sapwood.engine.parallel.process_group import ProcessGroup
+from sapwood.system.progress import note_progress
 
 
 class FlatAdam:
@@ -35,6 +36,7 @@ class FlatAdam:
 
     def step(self, loss: Tensor | None, learning_rate: float) -> float:
         """All-reduces (sums) the ranks' gradients, and steps if the norm is finite. Returns the unclipped norm."""
+        note_progress()
         if loss is None:
             gradient = torch.zeros_like(self._flat)
         else:

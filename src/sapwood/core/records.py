@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import hashlib
 import math
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from numbers import Integral
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.core.errors import InputError
+from sapwood.core.token_set import TokenSet
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -46,43 +47,6 @@ class Share:
 
 
 WHOLE = Share()
-
-
-@dataclass(frozen=True)
-class TokenSet(Collection[int]):
-    """The tokens that one position could choose from. A set may span most of a vocabulary, so it is packed."""
-
-    _size: int
-    _is_bitmask: bool
-    _packed: bytes = field(repr=False)
-
-    @classmethod
-    def of(cls, tokens: Collection[int]) -> Self:
-        if isinstance(tokens, cls):
-            return tokens
-        ids = tokens if isinstance(tokens, np.ndarray) else np.fromiter(tokens, np.int64)
-        if len(ids) == 0 or ids.min() < 0:
-            raise InputError("an allowed set needs at least one token id, and none below 0")
-        if not (ids[1:] > ids[:-1]).all():  # a grammar's ids come sorted; `unique` takes 10 ms on a vocabulary
-            ids = np.unique(ids)
-        if len(ids) * 32 < ids[-1]:
-            return cls(len(ids), False, ids.astype(np.int32).tobytes())
-        return cls(len(ids), True, np.packbits(np.bincount(ids)).tobytes())
-
-    def ids(self) -> Ints:
-        """The token ids, in ascending order."""
-        if self._is_bitmask:
-            return np.flatnonzero(np.unpackbits(np.frombuffer(self._packed, np.uint8)))
-        return np.frombuffer(self._packed, np.int32).astype(np.int64)
-
-    def __len__(self) -> int:
-        return self._size
-
-    def __iter__(self) -> Iterator[int]:
-        return iter(self.ids().tolist())
-
-    def __contains__(self, token: object) -> bool:
-        return token in self.ids()
 
 
 @dataclass(frozen=True, kw_only=True)

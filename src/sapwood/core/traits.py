@@ -37,6 +37,7 @@ class Traits:
     single_process_option: str | None = None
     # For action policies.
     fixed_entropy: bool = False
+    is_small: bool = False
 
     def __call__(self, entry: Entry) -> Entry:
         entry.sapwood_traits = entry, self  # type: ignore[attr-defined]

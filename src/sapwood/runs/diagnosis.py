@@ -14,6 +14,7 @@ from sapwood.runs.run_folder import Run
 
 MIN_STEPS, MIN_GROUPS = 5, 32
 """A rule averages over at least this many recent steps and groups, so that one odd batch raises no alarm."""
+MAX_GAP_IN_FP32, MAX_MEAN_GAP = 0.05, 0.15
 
 
 @dataclass(frozen=True)
@@ -138,15 +139,18 @@ def cut_off(run: History) -> Verdict:
 
 def logprob_gap(run: History) -> Verdict:
     has_engine = "engine" in run.config
-    is_exact = run.is_control or (run.mean("float_bits") == 32 and not has_engine)
-    if (gap := max(run.values("logprob_gap"), default=0.0)) <= (0.05 if is_exact else 1.0):
+    if run.mean("float_bits") == 16 or has_engine:  # over many tokens, rounding alone makes the largest gap large
+        gap, limit, amount = max(run.values("logprob_gap_mean"), default=0.0), MAX_MEAN_GAP, "an average of"
+    else:
+        gap, limit, amount = max(run.values("logprob_gap"), default=0.0), MAX_GAP_IN_FP32, "up to"
+    if gap <= limit:
         return None
     advice = "Set model.dtype to float32, and if it persists, model.share_prefixes to false."
     if has_engine:
         advice = "The server at engine.url must have the weights of model.name."
     elif run.is_control:
         advice = "The class of policy.name must score an action as it was sampled: no dropout or clipping in between."
-    return f"In {run.span}, they differed by up to {gap:.2g} in a log-prob, which is more than rounding.", advice
+    return f"In {run.span}, they differed by {amount} {gap:.2g} in a log-prob, which is more than rounding.", advice
 
 
 _FOR_FAILURE = {

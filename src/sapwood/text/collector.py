@@ -14,6 +14,7 @@ from sapwood.config.schema import Config
 from sapwood.core.errors import InputError, PromptTooLongError, SapwoodError, WorkerLostError
 from sapwood.core.protocols import Sampler
 from sapwood.core.records import WHOLE, Call, Episode, Group, SamplingParams, Score, Share
+from sapwood.system.progress import note_progress
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
 from sapwood.text.rollout.lockstep import Complete, run_freely, run_in_lockstep
 from sapwood.text.rollout.policy import Policy
@@ -54,6 +55,7 @@ class TextCollector:
                 raise
             except Exception:  # one failed episode is only counted; the loop stops if they all fail
                 score = Score(None, failure="error", detail=hide_secrets(traceback.format_exc()))
+            note_progress()
             if score.failure:
                 failures.append(score)
                 limit_failures(failures, total, env.max_failure_rate)

@@ -12,6 +12,7 @@ from statistics import fmean
 import numpy as np
 import torch
 
+from sapwood.algorithms.advantages import Floats
 from sapwood.algorithms.objective import divisors, loss_metrics, needs_every_action, total_loss
 from sapwood.config.sections import LoopConfig
 from sapwood.core.errors import GradientError
@@ -32,7 +33,8 @@ class _Substep:
     output: ForwardOutput
     tokens: int
     grad_norm: float
-    logprob_gap: float | None
+    gaps: Floats
+    """How far the trainer's log-prob of each token is from the sampler's, where both had the same weights."""
 
 
 class TextLearner:
@@ -122,12 +124,13 @@ class TextLearner:
         logged: Counter[str] = Counter()
         for result in done:
             logged.update(result.output.metrics)
-        tokens = sum(result.tokens for result in done)
+        tokens, gaps = sum(result.tokens for result in done), done[0].gaps if done else np.empty(0)
         return {
             **loss_metrics(logged, tokens),
             "loss": sum(result.output.loss for result in done) / len(done) if done else 0.0,
             "grad_norm": fmean(result.grad_norm for result in done) if done else 0.0,
-            "logprob_gap": done[0].logprob_gap if done else None,
+            "logprob_gap": float(gaps.max()) if len(gaps) else None,
+            "logprob_gap_mean": float(gaps.mean()) if len(gaps) else None,
             "float_bits": 8 * self._client.model.dtype.itemsize,
             "updates": sum(math.isfinite(result.grad_norm) for result in done),
             **_sampling_metrics([call for group in groups for episode in group for call in episode.calls]),
@@ -159,7 +162,7 @@ class TextLearner:
         data = [datum for _, datum in pairs]
         output = self._client.forward_backward(data, total_loss(config, kl_weight), entropy=bool(config.entropy_coef))
         gaps = [
-            float(np.abs(logprobs.numpy() - sampled_logprobs(call)).max())
+            np.abs(logprobs.numpy() - sampled_logprobs(call))
             for (call, _), logprobs in zip(pairs, output.logprobs, strict=True)
             if call.version == self._client.version
         ]
@@ -167,7 +170,7 @@ class TextLearner:
             norm = self._client.optim_step(adam)
         except GradientError:  # the loop stops the run after it has logged this step
             norm = math.nan
-        return _Substep(output, sum(lengths), norm, max(gaps, default=None))
+        return _Substep(output, sum(lengths), norm, np.concatenate([[], *gaps]))
 
 
 def _sampling_metrics(calls: Sequence[Call]) -> Metrics:

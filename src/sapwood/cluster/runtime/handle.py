@@ -1,13 +1,13 @@
 """Calls to workers. Every wait has a deadline, and an error names the worker that caused it."""
 
 import asyncio
-from collections.abc import Generator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.cluster.runtime.host import Failure, WorkerInfo
+from sapwood.cluster.runtime.host import PROGRESS_CHECKS, Failure, WorkerInfo
 from sapwood.cluster.runtime.serialization import pack
 from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import WorkerLostError, WorkerTimeoutError
@@ -58,19 +58,32 @@ class Handle:
         return self._settled.done()
 
     def wait(self, timeout: float | None = None) -> list[Any]:
-        """Returns each rank's result. After a `TimeoutError` the call keeps running, and may be waited for again."""
-        seconds = self._members[0].info.timeout if timeout is None else timeout
-        wait([self._settled], seconds)
-        return self._results(seconds)
+        """Returns each rank's result. After a `TimeoutError` the call keeps running, and may be waited for again.
+
+        With no `timeout`, it waits until no rank has made progress for the cluster's `timeout_seconds`.
+        """
+        for seconds in self._pauses() if timeout is None else [timeout]:
+            wait([self._settled], seconds)
+        return self._results(timeout)
 
     def __await__(self) -> Generator[Any, None, list[Any]]:
-        return self._within(self._members[0].info.timeout).__await__()
+        return self._awaited().__await__()
 
-    async def _within(self, seconds: float) -> list[Any]:
-        await asyncio.wait([asyncio.wrap_future(self._settled)], timeout=seconds)
-        return self._results(seconds)
+    async def _awaited(self) -> list[Any]:
+        settled = asyncio.wrap_future(self._settled)
+        for seconds in self._pauses():
+            await asyncio.wait([settled], timeout=seconds)
+        return self._results(None)
 
-    def _results(self, seconds: float) -> list[Any]:
+    def _pauses(self) -> Iterator[float]:
+        seen, idle = 0, 0
+        while idle < PROGRESS_CHECKS and not self.done():
+            yield self._members[0].info.timeout / PROGRESS_CHECKS
+            if not self.done():
+                progress = sum(member.info.progress() for member in self._members)
+                seen, idle = progress, idle + 1 if progress == seen else 0
+
+    def _results(self, timeout: float | None) -> list[Any]:
         outcomes = dict(self._outcomes)
         failures = sorted((x for x in outcomes.values() if isinstance(x, Failure)), key=lambda x: x.is_secondary)
         pending = [member.info for index, member in enumerate(self._members) if index not in outcomes]
@@ -79,5 +92,7 @@ class Handle:
             error.args = tuple(hide_secrets(part) if isinstance(part, str) else part for part in error.args)
             raise error
         if pending:
-            raise WorkerTimeoutError(f"{pending[0].label} has not answered in {seconds:g} s", pending[0].id)
+            late, seconds = pending[0], pending[0].timeout if timeout is None else timeout
+            detail = ", and has shown no progress" * (timeout is None)
+            raise WorkerTimeoutError(f"{late.label} has not answered in {seconds:g} s{detail}", late.id)
         return [outcomes[index].open() for index in range(len(self._members))]

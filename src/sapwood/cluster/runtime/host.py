@@ -5,12 +5,19 @@ import logging
 import os
 import traceback
 from dataclasses import dataclass
+from datetime import timedelta
+from functools import lru_cache, partial
 from typing import Any
 
 from sapwood.cluster.runtime.code_bundle import CodeBundle
 from sapwood.cluster.runtime.serialization import Packed, pack
 from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.system.progress import on_progress
+
+STORE_SECONDS = 30.0
+PROGRESS_CHECKS = 10
+"""How often, within a timeout, a worker reports progress and its caller looks for that."""
 
 
 @dataclass(frozen=True)
@@ -30,6 +37,21 @@ class WorkerInfo:
     def label(self) -> str:
         return f"{self.group_name} worker {self.rank}"
 
+    def progress(self, add: int = 0) -> int:
+        """A count that rises while the worker is making progress. It is kept in the cluster's store."""
+        try:
+            return _connect(self.store, self.group_id).add(f"progress/{self.id}", add)
+        except RuntimeError:  # out of the store's reach, a worker can still do a call that is within the timeout
+            return 0
+
+
+@lru_cache(maxsize=16)
+def _connect(address: tuple[str, int], group_id: str) -> Any:
+    """`group_id` is only part of the key, since a later cluster may have the same address."""
+    from torch.distributed import TCPStore  # type: ignore[attr-defined]
+
+    return TCPStore(*address, timeout=timedelta(seconds=STORE_SECONDS))
+
 
 @dataclass(frozen=True)
 class Failure:
@@ -43,6 +65,7 @@ class _ActorHost:
         self.worker_info = info
         self._failure: Failure | None = None
         os.environ.update(variables)
+        on_progress(partial(info.progress, 1), info.timeout / PROGRESS_CHECKS)
         logging.getLogger("sapwood").addHandler(logging.StreamHandler())  # Ray copies it to the launching process
         logging.getLogger("sapwood").setLevel(logging.INFO)
         try:

@@ -1,6 +1,7 @@
 """`Cluster`: a connection to Ray, the resources reserved on it, and the workers' rendezvous store."""
 
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -34,7 +35,8 @@ class Site:
 class Cluster:
     """`address` is `local`, to start Ray on this machine, or `auto` or `HOST:PORT` to join a running cluster.
 
-    Workers get the named environment `variables` and a copy of `files`. `timeout_seconds` bounds each wait on a worker.
+    Workers get the named environment `variables` and a copy of `files`. A wait on a worker ends after `timeout_seconds`
+    in which Sapwood's samplers, trainers and simulators there have made no progress.
     """
 
     def __init__(
@@ -98,9 +100,9 @@ class Cluster:
         where = f"the nodes labelled {dict(strategy.labels)}" if strategy.labels else "the cluster's nodes"
         if not nodes:
             raise InputError(f"no node has the labels {dict(strategy.labels)}")
-        kind = strategy.resource or ("gpu" if any(node["Resources"].get("GPU") for node in nodes) else "cpu")
-        nodes = [node for node in nodes if node["Resources"].get(kind.upper(), 0) >= 1]
-        counts = [int(node["Resources"][kind.upper()]) for node in nodes]
+        kind = strategy.resource or ("gpu" if any(_count(node, "gpu") for node in nodes) else "cpu")
+        nodes = [node for node in nodes if _count(node, kind)]
+        counts = [_count(node, kind) for node in nodes]
         numbered = [(node, index) for node, count in zip(nodes, counts, strict=True) for index in range(count)]
         if not numbered:
             raise InputError(f"{where} have no {_NAMES[kind]}")
@@ -153,3 +155,9 @@ class Cluster:
                     remove_placement_group(self._reserved.pop(key))
                 raise InputError(f"some of the {_NAMES[kind]} that the placement needs are in use by other work on Ray")
         return [self._reserved[site.node, site.kind, site.resources[0]] for site in sites]
+
+
+def _count(node: Mapping[str, Any], kind: Kind) -> int:
+    """Ray counts an Apple chip, such as an M3-Pro, as a GPU. It has neither CUDA nor NCCL."""
+    is_apple = re.fullmatch(r"M\d(-\w+)?", node["Labels"].get("ray.io/accelerator-type", ""))
+    return 0 if kind == "gpu" and is_apple else int(node["Resources"].get(kind.upper(), 0))

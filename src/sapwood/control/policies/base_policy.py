@@ -35,6 +35,11 @@ class Evaluation(NamedTuple):
 class BasePolicy(nn.Module, ABC):
     """An action policy. Only parameters and buffers are checkpointed. It stays in `eval` mode, so dropout is off."""
 
+    @property
+    def float_bits(self) -> int:
+        """16 if it computes in half precision, where scoring may differ from sampling by more."""
+        return 32
+
     def __init__(self, spaces: Spaces, chunk: int = 1) -> None:
         super().__init__()
         self.spaces = spaces

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from sapwood.control.policies.base_policy import BasePolicy
 
 
+@Traits(is_small=True)
 def mlp(
     spaces: Spaces,
     *,
@@ -48,7 +49,7 @@ def cnn(
     return ActorCritic(spaces, hidden, chunk, std, learn_std, normalize)
 
 
-@Traits(fixed_entropy=True)
+@Traits(fixed_entropy=True, is_small=True)
 def flow(
     spaces: Spaces,
     *,

@@ -21,7 +21,8 @@ from sapwood.control.policies.distributions import ActionScaler
 from sapwood.control.policies.features import RunningMoments
 from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE, Image
-from sapwood.core.records import SamplingParams, TokenSet, derive_seed
+from sapwood.core.records import SamplingParams, derive_seed
+from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.weights import BASE, Weights, write_weights
 from sapwood.engine.parallel.plan import ParallelPlan
@@ -81,6 +82,10 @@ class TokenPolicy(BasePolicy):
     @property
     def _engine(self) -> _Engine:
         return _engine(self._name, str(self.units.centre.device))
+
+    @property
+    def float_bits(self) -> int:
+        return 8 * self._engine.model.dtype.itemsize
 
     def _weights(self) -> Weights:
         return Weights("policy", 0, dict(zip(self._names, self.adapter, strict=True)), self._lora)

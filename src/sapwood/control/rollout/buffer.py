@@ -22,7 +22,7 @@ class RolloutBuffer:
         self._ticks: list[dict[str, Tensor]] = []
 
     def add(self, observations: Observations, prediction: Prediction, steps: Steps) -> None:
-        self._ticks.append({**observations, **prediction._asdict(), "steps": steps.steps})
+        self._ticks.append({**observations, **prediction._asdict(), "steps": steps.steps.long()})
 
     @cached_property
     def _columns(self) -> dict[str, Tensor]:

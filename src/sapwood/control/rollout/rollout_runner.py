@@ -13,6 +13,7 @@ from sapwood.control.policies.base_policy import Prediction
 from sapwood.control.rollout.buffer import FRAME_SIZE, EpisodeState, GifRecorder, RolloutBuffer
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Episode, UnfinishedEpisode, derive_seed
+from sapwood.system.progress import note_progress
 
 Decide = Callable[[Observations], Prediction]
 
@@ -78,6 +79,7 @@ class RolloutRunner:
         return steps
 
     def _step(self, actions: torch.Tensor, lengths: list[int]) -> Steps:
+        note_progress()
         return self.env.step(actions[..., : self.env.spaces.action_size], lengths)  # drop the policy's extra columns
 
     def _update_episodes(self, steps: Steps, live: dict[int, EpisodeState], training: bool) -> None:

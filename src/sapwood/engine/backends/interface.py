@@ -20,6 +20,8 @@ from sapwood.engine.tree.micro_batches import Schedule
 from sapwood.engine.tree.prefix_tree import Tree
 
 Images = Mapping[int, ImageToken]
+MAX_RUNNING = 256
+"""The most requests that a decoder is given at once."""
 
 
 class Decoder(Protocol):
@@ -28,8 +30,6 @@ class Decoder(Protocol):
     capacity: int
     """How many tokens' keys fit in memory."""
     tokens_computed: int
-    can_retry: bool
-    """Whether a pass that ran out of memory can be made again, with a smaller token budget."""
 
     def admit(self, request: Request) -> bool:
         """Takes cache for the request's tokens so far, and some or all of the rest. False if there is no room."""
@@ -41,6 +41,9 @@ class Decoder(Protocol):
         """One pass for requests on the same weights. Returns those ready to sample, and their last hidden states."""
 
     def release(self, request: Request) -> None: ...
+
+    def use_less_memory(self) -> bool:
+        """Called when a pass has run out of memory. Returns whether to try it again."""
 
     def clear(self) -> None:
         """Empties the KV cache. Call it only when no request is admitted."""

@@ -5,16 +5,18 @@ No [tokens, vocabulary] tensor is kept: a chunk's gradient is computed at once, 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
-from sapwood.core.records import Ints, TokenSet
+from sapwood.core.records import Ints
+from sapwood.core.token_set import TokenSet
 from sapwood.engine.backends.cpu.matmul import cpu_matmul
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.tree.tensors import to_device
+from sapwood.engine.tree.tensors import to_device, unpack_bits
 
 CHUNK_LOGITS = 2**23
 FEW_TOKENS = 1024
@@ -36,19 +38,19 @@ class LogitRow:
 
 def allowed_logits(model: Model, hidden: Tensor, allowed: Sequence[TokenSet | None]) -> tuple[Tensor, Ints | None]:
     """Logits [rows, columns], -inf outside each row's allowed set, and the columns' token ids (None for all)."""
-    sets = {tokens: tokens.ids() for tokens in allowed if tokens is not None}
+    sets = dict.fromkeys(tokens for tokens in allowed if tokens is not None)
     if not sets:
         return model.logits(hidden), None
-    columns = None
-    if None not in allowed and max(map(len, sets)) <= FEW_TOKENS:
-        columns = np.unique(np.concatenate(list(sets.values())))
-    banned = np.zeros((len(allowed), model.vocab_size if columns is None else len(columns)), bool)
-    for row, tokens in zip(banned, allowed, strict=True):
-        if tokens is not None:
-            row[:] = True
-            row[sets[tokens] if columns is None else np.searchsorted(columns, sets[tokens])] = False
-    logits = model.logits(hidden, None if columns is None else to_device(columns, hidden.device))
-    return logits.masked_fill(to_device(banned, hidden.device), -torch.inf), columns
+    if None in allowed or max(map(len, sets)) > FEW_TOKENS:
+        columns, logits = None, model.logits(hidden)
+        masks = {tokens: tokens.bits(model.vocab_size) for tokens in sets}
+    else:
+        columns = np.unique(np.concatenate([tokens.ids() for tokens in sets]))
+        logits = model.logits(hidden, to_device(columns, hidden.device))
+        masks = {tokens: TokenSet.of(columns.searchsorted(tokens.ids())).bits(len(columns)) for tokens in sets}
+    every = np.full(-(-logits.shape[1] // 8), 255, np.uint8)
+    banned = to_device(~np.stack([every if x is None else masks[x] for x in allowed]), hidden.device)
+    return logits.masked_fill(unpack_bits(banned, logits.shape[1]), -torch.inf), columns
 
 
 def tempered(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
@@ -65,6 +67,8 @@ def probabilities(logprobs: Tensor) -> Tensor:
 
 Pick = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 """Takes logits, and the rows and columns of targets. Gives [targets, 1 or 2]: log-probs, then if asked entropies."""
+_Scorer = Callable[[Tensor], Tensor]
+"""Takes a chunk of hidden states, and gives what a `Pick` does for that chunk's targets."""
 
 
 def pick(logits: Tensor, rows: Tensor, columns: Tensor, entropy: bool) -> Tensor:
@@ -95,23 +99,56 @@ def score_targets(
     is_exact = hidden.is_cpu and hidden.dtype == torch.float32  # in half precision, the analytic gradient is noise
     is_few = len(targets) <= 2 * len(hidden)  # that path keeps a gradient per target; the budget bounds only nodes
     head = model.frozen_head if is_exact and is_few and hidden.requires_grad and not entropy else None
-    parts, order = [], []
-    for start, chunk in zip(range(0, len(distinct), size), states.split(size), strict=True):
-        wanted = np.flatnonzero((rows >= start) & (rows < start + size))
-        arguments = (model, chunk, distinct[start : start + size], rows[wanted] - start, targets[wanted])
-        if distinct[start].is_narrow:  # later rows are narrow too, so these logits are small enough to keep
-            parts.append(_score_chunk(*arguments, entropy, pick))
-        elif head:
-            parts.append(_score_with_gradient(*arguments, *head))
+    scorers, order = list[_Scorer](), []
+    for start in range(0, len(distinct), size):
+        order.append(wanted := np.flatnonzero((rows >= start) & (rows < start + size)))
+        given = model, distinct[start : start + size], rows[wanted] - start, targets[wanted]
+        if head and not distinct[start].is_narrow:
+            scorers.append(partial(_score_with_gradient, *given, *head))
         else:
-            given = *arguments, entropy, pick
-            parts.append(checkpoint(_score_chunk, *given, use_reentrant=False, preserve_rng_state=False))
-        order.append(wanted)
-    return torch.cat(parts).index_select(0, to_device(np.concatenate(order).argsort(), hidden.device))
+            scorers.append(partial(_score_chunk, *given, entropy, pick))
+    if head or (len(scorers) == 1 and distinct[0].is_narrow):  # then the logits that are kept are few
+        scores = _score_chunks(scorers, states, size)
+    else:
+        scores = _Recomputed.apply(model, scorers, size, states, *_trained_in_head(model))
+    return scores.index_select(0, to_device(np.concatenate(order).argsort(), hidden.device))
+
+
+def _score_chunks(scorers: Sequence[_Scorer], states: Tensor, size: int) -> Tensor:
+    return torch.cat([score(chunk) for score, chunk in zip(scorers, states.split(size), strict=True)])
+
+
+def _trained_in_head(model: Model) -> list[Tensor]:
+    tensors = model.head.weight, model.head.bias, *(model.head.lora or ())[:2]
+    return [x for x in tensors if x is not None and x.requires_grad]
+
+
+class _Recomputed(torch.autograd.Function):
+    """Backward makes each chunk's logits again. It sums the LM head's gradient over the chunks in fp32."""
+
+    @staticmethod
+    def forward(ctx: Any, model: Model, scorers: Sequence[_Scorer], size: int, states: Tensor, *head: Tensor) -> Tensor:
+        ctx.save_for_backward(states)
+        ctx.model, ctx.scorers, ctx.size = model, scorers, size
+        return _score_chunks(scorers, states, size)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        head, grad_states = _trained_in_head(ctx.model), []
+        sums = [torch.zeros_like(x, dtype=torch.float32) for x in head]
+        for score, chunk in zip(ctx.scorers, ctx.saved_tensors[0].detach().split(ctx.size), strict=True):
+            with torch.enable_grad():
+                scores = score(chunk.requires_grad_())
+            grad_chunk, *of_head = torch.autograd.grad(scores, [chunk, *head], grad[: len(scores)])
+            grad = grad[len(scores) :]
+            grad_states.append(grad_chunk)
+            for total, part in zip(sums, of_head, strict=True):
+                total += part
+        return None, None, None, torch.cat(grad_states), *sums
 
 
 def _score_chunk(
-    model: Model, hidden: Tensor, logit_rows: Sequence[LogitRow], rows: Ints, targets: Ints, entropy: bool, pick: Pick
+    model: Model, logit_rows: Sequence[LogitRow], rows: Ints, targets: Ints, entropy: bool, pick: Pick, hidden: Tensor
 ) -> Tensor:
     logits, columns = allowed_logits(model, hidden, [logit_row.allowed for logit_row in logit_rows])
     logits = tempered(logits, [logit_row.temperature for logit_row in logit_rows])
@@ -120,7 +157,7 @@ def _score_chunk(
 
 
 def _score_with_gradient(
-    model: Model, hidden: Tensor, logit_rows: Sequence[LogitRow], rows: Ints, targets: Ints, head: Tensor, scale: float
+    model: Model, logit_rows: Sequence[LogitRow], rows: Ints, targets: Ints, head: Tensor, scale: float, hidden: Tensor
 ) -> Tensor:
     """Analytic gradient: d logprob / d hidden is the token's row of the LM head, minus the policy's mean row."""
     temperatures = [logit_row.temperature for logit_row in logit_rows]

@@ -7,10 +7,12 @@ import torch
 from sapwood.core.errors import InputError
 from sapwood.engine.backends.cpu.cpu_backend import CpuBackend
 from sapwood.engine.backends.cpu.cpu_linear import CpuDense
+from sapwood.engine.backends.cuda.sized_backend import SizedBackend
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Backend
 from sapwood.engine.backends.padded.padded_backend import PaddedBackend
 from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.device import is_cuda
 from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
 
@@ -24,33 +26,34 @@ def choose_backend(
     for layer in model.linears.values():
         if fast_paths and device.type == "cpu" and isinstance(layer.op, Dense):  # faster under every back end
             layer.op = CpuDense()
-    backend: Backend = TreeBackend(model)
+    backend: Backend = SizedBackend(model) if is_cuda(model.device) else TreeBackend(model)
     if obstacle := backend.install(probe) if share_prefixes else "model.share_prefixes is false":
         (backend := PaddedBackend(model)).install(probe)
         if share_prefixes:
             log.warning("%s runs without prefix sharing, which is correct but slower: %s.", model.name, obstacle)
     elif not fast_paths:
         obstacle = "model.fast_paths is false"
+    elif is_cuda(device):
+        backend, obstacle = _try_cuda(backend, probe, device, cuda_graphs)
     elif device.type == "cpu":
         if not (obstacle := (fastest := CpuBackend(model)).install(probe)):
             backend = fastest
-    elif model.device.type == "cuda":
-        backend, obstacle = _try_cuda(backend, probe, cuda_graphs)
     else:
-        obstacle = f"there is no faster one for {'a sharded model' if device.type == 'cuda' else device}"
-    if cuda_graphs and device.type == "cuda" and obstacle:
+        obstacle = f"there is no faster one for {device}"
+    if cuda_graphs and is_cuda(device) and obstacle:
         raise InputError(f"cuda_graphs needs the cuda back end, which can't be used: {obstacle}.")
     backend.reason = obstacle or "it supports this architecture, and matched the model's own code in a trial"
     return backend
 
 
-def _try_cuda(plain: Backend, probe: Probe, cuda_graphs: bool | None) -> tuple[Backend, str | None]:
+def _try_cuda(plain: Backend, probe: Probe, device: torch.device, graphs: bool | None) -> tuple[Backend, str | None]:
     try:
         from sapwood.engine.backends.cuda.cuda_backend import CudaBackend  # only CUDA builds of torch bring Triton
     except ImportError as error:
         obstacle: str | None = f"its kernels can't be imported: {error}"
     else:
-        if not (obstacle := (fastest := CudaBackend(plain.model, cuda_graphs)).install(probe)):
+        fastest = CudaBackend(plain.model, device, plain.memory if isinstance(plain, SizedBackend) else None, graphs)
+        if not (obstacle := fastest.install(probe)):
             return fastest, None
     log.warning("%s runs without the cuda back end, which is correct but far slower: %s.", plain.model.name, obstacle)
     return plain, obstacle

@@ -78,7 +78,7 @@ class Model(Vocabulary):
         self.decoder = self.module.get_decoder() if self.is_vision_language else next(inner, self.module.base_model)
         self._config = self.module.config.get_text_config()
         self._logit_scale = _logit_scale(self._config)
-        self.fingerprint = _fingerprint(self.module)
+        self.fingerprint = "" if self.device.type == "meta" else _fingerprint(self.module)
 
         self._adapters: dict[str, Adapter] = {}
         self.linears = adapt_linears(self.module, self._adapters)

@@ -1,15 +1,29 @@
-"""Resolves a config's device and dtype names on this machine."""
+"""Resolves a config's device and dtype names on this machine, and reads a GPU's free memory."""
 
 import torch
 
 from sapwood.core.errors import InputError, suggest
 
+CUDA_TYPES = {"cuda"}
+"""Device types that take the CUDA back end, and that raise an error when out of memory."""
+
+
+def is_cuda(device: torch.device) -> bool:
+    return device.type in CUDA_TYPES
+
+
+def free_bytes(device: torch.device) -> int:
+    """What the CUDA driver has free, and what torch holds without using it."""
+    free, stats = torch.cuda.mem_get_info(device)[0], torch.cuda.memory_stats_as_nested_dict(device)
+    return free + stats["reserved_bytes"]["all"]["current"] - stats["allocated_bytes"]["all"]["current"]
+
 
 def choose_device(name: str) -> torch.device:
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    """`auto` never takes MPS, which keeps a compiled graph for each new shape. A tree's shapes rarely repeat."""
+    counts = {"cuda": torch.cuda.device_count(), "cpu": 1, "mps": int(torch.backends.mps.is_available())}
     present = [kind for kind, count in counts.items() if count]
-    if name == "auto":
-        return torch.device(present[0])
+    if name in ("auto", "meta"):
+        return torch.device(present[0] if name == "auto" else name)
     kind, _, index = name.partition(":")
     if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
         raise InputError(f"this machine has no device {name!r}. It has: {', '.join(present)}.")
@@ -22,7 +36,7 @@ _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
     if name == "auto":
-        fast = device.type == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
+        fast = is_cuda(device) and torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if fast else torch.float32
     if name not in _DTYPES:
         raise InputError(f"unknown dtype {name!r}. {suggest(name, ['auto', *_DTYPES])}")

@@ -11,7 +11,8 @@ from llguidance import LLMatcher, LLTokenizer
 from llguidance.hf import from_tokenizer
 
 from sapwood.core.errors import InputError
-from sapwood.core.records import JSON_LAYOUT, SamplingParams, TokenSet
+from sapwood.core.records import JSON_LAYOUT, SamplingParams
+from sapwood.core.token_set import TokenSet
 
 
 class Constraint:
@@ -27,13 +28,10 @@ class Constraint:
         self._forced = self._forced or self._matcher.compute_ff_tokens()  # fixed text is tokenized once, as a whole
         if self._forced:
             return _only(self._forced[0])
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint32)
+        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise InputError(f"the constraint failed in mid-text: {self._matcher.get_error()}")
-        words = np.flatnonzero(mask != 0)  # most masks are nearly empty, so only nonzero words are unpacked
-        bits = np.flatnonzero(np.unpackbits(mask[words].view(np.uint8), bitorder="little").view(bool))
-        ids = words[bits // 32] * 32 + bits % 32
-        return TokenSet.of(ids[ids < self._vocab_size])
+        return TokenSet.of_bits(np.packbits(np.unpackbits(mask, count=self._vocab_size, bitorder="little")))
 
     def consume(self, token: int) -> None:
         self._matcher.consume_token(token)

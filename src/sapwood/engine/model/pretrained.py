@@ -28,23 +28,36 @@ def load_processor(name: str) -> Any:
 
 
 def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tuple[Any, Any]:
-    """The model and its tokenizer. No code from the model's folder is run."""
+    """The model and its tokenizer. No code from the model's folder is run. On `meta`, no weights are read."""
     with loading(name) as source, ExitStack() as exits:
         if transformers_logging.is_progress_bar_enabled() and (Path(source).is_dir() or not sys.stderr.isatty()):
             transformers_logging.disable_progress_bar()  # there is no download, or no terminal to show it on
             exits.callback(transformers_logging.enable_progress_bar)
-        has_vision = is_vision_language(AutoConfig.from_pretrained(source, trust_remote_code=False))
-        module, report = (AutoModelForImageTextToText if has_vision else AutoModelForCausalLM).from_pretrained(
-            source, dtype=dtype, trust_remote_code=False, output_loading_info=True
-        )
+        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        kind = AutoModelForImageTextToText if is_vision_language(config) else AutoModelForCausalLM
+        if device.type == "meta":
+            with device:
+                module, missing = kind.from_config(config, dtype=dtype, trust_remote_code=False), []
+        else:
+            module, report = kind.from_pretrained(
+                source, dtype=dtype, trust_remote_code=False, output_loading_info=True
+            )
+            missing = report["missing_keys"]
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
-    if missing := sorted(report["missing_keys"]):
-        raise InputError(f"{name} is not a whole causal language model: it has no weights for {missing[0]}")
+    if missing:
+        raise InputError(f"{name} is not a whole causal language model: it has no weights for {min(missing)}")
     if not tokenizer.encode("a", add_special_tokens=False):
         raise InputError(f"{name} has no tokenizer files")
     if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
         module.set_attn_implementation("eager")  # some versions' default attention silently drops the cap
-    return module.to(device).eval().requires_grad_(False), tokenizer
+    try:
+        return module.to(device).eval().requires_grad_(False), tokenizer
+    except torch.OutOfMemoryError:
+        size = f"{module.get_memory_footprint() / 1e9:.1f} GB in {str(dtype).removeprefix('torch.')}"
+    raise InputError(  # outside the handler, whose traceback would keep the part that was moved on the device
+        f"the weights of {name} take {size}, which is more than {device} has free. Choose a smaller model, or shard "
+        "this one over several GPUs with cluster.fsdp."
+    )
 
 
 @torch.no_grad()

@@ -17,8 +17,9 @@ _LENGTH = 12
 
 
 def agree(ours: Tensor, theirs: Tensor, half_precision_tolerance: float) -> bool:
+    """Tensors on the meta device have no values, and always agree."""
     tolerance = 1e-3 if theirs.dtype == torch.float32 else half_precision_tolerance
-    return bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
+    return ours.is_meta or bool((ours.float() - theirs.float()).norm() <= tolerance * theirs.float().norm())
 
 
 class Probe:

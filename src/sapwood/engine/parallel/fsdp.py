@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.engine.model.base_model import Model
@@ -52,10 +52,11 @@ class FullySharded(ParallelPlan):
             self.shards[name] = Shard(0, start, stop, len(full))
         model.module.requires_grad_(not weights.lora)
         mesh, self._root = init_device_mesh(self._device.type, (share.count,)), _Root(model.module)
+        in_fp32 = MixedPrecisionPolicy(reduce_dtype=torch.float32)  # a sum over ranks would round away in bf16
         for layer in model.module.modules():
             if isinstance(layer, GradientCheckpointingLayer):
-                fully_shard(layer, mesh=mesh)
-        fully_shard(self._root, mesh=mesh)
+                fully_shard(layer, mesh=mesh, mp_policy=in_fp32)
+        fully_shard(self._root, mesh=mesh, mp_policy=in_fp32)
         model.forget_parameters()
         model.device, self.model = self._device, model
         self._base = {name: x.to_local().detach().clone() for name, x in self._dtensors().items()}

@@ -19,6 +19,8 @@ from sapwood.engine.sampler.request import Request
 
 MIN_TEMPERATURE = 0.01
 """vLLM clamps any lower nonzero temperature up to this."""
+MAX_TOKENS_AT_ONCE = 2048
+"""A longer reply takes several requests, so that a server at work is never silent for a whole timeout."""
 
 
 @dataclass(frozen=True)
@@ -64,7 +66,7 @@ class RemoteSampler:
                 )
             generate_request = GenerateRequest(
                 request.tokens,
-                1 if allowed else request.max_length - len(request.tokens),
+                1 if allowed else min(MAX_TOKENS_AT_ONCE, request.max_length - len(request.tokens)),
                 request.params.temperature,
                 request.random.getrandbits(31),
                 sorted(request.stop_ids),

@@ -1,7 +1,9 @@
 """The HTTP routes of vLLM and SGLang. Token ids go in and come out, so no text is tokenized twice."""
 
+import asyncio
+import time
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Coroutine, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
@@ -10,10 +12,12 @@ from sapwood.config.cluster import EngineConfig
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Token
 from sapwood.net.addresses import shown_url
-from sapwood.net.client import ConnectionPool, HttpClient, TimedOutError, UnreachableError
+from sapwood.net.client import ConnectionPool, HttpClient, HttpReply, TimedOutError, UnreachableError
 from sapwood.net.keys import checked_key
+from sapwood.system.progress import note_progress
 
 MAX_CONNECTIONS = 512
+ADVICE = "Check engine.url and engine.timeout_seconds."
 
 
 @dataclass(frozen=True)
@@ -47,12 +51,25 @@ class EngineServer(ABC):
     def __init__(self, url: str, config: EngineConfig) -> None:
         self.name, self._is_collocated = f"{config.name} at {shown_url(url)}", config.collocated
         self._pool, key = ConnectionPool(MAX_CONNECTIONS, idle_seconds=0), checked_key(config.api_key, "engine.api_key")
-        seconds, advice = config.timeout_seconds, "Check engine.url and engine.timeout_seconds."
-        self._http = HttpClient(self.name, url, key, timeout_seconds=seconds, advice=advice, pool=self._pool)
+        self._seconds, self._last_reply = config.timeout_seconds, 0.0
+        self._http = HttpClient(self.name, url, key, advice=ADVICE, pool=self._pool)
+
+    async def _while_answering(self, route: str, request: Coroutine[Any, Any, HttpReply]) -> HttpReply:
+        """A request may queue at the server for any time, as long as the server goes on answering others."""
+        task, began = asyncio.create_task(request), time.monotonic()
+        try:
+            while (left := max(began, self._last_reply) + self._seconds - time.monotonic()) > 0:
+                if (await asyncio.wait([task], timeout=left))[0]:
+                    self._last_reply = time.monotonic()
+                    note_progress()
+                    return task.result()
+        finally:
+            task.cancel()
+        raise TimedOutError(f"{self.name} has not answered {route} within {self._seconds:g} s. {ADVICE}")
 
     async def call(self, route: str, body: Any = None, method: str = "POST", query: str = "") -> Any:
         try:
-            reply = await self._http.request(method, route, body, query)
+            reply = await self._while_answering(route, self._http.request(method, route, body, query))
         except UnreachableError as error:
             is_wrong_url = method == "GET" and not isinstance(error, TimedOutError)  # only the first contact is a GET
             raise (InputError if is_wrong_url else SapwoodError)(str(error)) from None

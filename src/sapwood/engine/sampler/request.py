@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from typing import Literal
 
 from sapwood.core.errors import InputError, PromptTooLongError
-from sapwood.core.records import Sample, SamplingParams, Token, TokenSet, Watcher
+from sapwood.core.records import Sample, SamplingParams, Token, Watcher
+from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
 

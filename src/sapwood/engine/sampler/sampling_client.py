@@ -10,7 +10,8 @@ import torch
 
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID
-from sapwood.core.records import Sample, SamplingParams, Token, TokenSet, Watcher, derive_seed
+from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
+from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.weights import BASE, Weights
 from sapwood.engine.sampler.request import Request

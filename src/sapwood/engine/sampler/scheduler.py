@@ -13,11 +13,12 @@ import torch
 
 from sapwood.core.errors import InputError, PromptTooLongError
 from sapwood.core.records import Sample
+from sapwood.engine.backends.interface import MAX_RUNNING
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.sampler.token_sampling import sample_tokens
+from sapwood.system.progress import note_progress
 
-MAX_RUNNING = 256
 TURNS_BETWEEN_STEPS = 16
 """Event loop iterations between steps. An HTTP request needs several to reach the queue, and should miss no step."""
 _Outcome = asyncio.Future[Sample] | Future[Sample]
@@ -89,6 +90,7 @@ class Scheduler:
                 raise
 
     def _step(self) -> None:
+        note_progress()
         self._release_finished()
         self._preempt_for_room()
         while self._waiting and len(self._running) < MAX_RUNNING:
@@ -106,8 +108,8 @@ class Scheduler:
             try:
                 self._advance(batch)
             except Exception as error:  # passed to the callers that wait on this batch
-                if isinstance(error, torch.OutOfMemoryError) and self.decoder.can_retry and self._model.halve_budget():
-                    continue
+                if isinstance(error, torch.OutOfMemoryError) and self.decoder.use_less_memory():
+                    break
                 for request in batch:
                     if not self._running[request].done():
                         self._running[request].set_exception(error)

@@ -7,7 +7,8 @@ import numpy as np
 
 from sapwood.core.errors import InputError, PromptTooLongError
 from sapwood.core.images import ImageToken
-from sapwood.core.records import Ints, TokenSet
+from sapwood.core.records import Ints
+from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.base_model import Model
 
 _CRITIC_INPUTS = ("old_values", "returns")
@@ -80,7 +81,8 @@ def _check(datum: Datum, model: Model) -> Targets:
         raise InputError(f"positions must be from 0 to {len(tokens) - 1}")
 
     allowed = [None if ids is None else TokenSet.of(ids) for ids in datum.allowed or [None] * len(targets)]
+    model.token_array([ids.largest for ids in allowed if ids is not None], "an allowed set")
     for target, ids in zip(targets, allowed, strict=True):
-        if ids is not None and target not in model.token_array(ids.ids(), "an allowed set"):
+        if ids is not None and target not in ids:
             raise InputError(f"the target {target} is not in its allowed set")
     return Targets(tokens[: positions.max(initial=-1) + 1], positions, targets, datum.temperature, allowed, images)

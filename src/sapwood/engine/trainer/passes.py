@@ -13,11 +13,14 @@ from torch import Tensor
 from sapwood.algorithms.losses import TokenBatch, TokenLoss, per_token
 from sapwood.config.choice import LossChoice
 from sapwood.core.errors import InputError
+from sapwood.engine.model.device import is_cuda
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.scoring.datum import LOSS_INPUTS, Datum, Targets, check_data
 from sapwood.engine.scoring.score import BatchScorer, output_names
 from sapwood.engine.tree.micro_batches import MicroBatch
+from sapwood.engine.tree.tensors import to_device
+from sapwood.system.progress import note_progress
 
 
 class BatchLoss:
@@ -32,8 +35,8 @@ class BatchLoss:
         self._given = [name for name in LOSS_INPUTS if all(getattr(datum, name) is not None for datum in data)]
         if len({datum.sequence_ratio_mask is None for datum in data}) > 1:
             raise InputError("give sequence_ratio_mask in every datum, or in none")
-        self.metrics: dict[str, float] = defaultdict(float)
-        """What the loss has logged so far, summed over tokens."""
+        self.sums: dict[str, list[Tensor]] = defaultdict(list)
+        """What the loss has logged, summed over each micro-batch. Reading them sooner would make a GPU wait."""
 
     def apply(self, data: Sequence[Datum], scorer: BatchScorer, places: slice) -> Tensor:
         """The loss of some whole datums. If autograd is on, the scorer is given its gradient."""
@@ -48,22 +51,18 @@ class BatchLoss:
         return loss.detach()
 
     def _loss(self, data: Sequence[Datum], outputs: Mapping[str, Tensor]) -> Tensor:
-        logprobs = outputs["logprobs"]
+        logprobs, device = outputs["logprobs"], outputs["logprobs"].device
         inputs = {
-            name: logprobs.new_tensor(np.concatenate([getattr(datum, name) for datum in data], dtype=np.float32))
+            name: to_device(np.concatenate([getattr(datum, name) for datum in data], dtype=np.float32), device)
             for name in self._given
         }
-        owners = torch.from_numpy(np.repeat(np.arange(len(data)), [len(datum.target_tokens) for datum in data]))
+        owners = np.repeat(np.arange(len(data)), [len(datum.target_tokens) for datum in data])
         inputs |= {name: x for name, x in outputs.items() if name != "logprobs"}
-        batch = TokenBatch(logprobs, owners.to(logprobs.device), inputs)
+        batch = TokenBatch(logprobs, to_device(owners, device), inputs)
         losses = per_token(self._loss_fn, batch)
         for name, values in batch.logged.items():
-            self.metrics[name] += float(values.sum())
-        return (losses * logprobs.new_tensor([datum.loss_scale for datum in data])[batch.datum]).sum()
-
-
-RETRIED_DEVICES = {"cuda"}
-"""Device types that raise an out-of-memory error. On a CPU, the OS kills the process instead."""
+            self.sums[name].append(values.sum())
+        return (losses * to_device(np.array([datum.loss_scale for datum in data], np.float32)[owners], device)).sum()
 
 
 @dataclass
@@ -122,6 +121,7 @@ class Passes:
     @contextmanager
     def running(self, batch: MicroBatch, trains: bool) -> Iterator[None]:
         """The context for one micro-batch's forward and backward."""
+        note_progress()
         with (
             torch.set_grad_enabled(trains and not batch.is_repeated),
             self.plan.using(self.weights),
@@ -133,7 +133,7 @@ class Passes:
         self, data: Sequence[Datum], checked: Sequence[Targets], parameters: Sequence[Tensor]
     ) -> _RankOutput:
         """An attempt that runs out of memory leaves a partial gradient, so a retry first restores the earlier one."""
-        can_fail = self.plan.model.device.type in RETRIED_DEVICES and self.plan.is_pass_local
+        can_fail = is_cuda(self.plan.model.device) and self.plan.is_pass_local  # on a CPU, the OS kills the process
         watched = parameters if can_fail and torch.is_grad_enabled() else ()
         pending = [None if x.grad is None else x.grad.clone() for x in watched]
         while True:
@@ -148,7 +148,7 @@ class Passes:
     def _run_local(self, data: Sequence[Datum], checked: Sequence[Targets]) -> _RankOutput:
         batch_loss, own, trains = self.batch_loss, _RankOutput(), torch.is_grad_enabled()
         if batch_loss:
-            own.metrics = batch_loss.metrics = defaultdict(float)
+            batch_loss.sums.clear()
         indices, losses = self.plan.own_data(checked), []
         scorer = self.scorer([checked[i] for i in indices])
         for batch in self.plan.in_step(scorer.schedule.backward if trains else scorer.schedule.forward, self.weights):
@@ -161,8 +161,13 @@ class Passes:
                     scorer.backward(scored)
             own.tokens_recomputed += len(batch.nodes) * batch.is_repeated
             own.tokens_computed += len(batch.nodes) * (not batch.is_repeated)
-        own.loss = sum(map(float, losses), 0.0)
+        own.loss = _total(losses)
+        own.metrics = {name: _total(sums) for name, sums in batch_loss.sums.items()} if batch_loss else {}
         columns = {name: values.cpu() for name, values in scorer.outputs.items()}
         for i, span in scorer.spans.items():
             own.outputs[indices[i]] = {name: x[span].clone() for name, x in columns.items()}  # a view pickles its base
         return own
+
+
+def _total(scalars: list[Tensor]) -> float:
+    return sum(torch.stack(scalars).tolist() if scalars else (), 0.0)

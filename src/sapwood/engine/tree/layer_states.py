@@ -56,7 +56,7 @@ class KVCache:
             self.pools[name] = rows.new_empty(self.index.bound, *rows.shape[1:])
         return self.pools[name].index_copy_(0, slots, rows)
 
-    def grow(self, before_moving: Callable[[], None] = lambda: None) -> None:
+    def grow(self, before_moving: Callable[[], None]) -> None:
         """Makes room for every slot in use. `before_moving` frees whatever holds a pool's address."""
         self.states.grow(before_moving)
         used = self.index.size

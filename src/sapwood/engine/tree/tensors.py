@@ -1,16 +1,40 @@
-"""Makes tensors from index arrays and from parts, without a needless wait or copy."""
+"""Moves arrays and masks to a device and back, and joins tensors, without a needless wait or copy."""
 
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A blocking copy would wait for all of a GPU's queued work. CUDA stages the array, so it may change at once."""
-    return torch.from_numpy(array).to(device, non_blocking=device.type == "cuda")
+    """A blocking copy would wait for a GPU's queued work. CUDA, unlike MPS, stages the array, so it may then change."""
+    return torch.from_numpy(array).to(device, non_blocking=device.type != "mps")
+
+
+_BITS = np.array([128, 64, 32, 16, 8, 4, 2, 1], np.uint8)
+
+
+def unpack_bits(bits: Tensor, width: int) -> Tensor:
+    """`np.unpackbits` on a device: bytes [rows, width / 8] to a mask [rows, width]."""
+    return (bits[..., None] & to_device(_BITS, bits.device)).flatten(1)[:, :width].bool()
+
+
+def pack_bits(mask: Tensor) -> Tensor:
+    """The inverse of `unpack_bits`."""
+    octets = torch.nn.functional.pad(mask, (0, -mask.shape[1] % 8)).unflatten(1, (-1, 8))
+    return (octets * to_device(_BITS, mask.device)).sum(2, dtype=torch.uint8)
+
+
+def to_host(*tensors: Tensor) -> list[NDArray[Any]]:
+    """Reads several tensors in one copy, and so with one wait for a GPU."""
+    if tensors[0].is_cpu:
+        return [x.numpy() for x in tensors]
+    parts = torch.cat([x.flatten().view(torch.uint8) for x in tensors]).cpu().split([x.nbytes for x in tensors])
+    kinds = (str(x.dtype).removeprefix("torch.") for x in tensors)
+    return [part.numpy().view(kind).reshape(x.shape) for x, part, kind in zip(tensors, parts, kinds, strict=True)]
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

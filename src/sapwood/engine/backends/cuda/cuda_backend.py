@@ -1,4 +1,4 @@
-"""`CudaBackend`: the tree back end with FlashAttention, Triton kernels and CUDA graphs, sized from free memory."""
+"""`CudaBackend`: the tree back end with FlashAttention, Triton kernels and CUDA graphs."""
 
 import logging
 from collections.abc import Sequence
@@ -15,32 +15,34 @@ from sapwood.engine.backends.cuda.flash_attention import flash_attend, plan_call
 from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import Float32Head, fused_pick
-from sapwood.engine.backends.cuda.memory import MemoryPlan
+from sapwood.engine.backends.cuda.sized_backend import SizedBackend
 from sapwood.engine.backends.cuda.trial import describe_setup, kernel_failure
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
-from sapwood.engine.backends.interface import Decoder, Images
+from sapwood.engine.backends.interface import Images
 from sapwood.engine.backends.llama_forward import is_llama_like, use_fast_forward
-from sapwood.engine.backends.logprobs import LogitRow, score_targets
+from sapwood.engine.backends.logprobs import LogitRow
+from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.layer_states import LayerStates
-from sapwood.engine.tree.micro_batches import Schedule
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 log = logging.getLogger(__name__)
 
 
-class CudaBackend(TreeBackend):
+class CudaBackend(SizedBackend):
     name = "cuda"
+    _pick = staticmethod(fused_pick)
 
-    def __init__(self, model: Model, cuda_graphs: bool | None) -> None:
-        """With `cuda_graphs` None, graphs are used if the model can be captured."""
+    def __init__(self, model: Model, device: torch.device, memory: MemoryPlan | None, cuda_graphs: bool | None) -> None:
+        """With no `memory`, the model is on its way to `device`, to be sharded. It then only trains.
+
+        With `cuda_graphs` None, graphs are used if the model can be captured.
+        """
         super().__init__(model)
-        self._cuda_graphs = cuda_graphs
-        self._kept: CudaDecoder | None = None
-        """A model has one scheduler at a time, and a run makes one for each step. They take turns with these graphs."""
+        self._device, self.memory, self._cuda_graphs = device, memory, cuda_graphs
 
     def install(self, probe: Probe) -> str | None:
         try:
@@ -48,19 +50,13 @@ class CudaBackend(TreeBackend):
         except Exception as error:  # a kernel, or the driver, may fail in any way
             obstacle = f"its trial failed: {error!r}"
         if obstacle:
-            return f"{obstacle} ({describe_setup(str(self.model.device))})"
+            return f"{obstacle} ({describe_setup(str(self._device))})"
         if type(self.model.head.op) is Dense:
             self.model.head.op = Float32Head()
-        if not use_fast_forward(self, probe, CudaLayerOps()):
-            self._memory = MemoryPlan(self)
-        elif is_llama_like(self.model.decoder.config):
-            log.warning("%s runs without fused layers, which failed a trial against its own code.", self.model.name)
-        self._fit_memory(0)
-        if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
-            if self._cuda_graphs:
-                raise InputError(f"cuda_graphs is true, but {self.model.name} can't use them: {obstacle}")
-            log.warning("%s decodes without CUDA graphs, which is slower: %s.", self.model.name, obstacle)
-            self._cuda_graphs = False
+        if self.memory:
+            self._use_fused_layers(probe)
+            self._fit_memory(0)
+            self._choose_graphs(probe)
         return None
 
     def _try_kernels(self, probe: Probe) -> str | None:
@@ -69,29 +65,29 @@ class CudaBackend(TreeBackend):
         layers = _ShapeRecorder(model).shapes(probe)
         if not layers:
             return "it has no attention layers"
-        shape = ModelShape(str(model.head.weight.device), str(model.dtype).split(".")[1], model.hidden_size, layers)
-        if failure := kernel_failure(shape):
+        device = torch.empty(0, device=self._device).device  # with its index, for the trial's own process
+        shape = ModelShape(str(device), str(model.dtype).removeprefix("torch."), model.hidden_size, layers)
+        if (failure := kernel_failure(shape)) or not self.memory:
             return failure
         self._group = max(layer.heads // layer.kv_heads for layer in layers)
         if not self.matches(probe):
             return "with its kernels, a trial on a small tree gave other numbers than the model's own code"
-        self._memory = MemoryPlan(self)
         if not decodes_correctly(self._decoder(uses_graphs=False), probe):
             return "with its kernels, a trial of decoding gave other numbers than the model's own code"
         return None
 
-    def _fit_memory(self, longest: int) -> None:
-        self.model.auto_budget, self._chunk_logits = self._memory.token_budget(longest), self._memory.chunk_logits()
+    def _use_fused_layers(self, probe: Probe) -> None:
+        if not use_fast_forward(self, probe, CudaLayerOps()):
+            self.memory = MemoryPlan.of(self)  # they save less for backward
+        elif is_llama_like(self.model.decoder.config):
+            log.warning("%s runs without fused layers, which failed a trial against its own code.", self.model.name)
 
-    def split(self, sequences: Sequence[Ints]) -> Schedule:
-        if self._kept:
-            self._kept.free_memory(keep_small=True)
-        self._fit_memory(max(map(len, sequences), default=0))
-        return super().split(sequences)
-
-    def before_moving(self) -> None:
-        if self._kept:
-            self._kept.free_memory(keep_small=False)
+    def _choose_graphs(self, probe: Probe) -> None:
+        if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
+            if self._cuda_graphs:
+                raise InputError(f"cuda_graphs is true, but {self.model.name} can't use them: {obstacle}")
+            log.warning("%s decodes without CUDA graphs, which is slower: %s.", self.model.name, obstacle)
+            self._cuda_graphs = False
 
     def attention(self, branches: Sequence[Branch]) -> AttentionKernel:
         calls = cache(partial(plan_calls, branches, self.model.device))
@@ -110,15 +106,11 @@ class CudaBackend(TreeBackend):
 
     def logprobs(self, hidden: Tensor, rows: Sequence[LogitRow], targets: Ints, entropy: bool) -> Tensor:
         with torch.cuda.device_of(hidden):
-            return score_targets(self.model, hidden, rows, targets, entropy, fused_pick, self._chunk_logits)
+            return super().logprobs(hidden, rows, targets, entropy)
 
-    def new_decoder(self) -> Decoder:
-        if not (self._kept and self._kept.restart()):
-            self._kept = self._decoder(self._cuda_graphs is not False)
-        return self._kept
-
-    def _decoder(self, uses_graphs: bool) -> CudaDecoder:
-        return CudaDecoder(self, self._memory, self._group, uses_graphs)
+    def _decoder(self, uses_graphs: bool = True) -> CudaDecoder:
+        assert self.memory is not None, "a sharded model doesn't sample"
+        return CudaDecoder(self, self.memory, self._group, uses_graphs and self._cuda_graphs is not False)
 
 
 class _ShapeRecorder(TreeBackend):

@@ -1,6 +1,6 @@
 """`CudaDecoder`: rows with one new token go through the Triton kernel, as a CUDA graph, and the rest are prefilled."""
 
-from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -14,14 +14,14 @@ from sapwood.core.records import Ints
 from sapwood.engine.backends.cuda.decode_attention import DecodeStates, DecodeStep, decode_attend, rows_per_split
 from sapwood.engine.backends.cuda.decode_plan import plan_splits, shared_prefixes
 from sapwood.engine.backends.cuda.graphs import GraphCache, padded_rows
-from sapwood.engine.backends.cuda.memory import MemoryPlan
+from sapwood.engine.backends.cuda.sized_decoder import SizedDecoder
 from sapwood.engine.backends.generic.recurrent.scan import Recurrence
 from sapwood.engine.backends.generic.tree_backend import TreePass
-from sapwood.engine.backends.generic.tree_decoder import HIDDEN, TreeDecoder
+from sapwood.engine.backends.generic.tree_decoder import HIDDEN
 from sapwood.engine.backends.interface import Backend
+from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.prefix_cache import Lease
-from sapwood.engine.tree.prefix_tree import Tree
 from sapwood.engine.tree.tensors import to_device
 
 
@@ -67,29 +67,18 @@ class SlotTable:
         self._written.update((request, len(request.tokens)) for request in requests)
 
 
-class CudaDecoder(TreeDecoder):
-    reserve_ahead = 64
-
+class CudaDecoder(SizedDecoder):
     def __init__(self, backend: Backend, memory: MemoryPlan, group: int, uses_graphs: bool) -> None:
         """`group` is the most query heads that share a key head in any layer."""
-        super().__init__(backend)
-        self._memory, self._rows_per_split = memory, rows_per_split(group)
+        super().__init__(backend, memory)
+        self._rows_per_split = rows_per_split(group)
         self._graphs = GraphCache(self.model) if uses_graphs else None
         self._table = SlotTable(self.model.device)
         self._prefixes: tuple[Sequence[Request], Ints] = (), np.empty(0, np.int64)
-        self._resize()
-
-    def _resize(self, least_tokens: int = 0) -> None:
-        if self.model.is_cache_auto:
-            least = 2 * least_tokens * self.token_bytes + 2 * self.state_bytes
-            self.cache_bytes = max(least, self._memory.cache_bytes(self.cache.nbytes))
-            self.reset_cache()
 
     def admit(self, request: Request) -> bool:
-        if not self.cache.index.size or (not self._leases and request.max_length > self.capacity):
-            self._resize(request.max_length)  # what is free changes with the optimizer's state and other models
         if (is_admitted := super().admit(request)) and self._table.add(request):
-            self._drop_graphs()
+            self.before_moving()
         return is_admitted
 
     def release(self, request: Request) -> None:
@@ -97,28 +86,7 @@ class CudaDecoder(TreeDecoder):
         self._table.remove(request)
         self._prefixes = (), np.empty(0, np.int64)
 
-    def clear(self) -> None:
-        self.reset_cache()
-        self.free_memory(keep_small=True)
-
-    def restart(self) -> bool:
-        """Makes this as good as a new decoder. Returns False if it still has requests."""
-        if not self._leases:
-            self.tokens_computed = 0
-            self.clear()
-            self._resize()
-        return not self._leases
-
-    def free_memory(self, keep_small: bool) -> None:
-        """Gives an idle cache's memory back to the device."""
-        if keep_small and (self._leases or self._memory.is_small(self.cache.nbytes)):
-            return
-        self._drop_graphs()
-        if not self._leases:
-            super().clear()
-            torch.cuda.empty_cache()  # or a long-lived tensor could land in one of its blocks, and pin all of that
-
-    def _drop_graphs(self) -> None:
+    def before_moving(self) -> None:
         if self._graphs:
             self._graphs.clear()
 
@@ -163,13 +131,9 @@ class CudaDecoder(TreeDecoder):
             fields[5:] = [rows[slot] for slot in parents], [rows[slot] for slot in slots]
             yield
 
-    def fill(self, tree: Tree, owners: Sequence[Request], state_rows: Mapping[int, int]) -> None:
-        self.cache.grow(before_moving=self._drop_graphs)
-        super().fill(tree, owners, state_rows)
-
     def _decode(self, owners: list[Request], fields: Ints) -> None:
         """`fields` are those of a `DecodeStep`, with the split counts still to be filled in."""
-        self.cache.grow(before_moving=self._drop_graphs)
+        self.cache.grow(self.before_moving)
         if self._prefixes[0] != owners:  # paths only grow, so the same requests go on sharing the same prefixes
             paths = [self._leases[owner].path for owner in owners]
             self._prefixes = owners, shared_prefixes(paths, self._rows_per_split)

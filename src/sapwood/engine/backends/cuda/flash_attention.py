@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from sapwood.engine.backends.generic.attention import AttentionSpec, add_sinks, sink_grads
+from sapwood.engine.model.device import is_cuda
 from sapwood.engine.tree.prefix_tree import Branch
 from sapwood.engine.tree.tensors import joined, to_device
 
@@ -26,7 +27,7 @@ _flash_backward = torch.ops.aten._flash_attention_backward.default
 def supports_flash(key: Tensor, value: Tensor, spec: AttentionSpec) -> bool:
     dim = key.shape[2]
     fits = key.dtype.itemsize == 2 and dim == value.shape[2] and dim % 8 == 0 and dim <= 256 and spec.softcap is None
-    return fits and key.is_cuda and torch.cuda.get_device_capability(key.device) >= (8, 0)
+    return fits and is_cuda(key.device) and torch.cuda.get_device_capability(key.device) >= (8, 0)
 
 
 @dataclass(frozen=True)

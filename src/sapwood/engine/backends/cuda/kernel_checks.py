@@ -1,6 +1,6 @@
 """Compares each CUDA kernel with the plain path, forward and backward, over several tiles of a model's own shapes.
 
-Run as a program, it takes a `ModelShape` as JSON, and exits with an error that names the first kernel that differs.
+Run as a program, it takes a `ModelShape` as JSON, and prints the first mismatch, or null, as JSON.
 """
 
 import json
@@ -27,6 +27,8 @@ from sapwood.engine.tree.layer_states import KVCache
 from sapwood.engine.tree.prefix_tree import Branch, build_tree
 
 HALF_PRECISION_TOLERANCE = 0.02
+NO_DEVICE = 75
+"""The program's exit code if it can't open the device."""
 
 
 @dataclass(frozen=True)
@@ -67,11 +69,12 @@ def first_mismatch(shape: ModelShape) -> str | None:
         return [output, *(torch.autograd.grad(output, leaves, direction) if has_backward else ())]
 
     attention = (check for layer in shape.attention for check in _attention_checks(layer, random))
-    for name, kernel, plain, inputs, has_backward in (*attention, *_layer_checks(shape, random)):
-        expected = results(plain, [x.float() for x in inputs], has_backward)
-        for number, (ours, theirs) in enumerate(zip(results(kernel, inputs, has_backward), expected, strict=True)):
-            if not agree(ours, theirs.to(dtype), HALF_PRECISION_TOLERANCE):
-                return f"{name} differs from the plain path in {'backward' if number else 'forward'}"
+    with torch.enable_grad(), torch.cuda.device_of(random(1)):  # Triton launches on the current device
+        for name, kernel, plain, inputs, has_backward in (*attention, *_layer_checks(shape, random)):
+            expected = results(plain, [x.float() for x in inputs], has_backward)
+            for number, (ours, theirs) in enumerate(zip(results(kernel, inputs, has_backward), expected, strict=True)):
+                if not agree(ours, theirs.to(dtype), HALF_PRECISION_TOLERANCE):
+                    return f"{name} differs from the plain path in {'backward' if number else 'forward'}"
     return None
 
 
@@ -142,5 +145,9 @@ def _layer_checks(shape: ModelShape, random: _Function) -> Iterator[_Check]:
 
 if __name__ == "__main__":
     given = json.loads(sys.argv[1])
-    with torch.cuda.device_of(torch.empty(0, device=given["device"])):
-        sys.exit(first_mismatch(ModelShape(**given | {"attention": [AttentionShape(**x) for x in given["attention"]]})))
+    try:
+        torch.ones(1, device=given["device"])
+    except RuntimeError:
+        sys.exit(NO_DEVICE)
+    layers = [AttentionShape(**layer) for layer in given["attention"]]
+    print(json.dumps(first_mismatch(ModelShape(**given | {"attention": layers}))))

@@ -128,7 +128,7 @@ class TreeBackend(Backend):
         original = module.config._attn_implementation
         use_tree_attention(module)
         try:
-            if self._is_recurrent and self._leaks_between_branches(probe):
+            if self._is_recurrent and not probe.hidden.is_meta and self._leaks_between_branches(probe):
                 reason = _UNKNOWN_RECURRENCE
             elif self.matches(probe):
                 return None

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.interface import Backend
+from sapwood.engine.backends.interface import MAX_RUNNING, Backend
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.layer_states import CachedStates, KVCache
 from sapwood.engine.tree.prefix_cache import Lease
@@ -22,13 +22,10 @@ MAX_STATES = 1024
 
 
 class TreeDecoder:
-    can_retry = True
-    reserve_ahead: int | None = None
-    """How many tokens a request reserves beyond those it has. With None it reserves all, and is never pre-empted."""
-
-    def __init__(self, backend: Backend) -> None:
+    def __init__(self, backend: Backend, sizes: tuple[int, int] | None = None) -> None:
+        """`sizes` are those of `measure_states`, if they are known."""
         self.backend, self.model = backend, backend.model
-        self.token_bytes, self.state_bytes = measure_states(backend)
+        self.token_bytes, self.state_bytes = sizes or measure_states(backend)
         self.cache_bytes, self.tokens_computed = self.model.kv_cache_bytes, 0
         self.cache = KVCache()
         self._leases: dict[Request, Lease] = {}
@@ -37,12 +34,11 @@ class TreeDecoder:
         self.reset_cache()
 
     def reset_cache(self) -> None:
-        states = self.state_bytes and min(MAX_STATES, max(1, self.cache_bytes // 2 // self.state_bytes))
-        self.capacity = max(0, self.cache_bytes - states * self.state_bytes) // self.token_bytes
+        self.capacity, states, self._max_leases = cache_capacities(self.cache_bytes, self.token_bytes, self.state_bytes)
         self.cache.reset(self.capacity, states)
 
     def admit(self, request: Request) -> bool:
-        if self.state_bytes and len(self._leases) >= (states := self.cache.states.capacity) - states // 4:
+        if len(self._leases) >= self._max_leases:
             return False
         lease = self.cache.index.lease(request.weights.key, request.tokens, request.max_length, self._wanted(request))
         if lease is not None:
@@ -54,11 +50,18 @@ class TreeDecoder:
         return len(request.tokens) <= lease.reserved or self.cache.index.reserve(lease, self._wanted(request))
 
     def _wanted(self, request: Request) -> int:
-        return min(len(request.tokens) + (self.reserve_ahead or request.max_length), request.max_length)
+        """The length to reserve room for. At its longest, a request is never pre-empted."""
+        return request.max_length
 
     def release(self, request: Request) -> None:
         self.cache.index.release(self._leases.pop(request))
         self.cache.states.mid_reply.discard(self._reached.pop(request, -1))  # the next turn may go on from there
+
+    def use_less_memory(self) -> bool:
+        return self.model.halve_budget()
+
+    def before_moving(self) -> None:
+        """Called before the cache's tensors move, to drop whatever holds their addresses."""
 
     def clear(self) -> None:
         self.cache = KVCache()
@@ -129,12 +132,19 @@ class TreeDecoder:
 
     def fill(self, tree: Tree, owners: Sequence[Request], state_rows: Mapping[int, int]) -> None:
         """Computes the nodes and writes them to their cache slots. `owners` has each branch's request."""
-        self.cache.grow()
+        self.cache.grow(self.before_moving)
         nodes = np.concatenate([branch.path[branch.start :] for branch in tree.branches])
         slots, ends = to_device(nodes, self.model.device), np.intersect1d(nodes, list(state_rows)).astype(np.int64)
         images = ChainMap(*(owner.images for owner in owners if owner.images))
         states = CachedStates(self.cache, slots, state_rows, ends)
         self.cache.write(HIDDEN, slots, self.backend.forward(tree, images, states))
+
+
+def cache_capacities(cache_bytes: int, token_bytes: int, state_bytes: int) -> tuple[int, int, int]:
+    """How many tokens, recurrent states and running requests a cache holds."""
+    states = state_bytes and min(MAX_STATES, max(1, cache_bytes // 2 // state_bytes))
+    requests = min(MAX_RUNNING, states - states // 4) if states else MAX_RUNNING
+    return max(0, cache_bytes - states * state_bytes) // token_bytes, states, requests
 
 
 @torch.no_grad()

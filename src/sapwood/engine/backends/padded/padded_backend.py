@@ -49,6 +49,8 @@ class PaddedBackend(Backend):
         return output.last_hidden_state.flatten(0, 1)
 
     def install(self, probe: Probe) -> str | None:
+        if self.model.device.type == "cuda":  # it plans anew for each shape, and every decoding step has another
+            torch.backends.cuda.enable_cudnn_sdp(False)
         self._abilities = find_abilities(self.model, probe)
         return None
 

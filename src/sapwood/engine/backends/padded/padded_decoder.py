@@ -17,6 +17,7 @@ from torch import Tensor
 
 from sapwood.core.images import ImageToken
 from sapwood.core.records import Ints
+from sapwood.engine.model import device
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.sampler.request import Request
@@ -118,11 +119,12 @@ class _Batch:
 
 
 class PaddedDecoder:
-    can_retry = False
-
     def __init__(self, model: Model, abilities: Abilities) -> None:
         self._model, self._abilities = model, abilities
-        self.capacity = model.kv_cache_bytes // (_cached_width(model) * model.dtype.itemsize)
+        size = model.kv_cache_bytes
+        if model.is_cache_auto and device.is_cuda(model.device):
+            size = device.free_bytes(model.device) // 3  # joining the caches of several prefills copies them
+        self.capacity = size // (_cached_width(model) * model.dtype.itemsize)
         self.tokens_computed = 0
         self._batches: dict[Request, _Batch] = {}
 
@@ -152,6 +154,10 @@ class PaddedDecoder:
 
     def release(self, request: Request) -> None:
         del self._batches[request]
+
+    def use_less_memory(self) -> bool:
+        """A pass that failed has changed some of its layers' caches, so it can't be tried again."""
+        return False
 
     def clear(self) -> None:
         """Nothing to do: no cache is kept between batches."""

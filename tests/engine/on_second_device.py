@@ -1,0 +1,210 @@
+"""Whole training runs on a second device, against the CPU's. test_cuda_backend.py runs these in their own process."""
+
+import asyncio
+import subprocess
+
+import pytest
+import second_device
+import tiny
+import torch
+from cuda_stand_ins import use_flash_stand_in
+from safetensors.torch import load_file
+from second_device import DEVICE, StrayWaitError, state, waiting_only_in
+from toys import toy
+
+import sapwood
+from sapwood import Model, SamplingClient, SamplingParams, TrainingClient
+from sapwood.control import collector, learner
+from sapwood.engine.backends.cuda import (
+    cuda_backend,
+    decode_attention,
+    decode_plan,
+    flash_attention,
+    kernel_checks,
+    trial,
+)
+from sapwood.engine.model import base_model, device
+from sapwood.engine.sampler.scheduler import Scheduler
+from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.saved_model import SavedModel
+
+STEM = list(range(3, 73))
+IN_A_TEXT_STEP = (
+    "to_host",  # each decoding step's tokens
+    *("_total", "Passes._run_local.<locals>.<dictcomp>", "Passes._run_local"),  # a batch's results, after its last pass
+    "TrainingClient.optim_step",  # the gradient's norm
+)
+
+
+@pytest.fixture(autouse=True)
+def on_the_device(monkeypatch, tmp_path):
+    """`cuda` then names the second device. Another process can't open it, as with a card in exclusive mode."""
+
+    def choose_device(name, choose=device.choose_device):
+        return DEVICE if name in ("cuda", str(DEVICE)) else choose(name)
+
+    use_flash_stand_in(monkeypatch)
+    monkeypatch.setattr(device, "CUDA_TYPES", {DEVICE.type})
+    for module in base_model, collector, learner:
+        monkeypatch.setattr(module, "choose_device", choose_device)
+    monkeypatch.setattr(decode_plan, "TARGET_SPLITS", 4)  # each program takes the interpreter milliseconds
+    monkeypatch.setattr(cuda_backend, "kernel_failure", lambda shape: None)
+    with second_device.install(monkeypatch):
+        yield
+
+
+@pytest.fixture
+def with_the_kernel_trial(monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda_backend, "kernel_failure", trial.kernel_failure)
+    monkeypatch.setattr(trial, "user_cache_path", lambda name: tmp_path)
+    no_device = subprocess.CompletedProcess([], kernel_checks.NO_DEVICE)
+    monkeypatch.setattr(trial.subprocess, "run", lambda *_, **__: no_device)
+
+
+def test_the_device_rejects_mixed_devices_float64_and_stray_reads():
+    x = torch.ones(2, 2).to(DEVICE)
+    for mixed in lambda: x @ torch.ones(2, 2), lambda: x.index_select(0, torch.tensor([0])):
+        with pytest.raises(RuntimeError, match="two devices"):
+            mixed()
+    with pytest.raises(TypeError, match="float64"):
+        x.double()
+    for read in x.cpu, x.tolist, x.nonzero, x.sum().item, lambda: x[x > 0], lambda: x.new_tensor([1]):
+        with waiting_only_in(), pytest.raises(StrayWaitError):
+            read()
+
+
+def trained(config_of, tmp_path, device, *overrides, **sections):
+    run = sapwood.train(config_of(*overrides, f"model.device={device}", f"output_dir={tmp_path / device}", **sections))
+    (file,) = SavedModel.find(run.folder).checkpoint.glob("*.safetensors")
+    lines = [{name: x for name, x in line.items() if name != "step_seconds"} for line in run.metrics()]
+    assert all(line["updates"] for line in lines)
+    return lines, load_file(file)
+
+
+def assert_same_run(ours, theirs):
+    """Adam's first steps move a weight by the learning rate, whatever its gradient, so a few near 0 may differ."""
+    assert ours[0] == [pytest.approx(line, rel=1e-3, abs=1e-4) for line in theirs[0]]
+    differences = torch.cat([(x - theirs[1][name]).flatten() for name, x in ours[1].items()])
+    assert (differences.abs() > 1e-5).float().mean() < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("architecture", "overrides"),
+    [
+        (
+            "qwen3",
+            ["loop.beta_kl=0.1", "loop.loss=gspo", "env.choices=null", "env.regex='[a-z]{4}'", "sampling.top_p=0.9"],
+        ),
+        ("qwen3_5", ["model.lora_rank=0", "loop.advantage=gae", "loop.entropy_coef=0.01", "loop.learning_rate=1e-4"]),
+    ],
+)
+def test_a_text_run_equals_the_cpus(config_of, folder_of, tmp_path, monkeypatch, architecture, overrides):
+    (tmp_path / "score.py").write_text("def reward(completion, row):\n    return float(sum(completion.encode()) % 5)\n")
+    overrides = *overrides, f"model.name={folder_of(architecture)}", f"env.reward={tmp_path / 'score.py'}:reward"
+    overrides += "model.dtype=float32", "model.token_budget=24", "loop.iterations=2", "loop.group_size=3"
+    expected = trained(config_of, tmp_path, "cpu", *overrides, "eval.every_steps=0")
+    backends = []
+
+    def strict(method):
+        def run(owner, *given, **named):
+            backends.append((getattr(owner, "model", None) or owner._model).backend.name)
+            with waiting_only_in(*IN_A_TEXT_STEP):
+                return method(owner, *given, **named)
+
+        return run
+
+    for name in "forward", "forward_backward", "optim_step":
+        monkeypatch.setattr(TrainingClient, name, strict(getattr(TrainingClient, name)))
+    monkeypatch.setattr(Scheduler, "_step", strict(Scheduler._step))
+    assert_same_run(trained(config_of, tmp_path, "cuda", *overrides, "eval.every_steps=0"), expected)
+    assert set(backends) == {"cuda"}
+
+
+PENDULUM = {"name": "gymnasium", "id": "Pendulum-v1"}
+WORLD_MODEL = {"horizon": 4, "max_episode_steps": 6, "world_model": {"updates": 2, "real_batch_size": 2}}
+
+
+@pytest.mark.parametrize(
+    "sections",
+    [
+        {"env": toy("Corridor"), "control": {"horizon": 5}},
+        {"env": toy("Match", sees="both", does="box"), "policy": "cnn"},
+        {"env": PENDULUM, "policy": "flow", "control": WORLD_MODEL},
+        {"env": toy("Match", sees="image", does="box"), "policy": "flow", "control": {"expert_episodes": 4}},
+        {"env": toy("Match", sees="image", does="box"), "policy": "tokens"},
+    ],
+    ids=["ppo", "images", "world_model", "cloning", "tokens"],
+)
+def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, sections):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    if sections.get("policy") == "tokens":
+        policy = {"name": "tokens", "model": str(folder_of("idefics3")), "instruction": "Go.", "image_size": 16}
+        sections = sections | {"policy": policy | {"chunk": 1, "bins": 3}, "control": {"horizon": 2}}
+    loop = {"iterations": 2, "batch_size": 2, "epochs": 1, "num_substeps": 2}
+
+    def config_of(*overrides):
+        return sapwood.load_config(
+            {"loop": loop, "control": {"horizon": 4}, "eval": {"max_tasks": 2}} | sections, overrides
+        )
+
+    assert_same_run(*(trained(config_of, tmp_path, device) for device in ("cuda", "cpu")))
+
+
+def test_in_bf16_a_decoding_step_is_one_replay_and_one_read_and_the_trainer_agrees(folder_of, with_the_kernel_trial):
+    model = Model(folder_of("qwen3"), device="cuda", token_budget=48)
+    assert (model.backend.name, model.dtype) == ("cuda", torch.bfloat16)
+    client = tiny.perturb(TrainingClient(model, lora_rank=4, lora_head=True), 0.02)
+    sampler, replays = client.save_weights_and_get_sampling_client(), state.replays
+    kinds = {}, {"top_p": 0.9}, {"top_k": 5}, {"regex": "[^a]*"}
+
+    async def sample():
+        params = [SamplingParams(max_tokens=8, stop=(), seed=seed, **own) for seed, own in enumerate(kinds)]
+        return await asyncio.gather(*(sampler.submit(STEM, own) for own in params))
+
+    with waiting_only_in("to_host") as waits:
+        samples = asyncio.run(sample())
+    assert waits["to_host"] == 8 and state.replays - replays == 5  # a prefill, and two steps before the capture
+
+    data = [tiny.sample_datum(STEM, one) for one in samples]
+    with waiting_only_in(*IN_A_TEXT_STEP) as waits:
+        output = client.forward_backward(data, lambda batch: -batch.logprobs)
+    assert waits.total() == 2  # for two micro-batches, and a repeated one
+    torch.testing.assert_close(output.logprobs, [torch.tensor(one.logprobs) for one in samples], atol=0.1, rtol=0)
+
+    exact = tiny.perturb(TrainingClient(Model(model.name, device="cpu"), lora_rank=4, lora_head=True), 0.02)
+    exact.forward_backward(data, lambda batch: -batch.logprobs)
+    ours, theirs = (torch.cat([x.grad.cpu().flatten() for x in own.parameters.values()]) for own in (client, exact))
+    assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+def ignoring_the_last_tile(kernel):
+    def launch(*arguments, **keywords):
+        splits = arguments[6].clone()
+        splits[3::5] = splits[3::5].clamp(max=448)
+        return kernel(*arguments[:6], splits, *arguments[7:], **keywords)
+
+    return launch
+
+
+@pytest.mark.parametrize("wrong", ["decoding attention", "FlashAttention"])
+def test_a_wrong_kernel_is_caught_at_load(folder_of, monkeypatch, caplog, with_the_kernel_trial, wrong):
+    """Neither fault shows in a forward pass over a few tokens."""
+    if wrong == "FlashAttention":
+        backward = flash_attention._flash_backward
+        monkeypatch.setattr(flash_attention, "_flash_backward", lambda *x, **y: [0.9 * z for z in backward(*x, **y)])
+    else:
+        monkeypatch.setattr(
+            decode_attention.attend_splits, "run", ignoring_the_last_tile(decode_attention.attend_splits.run)
+        )
+    model = Model(folder_of("qwen3"), device="cuda")
+    assert model.backend.name == "tree" and f"{wrong} differs from the plain path" in caplog.text
+    assert "a stand-in, sm_80, torch" in caplog.text
+    sampler = SamplingClient(model)
+    assert tiny.sample(sampler, STEM, max_tokens=2)[0].tokens and sampler._scheduler.decoder.cache_bytes < 10**9
+
+
+def test_a_run_resumes_on_the_device(config_of, tmp_path):
+    overrides = "model.device=cuda", "eval.every_steps=0", "loop.iterations=1", "loop.batch_size=1"
+    run = sapwood.resume(sapwood.train(config_of(*overrides)).folder, ["loop.iterations=2"])
+    assert [(line["step"], line["float_bits"]) for line in run.metrics()] == [(1, 16), (2, 16)]
+    assert not diagnose(History.of(run))
