@@ -26,6 +26,7 @@ QWEN3_8B = {
     "tie_word_embeddings": False,
 }
 """How it differs from the 0.6B."""
+QWEN3_4B = QWEN3_8B | {"hidden_size": 2560, "intermediate_size": 9728, "tie_word_embeddings": True}
 QWEN3_5_135M = {
     "vocab_size": 49_152,
     "hidden_size": 512,
@@ -47,7 +48,17 @@ TEMPLATE = (
 
 def save(folder: str, **changes: int) -> None:
     """`changes` are to Qwen3-0.6B's shape."""
-    _save(folder, transformers.Qwen3Config(**QWEN3_600M | changes, eos_token_id=0, pad_token_id=0))
+    _save(folder, _qwen3(changes))
+
+
+def save_outline(folder: str, **changes: int) -> None:
+    """The same with no weights, for the meta device."""
+    (config := _qwen3(changes)).save_pretrained(folder)
+    _save_tokenizer(folder, config)
+
+
+def _qwen3(changes: dict[str, int]) -> transformers.PreTrainedConfig:
+    return transformers.Qwen3Config(**QWEN3_600M | changes, eos_token_id=0, pad_token_id=0)
 
 
 def save_hybrid(folder: str) -> None:
@@ -58,6 +69,10 @@ def _save(folder: str, config: transformers.PreTrainedConfig) -> None:
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):  # a CPU takes minutes to draw 8 billion
         transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    _save_tokenizer(folder, config)
+
+
+def _save_tokenizer(folder: str, config: transformers.PreTrainedConfig) -> None:
     known = re.findall(r"[^\W\d]+|\S", str([workloads.prompts(name, 9) for name in ("classify", "reason")]))
     words = ["</s>", "<unk>", *sorted({*known, "assistant"})]
     words += [f"w{number}" for number in range(config.vocab_size - len(words))]

@@ -40,7 +40,9 @@ def waiting_only_in(*functions):
 
 def _wait(what):
     frames = (frame.f_code for frame, _ in traceback.walk_stack(None))
-    function = next((code.co_qualname for code in frames if "/sapwood/" in code.co_filename), "a test")
+    function = next((code.co_qualname for code in frames if "/sapwood/" in code.co_filename), "a test").partition(".<")[
+        0
+    ]
     if state.recording is not None or (state.may_wait is not None and function not in state.may_wait):
         raise StrayWaitError(f"{what} in {function} makes the host wait for the device")
     state.waits[function] += 1
@@ -142,8 +144,9 @@ class _Dispatch(TorchDispatchMode):
 _library = torch.library.Library("aten", "IMPL")
 for _op in aten.empty_strided.default, aten.empty.memory_format, aten._copy_from.default:
     _library.impl(_op, partial(_run, _op), "PrivateUse1")  # `torch.tensor` and `tolist` go round the dispatch mode
-for _op in aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default:
-    _library.impl(_op, partial(_op.redispatch, _CPU_KERNEL), "PrivateUse1")  # they only read sizes and strides
+_SETS = aten.set_.source_Storage, aten.set_.source_Storage_storage_offset
+for _op in aten.as_strided.default, aten.view.default, aten._reshape_alias.default, aten.unfold.default, *_SETS:
+    _library.impl(_op, partial(_op.redispatch, _CPU_KERNEL), "PrivateUse1")  # they touch no values
 _interpret = InterpretedFunction.run
 
 
@@ -162,6 +165,20 @@ def _run_kernel(kernel, *args, **kwargs):
     with _disable_current_modes():
         given = tree_map_only(torch.Tensor, _on_host, args)
         _launch(work)
+
+
+def as_kernel(function):
+    """Runs a stand-in for one of torch's kernels on the host, in fp32. Only its first result is rounded back."""
+
+    def run(*args, **kwargs):
+        _check(aten.mm.default, args, kwargs, [x for x in args if isinstance(x, torch.Tensor)])
+        with _disable_current_modes():
+            given = tree_map_only(torch.Tensor, _on_host, args)
+            wide = (x.float() if getattr(x, "dtype", None) == torch.bfloat16 else x for x in given)
+            first, *others = function(*wide, **kwargs)
+            return tree_map_only(torch.Tensor, _on_device, (first.to(args[0].dtype).contiguous(), *others))
+
+    return run
 
 
 class _Graph:

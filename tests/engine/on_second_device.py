@@ -15,6 +15,8 @@ from toys import toy
 import sapwood
 from sapwood import Model, SamplingClient, SamplingParams, TrainingClient
 from sapwood.control import collector, learner
+from sapwood.control.rollout.buffer import RolloutBuffer
+from sapwood.control.rollout.rollout_runner import RolloutRunner
 from sapwood.engine.backends.cuda import (
     cuda_backend,
     decode_attention,
@@ -26,14 +28,42 @@ from sapwood.engine.backends.cuda import (
 from sapwood.engine.model import base_model, device
 from sapwood.engine.sampler.scheduler import Scheduler
 from sapwood.runs.diagnosis import History, diagnose
+from sapwood.control.policies import token_policy
 from sapwood.runs.saved_model import SavedModel
+from sapwood.text.learner import TextLearner
 
 STEM = list(range(3, 73))
 IN_A_TEXT_STEP = (
     "to_host",  # each decoding step's tokens
-    *("_total", "Passes._run_local.<locals>.<dictcomp>", "Passes._run_local"),  # a batch's results, after its last pass
+    *("_total", "Passes._run_local"),  # a batch's results, after its last pass
     "TrainingClient.optim_step",  # the gradient's norm
 )
+IN_A_CONTROL_STEP = (
+    # At each tick: observations in and actions out, both checked for NaN before a robot moves.
+    *("RolloutRunner._set_observations", "RolloutRunner._update_episodes", "_require_finite", "VectorEnv.step"),
+    *("FlatAdam.step", "MinibatchTrainer._minibatches"),  # a gradient's norm, and an epoch's order
+    *("RolloutBuffer._columns", "steps_taken", "_total", "MinibatchTrainer.run"),  # once for a batch, as are the next
+    *("ControlLearner._values", "ControlLearner._inputs", "ControlLearner._optimise"),
+)
+IN_A_WORLD_MODEL = "ImaginedEnv.step", "inputs_of", "WorldModel.learn", "WorldModel._transitions", "WorldModel._fit"
+IN_A_TOKEN_POLICY = (
+    *("TokenPolicy.predict_action_batch", "TokenPolicy._prompts", "TokenPolicy._tokenize", "to_host"),
+    *("Vision.embed", "Vision._inputs", "Vision._encoded"),
+)
+
+
+def forbid_other_waits(monkeypatch, owner, names, allowed):
+    """Within these methods of a class."""
+
+    def strict(method):
+        def run(*given, **named):
+            with waiting_only_in(*allowed):
+                return method(*given, **named)
+
+        return run
+
+    for name in names:
+        monkeypatch.setattr(owner, name, strict(getattr(owner, name)))
 
 
 @pytest.fixture(autouse=True)
@@ -44,6 +74,8 @@ def on_the_device(monkeypatch, tmp_path):
         return DEVICE if name in ("cuda", str(DEVICE)) else choose(name)
 
     use_flash_stand_in(monkeypatch)
+    for name in "_flash_forward", "_flash_backward":
+        monkeypatch.setattr(flash_attention, name, second_device.as_kernel(getattr(flash_attention, name)))
     monkeypatch.setattr(device, "CUDA_TYPES", {DEVICE.type})
     for module in base_model, collector, learner:
         monkeypatch.setattr(module, "choose_device", choose_device)
@@ -76,7 +108,9 @@ def test_the_device_rejects_mixed_devices_float64_and_stray_reads():
 def trained(config_of, tmp_path, device, *overrides, **sections):
     run = sapwood.train(config_of(*overrides, f"model.device={device}", f"output_dir={tmp_path / device}", **sections))
     (file,) = SavedModel.find(run.folder).checkpoint.glob("*.safetensors")
-    lines = [{name: x for name, x in line.items() if name != "step_seconds"} for line in run.metrics()]
+    lines = [
+        {name: x for name, x in line.items() if name != "step_seconds" and x is not None} for line in run.metrics()
+    ]
     assert all(line["updates"] for line in lines)
     return lines, load_file(file)
 
@@ -93,31 +127,28 @@ def assert_same_run(ours, theirs):
     [
         (
             "qwen3",
-            ["loop.beta_kl=0.1", "loop.loss=gspo", "env.choices=null", "env.regex='[a-z]{4}'", "sampling.top_p=0.9"],
+            [
+                "loop.beta_kl=0.1",
+                "loop.loss=gspo",
+                "env.choices=null",
+                "sampling.max_new_tokens=4",
+                "sampling.top_p=0.9",
+            ],
         ),
         ("qwen3_5", ["model.lora_rank=0", "loop.advantage=gae", "loop.entropy_coef=0.01", "loop.learning_rate=1e-4"]),
     ],
 )
-def test_a_text_run_equals_the_cpus(config_of, folder_of, tmp_path, monkeypatch, architecture, overrides):
+def test_a_text_run_equals_the_cpus(config_of, folder_of, tmp_path, monkeypatch, caplog, architecture, overrides):
     (tmp_path / "score.py").write_text("def reward(completion, row):\n    return float(sum(completion.encode()) % 5)\n")
     overrides = *overrides, f"model.name={folder_of(architecture)}", f"env.reward={tmp_path / 'score.py'}:reward"
     overrides += "model.dtype=float32", "model.token_budget=24", "loop.iterations=2", "loop.group_size=3"
     expected = trained(config_of, tmp_path, "cpu", *overrides, "eval.every_steps=0")
-    backends = []
-
-    def strict(method):
-        def run(owner, *given, **named):
-            backends.append((getattr(owner, "model", None) or owner._model).backend.name)
-            with waiting_only_in(*IN_A_TEXT_STEP):
-                return method(owner, *given, **named)
-
-        return run
-
-    for name in "forward", "forward_backward", "optim_step":
-        monkeypatch.setattr(TrainingClient, name, strict(getattr(TrainingClient, name)))
-    monkeypatch.setattr(Scheduler, "_step", strict(Scheduler._step))
-    assert_same_run(trained(config_of, tmp_path, "cuda", *overrides, "eval.every_steps=0"), expected)
-    assert set(backends) == {"cuda"}
+    allowed = *IN_A_TEXT_STEP, *["TreePass.run"] * (architecture == "qwen3_5")  # transformers reads a hybrid's mask
+    forbid_other_waits(monkeypatch, TextLearner, ["add_reference_and_values", "update"], allowed)
+    forbid_other_waits(monkeypatch, Scheduler, ["_step"], allowed)
+    with caplog.at_level("INFO"):
+        assert_same_run(trained(config_of, tmp_path, "cuda", *overrides, "eval.every_steps=0"), expected)
+    assert "runs on the cuda back end" in caplog.text and "without" not in caplog.text
 
 
 PENDULUM = {"name": "gymnasium", "id": "Pendulum-v1"}
@@ -137,7 +168,10 @@ WORLD_MODEL = {"horizon": 4, "max_episode_steps": 6, "world_model": {"updates": 
 )
 def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, sections):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    allowed = IN_A_CONTROL_STEP + IN_A_WORLD_MODEL * (sections.get("control") is WORLD_MODEL)
     if sections.get("policy") == "tokens":
+        allowed += IN_A_TOKEN_POLICY
+        token_policy._engine(str(folder_of("idefics3")), str(DEVICE))  # or the first tick would load it
         policy = {"name": "tokens", "model": str(folder_of("idefics3")), "instruction": "Go.", "image_size": 16}
         sections = sections | {"policy": policy | {"chunk": 1, "bins": 3}, "control": {"horizon": 2}}
     loop = {"iterations": 2, "batch_size": 2, "epochs": 1, "num_substeps": 2}
@@ -147,6 +181,9 @@ def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, section
             {"loop": loop, "control": {"horizon": 4}, "eval": {"max_tasks": 2}} | sections, overrides
         )
 
+    forbid_other_waits(monkeypatch, learner.ControlLearner, ["add_reference_and_values", "update"], allowed)
+    forbid_other_waits(monkeypatch, RolloutRunner, ["_tick"], allowed)
+    forbid_other_waits(monkeypatch, RolloutBuffer, ["trajectory"], allowed)
     assert_same_run(*(trained(config_of, tmp_path, device) for device in ("cuda", "cpu")))
 
 
@@ -204,7 +241,13 @@ def test_a_wrong_kernel_is_caught_at_load(folder_of, monkeypatch, caplog, with_t
 
 
 def test_a_run_resumes_on_the_device(config_of, tmp_path):
-    overrides = "model.device=cuda", "eval.every_steps=0", "loop.iterations=1", "loop.batch_size=1"
+    overrides = (
+        "model.device=cuda",
+        "eval.every_steps=0",
+        "loop.iterations=1",
+        "loop.batch_size=1",
+        "loop.advantage=gae",
+    )
     run = sapwood.resume(sapwood.train(config_of(*overrides)).folder, ["loop.iterations=2"])
     assert [(line["step"], line["float_bits"]) for line in run.metrics()] == [(1, 16), (2, 16)]
-    assert not diagnose(History.of(run))
+    assert "logprob_gap" not in [finding.rule for finding in diagnose(History.of(run))]

@@ -21,6 +21,7 @@ from sapwood.control.minibatch_trainer import Decisions, MinibatchTrainer
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy, new_policy
 from sapwood.control.policies.features import RunningMoments
+from sapwood.control.rollout.buffer import steps_taken
 from sapwood.control.rollout.rollout_runner import unfinished_of
 from sapwood.control.world_model.dynamics import WorldModel
 from sapwood.core.errors import InputError
@@ -137,7 +138,7 @@ class ControlLearner:
         trajectories = [] if is_cloning else list(map(_trajectory, collected))
         if self._world_model:
             metrics |= self._world_model.learn(trajectories, step)
-        steps = sum(int(trajectory.taken.sum()) for trajectory in trajectories if not trajectory.is_imagined)
+        steps = sum(steps_taken([trajectory for trajectory in trajectories if not trajectory.is_imagined]))
         is_on_policy = not is_cloning and not any(episode.staleness for episode in collected)
         return metrics | ({} if is_on_policy else _NO_GAP) | {"float_bits": self._policy.float_bits, "env_steps": steps}
 

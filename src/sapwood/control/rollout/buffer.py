@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -27,13 +28,19 @@ class RolloutBuffer:
     @cached_property
     def _columns(self) -> dict[str, Tensor]:
         """Each is [rows, ticks, ...]."""
-        return {name: torch.stack([tick.pop(name) for tick in self._ticks], dim=1) for name in list(self._ticks[0])}
+        device, names = self._ticks[0]["actions"].device, list(self._ticks[0])
+        return {name: torch.stack([tick.pop(name) for tick in self._ticks], dim=1).to(device) for name in names}
 
     def trajectory(self, row: int, first_tick: int, rewards: list[float], final: Observations | None) -> Trajectory:
         parts = {name: column[row, first_tick : first_tick + len(rewards)] for name, column in self._columns.items()}
         actions, logprobs, steps = parts.pop("actions"), parts.pop("logprobs"), parts.pop("steps")
-        taken = torch.arange(actions.shape[1], device=actions.device) < steps.to(actions.device)[:, None]
+        taken = torch.arange(actions.shape[1], device=actions.device) < steps[:, None]
         return Trajectory(parts, actions, taken, logprobs.where(taken, 0).sum(1), tuple(rewards), final)
+
+
+def steps_taken(trajectories: Sequence[Trajectory]) -> list[int]:
+    """Each one's number of environment steps, in one read from a GPU."""
+    return torch.stack([trajectory.taken.sum() for trajectory in trajectories]).tolist() if trajectories else []
 
 
 FRAME_SIZE = 256

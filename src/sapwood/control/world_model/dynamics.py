@@ -9,6 +9,7 @@ import torch
 from sapwood.config.control import WorldModelConfig
 from sapwood.control.optimizer import FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.control.rollout.buffer import steps_taken
 from sapwood.control.world_model.ensemble import Ensemble, LearntDynamics, Transitions, inputs_of
 from sapwood.core.errors import InputError
 from sapwood.core.records import Metrics, Trajectory, derive_seed
@@ -39,7 +40,7 @@ class WorldModel:
     def learn(self, trajectories: Sequence[Trajectory], step: int) -> Metrics:
         """Refits the ensemble if any trajectory is real rather than imagined."""
         imagined = [trajectory for trajectory in trajectories if trajectory.is_imagined]
-        steps = sum(int(trajectory.taken.sum()) for trajectory in imagined)
+        steps = sum(steps_taken(imagined))
         reward = sum(sum(trajectory.rewards) for trajectory in imagined) / steps if steps else None
         metrics: Metrics = {"imagined_steps": steps, "imagined_step_reward": reward, "model_error": None}
         real = [trajectory for trajectory in trajectories if not trajectory.is_imagined]
@@ -52,7 +53,7 @@ class WorldModel:
                 metrics["model_error"] = self._ensemble.errors(unseen)[0].item()
         data = new if self._data is None else _concatenate([self._data, new])
         self._data = Transitions(*(x[-self._config.max_transitions :].clone() for x in data))
-        self._longest = max(self._longest, *(int(trajectory.taken.sum()) for trajectory in real))
+        self._longest = max(self._longest, *steps_taken(real))
         self._ensemble.inputs.add(new.inputs)
         self._ensemble.outcomes.add(new.outcomes)
         norms = self._fit(self._data, torch.Generator().manual_seed(derive_seed(self._seed, "world model", step)))
@@ -71,7 +72,7 @@ class WorldModel:
         """Each member draws its own minibatches. Returns the gradients' norms."""
         config, norms = self._config, []
         for update in range(config.updates):
-            rows = torch.randint(len(data.inputs), (config.members, MINIBATCH), generator=generator)
+            rows = torch.randint(len(data.inputs), (config.members, MINIBATCH), generator=generator).to(self._device)
             outcomes, endings = self._ensemble.errors(Transitions(*(x[rows] for x in data)))
             norms.append(self._adam.step(outcomes + endings, config.learning_rate * (1 - update / config.updates)))
         return norms
