@@ -21,7 +21,6 @@ from sapwood.core.records import Sample
 from sapwood.engine.sampler.scheduler import Scheduler
 from sapwood.engine.tree.prefix_tree import build_tree
 
-SHAPES = {"4B": random_model.QWEN3_4B, "8B": random_model.QWEN3_8B}
 PROMPTS, PROMPT_TOKENS, REPLY_TOKENS = 32, 1000, 2000
 random = np.random.default_rng(0)
 
@@ -52,6 +51,7 @@ def sample(client: TrainingClient, gpu: MetaGpu, prompts: Sequence[list[int]]) -
 
     with patch.object(Scheduler, "_step", counted):
         groups = asyncio.run(run())
+    sampler.clear_cache()
     running, reads, launches = np.array(steps).T
     found = {"samples_at_once": running.max(), "decode_steps": len(steps), "decode_host_reads": reads.max()}
     return groups, found | {"decode_launches": np.median(launches), "sampler_tokens_computed": sampler.tokens_computed}
@@ -62,13 +62,13 @@ def datum(prompt: Sequence[int], reply: Sequence[int]) -> Datum:
     return Datum([*prompt, *reply[:-1]], reply, logprobs=ones, advantages=ones, positions=positions)
 
 
-def long_job(shape: dict, card_gb: float) -> dict:
+def long_job(shape: dict, card_gb: float, groups: int) -> dict:
     with (gpu := MetaGpu(card_gb * 1e9)).installed():
-        client, prompts = load(shape), [tokens(PROMPT_TOKENS) for _ in range(PROMPTS)]
+        client, prompts = load(shape), [tokens(PROMPT_TOKENS) for _ in range(groups)]
         adam = [torch.zeros_like(x) for x in client.parameters.values() for _ in range(2)]  # noqa: F841 (held)
-        groups, found = sample(client, gpu, prompts)
+        replies, found = sample(client, gpu, prompts)
         found["sampling_peak_gb"], gpu.peak = gpu.peak / 1e9, 0
-        data = [datum(prompt, one.tokens) for prompt, group in zip(prompts, groups, strict=True) for one in group]
+        data = [datum(prompt, one.tokens) for prompt, group in zip(prompts, replies, strict=True) for one in group]
         output = client.forward_backward(data, "ppo")
     return found | {
         "tokens_distinct": len(build_tree([np.array(one.model_input) for one in data]).tokens),
@@ -88,6 +88,7 @@ def trees() -> dict[str, list[Datum]]:
         "many short replies to a long prompt": [datum(long_prompt[:8000], tokens(4)) for _ in range(256)],
         "no sharing": [datum(tokens(20), tokens(5)) for _ in range(512)],
         "a chat that forks at each turn": [datum(chat[:stop], tokens(50)) for stop in range(100, 4000, 100)],
+        "a long chat that forks 300 times": [datum(long_prompt[:stop], tokens(20)) for stop in range(100, 30_000, 100)],
         "a binary tree": [datum(prompt, path) for path in bits],
     }
 
@@ -110,13 +111,17 @@ def launches_per_layer(shape: dict, card_gb: float) -> dict[str, float]:
     return {name: (deeper - shallower).max() for name, (shallower, deeper) in counts.items()}
 
 
+def as_json(figures: dict) -> str:
+    return json.dumps({name: round(np.array(value).item(), 1) for name, value in figures.items()})
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--model", choices=SHAPES, default="8B")
-    parser.add_argument("--gpu-gb", type=float, default=80.0)
-    options = parser.parse_args()
-    by_tree = launches_per_layer(SHAPES[options.model], options.gpu_gb)
+    parser.add_argument("--small-card-prompts", type=int, default=5, help="5 fill its cache; the whole job has 32")
+    small = long_job(random_model.QWEN3_4B, 24, parser.parse_args().small_card_prompts)
+    print("Qwen3-4B's shape on 24 GB:", as_json(small), flush=True)
+    by_tree = launches_per_layer(random_model.QWEN3_8B, 80)
     for name, count in by_tree.items():
         print(f"{count} launches a layer, forward and backward, for {name}", flush=True)
-    result = long_job(SHAPES[options.model], options.gpu_gb) | {"training_ops_per_layer": max(by_tree.values())}
-    print(json.dumps({name: round(np.array(value).item(), 1) for name, value in result.items()}))
+    print("Qwen3-8B's shape on 80 GB:")
+    print(as_json(long_job(random_model.QWEN3_8B, 80, PROMPTS) | {"training_ops_per_layer": max(by_tree.values())}))

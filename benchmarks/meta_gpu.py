@@ -1,4 +1,4 @@
-"""`MetaGpu`: makes torch's meta device stand for a card. It computes nothing, and counts operations, reads and bytes."""
+"""`MetaGpu`: makes torch's meta device stand for a card. It only counts launches, reads and bytes."""
 
 import weakref
 from collections.abc import Callable
@@ -18,6 +18,12 @@ aten = torch.ops.aten
 _ALLOCATIONS = aten.empty, aten.empty_like, aten.empty_strided, aten.new_empty, aten._unsafe_view
 
 
+def _signature(x: object) -> object:
+    if isinstance(x, torch.Tensor):
+        return x.shape, x.stride(), x.dtype, x.is_meta
+    return tuple(map(_signature, x)) if isinstance(x, list | tuple) else (type(x), x)
+
+
 class MetaGpu(TorchDispatchMode):
     """`launches` leaves out views and bare allocations, which run no kernel. A graph's replay is one launch."""
 
@@ -25,6 +31,7 @@ class MetaGpu(TorchDispatchMode):
         super().__init__()
         self.size, self.held, self.peak, self.launches, self.reads = int(size), 0, 0, 0, 0
         self._counted: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._layouts: dict[tuple, tuple] = {}
 
     def __torch_dispatch__(self, op, types, args=(), kwargs=None):
         kwargs = kwargs or {}
@@ -38,11 +45,23 @@ class MetaGpu(TorchDispatchMode):
         if is_here and op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):
             self.reads += 1
             return torch.zeros(args[0].shape, dtype=kwargs.get("dtype", args[0].dtype))
-        result = op(*args, **kwargs)
+        result = self._result(op, args, kwargs) if is_here and not op.is_view else op(*args, **kwargs)
         made = [x.untyped_storage() for x in tree_leaves(result) if getattr(x, "is_meta", False)]
         self.launches += bool(made) and not op.is_view and op.overloadpacket not in _ALLOCATIONS
         for storage in made:
             self._hold(storage)
+        return result
+
+    def _result(self, op, args: tuple, kwargs: dict) -> object:
+        """Most meta kernels are slow Python, and every layer and step repeats their shapes, so those are kept."""
+        if (layout := self._layouts.get(key := (op, _signature(args), _signature([*kwargs.items()])))) is not None:
+            return args[0] if layout == () else torch.empty_strided(*layout[:2], dtype=layout[2], device="meta")
+        result = op(*args, **kwargs)
+        if isinstance(result, torch.Tensor) and torch.Tag.inplace_view not in op.tags and "out" not in kwargs:
+            if result is args[0]:
+                self._layouts[key] = ()
+            elif result.is_meta and result.untyped_storage() is not args[0].untyped_storage():
+                self._layouts[key] = result.shape, result.stride(), result.dtype
         return result
 
     def _hold(self, storage: torch.UntypedStorage) -> None:

@@ -12,11 +12,12 @@ from sapwood.engine.model import device
 from sapwood.engine.tree.prefix_tree import Branch
 
 
-def _attention_and_log_sums(query, key, value, spec, branches):
+def _attention_and_log_sums(query, key, value, spec, branches, counts=None):
+    """With `counts`, each branch has that many queries, which see all its keys."""
     outputs, log_sums, group = [], [], query.shape[1] // key.shape[1]
-    for branch in branches:
+    for number, branch in enumerate(branches):
         depths, first = torch.arange(len(branch.path), device=query.device), sum(map(len, outputs))
-        distances = depths[branch.start :, None] - depths
+        distances = (depths[branch.start :] if counts is None else depths[-1].expand(counts[number]))[:, None] - depths
         keys, values = (x[torch.as_tensor(branch.path)].repeat_interleave(group, 1) for x in (key, value))
         scores = torch.einsum("qhd,khd->hqk", query[first : first + len(distances)], keys) * spec.scale
         scores = (scores / spec.softcap).tanh() * spec.softcap if spec.softcap else scores
@@ -36,25 +37,25 @@ def plain_attention(query, key, value, spec, branches):
     return _attention_and_log_sums(query, key, value, spec, branches)[0]
 
 
-def _varlen(query, key, value, queries, keys, max_queries, max_keys, scale, window_size_left=-1, window_size_right=0):
+def _varlen(query, key, value, queries, keys, max_queries, max_keys, dropout, is_causal, scale, **window):
     assert queries.dtype == keys.dtype == torch.int32 and (queries[-1], keys[-1]) == (len(query), len(key))
-    assert queries.diff().max() <= max_queries and keys.diff().max() <= max_keys and window_size_right == 0
-    pairs = zip(pairwise(keys.tolist()), queries.diff().tolist(), strict=True)
+    assert queries.diff().max() <= max_queries and keys.diff().max() <= max_keys and keys.diff().min() > 0
+    assert not dropout and not window.get("window_size_right") and (is_causal or not window)
+    pairs = zip(pairwise(keys.tolist()), counts := queries.diff().tolist(), strict=True)
     branches = [Branch(np.arange(start, stop), stop - start - count) for (start, stop), count in pairs]
-    return _attention_and_log_sums(
-        query, key, value, AttentionSpec(scale, window_size_left + 1 or None, None), branches
-    )
+    spec = AttentionSpec(scale, window.get("window_size_left", -1) + 1 or None, None)
+    return _attention_and_log_sums(query, key, value, spec, branches, None if is_causal else counts)
 
 
 def use_flash_stand_in(monkeypatch):
     def forward(*given, **options):
-        return *_varlen(*given[:7], **options), None, None
+        return *_varlen(*given[:9], **options), None, None
 
     def backward(grad, query, key, value, output, log_sum, *given, **options):
         """Like the kernel, it takes the softmax's denominator and its mean slope from the results that it is given."""
         leaves = [x.detach().requires_grad_() for x in (query, key, value)]
         with torch.enable_grad():
-            own_output, own_log_sum = _varlen(*leaves, *given[:4], **options)
+            own_output, own_log_sum = _varlen(*leaves, *given[:6], **options)
             share = (own_log_sum - log_sum).exp().T[..., None]
             return torch.autograd.grad((own_output - output) * share, leaves, grad)
 
@@ -75,7 +76,7 @@ def use_cuda_backend(monkeypatch):
         init(cache, model)
 
     use_flash_stand_in(monkeypatch)
-    monkeypatch.setattr(cuda_backend, "supports_flash", lambda key, value, spec: spec.softcap is None)
+    monkeypatch.setattr(cuda_backend, "supports_flash", lambda *given: given[-1] is None)
     monkeypatch.setattr(device, "CUDA_TYPES", {"cpu"})
     monkeypatch.setattr(device, "free_bytes", lambda device: 10**9)
     monkeypatch.setattr(graphs.GraphCache, "__init__", with_stand_in)

@@ -15,6 +15,7 @@ from toys import toy
 import sapwood
 from sapwood import Model, SamplingClient, SamplingParams, TrainingClient
 from sapwood.control import collector, learner
+from sapwood.control.policies import token_policy
 from sapwood.control.rollout.buffer import RolloutBuffer
 from sapwood.control.rollout.rollout_runner import RolloutRunner
 from sapwood.engine.backends.cuda import (
@@ -28,7 +29,6 @@ from sapwood.engine.backends.cuda import (
 from sapwood.engine.model import base_model, device
 from sapwood.engine.sampler.scheduler import Scheduler
 from sapwood.runs.diagnosis import History, diagnose
-from sapwood.control.policies import token_policy
 from sapwood.runs.saved_model import SavedModel
 from sapwood.text.learner import TextLearner
 

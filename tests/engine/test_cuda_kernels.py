@@ -15,7 +15,7 @@ from hypothesis import given, settings, strategies as st
 pytest.importorskip("triton")
 from cuda_stand_ins import plain_attention, use_flash_stand_in
 
-from sapwood.engine.backends.cuda import decode_plan, flash_attention
+from sapwood.engine.backends.cuda import decode_plan, flash_attention, flash_plan
 from sapwood.engine.backends.cuda.decode_attention import DecodeStep, decode_attend, rows_per_split
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import float32_matmul, fused_pick
@@ -114,15 +114,18 @@ def test_a_groups_prompt_is_read_once():
     assert (splits[:, 3] - splits[:, 2]).sum() == 32 * 1000 + 256 * 2000
 
 
-@pytest.mark.parametrize(("dim", "window", "max_keys"), [(128, None, 2**15), (8, 5, 300), (256, 100, 1)])
-@settings(max_examples=EXAMPLES)
+@pytest.mark.parametrize(
+    ("dim", "window", "max_keys", "merge_cost"),
+    [(128, None, 2**15, 999), (16, None, 2**15, 0), (16, 9999, 400, 0), (8, 5, 300, 0), (256, 100, 1, 0)],
+)
+@settings(max_examples=3 * EXAMPLES)
 @given(tree=trees())
-def test_flash_attention_equals_plain_attention(monkeypatch, tree, dim, window, max_keys):
+def test_flash_attention_equals_plain_attention(monkeypatch, tree, dim, window, max_keys, merge_cost):
     """With no GPU, a stand-in for torch's kernel checks only the indices that it is given."""
     if DEVICE == "cpu":
         use_flash_stand_in(monkeypatch)
-    monkeypatch.setattr(flash_attention, "MAX_GATHERED_KEYS", max_keys)
-    calls = flash_attention.plan_calls(tree.branches, torch.device(DEVICE))
+    monkeypatch.setattr(flash_plan, "MERGE_COST", merge_cost)
+    calls = flash_plan.plan_flash(tree.branches, window, max_keys).calls(torch.device(DEVICE))
     dtype, nodes = torch.float32 if DEVICE == "cpu" else torch.bfloat16, len(tree.tokens)
     inputs = [*random(nodes, 10, dim, dtype=dtype).split([6, 2, 2], 1), *[random(6, dtype=dtype) + 1] * bool(window)]
 
@@ -132,6 +135,13 @@ def test_flash_attention_equals_plain_attention(monkeypatch, tree, dim, window, 
         )
 
     assert_same(with_spec(flash_attention.flash_attend, calls), with_spec(plain_attention, tree.branches), inputs)
+
+
+@pytest.mark.parametrize(("window", "keys"), [(None, 8004 + 8000 + 255 * 4 + 1), (100, 8004 + 255 * 103)])
+def test_short_replies_do_not_each_gather_their_long_prompt(window, keys):
+    tree = build_tree([np.r_[np.zeros(8000), np.full(4, 1 + reply)] for reply in range(256)])
+    (call,) = flash_plan.plan_flash(tree.branches, window, 40_000).calls(torch.device("cpu"))
+    assert len(call.keys) == keys
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)

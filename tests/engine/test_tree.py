@@ -24,7 +24,11 @@ def test_a_tree_has_one_node_per_distinct_prefix(sequences):
 
 @given(batches, st.integers(1, 30), st.none() | st.integers(1, 4))
 def test_micro_batches_train_each_node_once_after_its_descendants(sequences, budget, max_branches):
-    schedule = schedule_tree([np.array(sequence) for sequence in sequences], budget, max_branches)
+    schedule = schedule_tree(
+        [np.array(sequence) for sequence in sequences],
+        budget,
+        lambda branches: len(branches) <= (max_branches or budget),
+    )
     nodes = list(range(len(prefixes(sequences))))
     assert [node for batch in schedule.forward for node in batch.nodes] == nodes
     assert [node for batch in schedule.backward if not batch.is_repeated for node in batch.nodes[::-1]] == nodes[::-1]

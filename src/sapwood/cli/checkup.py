@@ -1,5 +1,10 @@
 """What `sapwood check` prints."""
 
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+import typer
 from rich.table import Table
 
 from sapwood.cli.terminal import excerpt, number, out, print_findings, shown_prompt, shown_reply
@@ -7,19 +12,61 @@ from sapwood.commands.check import CheckResult
 from sapwood.config.schema import TEXT, Config
 from sapwood.runs.metrics import group_rewards
 
+if TYPE_CHECKING:
+    from sapwood.commands.fit import Fit
+
 GROUPS_SHOWN, EPISODES_SHOWN = 3, 4
 
 
 def print_checkup(checkup: CheckResult, config: Config) -> None:
     if any(episode.calls for group in checkup.groups for episode in group):
         out.print(_episodes(checkup), "", sep="")
-    rows = Table(box=None, pad_edge=False, show_header=False)
-    for name, text in (_scores(checkup, config) | _costs(checkup, config)).items():
-        rows.add_row(name, text)
-    out.print(rows)
+    _print_rows(_scores(checkup, config) | _costs(checkup, config))
     print_findings(checkup.findings)
     if not checkup.findings:
         out.print("\nNo fault shows in this batch.")
+
+
+def print_fit(fit: Fit, config: Config) -> None:
+    """Exits with 1 if the job doesn't fit."""
+    job, loop = fit.job, config.loop
+    lengths = f"a prompt of about {job.prompt:,} tokens and a reply of {job.reply:,}"
+    verdict = "It fits" if fit.fits else "It doesn't fit"
+    trained = "an adapter" if job.model.lora_rank else "all weights"
+    rows = {
+        "GPU memory": f"{verdict}: by estimate it needs {_gb(job.needed)}, and there are {_gb(fit.free)}",
+        "Weights": f"{_gb(job.weights)}, and {_gb(job.trained)} to train {trained} in fp32 with Adam",
+        "Update": f"at least {_gb(job.least_update)}, for {lengths}",
+    }
+    if job.samples_here:
+        rows["Sampling"] = f"at least {_gb(job.least_cache)} of KV cache"
+    if job.is_cache_too_small:
+        rows["Sampling"] = "model.kv_cache_gb is too small for one such sequence"
+    if not fit.fits:
+        remedies = " ".join(fit.remedies())
+        rows["To make it fit"] = remedies or "take a smaller model or a larger GPU, or shard it with cluster.fsdp"
+    else:
+        if job.samples_here:
+            samples, at_once = loop.batch_size * loop.group_size, job.samples_at_once(fit.free, loop.group_size)
+            rows["Sampling"] = f"{min(samples, at_once)} of a batch's {samples} samples at once, at that length"
+        longest = min(fit.context, job.prompt + job.longest_reply(fit.free))
+        advice = "" if fit.is_length_known else ". Later turns were not counted, and model.max_seq_length bounds them"
+        rows["Longest"] = f"a sequence of up to {longest:,} tokens would fit{advice}"
+    _print_rows(rows)
+    out.print()
+    if not fit.fits:
+        raise typer.Exit(1)
+
+
+def _gb(size: int) -> str:
+    return f"{size / 1e9:.{1 if size >= 1e9 else 2}f} GB"
+
+
+def _print_rows(rows: dict[str, str]) -> None:
+    table = Table(box=None, pad_edge=False, show_header=False)
+    for name, text in rows.items():
+        table.add_row(name, text)
+    out.print(table)
 
 
 def _episodes(checkup: CheckResult) -> Table:

@@ -112,16 +112,24 @@ def check(
     config: ConfigFile,
     overrides: Overrides = None,
     groups: Annotated[int, typer.Option(min=1, help="The most groups to sample from a language model.")] = 8,
+    gpu_gb: Annotated[
+        float | None,
+        typer.Option(min=0.001, max=1e6, help="Only say whether the job fits a GPU of this size. It needs none."),
+    ] = None,
 ) -> None:
-    """Roll out one batch: is there a learning signal, and how long will the run take? Nothing is kept."""
-    from sapwood.cli.checkup import print_checkup
+    """Roll out one batch: does it fit, is there a learning signal, and how long will the run take? Nothing is kept."""
+    from sapwood.cli.checkup import print_checkup, print_fit
     from sapwood.cli.terminal import err
     from sapwood.commands.check import check
 
     loaded = sapwood.load_config(config, overrides or [])
+    if gpu_gb:
+        from sapwood.commands.fit import fit_on_card
+
+        return print_fit(fit_on_card(loaded, gpu_gb), loaded)
     with err.status("rolling out one batch and a short evaluation"):
-        checkup = check(loaded, groups)
-    print_checkup(checkup, loaded)
+        checkup = check(loaded, groups, lambda fit: print_fit(fit, loaded))
+    return print_checkup(checkup, loaded)
 
 
 @app.command()

@@ -32,7 +32,9 @@ def serve(
     max_upload_mb: Annotated[float, typer.Option(min=0, max=1e4, help="The largest data file of a job.")] = 64.0,
     max_samples: Annotated[int, typer.Option(min=1, help="How many completions may run or wait.")] = 256,
     max_prompt_tokens: Annotated[int, typer.Option(min=1, help="The longest prompt.")] = 8192,
-    kv_cache_gb: Annotated[float, typer.Option(min=0.001, help="KV cache size for each loaded base model.")] = 2.0,
+    kv_cache_gb: Annotated[
+        str, typer.Option(metavar="GB", help="Each loaded base model's model.kv_cache_gb.")
+    ] = "auto",
     image_size: Annotated[int | None, typer.Option(min=1, help="Base models' model.image_size.")] = None,
     max_trainers: Annotated[int, typer.Option(min=0, help="How many models Tinker clients may hold.")] = 32,
     snapshots_gb: Annotated[float, typer.Option(min=0, help="Memory for unnamed Tinker snapshots.")] = 2.0,
@@ -65,7 +67,7 @@ def serve(
         max_upload_mb=max_upload_mb,
         max_samples=max_samples,
         max_prompt_tokens=max_prompt_tokens,
-        kv_cache_gb=kv_cache_gb,
+        kv_cache_gb=ModelConfig.parse({"kv_cache_gb": kv_cache_gb}).kv_cache_gb,
         image_size=image_size,
         max_trainers=max_trainers,
         snapshots_gb=snapshots_gb,

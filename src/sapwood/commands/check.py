@@ -6,11 +6,11 @@ import sys
 import tempfile
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.commands.launch import pin_start, setup_of
@@ -23,8 +23,12 @@ from sapwood.runs.diagnosis import Finding, History, diagnose
 from sapwood.runs.metrics import step_metrics, summarise
 from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
 from sapwood.system.signals import run_until_signalled
+from sapwood.text.setup import TextSetup
 from sapwood.training.health import Health
 from sapwood.training.step import collect_batch
+
+if TYPE_CHECKING:
+    from sapwood.commands.fit import Fit
 
 HELD_OUT_TASKS = 64
 CONSTANT_REPLIES = 3
@@ -45,11 +49,18 @@ class CheckResult:
     findings: list[Finding]
 
 
-def check(config: Config, groups: int) -> CheckResult:
+def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = None) -> CheckResult:
+    """On a GPU, `on_fit` is given an estimate of the job's memory before any weights are read."""
     done: list[CheckResult] = []
 
     async def main(trial: Config) -> None:
-        began, setup = time.perf_counter(), setup_of(trial)
+        setup = setup_of(trial)
+        if on_fit and isinstance(setup, TextSetup) and config.model.device != "cpu":
+            from sapwood.commands.fit import fit_here  # not at the top: the tasks are checked without torch
+
+            if fit := fit_here(config, setup.builder):
+                on_fit(fit)
+        began = time.perf_counter()
         try:
             collector, learner = await setup.open(), setup.new_learner()
             if trial.model.init_from:

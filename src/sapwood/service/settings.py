@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from sapwood.config.permissions import Permissions
 
@@ -17,7 +18,7 @@ class Settings:
     max_upload_mb: float
     max_samples: int
     max_prompt_tokens: int
-    kv_cache_gb: float
+    kv_cache_gb: float | Literal["auto"]
     image_size: int | None = None
     max_trainers: int
     snapshots_gb: float

@@ -24,13 +24,13 @@ class TextSetup:
 
     def __init__(self, config: Config, share: Share = WHOLE) -> None:
         self.config, self._share = config, share
-        self._builder = EnvGroupBuilder.from_config(config)
+        self.builder = EnvGroupBuilder.from_config(config)
         self._exits = AsyncExitStack()
-        self.env = self._builder.env
-        self.held_out_tasks = len(self._builder.held_out)
+        self.env = self.builder.env
+        self.held_out_tasks = len(self.builder.held_out)
 
     def fingerprint(self) -> str:
-        return self._builder.fingerprint()
+        return self.builder.fingerprint()
 
     def scoring_settings(self) -> list[object]:
         saved = saved_form(self.config, defaults=False)  # secrets are masked, so a new API key is no change
@@ -54,7 +54,7 @@ class TextSetup:
         from sapwood.text import factories  # torch is first imported here, after the quick checks
 
         if not config.engine:
-            collector = factories.new_collector(self._model, config, self._builder, share)
+            collector = factories.new_collector(self._model, config, self.builder, share)
             return WeightsCollector(collector, partial(factories.serving, self._model)) if config.cluster else collector
 
         from sapwood.engine.model.vocabulary import load_vocabulary
@@ -66,7 +66,7 @@ class TextSetup:
         engine = RemoteEngine(config.engine, config.engine.url[share.index], vocabulary, folder)
         self._exits.push_async_callback(engine.close)
         await engine.start()
-        return WeightsCollector(factories.new_collector(vocabulary, config, self._builder, share), engine.serving)
+        return WeightsCollector(factories.new_collector(vocabulary, config, self.builder, share), engine.serving)
 
     def new_learner(self) -> TextLearner:
         from sapwood.text import factories
@@ -77,7 +77,7 @@ class TextSetup:
         return learner
 
     async def best_constant_reward(self) -> float | None:
-        groups = self._builder.evaluation_groups(self.config.eval.max_tasks, 1)
+        groups = self.builder.evaluation_groups(self.config.eval.max_tasks, 1)
         return await self.env.best_constant_reward([group.task for group in groups])
 
     async def close(self) -> None:

@@ -14,8 +14,9 @@ from sapwood.engine.backends.interface import MAX_RUNNING, Backend
 ACTIVATION_SHARE = 0.75
 """The rest is for logits, gathered keys, gradients and the allocator's gaps."""
 CACHE_SHARE = 0.92
-LOGITS_SHARE = 1 / 64
-MAX_CHUNK_LOGITS = 2**28
+SCRATCH_SHARE, MAX_SCRATCH_BYTES = 1 / 16, 2**32
+LOGIT_BYTES = 16
+"""For each logit of a chunk in backward: in fp32, before and after temperature, and its gradients."""
 SAMPLING_BYTES = 40
 """For each logit of a decoding step. Top-p's sort takes most of it."""
 BUDGETS = range(256, 2**15 + 1, 256)
@@ -46,19 +47,19 @@ class MemoryPlan:
         sizes = model.dtype.itemsize, layers, model.hidden_size, model.vocab_size
         return cls(*sizes, *measure_states(backend), _activation_bytes(backend))
 
-    def update_bytes(self, budget: int, longest: int, recomputes: bool, trained_in_full: int) -> int:
+    def update_bytes(self, budget: int, longest: int, recomputes: bool, trained_parameters: int) -> int:
         """A micro-batch's activations, the states along the `longest` sequence with their fp32 gradients, and slack."""
         per_token = self.activation_bytes
         if recomputes:
             per_token = self.layers * self.hidden_size * self.itemsize + 2 * per_token // self.layers
         states = (longest + budget) * self.token_bytes * (1 + 4 // self.itemsize)
         states += 2 * math.ceil(longest / budget) * self.state_bytes
-        # A pass that trains all weights makes a copy in the model's dtype, and gradients in that dtype and in fp32.
-        return int((budget * per_token + states) / ACTIVATION_SHARE) + trained_in_full * (2 * self.itemsize + 4)
+        # A pass casts the trained weights to the model's dtype, and makes gradients in that dtype and in fp32.
+        return int((budget * per_token + states) / ACTIVATION_SHARE) + trained_parameters * (2 * self.itemsize + 4)
 
-    def token_budget(self, free: int, longest: int, recomputes: bool, trained_in_full: int) -> int:
+    def token_budget(self, free: int, longest: int, recomputes: bool, trained_parameters: int) -> int:
         """The largest that fits or, if none does, the one that takes least."""
-        needs = {budget: self.update_bytes(budget, longest, recomputes, trained_in_full) for budget in BUDGETS}
+        needs = {budget: self.update_bytes(budget, longest, recomputes, trained_parameters) for budget in BUDGETS}
         return max((x for x in BUDGETS if needs[x] <= free), default=min(BUDGETS, key=needs.__getitem__))
 
     def cache_bytes(self, free: int, budget: int) -> int:
@@ -73,8 +74,8 @@ class MemoryPlan:
         return min(requests, groups * group_size + max(0, rest - prompt) // reply)
 
 
-def chunk_logits(free: int) -> int:
-    return min(MAX_CHUNK_LOGITS, int(LOGITS_SHARE * free) // 4)
+def scratch_bytes(free: int) -> int:
+    return min(MAX_SCRATCH_BYTES, int(SCRATCH_SHARE * free))
 
 
 def _activation_bytes(backend: Backend) -> int:

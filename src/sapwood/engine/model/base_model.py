@@ -65,8 +65,8 @@ class Model(Vocabulary):
         self._given_budget, self._halvings = None if token_budget == "auto" else token_budget, 0
         self.auto_budget = DEFAULT_BUDGET
         """The token budget, unless one was given. A back end may set it."""
-        self.trained_in_full = 0
-        """The number of parameters, once some client trains them all."""
+        self.trained_parameters = 0
+        """The most that any client trains."""
         self.is_cache_auto = kv_cache_gb == "auto"
         self.kv_cache_bytes = int((DEFAULT_CACHE_GB if kv_cache_gb == "auto" else kv_cache_gb) * 1e9)
         bound_kernel_caches()
@@ -157,7 +157,7 @@ class Model(Vocabulary):
         """New fp32 weights that start equal to the base model: an adapter, or at rank 0 a copy of every parameter."""
         name = uuid.uuid4().hex
         if rank == 0:
-            self.trained_in_full = self.module.num_parameters()
+            self.trained_parameters = self.module.num_parameters()
             copies = {key: x.detach().to(torch.float32, copy=True) for key, x in self.module.named_parameters()}
             return Weights(name, 0, {key: x.requires_grad_() for key, x in copies.items()})
         if not layers:
@@ -169,6 +169,7 @@ class Model(Vocabulary):
             bound = 1 / math.sqrt(layer.in_features)  # as in PEFT
             tensors[down] = torch.empty(rank, layer.in_features).uniform_(-bound, bound, generator=generator)
             tensors[up] = torch.zeros(layer.out_features, rank)
+        self.trained_parameters = max(self.trained_parameters, sum(x.numel() for x in tensors.values()))
         lora = Lora(rank, alpha, layers, self.linears[layers[0]].transposed)
         return Weights(name, 0, {key: x.to(self.device).requires_grad_() for key, x in tensors.items()}, lora)
 

@@ -1,6 +1,9 @@
 """Resolves a config's device and dtype names on this machine, and reads a GPU's free memory."""
 
+from typing import Any
+
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from sapwood.core.errors import InputError, suggest
 
@@ -28,6 +31,13 @@ def choose_device(name: str) -> torch.device:
     if not (index or "0").isdecimal() or int(index or 0) >= counts.get(kind, 0):
         raise InputError(f"this machine has no device {name!r}. It has: {', '.join(present)}.")
     return torch.device(name)
+
+
+class MetaReadsZero(TorchDispatchMode):
+    """Lets a model run on the meta device, which has no values, though `transformers` looks at those of its masks."""
+
+    def __torch_dispatch__(self, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return 0 if op is torch.ops.aten._local_scalar_dense.default and args[0].is_meta else op(*args, **kwargs or {})
 
 
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}

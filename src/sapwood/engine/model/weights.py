@@ -53,6 +53,10 @@ class Weights:
         """Gradients flow back to these tensors."""
         if all(x.dtype == dtype for x in self.tensors.values()):
             return self
+        if self.lora:  # hundreds of small tensors, each of which would be a kernel launch in both directions
+            flat = torch.cat([x.flatten() for x in self.tensors.values()]).to(dtype)
+            parts = zip(self.tensors.items(), flat.split([x.numel() for x in self.tensors.values()]), strict=True)
+            return replace(self, tensors={name: part.view_as(x) for (name, x), part in parts})
         return replace(self, tensors={name: x.to(dtype) for name, x in self.tensors.items()})
 
     def frozen(self, dtype: torch.dtype) -> "Weights":

@@ -6,9 +6,8 @@ go last to first, so that a node's descendants have all gone backward before it 
 computed without a graph, once each. That is the only work that is repeated.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
-from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -46,33 +45,36 @@ class Schedule:
     """The passes to make with gradients, including the repeated ones."""
 
 
-def schedule_tree(sequences: Sequence[Ints], budget: int, max_branches: int | None = None) -> Schedule:
-    """No micro-batch has more than `budget` nodes, or more than `max_branches` branches."""
+def schedule_tree(
+    sequences: Sequence[Ints], budget: int, fits: Callable[[Sequence[Branch]], bool] = lambda branches: True
+) -> Schedule:
+    """No micro-batch has more than `budget` nodes. One whose branches fail `fits` takes fewer, down to one."""
     if not sequences:
         return Schedule([], [], [], [])
     tree = build_tree(sequences)
-    firsts = np.array([branch.path[branch.start] for branch in tree.branches])
-    cuts = _cuts(tree, firsts, budget, max_branches or len(firsts))
-    forward = [_run(tree, firsts, *bounds) for bounds in pairwise(cuts)]
+    forward = list(_runs_from_the_end(tree, budget, fits))[::-1]
     order = sorted(range(len(sequences)), key=lambda i: tree.paths[i][-1])
     return Schedule(tree.paths, order, forward, list(_backward(tree, forward, budget)))
 
 
-def _cuts(tree: Tree, firsts: Ints, budget: int, max_branches: int) -> list[int]:
-    """From the end, each cut is the one that adds the least work for each node that its micro-batch trains."""
-    cuts, held = [len(tree.tokens)], _NONE
+def _runs_from_the_end(tree: Tree, budget: int, fits: Callable[[Sequence[Branch]], bool]) -> Iterator[MicroBatch]:
+    """Each cut is the one that adds the least work for each node that its micro-batch trains."""
+    firsts = np.array([branch.path[branch.start] for branch in tree.branches])
     starts = np.array([branch.start for branch in tree.branches])
-    while stop := cuts[-1]:
+    stop, held, max_branches = len(tree.tokens), _NONE, len(firsts)
+    while stop:
         last = int(firsts.searchsorted(stop))
         earliest = max(stop - budget, int(firsts[max(0, last - max_branches)]))
         options = np.r_[earliest, firsts[firsts.searchsorted(earliest, "right") : last]]
         branches: Any = firsts.searchsorted(options, "right") - 1
-        depths = starts[branches] + options - firsts[branches]
-        repeated = depths - held.searchsorted(options)
+        repeated = starts[branches] + options - firsts[branches] - held.searchsorted(options)
         best = ((REPEAT_COST * repeated + PASS_COST * budget * (1 + (repeated > 0))) / (stop - options)).argmin()
-        cuts.append(int(options[best]))
-        held = tree.branches[branches[best]].path[: depths[best]]
-    return cuts[::-1]
+        run = _run(tree, firsts, int(options[best]), stop)
+        if (count := len(run.tree.branches)) > 1 and not fits(run.tree.branches):
+            max_branches = count * 3 // 4
+            continue
+        yield run
+        stop, held, max_branches = int(options[best]), run.ancestors, len(firsts)
 
 
 def _run(tree: Tree, firsts: Ints, start: int, stop: int) -> MicroBatch:

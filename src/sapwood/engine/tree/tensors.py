@@ -10,7 +10,7 @@ from torch import Tensor
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
-    """A blocking copy would wait for a GPU's queued work. CUDA, unlike MPS, stages the array, so it may then change."""
+    """A blocking copy would wait for a GPU's queued work. Unlike MPS, CUDA stages the array, which may then change."""
     return torch.from_numpy(array).to(device, non_blocking=device.type != "mps")
 
 

@@ -11,10 +11,12 @@ from sapwood.core.errors import InputError
 from sapwood.core.records import Ints
 from sapwood.engine.backends.cuda.cuda_decoder import CudaDecoder
 from sapwood.engine.backends.cuda.decoder_checks import decodes_correctly, graph_obstacle
-from sapwood.engine.backends.cuda.flash_attention import flash_attend, plan_calls, supports_flash
+from sapwood.engine.backends.cuda.flash_attention import flash_attend, supports_flash
+from sapwood.engine.backends.cuda.flash_plan import MAX_KEYS, plan_flash
 from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import Float32Head, fused_pick
+from sapwood.engine.backends.cuda.lora_linear import FusedLora
 from sapwood.engine.backends.cuda.sized_backend import SizedBackend
 from sapwood.engine.backends.cuda.trial import describe_setup, kernel_failure
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
@@ -51,8 +53,9 @@ class CudaBackend(SizedBackend):
             obstacle = f"its trial failed: {error!r}"
         if obstacle:
             return f"{obstacle} ({describe_setup(str(self._device))})"
-        if type(self.model.head.op) is Dense:
-            self.model.head.op = Float32Head()
+        for layer in self.model.linears.values():
+            if type(layer.op) is Dense:
+                layer.op = Float32Head() if layer is self.model.head else FusedLora()
         if self.memory:
             self._use_fused_layers(probe)
             self._fit_memory(0)
@@ -62,14 +65,13 @@ class CudaBackend(SizedBackend):
     def _try_kernels(self, probe: Probe) -> str | None:
         """Changes nothing in the model."""
         model = self.model
-        layers = _ShapeRecorder(model).shapes(probe)
+        layers = self._layers = _ShapeRecorder(model).shapes(probe)
         if not layers:
             return "it has no attention layers"
         device = torch.empty(0, device=self._device).device  # with its index, for the trial's own process
         shape = ModelShape(str(device), str(model.dtype).removeprefix("torch."), model.hidden_size, layers)
         if (failure := kernel_failure(shape)) or not self.memory:
             return failure
-        self._group = max(layer.heads // layer.kv_heads for layer in layers)
         if not self.matches(probe):
             return "with its kernels, a trial on a small tree gave other numbers than the model's own code"
         if not decodes_correctly(self._decoder(uses_graphs=False), probe):
@@ -89,13 +91,28 @@ class CudaBackend(SizedBackend):
             log.warning("%s decodes without CUDA graphs, which is slower: %s.", self.model.name, obstacle)
             self._cuda_graphs = False
 
+    @property
+    def _max_keys(self) -> int:
+        """In backward, a gathered key has copies and gradients for each key head, and the kernel's for each head."""
+        if self._scratch_bytes is None:
+            return MAX_KEYS
+        return self._scratch_bytes // max((16 * x.kv_heads + 4 * x.heads) * x.key_dim for x in self._layers)
+
+    def _takes_flash(self, key_dim: int, value_dim: int, softcap: float | None) -> bool:
+        return supports_flash(self.model.device, self.model.dtype, key_dim, value_dim, softcap)
+
+    def fits(self, branches: Sequence[Branch]) -> bool:
+        """Each layer should gather all its keys at once."""
+        windows = {x.window for x in self._layers if self._takes_flash(x.key_dim, x.value_dim, x.softcap)}
+        return super().fits(branches) and all(len(plan_flash(branches, x, self._max_keys).cuts) == 2 for x in windows)
+
     def attention(self, branches: Sequence[Branch]) -> AttentionKernel:
-        calls = cache(partial(plan_calls, branches, self.model.device))
+        calls = cache(lambda window: plan_flash(branches, window, self._max_keys).calls(self.model.device))
         blocks = cache(partial(super().attention, branches))
 
         def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-            if supports_flash(key, value, spec):
-                return flash_attend(query, key, value, spec, calls())
+            if self._takes_flash(key.shape[2], value.shape[2], spec.softcap):
+                return flash_attend(query, key, value, spec, calls(spec.window))
             return blocks()(query, key, value, spec)
 
         return attend
@@ -110,7 +127,8 @@ class CudaBackend(SizedBackend):
 
     def _decoder(self, uses_graphs: bool = True) -> CudaDecoder:
         assert self.memory is not None, "a sharded model doesn't sample"
-        return CudaDecoder(self, self.memory, self._group, uses_graphs and self._cuda_graphs is not False)
+        group = max(layer.heads // layer.kv_heads for layer in self._layers)
+        return CudaDecoder(self, self.memory, group, uses_graphs and self._cuda_graphs is not False)
 
 
 class _ShapeRecorder(TreeBackend):

@@ -17,7 +17,8 @@ from torch.nn.functional import linear, rms_norm, silu
 
 from sapwood.engine.backends.cuda.decode_attention import DecodeStates, DecodeStep, decode_attend, rows_per_split
 from sapwood.engine.backends.cuda.decode_plan import plan_splits, shared_prefixes
-from sapwood.engine.backends.cuda.flash_attention import flash_attend, plan_calls, supports_flash
+from sapwood.engine.backends.cuda.flash_attention import flash_attend, supports_flash
+from sapwood.engine.backends.cuda.flash_plan import plan_flash
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import TILE, float32_matmul, fused_pick
 from sapwood.engine.backends.generic.attention import AttentionSpec, attend
@@ -87,10 +88,11 @@ def _attention_checks(layer: AttentionShape, random: _Function) -> Iterator[_Che
     query = random(nodes, layer.heads, layer.key_dim)
     key, value = random(nodes, layer.kv_heads, layer.key_dim), random(nodes, layer.kv_heads, layer.value_dim)
     device = query.device
-    if supports_flash(key, value, spec):
-        flash = partial(flash_attend, spec=spec, calls=plan_calls(tree.branches, device))
+    if supports_flash(device, key.dtype, layer.key_dim, layer.value_dim, layer.softcap):
         plain = partial(attend, spec=spec, blocks=plan_blocks(tree.branches, device))
-        yield "FlashAttention", flash, plain, [query, key, value], True
+        for max_keys in 2000, 1200:  # with the second, the replies attend to their prompt together
+            calls = plan_flash(tree.branches, layer.window, max_keys).calls(device)
+            yield "FlashAttention", partial(flash_attend, spec=spec, calls=calls), plain, [query, key, value], True
 
     paths = [branch.path for branch in tree.branches]
     lengths, last = np.array([len(path) for path in paths]), np.array([path[-1] for path in paths])

@@ -9,7 +9,7 @@ from sapwood.engine.backends.cuda.sized_decoder import SizedDecoder
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Decoder
 from sapwood.engine.backends.logprobs import LogitRow, pick, score_targets
-from sapwood.engine.backends.memory import MemoryPlan, chunk_logits
+from sapwood.engine.backends.memory import LOGIT_BYTES, MemoryPlan, scratch_bytes
 from sapwood.engine.model import device
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.micro_batches import Schedule
@@ -18,7 +18,8 @@ from sapwood.engine.tree.micro_batches import Schedule
 class SizedBackend(TreeBackend):
     memory: MemoryPlan | None = None
     """A sharded model has none. Its ranks can't retry a pass, so they keep to a fixed budget."""
-    _chunk_logits: int | None = None
+    _scratch_bytes: int | None = None
+    """What a pass may take for a moment, for a chunk of logits or for a layer's gathered keys."""
     _pick = staticmethod(pick)
     _kept: SizedDecoder | None = None
     """A model has one scheduler at a time, and a run makes one for each step. They take turns with this decoder."""
@@ -32,8 +33,8 @@ class SizedBackend(TreeBackend):
     def _fit_memory(self, longest: int) -> None:
         if self.memory:
             model, free = self.model, device.free_bytes(self.model.device)
-            model.auto_budget = self.memory.token_budget(free, longest, model.recomputes, model.trained_in_full)
-            self._chunk_logits = chunk_logits(free)
+            model.auto_budget = self.memory.token_budget(free, longest, model.recomputes, model.trained_parameters)
+            self._scratch_bytes = scratch_bytes(free)
 
     def split(self, sequences: Sequence[Ints]) -> Schedule:
         if self._kept:
@@ -46,7 +47,8 @@ class SizedBackend(TreeBackend):
             self._kept.free_memory(keep_small=False)
 
     def logprobs(self, hidden: Tensor, rows: Sequence[LogitRow], targets: Ints, entropy: bool) -> Tensor:
-        return score_targets(self.model, hidden, rows, targets, entropy, self._pick, self._chunk_logits)
+        chunk_logits = self._scratch_bytes and self._scratch_bytes // LOGIT_BYTES
+        return score_targets(self.model, hidden, rows, targets, entropy, self._pick, chunk_logits)
 
     def new_decoder(self) -> Decoder:
         if not (self._kept and self._kept.restart()):

@@ -151,8 +151,11 @@ class TreeBackend(Backend):
         return bool(grad[0, np.setdiff1d(np.arange(len(tree.tokens)), tree.branches[-1].path)].any())
 
     def split(self, sequences: Sequence[Ints]) -> Schedule:
-        budget = self.model.token_budget
-        return schedule_tree(sequences, budget, max(8, budget // BRANCH_TOKENS) if self._is_recurrent else None)
+        return schedule_tree(sequences, self.model.token_budget, self.fits)
+
+    def fits(self, branches: Sequence[Branch]) -> bool:
+        """Whether a micro-batch that is within the token budget may have these branches."""
+        return not self._is_recurrent or len(branches) <= max(8, self.model.token_budget // BRANCH_TOKENS)
 
     def pack(self, sequences: Sequence[Ints]) -> Tree:
         return build_tree(sequences)
