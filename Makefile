@@ -36,7 +36,7 @@ bench: $(VENV)/.bench
 	$(BIN)/python benchmarks/speed.py
 
 bench-gpu: $(VENV)/.bench
-	$(BIN)/python benchmarks/gpu.py
+	$(BIN)/python benchmarks/gpu.py $(ARGS)
 
 $(BIN)/python:
 	@$(PYTHON) -c 'import sys; sys.version_info >= (3, 11) or sys.exit("Sapwood needs Python 3.11 or newer. Try: make PYTHON=python3.12")'

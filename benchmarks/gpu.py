@@ -1,11 +1,12 @@
-"""Times a step on random models of Qwen3-0.6B's and Qwen3-8B's shapes, beside TRL: make bench-gpu"""
+"""Times a step on random models of Qwen3-0.6B's and Qwen3-8B's shapes, beside TRL and vLLM: make bench-gpu"""
 
 import argparse
-import os
+import subprocess
 import sys
 import tempfile
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
 from importlib.metadata import version
 from importlib.util import find_spec
 from statistics import median
@@ -21,6 +22,10 @@ SHAPES = {
     "tiny": {"vocab_size": 2000, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8},
 }
 PEER, PEER_SCRIPT = ("TRL", "step_trl.py") if find_spec("trl") else ("transformers", "step_plain.py")
+OUR_SCRIPT, VLLM_SCRIPT = "step_sapwood.py", "step_vllm.py"
+PEER_ORDER = ("reason", "classify", "long")
+"""A peer's `long` takes minutes, so it goes last."""
+START_AND_END_SECONDS = 20
 PEER_MICRO_BATCH = {("8B", "classify"): 16, ("8B", "long"): 2, ("0.6B", "long"): 4}
 """The largest powers of two that should fit in 80 GB. Otherwise it is the whole batch of 32."""
 
@@ -62,50 +67,110 @@ def least_work(shape: dict, step: dict, has_reference: bool) -> tuple[float, flo
     return read, (2 + has_reference) * matmuls + (3 + has_reference) * 4 * pairs * layers * heads * dim
 
 
-def row(model: str, workload: str, options: argparse.Namespace, bandwidth: float, peak: float) -> str:
-    is_long = workload == "long"
-    steps, warm_up = (options.long_steps, int(options.long_steps > 1)) if is_long else (options.steps + 1, 1)
-    prompts = options.long_prompts if is_long else workloads.PROMPTS_PER_STEP
-    settings = {"BENCH_PROMPTS": str(prompts), "BENCH_BETA_KL": str(0 if is_long else workloads.BETA_KL)}
-    ours = measure("step_sapwood.py", workload, steps, environment=settings, warm_up=warm_up)
-    seconds, sampling = median(ours["seconds"]), median(ours["sampling_seconds"])
-    read, operations = least_work(SHAPES[model], ours["last_step"], has_reference=not is_long)
-    cells = [
-        f"{model} | {workload}, {prompts * workloads.GROUP_SIZE} | {spread(ours['seconds'])}",
-        f"{sampling:.3g} s, {read / sampling / bandwidth:.0%}",
-        f"{seconds - sampling:.3g} s, {operations / (seconds - sampling) / peak:.0%}",
-        f"{ours['peak_gb']:.1f}",
-    ]
-    if workload not in options.peer_on:
-        return " | ".join(["", *cells, "", "", ""]).strip()
-    micro_batch = PEER_MICRO_BATCH.get((model, workload), 32)
-    theirs = measure(PEER_SCRIPT, workload, steps, micro_batch, environment=settings, warm_up=warm_up)
-    cells += spread(theirs["seconds"]), f"{median(theirs['seconds']) / seconds:.1f}"
-    return " | ".join(["", *cells, ""]).strip()
+def check_kernels(shape: dict, device: str) -> str:
+    """The trial that a model's first load makes. Its verdict is cached, so the timed runs don't repeat it."""
+    if device == "cpu":
+        return "not run without a GPU"
+    from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
+    from sapwood.engine.backends.cuda.trial import kernel_failure
+    from sapwood.engine.model.device import choose_dtype
+
+    size, dtype = random_model.QWEN3_600M | shape, str(choose_dtype("auto", torch.device(device)))
+    sizes = (size[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim", "head_dim"))
+    layers = [AttentionShape(*sizes, None, None)]
+    return kernel_failure(ModelShape("cuda:0", dtype.removeprefix("torch."), size["hidden_size"], layers)) or "passed"
 
 
-if __name__ == "__main__":
-    parser, names = argparse.ArgumentParser(description=__doc__), ["classify", "reason", "long"]
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["0.6B", "8B"], help="`tiny` needs no GPU")
-    parser.add_argument("--workloads", nargs="+", choices=names, default=names)
-    parser.add_argument("--peer-on", nargs="*", choices=names, default=names[:2], help="its `long` takes minutes")
-    parser.add_argument("--steps", type=int, default=3, help="timed steps of the short workloads, after one to warm up")
-    parser.add_argument("--long-steps", type=int, default=1, help="with more than one, the first is a warm-up")
-    parser.add_argument("--long-prompts", type=int, default=32, help="the peer's cache fits 80 GB with 8")
-    options = parser.parse_args()
+class Bench:
+    """Each measurement is a process. One that fails, or that the deadline cuts, gives a word in place of figures."""
+
+    def __init__(self, options: argparse.Namespace, device: str, deadline: float) -> None:
+        self._options, self._device, self._deadline = options, device, deadline
+        self.results: dict[tuple[str, str, str], dict | str] = {}
+
+    def prompts(self, workload: str) -> int:
+        return self._options.long_prompts if workload == "long" else workloads.PROMPTS_PER_STEP
+
+    def run(self, script: str, model: str, workload: str, folder: str) -> None:
+        options, is_long = self._options, workload == "long"
+        steps, warm_up = (options.long_steps, int(options.long_steps > 1)) if is_long else (options.steps + 1, 1)
+        arguments = [workload, steps, *[PEER_MICRO_BATCH.get((model, workload), 32)] * (script == PEER_SCRIPT)]
+        settings = {
+            "BENCH_PROMPTS": str(self.prompts(workload)),
+            "BENCH_BETA_KL": str(workloads.BETA_KL * (not is_long)),
+        }
+        settings |= {"BENCH_MODEL": folder, "BENCH_DEVICE": self._device, "HF_HUB_OFFLINE": "1"}
+        found: dict | str = "no time"
+        try:
+            if (left := self._deadline - time.monotonic()) > 0:
+                found = measure(script, *arguments, environment=settings, warm_up=warm_up, timeout=left)
+        except subprocess.TimeoutExpired:
+            pass
+        except SystemExit as failure:
+            print(str(failure)[-3000:], file=sys.stderr)
+            found = "out of memory" if "out of memory" in str(failure) else "failed"
+        self.results[script, model, workload] = found
+
+    def row(self, model: str, workload: str, bandwidth: float, peak: float) -> str:
+        cells = [model, f"{workload}, {self.prompts(workload) * workloads.GROUP_SIZE}"]
+        if isinstance(ours := self.results[OUR_SCRIPT, model, workload], str):
+            return f"| {' | '.join([*cells, ours, *[''] * 5])} |"
+        seconds, sampling = median(ours["seconds"]), median(ours["sampling_seconds"])
+        read, operations = least_work(SHAPES[model], ours["last_step"], has_reference=workload != "long")
+        cells += [
+            spread(ours["seconds"]),
+            f"{sampling:.3g} s, {read / sampling / bandwidth:.0%}",
+            f"{seconds - sampling:.3g} s, {operations / (seconds - sampling) / peak:.0%}",
+            f"{ours['peak_gb']:.1f}",
+        ]
+        for script, own in (PEER_SCRIPT, seconds), (VLLM_SCRIPT, sampling):
+            theirs = self.results.get((script, model, workload), "not run")
+            is_word = isinstance(theirs, str)
+            cells.append(
+                theirs if is_word else f"{spread(theirs['seconds'])} s, {median(theirs['seconds']) / own:.1f}x"
+            )
+        return f"| {' | '.join(cells)} |"
+
+
+def main(options: argparse.Namespace) -> None:
+    deadline = time.monotonic() + 60 * options.minutes - START_AND_END_SECONDS
     device = "cuda" if torch.cuda.is_available() else "cpu"
     if device == "cpu" and options.models != ["tiny"]:
         sys.exit("This needs a CUDA device, and torch finds none. `--models tiny` tries the script without one.")
     bandwidth, peak = ceilings(device)
     machine = torch.cuda.get_device_name() if device == "cuda" else processor()
-    libraries = ", ".join(f"{name} {version(name)}" for name in sorted({"torch", "transformers", PEER.lower()}))
-    print(f"{machine}: copies {bandwidth / 1e12:.2f} TB/s, multiplies {peak / 1e12:.0f} TFLOP/s. {libraries}.\n")
-    columns = "sampling, and share of bandwidth | update, and share of peak | peak GB"
-    print(f"| model | workload, samples | seconds | {columns} | {PEER}'s seconds | times Sapwood's |\n{'|---' * 8}|")
+    names = sorted(name for name in {"torch", "transformers", "triton", "trl", "vllm"} if find_spec(name))
+    libraries = ", ".join(f"{name} {version(name)}" for name in names)
+    print(f"{machine}: copies {bandwidth / 1e12:.2f} TB/s, multiplies {peak / 1e12:.0f} TFLOP/s. {libraries}.")
     for model in options.models:
-        with tempfile.TemporaryDirectory() as folder:
+        print(f"Kernel checks at the {model} model's shapes: {check_kernels(SHAPES[model], device)}.", flush=True)
+
+    bench, cases = Bench(options, device, deadline), [(m, w) for m in options.models for w in options.workloads]
+    peers = [PEER_SCRIPT, *[VLLM_SCRIPT] * ("vllm" in names)]
+    runs = [(OUR_SCRIPT, *case) for case in cases]
+    runs += sorted(((script, *case) for case in cases for script in peers), key=lambda run: PEER_ORDER.index(run[2]))
+    with ExitStack() as exits:
+        folders = {model: exits.enter_context(tempfile.TemporaryDirectory()) for model in options.models}
+        for model, folder in folders.items():
             random_model.save(folder, **SHAPES[model])
             torch.cuda.empty_cache()
-            os.environ.update(BENCH_MODEL=folder, BENCH_DEVICE=device, HF_HUB_OFFLINE="1")
-            for workload in options.workloads:
-                print(row(model, workload, options, bandwidth, peak), flush=True)
+        for script, model, workload in runs:
+            bench.run(script, model, workload, folders[model])
+    columns = "sampling, and share of bandwidth | update, and share of peak | peak GB"
+    print(f"\n| model | workload, samples | seconds | {columns} | {PEER}'s step | vLLM's sampling |\n{'|---' * 8}|")
+    print(*(bench.row(*case, bandwidth, peak) for case in cases), sep="\n")
+    if "no time" in bench.results.values():
+        print("\nFor the cells with no time, raise --minutes, or choose fewer --models or --workloads.")
+    if any(found in ("failed", "out of memory") for run, found in bench.results.items() if run[0] == OUR_SCRIPT):
+        sys.exit("Some of Sapwood's runs failed. Their errors are above.")
+
+
+if __name__ == "__main__":
+    parser, jobs = argparse.ArgumentParser(description=__doc__), ["classify", "reason", "long"]
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["0.6B", "8B"], help="`tiny` needs no GPU")
+    parser.add_argument("--workloads", nargs="+", choices=jobs, default=jobs)
+    parser.add_argument("--minutes", type=float, default=8, help="Sapwood's runs go first, and then the peers'")
+    parser.add_argument("--steps", type=int, default=3, help="timed steps of the short workloads, after one to warm up")
+    parser.add_argument("--long-steps", type=int, default=1, help="with more than one, the first is a warm-up")
+    parser.add_argument("--long-prompts", type=int, default=32, help="TRL's cache fits 80 GB with 8")
+    main(parser.parse_args())

@@ -6,8 +6,12 @@ import platform
 import re
 import subprocess
 import sys
+from contextlib import suppress
 from pathlib import Path
 from statistics import median
+from subprocess import PIPE
+
+import psutil
 
 from sapwood.system.memory import MMAP_BYTES, TRIM_BYTES
 
@@ -24,17 +28,22 @@ def measure(
     environment: dict[str, str] | None = None,
     warm_up: int = 1,
     python: str = sys.executable,
+    timeout: float | None = None,
 ) -> dict:
     print("running", script, *arguments, file=sys.stderr)
-    done = subprocess.run(
-        [python, Path(__file__).with_name(script), *map(str, arguments)],
-        env=os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (environment or {}),
-        capture_output=True,
-        text=True,
-    )
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    result = json.loads([line for line in done.stdout.splitlines() if line.startswith('{"')][-1])
+    command = [python, Path(__file__).with_name(script), *map(str, arguments)]
+    variables = os.environ | {"HF_HUB_DISABLE_TELEMETRY": "1"} | (environment or {})
+    with subprocess.Popen(command, env=variables, stdout=PIPE, stderr=PIPE, text=True) as child:
+        try:
+            output, errors = child.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            for process in (*psutil.Process(child.pid).children(recursive=True), child):  # vLLM's engine is another
+                with suppress(psutil.NoSuchProcess):
+                    process.kill()
+            raise
+    if child.returncode:
+        sys.exit(output + errors)
+    result = json.loads([line for line in output.splitlines() if line.startswith('{"')][-1])
     return result | {name: result[name][warm_up:] for name in _BY_STEP if name in result}
 
 

@@ -75,8 +75,8 @@ def main(workload: str, steps: int, overrides: list[str]) -> None:
             memory.append(workloads.children_memory())
 
         lines = sapwood.train(sapwood.load_config(config, overrides), on_step=on_step).metrics()
-    rounding = 1e-3 if workloads.DEVICE == "cpu" else 0.5  # fp32, or bf16
-    assert all(line["updates"] == 1 and line["logprob_gap"] < rounding for line in lines)
+    gap, rounding = ("logprob_gap", 1e-3) if workloads.DEVICE == "cpu" else ("logprob_gap_mean", 0.15)  # fp32, or bf16
+    assert all(line["updates"] == 1 and line[gap] < rounding for line in lines)
     seconds = [lines[0]["step_seconds"], *np.diff(ends).tolist()]
     sampled = [line["tokens_sampled"] for line in lines]
     others = {"last_step": lines[-1], "gflop": needed(lines[-1]), "sampling_seconds": sampling}

@@ -1,7 +1,7 @@
-"""Compiles every Triton kernel for a card that needn't be here: python tests/compile_kernels.py 89
+"""Compiles every Triton kernel for a card that needn't be here: python tests/compile_kernels.py 89 bfloat16
 
 The kernels' own launchers are called on the meta device, so each is compiled with the arguments that it really gets.
-It fails if one spills registers or needs more shared memory than the smallest card since Ampere has.
+It fails if one spills registers or needs more shared memory than that card has.
 """
 
 import re
@@ -21,12 +21,14 @@ from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import fused_pick
 from sapwood.engine.backends.generic.attention import AttentionSpec
 
-SHARED_BYTES = 99 * 1024
+CAPABILITY = int(sys.argv[1])
+DTYPE = getattr(torch, sys.argv[2])
+SHARED_BYTES = (99 if CAPABILITY >= 80 else 64) * 1024
 faults, seen = [], set()
 
 
 def compile_only(kernel, *arguments, grid, warmup, **keywords):
-    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages") if name in keywords}
+    options = {name: keywords.pop(name) for name in ("num_warps", "num_stages", "maxnreg") if name in keywords}
     given = dict(zip(kernel.arg_names, arguments, strict=False)) | keywords
     fixed = {x.name: given[x.name] for x in kernel.params if x.is_constexpr or given[x.name] is None}
     signature = {name: "constexpr" if name in fixed else mangle_type(given[name]) for name in kernel.arg_names}
@@ -39,7 +41,7 @@ def compile_only(kernel, *arguments, grid, warmup, **keywords):
         if x.name not in fixed and not x.do_not_specialize
         if torch.is_tensor(given[x.name]) or given[x.name] % 16 == 0
     }
-    target = GPUTarget("cuda", int(sys.argv[1]), 32)
+    target = GPUTarget("cuda", CAPABILITY, 32)
     compiled = triton.compile(ASTSource(kernel, signature, fixed, aligned), target, options)
     with tempfile.NamedTemporaryFile(suffix=".cubin", buffering=0) as file:
         file.write(compiled.asm["cubin"])
@@ -51,7 +53,7 @@ def compile_only(kernel, *arguments, grid, warmup, **keywords):
 
 
 def launch_all(hidden, heads, kv_heads, dim, window, softcap):
-    def empty(*shape, dtype=torch.bfloat16):
+    def empty(*shape, dtype=DTYPE):
         return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
 
     step, pool, ops = DecodeStep.view(empty(4096, dtype=torch.long), 8), empty(99, kv_heads, dim), CudaLayerOps()

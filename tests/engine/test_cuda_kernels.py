@@ -193,11 +193,22 @@ def test_logits_are_not_rounded_to_bf16():
     assert_same(float32_matmul, lambda x, head: x @ head.T, [x, head])
 
 
-@pytest.mark.parametrize("capability", [80, 89, 90])
-def test_kernels_compile_within_shared_memory_with_no_spills(capability, tmp_path):
+@pytest.mark.parametrize(
+    ("capability", "dtype"),
+    [
+        (80, "bfloat16"),
+        (89, "bfloat16"),
+        (90, "bfloat16"),
+        (75, "float32"),
+        pytest.param(89, "float32", marks=pytest.mark.slow),
+    ],
+)
+def test_kernels_compile_within_shared_memory_with_no_spills(capability, dtype, tmp_path):
     """In a process of its own, since the interpreter must be off when Triton is imported."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).parents[1] / "compile_kernels.py"
-    done = subprocess.run([sys.executable, script, str(capability)], env=environment, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, script, str(capability), dtype], env=environment, capture_output=True, text=True
+    )
     assert done.returncode == 0, done.stdout + done.stderr
     assert "attend_splits" in done.stdout

@@ -105,7 +105,7 @@ class Fit:
 
     def remedies(self) -> list[str]:
         """Overrides that together make the job fit, the most harmless first. Empty if none do."""
-        job, chosen = self.job, []
+        job, chosen = self.job, list[str]()
         for override, change in _CHANGES:
             changed = change(job)
             if not job.fits(self.free) and (changed.is_cache_too_small, changed.needed) < (

@@ -54,8 +54,11 @@ class MemoryPlan:
             per_token = self.layers * self.hidden_size * self.itemsize + 2 * per_token // self.layers
         states = (longest + budget) * self.token_bytes * (1 + 4 // self.itemsize)
         states += 2 * math.ceil(longest / budget) * self.state_bytes
-        # A pass casts the trained weights to the model's dtype, and makes gradients in that dtype and in fp32.
-        return int((budget * per_token + states) / ACTIVATION_SHARE) + trained_parameters * (2 * self.itemsize + 4)
+        # A pass casts the trained weights to the model's dtype, and makes gradients in that dtype and in fp32. Those of
+        # the embeddings and the LM head are each there twice for a moment.
+        copies = trained_parameters * (2 * self.itemsize + 4)
+        copies += min(trained_parameters, self.vocab_size * self.hidden_size) * 8
+        return int((budget * per_token + states) / ACTIVATION_SHARE) + copies
 
     def token_budget(self, free: int, longest: int, recomputes: bool, trained_parameters: int) -> int:
         """The largest that fits or, if none does, the one that takes least."""

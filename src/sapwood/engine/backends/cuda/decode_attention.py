@@ -104,7 +104,8 @@ def decode_attend(
         SOFTCAP=spec.softcap,
         SPLITS=MAX_SPLITS,
         num_warps=4 if keys.itemsize == 2 else 8,
-        num_stages=3,
+        num_stages=3 if keys.itemsize == 2 else 1,
+        maxnreg=None if keys.itemsize == 2 else 255,  # or in fp32, heads of 256 would spill
     )
     output = query.new_empty(rows, heads, value_dim)
     merge_splits[(rows * heads,)](

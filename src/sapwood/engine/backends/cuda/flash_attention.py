@@ -80,7 +80,7 @@ class _FlashAttention(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor, Tensor | None, None, None]:
         """Given the output and log-sum-exp over all keys, the kernel's backward is right for any part of them."""
         query, key, value, sinks, output, *log_sums = ctx.saved_tensors
-        grad, grad_queries = grad.contiguous(), []
+        grad, grad_queries = grad.contiguous(), list[Tensor]()
         # A shared key sums gradients from many branches, which half precision would round away.
         sums = key.new_zeros(2, *key.shape, dtype=torch.float32)
         for call, log_sum in zip(ctx.calls, log_sums, strict=True):
