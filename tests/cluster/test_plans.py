@@ -144,3 +144,11 @@ def test_a_batch_is_played_by_the_weights_of_max_staleness_steps_before():
 
     asyncio.run(run())
     assert played == [(1, 0), (2, 0), (3, 0), (4, 1), (5, 2)]
+
+
+@pytest.mark.parametrize(("chip", "kind"), [("M3-Pro", "cpu"), ("M1", "cpu"), ("H100", "gpu"), ("M60", "gpu")])
+def test_an_apple_gpu_is_not_taken_for_a_cuda_one(monkeypatch, chip, kind):
+    node = {"NodeID": "a", "Resources": {"CPU": 8, "GPU": 1}, "Labels": {"ray.io/accelerator-type": chip}}
+    monkeypatch.setattr(sapwood.Cluster, "_nodes", lambda cluster: [node])
+    (site,) = object.__new__(sapwood.Cluster).locate(sapwood.PlacementStrategy.parse("per_node"))
+    assert site.kind == kind

@@ -3,6 +3,8 @@
 import os
 import random
 import time
+from dataclasses import replace
+from functools import partial
 
 import psutil
 import pytest
@@ -12,9 +14,11 @@ from crews import Batch, Napper, Talker, assert_all_end, descendants, train_once
 from safetensors.torch import load_file
 
 import sapwood
+from sapwood.cluster.runtime.handle import Handle
 from sapwood.config.sections import ModelConfig
 from sapwood.engine.trainer.trainer_state import read_fields
 from sapwood.net.addresses import is_loopback
+from sapwood.system.progress import note_progress, on_progress
 from sapwood.text.factories import load_model
 
 
@@ -46,6 +50,31 @@ def test_an_error_or_a_deadline_names_the_worker(pair):
     with pytest.raises(TimeoutError, match=r"worker \d has not answered in 0.1 s"):
         handle.wait(0.1)
     assert handle.wait() == [0, 1]
+
+
+def test_a_wait_ends_only_when_the_worker_makes_no_progress(pair):
+    def work(worker, moves):
+        on_progress(partial(worker.worker_info.progress, 1), 0)
+        for _ in range(30):
+            time.sleep(0.1)
+            if moves:
+                note_progress()
+        return "done"
+
+    hasty = [replace(member, info=replace(member.info, timeout=1.5)) for member in pair.on(0)._members]
+    pair.on(0).run(lambda worker: worker.worker_info.progress()).wait()  # the first use imports torch
+    assert Handle(hasty, "run", work, True).wait() == ["done"]
+    with pytest.raises(TimeoutError, match=r"worker 0 has not answered in 1.5 s, and has shown no progress"):
+        Handle(hasty, "run", work, False).wait()
+
+
+def test_a_worker_reports_its_samplers_progress(pair, folder_of):
+    def sample(worker, folder):
+        before = worker.worker_info.progress()
+        tiny.sample(sapwood.SamplingClient(sapwood.Model(folder, device="cpu")), [5])
+        return worker.worker_info.progress() - before
+
+    assert pair.on(1).run(sample, folder_of("llama")).wait()[0] > 0
 
 
 def test_workers_send_and_broadcast_dataclasses_of_tensors(pair):

@@ -3,10 +3,12 @@
 import psutil
 import pytest
 import torch
+import toys
 from PIL import Image
 from toys import HERE, toy
 
 import sapwood
+from sapwood.commands.launch import setup_of
 
 PLAIN = ("loop.normalize_advantages=false", "control.scale_rewards=false", "loop.advantage.gamma=0.9")
 GRPO = ("loop.advantage=grpo", "loop.group_size=4")
@@ -117,3 +119,17 @@ def test_evaluation_records_gifs_of_bounded_size(config_of):
     assert sorted(path.name for path in run.gifs_folder.iterdir()) == ["step_000000_0.gif", "step_000002_0.gif"]
     with Image.open(run.gifs_folder / "step_000002_0.gif") as gif:
         assert (gif.size, gif.n_frames) == ((256, 192), 63)
+
+
+@pytest.mark.parametrize(
+    ("sections", "device"),
+    [
+        ({}, "cpu"),
+        ({"policy": "flow"}, "cpu"),
+        ({"model": {"device": "cuda"}}, "cuda"),
+        ({"policy": "cnn"}, "auto"),
+        ({"env": f"{toys.__file__}:Corridors"}, "auto"),  # batched in torch, so perhaps on a GPU
+    ],
+)
+def test_auto_keeps_a_small_policy_on_the_cpu_with_its_simulators(config_of, sections, device):
+    assert setup_of(config_of(**{"model": {"device": "auto"}} | sections)).config.model.device == device

@@ -1,4 +1,4 @@
-"""Whole training runs on a second device, against the CPU's. test_cuda_backend.py runs these in their own process."""
+"""Whole training runs on a second device, against the CPU's. test_second_device.py runs these in their own process."""
 
 import asyncio
 import subprocess
@@ -251,3 +251,15 @@ def test_a_run_resumes_on_the_device(config_of, tmp_path):
     run = sapwood.resume(sapwood.train(config_of(*overrides)).folder, ["loop.iterations=2"])
     assert [(line["step"], line["float_bits"]) for line in run.metrics()] == [(1, 16), (2, 16)]
     assert "logprob_gap" not in [finding.rule for finding in diagnose(History.of(run))]
+
+
+def test_a_model_to_be_sharded_has_its_kernels_tried_on_its_own_device(folder_of, monkeypatch):
+    tried = []
+    monkeypatch.setattr(cuda_backend, "kernel_failure", tried.append)
+    model = Model(folder_of("qwen3"), device="cpu", dtype="bfloat16", cuda_graphs=True, target_device=DEVICE)
+    assert model.backend.name == "cuda" and [shape.device for shape in tried] == [str(DEVICE)]
+    model.module.to(DEVICE)
+    model.device, data = DEVICE, [tiny.next_token_datum(STEM)]
+    expected = TrainingClient(Model(model.name, device="cpu")).forward(data).logprobs
+    output = TrainingClient(model).forward_backward(data, "cross_entropy")
+    torch.testing.assert_close(output.logprobs, expected, atol=0.15, rtol=0)

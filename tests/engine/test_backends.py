@@ -14,6 +14,7 @@ import sapwood
 from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
 from sapwood.engine.backends.cpu import cpu_linear, merged_lora
 from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood.engine.model.device import choose_device
 from sapwood.engine.model.linear import BASE_OPS, AdaptedLinear, LinearOp
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
@@ -274,3 +275,9 @@ def test_halving_gives_up_when_nothing_fits(model_of, monkeypatch):
         client.forward_backward([Datum([3, 4], [5, 6], weights=[1, 1])], "cross_entropy")
     with pytest.raises(torch.OutOfMemoryError):
         tiny.sample(sampler, [3, 4])
+
+
+def test_auto_takes_the_cpu_on_a_mac(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
+    assert [choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]

@@ -6,6 +6,7 @@ SAPWOOD_TEST_SGLANG to its URL, and SAPWOOD_TEST_ENGINE_KEY to any key.
 
 import asyncio
 import os
+import time
 from contextlib import ExitStack, asynccontextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache
@@ -14,6 +15,7 @@ import httpx
 import pytest
 import tiny
 from engines import MockEngine
+from servers import MockApp
 
 import sapwood
 from sapwood import AdamParams, InputError, SamplingParams
@@ -187,3 +189,28 @@ def test_a_route_that_the_engine_lacks_is_an_error_that_says_how_to_start_it(fol
         server = Vllm(f"{engine.url}/elsewhere", EngineConfig(name="vllm", url=engine.url))
         with pytest.raises(InputError, match=r"answered /sleep with 404.*--enable-sleep-mode"):
             asyncio.run(server.set_asleep(True))
+
+
+def test_a_request_may_queue_for_as_long_as_the_engine_answers_others():
+    def queued(body):
+        time.sleep(body["seconds"])
+        return 200, {}
+
+    async def call(url, *seconds):
+        server = Vllm(url, EngineConfig(name="vllm", url=url, timeout_seconds=1.5))
+        try:
+            return await asyncio.gather(*(server.call("/any", {"seconds": own}) for own in seconds))
+        finally:
+            await server.close()
+
+    with MockApp(queued) as engine:
+        assert asyncio.run(call(engine.url, 0.5, 1, 1.5, 2, 2.5)) == [{}] * 5
+        with pytest.raises(sapwood.SapwoodError, match=r"has not answered /any within 1.5 s.*timeout_seconds"):
+            asyncio.run(call(engine.url, 0, 4))
+
+
+def test_a_long_reply_takes_several_requests(subject, monkeypatch):
+    (whole,) = subject.sample(params := {"temperature": 0, "max_tokens": 8, "stop": []})
+    monkeypatch.setattr("sapwood.engine.remote.remote_engine.MAX_TOKENS_AT_ONCE", 3)
+    (joined,) = subject.sample(params)
+    assert (joined.tokens, joined.logprobs) == (whole.tokens, pytest.approx(whole.logprobs, abs=1e-3))

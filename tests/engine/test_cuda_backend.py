@@ -14,7 +14,8 @@ pytest.importorskip("triton")
 from cuda_stand_ins import use_cuda_backend
 
 from sapwood import AdamParams, InputError, Model, SamplingClient, TrainingClient
-from sapwood.engine.backends.cuda import cuda_decoder, graphs, kernel_checks, sized_decoder, trial
+from sapwood.engine.backends.cuda import cuda_backend, cuda_decoder, graphs, kernel_checks, sized_decoder, trial
+from sapwood.engine.backends.cuda.flash_plan import plan_flash
 from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
 from sapwood.engine.model import device
 
@@ -92,8 +93,19 @@ def test_requests_that_outgrow_the_cache_are_preempted_and_sample_the_same(model
     assert runs[0][0] == runs[1][0] and runs[0][1] < runs[1][1]
 
 
-def test_a_step_that_runs_out_of_memory_is_retried_with_the_right_slots(model_of, monkeypatch):
-    client, faults, decode = TrainingClient(model_of()), [0, 1], cuda_decoder.CudaDecoder._decode
+def test_requests_are_admitted_by_the_length_that_replies_have_had(model_of, monkeypatch):
+    monkeypatch.setattr(sized_decoder, "RESERVE_AHEAD", 1)
+    sampler, batches = SamplingClient(model_of(kv_cache_gb=41 * TOKEN_BYTES / 1e9)), []
+    decoder, prompts = sampler._scheduler.decoder, [[3 + i, 4] for i in range(6)]
+    advance = decoder.advance
+    monkeypatch.setattr(decoder, "advance", lambda batch: batches.append(len(batch)) or advance(batch))
+    tiny.sample_each(sampler, prompts, max_tokens=18, stop=range(tiny.VOCAB))  # each ends at its first token
+    assert batches == [2, 4]  # at first there is room for two of 20 tokens
+
+
+@pytest.mark.parametrize("cache", ["auto", 1e-3])
+def test_a_step_that_runs_out_of_memory_is_retried_with_a_smaller_cache_or_budget(model_of, monkeypatch, cache):
+    client, faults, decode = TrainingClient(model_of(kv_cache_gb=cache)), [0, 1], cuda_decoder.CudaDecoder._decode
 
     def failing(*given):
         if faults and faults.pop(0):
@@ -102,8 +114,19 @@ def test_a_step_that_runs_out_of_memory_is_retried_with_the_right_slots(model_of
 
     monkeypatch.setattr(cuda_decoder.CudaDecoder, "_decode", failing)
     sampler = client.save_weights_and_get_sampling_client()
-    assert_trainer_agrees(client, [[5, 6]], tiny.sample(sampler, [5, 6], max_tokens=5, stop=()))
-    assert not faults
+    before = sampler._scheduler.decoder.capacity, client.model.token_budget
+    assert_trainer_agrees(client, [[5, 6]] * 2, tiny.sample(sampler, [5, 6], 2, max_tokens=5, stop=()))
+    shares = sampler._scheduler.decoder.capacity / before[0], client.model.token_budget / before[1]
+    assert not faults and shares == pytest.approx((0.8, 1) if cache == "auto" else (1, 0.5), abs=0.01)
+
+
+def test_a_micro_batch_takes_fewer_branches_to_gather_its_keys_at_once(model_of, monkeypatch, tmp_path):
+    monkeypatch.setattr(cuda_backend.CudaBackend, "_max_keys", 150)
+    client = tiny.perturb(TrainingClient(model_of(), lora_rank=4), 0.02)
+    data = [tiny.next_token_datum([*STEM[:fork], 200 + fork % 7, 9], 0.01) for fork in range(66, 5, -6)]
+    batches = client.model.backend.split([np.array(datum.model_input) for datum in data]).forward
+    assert len(batches) > 1 and all(len(plan_flash(x.tree.branches, None, 150).cuts) == 2 for x in batches)
+    tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
 
 
 def test_sizes_follow_free_memory_unless_they_are_given(model_of, monkeypatch):
@@ -142,14 +165,15 @@ def test_the_checks_name_a_kernel_that_is_wrong_only_in_backward(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("program", "failure"),
+    ("program", "failure", "runs"),
     [
-        ("pass", None),
-        ("import os; os.abort()", "killed by signal 6, with {"),
-        ("raise RuntimeError('no C compiler\\nSee the manual.')", "failed: RuntimeError: no C compiler, with {"),
+        ("print('null')", None, "x"),
+        ("print('\"RoPE differs\"')", "RoPE differs, with {", "x"),
+        ("import os; os.abort()", "killed by signal 6, with {", "xx"),
+        ("raise RuntimeError('no C compiler\\nSee the manual.')", "failed: RuntimeError: no C compiler, with {", "xx"),
     ],
 )
-def test_the_trial_outlives_a_crash_and_remembers_only_a_pass(monkeypatch, tmp_path, program, failure):
+def test_the_trial_outlives_a_crash_and_remembers_only_a_verdict(monkeypatch, tmp_path, program, failure, runs):
     (tmp_path / "checks.py").write_text(f"open({str(tmp_path / 'runs')!r}, 'a').write('x')\n{program}")
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.chdir(tmp_path)
@@ -158,7 +182,16 @@ def test_the_trial_outlives_a_crash_and_remembers_only_a_pass(monkeypatch, tmp_p
     monkeypatch.setattr(trial, "user_cache_path", lambda name: tmp_path)
     for _ in range(2):
         assert failure in trial.kernel_failure(SHAPE) if failure else trial.kernel_failure(SHAPE) is None
-    assert (tmp_path / "runs").read_text() == ("xx" if failure else "x")
+    assert (tmp_path / "runs").read_text() == runs
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it needs a device that can't be opened")
+def test_the_trial_runs_in_its_own_process_unless_that_cannot_open_the_device(monkeypatch, tmp_path):
+    monkeypatch.setattr(trial, "describe_setup", lambda device: "a card")
+    monkeypatch.setattr(trial, "user_cache_path", lambda name: tmp_path)
+    monkeypatch.setattr(kernel_checks, "first_mismatch", lambda shape: "it ran here")
+    assert trial.kernel_failure(SHAPE) is None
+    assert trial.kernel_failure(replace(SHAPE, device="xpu")).startswith("it ran here")
 
 
 @pytest.mark.gpu

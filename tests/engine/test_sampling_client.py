@@ -4,12 +4,15 @@ import re
 import shutil
 from collections import Counter
 
+import numpy as np
 import pytest
 import tiny
 import torch
+from hypothesis import given, strategies as st
 
 from sapwood import AdamParams, Datum, InputError, Model, SamplingClient, SamplingParams, SapwoodError, TrainingClient
 from sapwood.core.token_set import TokenSet
+from sapwood.engine.tree.tensors import pack_bits, unpack_bits
 
 PROMPT = list(range(10, 40))
 
@@ -291,3 +294,13 @@ def test_allowed_sets_are_packed():
         packed = TokenSet.of(ids)
         assert list(packed) == list(ids)
         assert len(packed._packed) <= min(4 * len(ids), 150_000 / 8)
+
+
+@given(st.sets(st.integers(0, 299), min_size=1) | st.sets(st.integers(0, 9), min_size=1), st.integers(300, 320))
+def test_a_token_set_is_the_same_from_ids_and_from_bits(ids, width):
+    mask, packed = np.isin(np.arange(width), list(ids)), TokenSet.of(ids)
+    assert TokenSet.of_bits(np.packbits(mask)) == packed and packed.largest == max(ids)
+    assert np.array_equal(packed.bits(width), np.packbits(mask))
+    assert [token for token in range(-9, 400) if token in packed] == sorted(ids)
+    bits = pack_bits(torch.from_numpy(mask)[None])
+    assert np.array_equal(bits[0], np.packbits(mask)) and np.array_equal(unpack_bits(bits, width)[0], mask)

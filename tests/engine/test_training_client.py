@@ -72,6 +72,17 @@ def test_logits_in_many_chunks_equal_plain(client, tmp_path, monkeypatch):
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
 
 
+def test_in_bf16_the_heads_gradient_is_summed_over_chunks_in_fp32(model_of, monkeypatch):
+    """In bf16, a sum of like terms stops growing at 256 of them."""
+    monkeypatch.setattr("sapwood.engine.backends.logprobs.CHUNK_LOGITS", tiny.VOCAB)
+    client, gradients = TrainingClient(model_of("qwen2", dtype="bfloat16"), lora_rank=0), []
+    for count in 1, 600:  # temperatures that differ make a chunk of each
+        data = [Datum([5], [6], weights=[1], temperature=1 + 1e-6 * i) for i in range(count)]
+        client.forward_backward(data, "cross_entropy")
+        gradients.append(tiny.take_gradients(client)["lm_head.weight"] / count)
+    assert (gradients[1] - gradients[0]).norm() < 0.01 * gradients[0].norm()
+
+
 def test_memory_is_bounded_however_large_the_batch(model_of):
     client = TrainingClient(model_of(token_budget=60))
     small, large = ([tiny.next_token_datum([i] * 21) for i in range(count)] for count in (3, 60))

@@ -119,6 +119,13 @@ def test_a_run_that_learns_has_no_finding_and_a_fault_that_passes_is_dropped(fau
     history.lines.append(history.lines[-1])
     assert rules(history) == []
 
+    history.lines[:] = [
+        line | {"float_bits": 16, "logprob_gap": 3.0, "logprob_gap_mean": 0.04} for line in history.lines
+    ]
+    assert rules(history) == []  # in half precision, a large batch always has a few large gaps
+    history.lines[-1] |= {"logprob_gap_mean": 0.2}
+    assert rules(history) == ["logprob_gap"]
+
 
 @pytest.mark.parametrize(("last", "found"), [(500, ["held_out_falls"]), (270, [])])
 def test_a_held_out_fall_is_not_set_against_a_training_reward_that_fell_with_it(last, found):

@@ -149,7 +149,7 @@ if __name__ == "__main__":
     given = json.loads(sys.argv[1])
     try:
         torch.ones(1, device=given["device"])
-    except RuntimeError:
+    except (RuntimeError, AssertionError):  # torch raises the second if it was built without that kind of device
         sys.exit(NO_DEVICE)
     layers = [AttentionShape(**layer) for layer in given["attention"]]
     print(json.dumps(first_mismatch(ModelShape(**given | {"attention": layers}))))
