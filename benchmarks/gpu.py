@@ -23,9 +23,11 @@ SHAPES = {
 }
 PEER, PEER_SCRIPT = ("TRL", "step_trl.py") if find_spec("trl") else ("transformers", "step_plain.py")
 OUR_SCRIPT, VLLM_SCRIPT = "step_sapwood.py", "step_vllm.py"
-PEER_ORDER = ("reason", "classify", "long")
-"""A peer's `long` takes minutes, so it goes last."""
-START_AND_END_SECONDS = 20
+START_AND_END_SECONDS, CHECK_SECONDS = 20, 150
+PEER_LONG_PROMPTS = 8
+"""`generate` keeps all of a batch's keys, and 80 GB hold those of this many groups. So that size has its own row."""
+Case = tuple[str, str, int]
+"""A model, a workload, and its prompts in a step."""
 PEER_MICRO_BATCH = {("8B", "classify"): 16, ("8B", "long"): 2, ("0.6B", "long"): 4}
 """The largest powers of two that should fit in 80 GB. Otherwise it is the whole batch of 32."""
 
@@ -71,14 +73,18 @@ def check_kernels(shape: dict, device: str) -> str:
     """The trial that a model's first load makes. Its verdict is cached, so the timed runs don't repeat it."""
     if device == "cpu":
         return "not run without a GPU"
+    from sapwood.engine.backends.cuda import trial
     from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
-    from sapwood.engine.backends.cuda.trial import kernel_failure
     from sapwood.engine.model.device import choose_dtype
 
     size, dtype = random_model.QWEN3_600M | shape, str(choose_dtype("auto", torch.device(device)))
     sizes = (size[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim", "head_dim"))
     layers = [AttentionShape(*sizes, None, None)]
-    return kernel_failure(ModelShape("cuda:0", dtype.removeprefix("torch."), size["hidden_size"], layers)) or "passed"
+    trial.TIMEOUT_SECONDS = CHECK_SECONDS
+    model = ModelShape("cuda:0", dtype.removeprefix("torch."), size["hidden_size"], layers)
+    if failure := trial.kernel_failure(model):
+        sys.exit(f"The kernels failed their checks: {failure} ({trial.describe_setup('cuda:0')})")
+    return "passed"
 
 
 class Bench:
@@ -86,17 +92,15 @@ class Bench:
 
     def __init__(self, options: argparse.Namespace, device: str, deadline: float) -> None:
         self._options, self._device, self._deadline = options, device, deadline
-        self.results: dict[tuple[str, str, str], dict | str] = {}
+        self.results: dict[tuple[str, Case], dict | str] = {}
 
-    def prompts(self, workload: str) -> int:
-        return self._options.long_prompts if workload == "long" else workloads.PROMPTS_PER_STEP
-
-    def run(self, script: str, model: str, workload: str, folder: str) -> None:
+    def run(self, script: str, case: Case, folder: str) -> None:
+        model, workload, prompts = case
         options, is_long = self._options, workload == "long"
         steps, warm_up = (options.long_steps, int(options.long_steps > 1)) if is_long else (options.steps + 1, 1)
         arguments = [workload, steps, *[PEER_MICRO_BATCH.get((model, workload), 32)] * (script == PEER_SCRIPT)]
         settings = {
-            "BENCH_PROMPTS": str(self.prompts(workload)),
+            "BENCH_PROMPTS": str(prompts),
             "BENCH_BETA_KL": str(workloads.BETA_KL * (not is_long)),
         }
         settings |= {"BENCH_MODEL": folder, "BENCH_DEVICE": self._device, "HF_HUB_OFFLINE": "1"}
@@ -109,11 +113,12 @@ class Bench:
         except SystemExit as failure:
             print(str(failure)[-3000:], file=sys.stderr)
             found = "out of memory" if "out of memory" in str(failure) else "failed"
-        self.results[script, model, workload] = found
+        self.results[script, case] = found
 
-    def row(self, model: str, workload: str, bandwidth: float, peak: float) -> str:
-        cells = [model, f"{workload}, {self.prompts(workload) * workloads.GROUP_SIZE}"]
-        if isinstance(ours := self.results[OUR_SCRIPT, model, workload], str):
+    def row(self, case: Case, bandwidth: float, peak: float) -> str:
+        model, workload, prompts = case
+        cells = [model, f"{workload}, {prompts * workloads.GROUP_SIZE}"]
+        if isinstance(ours := self.results[OUR_SCRIPT, case], str):
             return f"| {' | '.join([*cells, ours, *[''] * 5])} |"
         seconds, sampling = median(ours["seconds"]), median(ours["sampling_seconds"])
         read, operations = least_work(SHAPES[model], ours["last_step"], has_reference=workload != "long")
@@ -124,7 +129,7 @@ class Bench:
             f"{ours['peak_gb']:.1f}",
         ]
         for script, own in (PEER_SCRIPT, seconds), (VLLM_SCRIPT, sampling):
-            theirs = self.results.get((script, model, workload), "not run")
+            theirs = self.results.get((script, case), "not run")
             is_word = isinstance(theirs, str)
             cells.append(
                 theirs if is_word else f"{spread(theirs['seconds'])} s, {median(theirs['seconds']) / own:.1f}x"
@@ -145,20 +150,28 @@ def main(options: argparse.Namespace) -> None:
     for model in options.models:
         print(f"Kernel checks at the {model} model's shapes: {check_kernels(SHAPES[model], device)}.", flush=True)
 
-    bench, cases = Bench(options, device, deadline), [(m, w) for m in options.models for w in options.workloads]
-    peers = [PEER_SCRIPT, *[VLLM_SCRIPT] * ("vllm" in names)]
-    runs = [(OUR_SCRIPT, *case) for case in cases]
-    runs += sorted(((script, *case) for case in cases for script in peers), key=lambda run: PEER_ORDER.index(run[2]))
+    def of(names: set[str], prompts: int) -> list[Case]:
+        return [(model, name, prompts) for model in options.models for name in options.workloads if name in names]
+
+    short, long = of({"classify", "reason"}, workloads.PROMPTS_PER_STEP), of({"long"}, options.long_prompts)
+    smaller = of({"long"}, min(options.long_prompts, PEER_LONG_PROMPTS))
+    groups = (OUR_SCRIPT, short + long), (PEER_SCRIPT, short), (OUR_SCRIPT, smaller), (PEER_SCRIPT, smaller)
+    runs = dict.fromkeys((script, case) for script, own in groups for case in own)
+    runs |= dict.fromkeys((VLLM_SCRIPT, case) for case in (long + short if "vllm" in names else ()))
+    bench, cases = Bench(options, device, deadline), sorted({*short, *long, *smaller})
     with ExitStack() as exits:
         folders = {model: exits.enter_context(tempfile.TemporaryDirectory()) for model in options.models}
         for model, folder in folders.items():
             random_model.save(folder, **SHAPES[model])
             torch.cuda.empty_cache()
-        for script, model, workload in runs:
-            bench.run(script, model, workload, folders[model])
+        for script, case in runs:
+            bench.run(script, case, folders[case[0]])
     columns = "sampling, and share of bandwidth | update, and share of peak | peak GB"
     print(f"\n| model | workload, samples | seconds | {columns} | {PEER}'s step | vLLM's sampling |\n{'|---' * 8}|")
-    print(*(bench.row(*case, bandwidth, peak) for case in cases), sep="\n")
+    print(*(bench.row(case, bandwidth, peak) for case in cases), sep="\n")
+    ours = (found for run, found in bench.results.items() if run[0] == OUR_SCRIPT and isinstance(found, dict))
+    for warning in dict.fromkeys(line for found in ours for line in found["warnings"]):  # such as a fallback
+        print(f"\nWarning: {warning}")
     if "no time" in bench.results.values():
         print("\nFor the cells with no time, raise --minutes, or choose fewer --models or --workloads.")
     if any(found in ("failed", "out of memory") for run, found in bench.results.items() if run[0] == OUR_SCRIPT):
@@ -169,8 +182,8 @@ if __name__ == "__main__":
     parser, jobs = argparse.ArgumentParser(description=__doc__), ["classify", "reason", "long"]
     parser.add_argument("--models", nargs="+", choices=SHAPES, default=["0.6B", "8B"], help="`tiny` needs no GPU")
     parser.add_argument("--workloads", nargs="+", choices=jobs, default=jobs)
-    parser.add_argument("--minutes", type=float, default=8, help="Sapwood's runs go first, and then the peers'")
+    parser.add_argument("--minutes", type=float, default=8, help="what doesn't fit in them is left out")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of the short workloads, after one to warm up")
     parser.add_argument("--long-steps", type=int, default=1, help="with more than one, the first is a warm-up")
-    parser.add_argument("--long-prompts", type=int, default=32, help="TRL's cache fits 80 GB with 8")
+    parser.add_argument("--long-prompts", type=int, default=32)
     main(parser.parse_args())

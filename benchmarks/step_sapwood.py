@@ -1,11 +1,13 @@
 """Times `sapwood.train`, with default settings, on one workload: python benchmarks/step_sapwood.py WORKLOAD STEPS"""
 
 import json
+import logging
 import subprocess
 import sys
 import tempfile
 import time
 from contextlib import ExitStack
+from logging.handlers import BufferingHandler
 from pathlib import Path
 
 import numpy as np
@@ -74,12 +76,14 @@ def main(workload: str, steps: int, overrides: list[str]) -> None:
             ends.append(time.perf_counter())  # from end to end, so that writing the logs counts
             memory.append(workloads.children_memory())
 
+        logging.getLogger("sapwood.engine").addHandler(warnings := BufferingHandler(1000))
         lines = sapwood.train(sapwood.load_config(config, overrides), on_step=on_step).metrics()
     gap, rounding = ("logprob_gap", 1e-3) if workloads.DEVICE == "cpu" else ("logprob_gap_mean", 0.15)  # fp32, or bf16
     assert all(line["updates"] == 1 and line[gap] < rounding for line in lines)
     seconds = [lines[0]["step_seconds"], *np.diff(ends).tolist()]
     sampled = [line["tokens_sampled"] for line in lines]
     others = {"last_step": lines[-1], "gflop": needed(lines[-1]), "sampling_seconds": sampling}
+    others["warnings"] = [record.getMessage() for record in warnings.buffer]
     workloads.report(seconds, sampled, max(memory), **others)
 
 

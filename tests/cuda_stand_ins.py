@@ -49,7 +49,8 @@ def _varlen(query, key, value, queries, keys, max_queries, max_keys, dropout, is
 
 def use_flash_stand_in(monkeypatch):
     def forward(*given, **options):
-        return *_varlen(*given[:9], **options), None, None
+        output, log_sum = _varlen(*(x.float() for x in given[:3]), *given[3:9], **options)
+        return output.to(given[0].dtype), log_sum, None, None
 
     def backward(grad, query, key, value, output, log_sum, *given, **options):
         """Like the kernel, it takes the softmax's denominator and its mean slope from the results that it is given."""

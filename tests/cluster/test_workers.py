@@ -18,6 +18,7 @@ from sapwood.cluster.runtime.handle import Handle
 from sapwood.config.sections import ModelConfig
 from sapwood.engine.trainer.trainer_state import read_fields
 from sapwood.net.addresses import is_loopback
+from sapwood.system import progress
 from sapwood.system.progress import note_progress, on_progress
 from sapwood.text.factories import load_model
 
@@ -70,7 +71,7 @@ def test_a_wait_ends_only_when_the_worker_makes_no_progress(pair):
 
 def test_a_worker_reports_its_samplers_progress(pair, folder_of):
     def sample(worker, folder):
-        before = worker.worker_info.progress()
+        before, progress._listeners[0].due = worker.worker_info.progress(), 0
         tiny.sample(sapwood.SamplingClient(sapwood.Model(folder, device="cpu")), [5])
         return worker.worker_info.progress() - before
 

@@ -132,4 +132,4 @@ def test_evaluation_records_gifs_of_bounded_size(config_of):
     ],
 )
 def test_auto_keeps_a_small_policy_on_the_cpu_with_its_simulators(config_of, sections, device):
-    assert setup_of(config_of(**{"model": {"device": "auto"}} | sections)).config.model.device == device
+    assert setup_of(config_of(**{"model": {"device": "auto"}} | sections))._config.model.device == device

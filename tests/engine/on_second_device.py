@@ -143,6 +143,7 @@ def test_a_text_run_equals_the_cpus(config_of, folder_of, tmp_path, monkeypatch,
     overrides = *overrides, f"model.name={folder_of(architecture)}", f"env.reward={tmp_path / 'score.py'}:reward"
     overrides += "model.dtype=float32", "model.token_budget=24", "loop.iterations=2", "loop.group_size=3"
     expected = trained(config_of, tmp_path, "cpu", *overrides, "eval.every_steps=0")
+    monkeypatch.setattr(cuda_backend, "supports_flash", lambda *_: architecture == "qwen3")  # else it needs bf16
     allowed = *IN_A_TEXT_STEP, *["TreePass.run"] * (architecture == "qwen3_5")  # transformers reads a hybrid's mask
     forbid_other_waits(monkeypatch, TextLearner, ["add_reference_and_values", "update"], allowed)
     forbid_other_waits(monkeypatch, Scheduler, ["_step"], allowed)

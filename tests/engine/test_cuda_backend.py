@@ -1,5 +1,6 @@
 """The CUDA back end as a whole: on a GPU if there is one, and otherwise on the CPU with stand-ins."""
 
+import asyncio
 import gc
 import os
 import sys
@@ -13,11 +14,21 @@ import torch
 pytest.importorskip("triton")
 from cuda_stand_ins import use_cuda_backend
 
-from sapwood import AdamParams, InputError, Model, SamplingClient, TrainingClient
-from sapwood.engine.backends.cuda import cuda_backend, cuda_decoder, graphs, kernel_checks, sized_decoder, trial
+from sapwood import AdamParams, InputError, Model, SamplingClient, SamplingParams, TrainingClient
+from sapwood.engine.backends import selection
+from sapwood.engine.backends.cuda import (
+    cuda_backend,
+    cuda_decoder,
+    graphs,
+    kernel_checks,
+    sized_backend,
+    sized_decoder,
+    trial,
+)
 from sapwood.engine.backends.cuda.flash_plan import plan_flash
 from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
 from sapwood.engine.model import device
+from sapwood.engine.parallel.fsdp import FullySharded
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 STEM = np.random.default_rng(0).integers(3, 200, 70).tolist()
@@ -89,7 +100,7 @@ def test_requests_that_outgrow_the_cache_are_preempted_and_sample_the_same(model
         samples = tiny.sample_each(sampler, prompts, max_tokens=8, stop=())
         runs.append(([sample.tokens for sample in samples], sampler.tokens_computed))
         index = sampler._scheduler.decoder.cache.index
-        assert index.size <= capacity and index._reserved == index._possible == 0
+        assert index.size <= capacity and index._reserved == 0
     assert runs[0][0] == runs[1][0] and runs[0][1] < runs[1][1]
 
 
@@ -122,6 +133,7 @@ def test_a_step_that_runs_out_of_memory_is_retried_with_a_smaller_cache_or_budge
 
 def test_a_micro_batch_takes_fewer_branches_to_gather_its_keys_at_once(model_of, monkeypatch, tmp_path):
     monkeypatch.setattr(cuda_backend.CudaBackend, "_max_keys", 150)
+    monkeypatch.setattr(cuda_backend, "BRANCH_KEYS", 1)
     client = tiny.perturb(TrainingClient(model_of(), lora_rank=4), 0.02)
     data = [tiny.next_token_datum([*STEM[:fork], 200 + fork % 7, 9], 0.01) for fork in range(66, 5, -6)]
     batches = client.model.backend.split([np.array(datum.model_input) for datum in data]).forward
@@ -148,6 +160,42 @@ def test_a_large_idle_cache_is_freed_for_the_update(model_of, monkeypatch, free,
     monkeypatch.setattr(device, "free_bytes", lambda device: free)
     client.forward_backward([tiny.next_token_datum(STEM[:3])], "cross_entropy")
     assert bool(sampler._scheduler.decoder.cache.nbytes) == is_kept
+
+
+def test_an_update_that_cannot_fit_beside_running_requests_preempts_them(model_of, monkeypatch):
+    client = TrainingClient(model_of("qwen3_5"))
+    sampler = client.save_weights_and_get_sampling_client()
+    decoder, expected = sampler._scheduler.decoder, tiny.sample(sampler, [5, 6], max_tokens=4, stop=())
+
+    async def run():
+        pending = asyncio.create_task(sampler.sample([5, 6], 1, SamplingParams(max_tokens=4, stop=(), seed=0)))
+        while not decoder._leases:
+            await asyncio.sleep(0)
+        monkeypatch.setattr(device, "free_bytes", lambda device: 10**3 if decoder.cache.nbytes else 10**9)
+        client.forward_backward([tiny.next_token_datum(STEM[:3])], "cross_entropy")
+        assert not decoder.cache.nbytes and client.model.token_budget > 256
+        return await pending
+
+    assert asyncio.run(run())[0].tokens == expected[0].tokens
+
+
+@pytest.mark.skipif(DEVICE == "cuda", reason="it shards over gloo")
+@pytest.mark.parametrize("rank", [4, 0])
+def test_under_fsdp_the_kernels_give_the_plain_gradients(model_of, folder_of, monkeypatch, tmp_path, rank):
+    data, target = [tiny.next_token_datum([*STEM, 4 + i, 9], 0.01) for i in range(3)], torch.device("cpu", 0)
+    tiny.perturb(start := TrainingClient(model_of(), lora_rank=rank), 0.02)
+    plain = tiny.plain_model(start, tmp_path)
+    monkeypatch.setattr(selection, "is_cuda", lambda device: device == target)
+    monkeypatch.setattr(sized_backend.SizedBackend, "_scratch_bytes", 10**5)  # several chunks of logits
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        model = model_of(target_device=target, token_budget=50)
+        (client := TrainingClient(model, lora_rank=rank, plan=FullySharded(torch.device("cpu")))).load_state(tmp_path)
+        assert model.backend.memory is None
+        tiny.assert_matches_plain(client, plain, data)
+    finally:
+        torch.distributed.destroy_process_group()
 
 
 @pytest.mark.parametrize("fault", [lambda query, *_, **__: query, lambda *_, **__: 1 / 0], ids=["wrong", "raising"])

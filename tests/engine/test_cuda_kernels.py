@@ -137,6 +137,20 @@ def test_flash_attention_equals_plain_attention(monkeypatch, tree, dim, window, 
     assert_same(with_spec(flash_attention.flash_attend, calls), with_spec(plain_attention, tree.branches), inputs)
 
 
+def test_in_bf16_a_prompt_that_takes_nearly_all_attention_leaves_the_replies_their_share(monkeypatch):
+    """As a first token does in real models, where its value is near 0."""
+    if DEVICE == "cpu":
+        use_flash_stand_in(monkeypatch)
+    tree = build_tree([np.r_[np.zeros(80), np.full(6, 1 + reply)] for reply in range(8)])
+    query, key, value = (0.2 * x for x in random(len(tree.tokens), 6, 16).split(2, 1))
+    query[..., 0], key[0, :, 0], value[:80] = 2, 14, 0
+    inputs, spec = [x.bfloat16() for x in (query, key, value)], AttentionSpec(0.25, None, None)
+    (call,) = flash_plan.plan_flash(tree.branches, None, 300).calls(torch.device(DEVICE))
+    ours = flash_attention.flash_attend(*inputs, spec, [call])
+    exact = plain_attention(*(x.double() for x in inputs), spec, tree.branches)
+    assert call.shared and (ours - exact).norm() < 0.005 * exact.norm()
+
+
 @pytest.mark.parametrize(("window", "keys"), [(None, 8004 + 8000 + 255 * 4 + 1), (100, 8004 + 255 * 103)])
 def test_short_replies_do_not_each_gather_their_long_prompt(window, keys):
     tree = build_tree([np.r_[np.zeros(8000), np.full(4, 1 + reply)] for reply in range(256)])

@@ -1,6 +1,7 @@
 """What the engine plans for a GPU's memory, on the meta device, and what `sapwood check` says of it."""
 
 import json
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -25,14 +26,15 @@ QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 12
 
 def test_the_long_job_is_planned_well_for_80_gb_and_a_4b_model_fits_24():
     pytest.importorskip("triton")
-    done = subprocess.run([sys.executable, BENCHMARKS / "gpu_plan.py"], capture_output=True, text=True)
+    environment = os.environ | {"TRITON_INTERPRET": "0"}
+    done = subprocess.run([sys.executable, BENCHMARKS / "gpu_plan.py"], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     small, *_, large = done.stdout.splitlines()
     small, large = json.loads(small[small.index("{") :]), json.loads(large)
     assert large["samples_at_once"] >= 150 and large["training_ops_per_layer"] <= 130
     for found, card in (small, 24), (large, 80):
         assert found["tokens_computed"] == found["sampler_tokens_computed"] == found["tokens_distinct"]
-        assert found["decode_host_reads"] == 1
+        assert found["decode_host_reads"] == 1 and found["tokens_recomputed"] < 0.1 * found["tokens_distinct"]
         assert 0.75 * card < min(found["sampling_peak_gb"], found["update_peak_gb"])
         assert max(found["sampling_peak_gb"], found["update_peak_gb"]) < 0.97 * card
 
@@ -58,6 +60,16 @@ def test_a_job_that_does_not_fit_is_told_what_would(config_of, outline, override
     fit = fit_on_card(config_of(*outline, *overrides), card)
     assert not fit.fits and [x.partition("=")[0] if "seq" in x else x for x in fit.remedies()] == remedies
     assert not remedies or fit_on_card(config_of(*outline, *overrides, *fit.remedies()), card).fits
+
+
+def test_a_supervised_job_is_estimated_by_its_answers(config_of, outline, tmp_path):
+    rows = [
+        {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "x" * n}]} for n in (9, 12_000)
+    ]
+    (tmp_path / "chats.json").write_text(json.dumps(rows))
+    config = sapwood.load_config({"env": {"name": "supervised", "path": str(tmp_path / "chats.json")}}, outline[:2])
+    fit = fit_on_card(config, 24)
+    assert not fit.fits and 12_000 < fit.job.reply < 12_020
 
 
 def check(config, tmp_path, *flags):

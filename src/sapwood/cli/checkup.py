@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-import typer
 from rich.table import Table
 
 from sapwood.cli.terminal import excerpt, number, out, print_findings, shown_prompt, shown_reply
@@ -28,14 +27,14 @@ def print_checkup(checkup: CheckResult, config: Config) -> None:
 
 
 def print_fit(fit: Fit, config: Config) -> None:
-    """Exits with 1 if the job doesn't fit."""
     job, loop = fit.job, config.loop
     lengths = f"a prompt of about {job.prompt:,} tokens and a reply of {job.reply:,}"
     verdict = "It fits" if fit.fits else "It doesn't fit"
     trained = "an adapter" if job.model.lora_rank else "all weights"
+    precision = "bf16" if job.plan.itemsize == 2 else "fp32"
     rows = {
         "GPU memory": f"{verdict}: by estimate it needs {_gb(job.needed)}, and there are {_gb(fit.free)}",
-        "Weights": f"{_gb(job.weights)}, and {_gb(job.trained)} to train {trained} in fp32 with Adam",
+        "Weights": f"{_gb(job.weights)} in {precision}, and {_gb(job.trained)} to train {trained} in fp32 with Adam",
         "Update": f"at least {_gb(job.least_update)}, for {lengths}",
     }
     if job.samples_here:
@@ -50,12 +49,11 @@ def print_fit(fit: Fit, config: Config) -> None:
             samples, at_once = loop.batch_size * loop.group_size, job.samples_at_once(fit.free, loop.group_size)
             rows["Sampling"] = f"{min(samples, at_once)} of a batch's {samples} samples at once, at that length"
         longest = min(fit.context, job.prompt + job.longest_reply(fit.free))
-        advice = "" if fit.is_length_known else ". Later turns were not counted, and model.max_seq_length bounds them"
-        rows["Longest"] = f"a sequence of up to {longest:,} tokens would fit{advice}"
+        rows["Longest"] = f"a sequence of up to {longest:,} tokens would fit"
+    if not fit.is_length_known:
+        rows["Not counted"] = "later turns, and prompts that the environment writes. model.max_seq_length bounds them"
     _print_rows(rows)
     out.print()
-    if not fit.fits:
-        raise typer.Exit(1)
 
 
 def _gb(size: int) -> str:

@@ -14,6 +14,7 @@ from sapwood.core.errors import InputError
 from sapwood.system.children import follow_parent
 
 if TYPE_CHECKING:
+    from sapwood.commands.fit import Fit
     from sapwood.runs.saved_model import SavedModel
 
 app = typer.Typer(
@@ -123,12 +124,18 @@ def check(
     from sapwood.commands.check import check
 
     loaded = sapwood.load_config(config, overrides or [])
+
+    def on_fit(fit: "Fit") -> None:
+        print_fit(fit, loaded)
+        if not (fit.fits if gpu_gb else fit.can_load):  # in doubt, the batch is the better test
+            raise typer.Exit(1)
+
     if gpu_gb:
         from sapwood.commands.fit import fit_on_card
 
-        return print_fit(fit_on_card(loaded, gpu_gb), loaded)
+        return on_fit(fit_on_card(loaded, gpu_gb))
     with err.status("rolling out one batch and a short evaluation"):
-        checkup = check(loaded, groups, lambda fit: print_fit(fit, loaded))
+        checkup = check(loaded, groups, on_fit)
     return print_checkup(checkup, loaded)
 
 

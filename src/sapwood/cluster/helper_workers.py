@@ -18,6 +18,7 @@ from sapwood.control.envs.vector_env import RowsInfo, RowsStep, VectorEnv
 from sapwood.core.errors import WorkerLostError
 from sapwood.core.records import Score, Share
 from sapwood.rewards.scorer import Scorer
+from sapwood.system.progress import note_progress
 
 
 class EnvWorker(Worker):
@@ -114,7 +115,9 @@ class RewardWorker(Worker):
         self._scorer = Scorer(RewardChoice.parse(fields["reward"]), ScoringConfig.parse(fields["scoring"]))
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
-        return await self._scorer.score(completion, row)
+        score = await self._scorer.score(completion, row)
+        note_progress()  # for the calls that queue behind this one
+        return score
 
     async def close(self) -> None:  # type: ignore[override]
         await self._scorer.close()

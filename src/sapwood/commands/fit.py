@@ -7,6 +7,7 @@ from bisect import bisect_left
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import nlargest
+from itertools import chain
 from typing import Any
 
 from sapwood.config.schema import TEXT, Config
@@ -22,7 +23,7 @@ log = logging.getLogger(__name__)
 
 TEMPLATE_TOKENS = 8
 """About how many a chat template adds to a message."""
-LEAST_REPLY = 16
+LEAST_REPLY, LENGTH_MARGIN = 16, 0.9
 
 
 @dataclass(frozen=True)
@@ -97,27 +98,27 @@ class Fit:
     free: int
     context: int
     is_length_known: bool
-    """False if an episode may have more turns than the one that was counted."""
+    """False if an episode may have other prompts than its task's, which alone was counted."""
 
     @property
     def fits(self) -> bool:
         return self.job.fits(self.free)
 
+    @property
+    def can_load(self) -> bool:
+        """Unlike the rest of the estimate, this doesn't err high."""
+        return self.job.weights + self.job.trained < self.free
+
     def remedies(self) -> list[str]:
-        """Overrides that together make the job fit, the most harmless first. Empty if none do."""
-        job, chosen = self.job, list[str]()
-        for override, change in _CHANGES:
-            changed = change(job)
-            if not job.fits(self.free) and (changed.is_cache_too_small, changed.needed) < (
-                job.is_cache_too_small,
-                job.needed,
-            ):
-                job, chosen = changed, [*chosen, override]
-        if job.fits(self.free):
-            return chosen
-        if (reply := job.longest_reply(self.free)) < LEAST_REPLY:
-            return []
-        return [*chosen, f"model.max_seq_length={job.prompt + reply}"]
+        """The most harmless overrides that together make the job fit. Empty if none do."""
+        options = [(list[str](), self.job)]
+        for override, change in _CHANGES:  # so that any set of earlier changes is tried before a later one
+            options += [([*chosen, override], change(job)) for chosen, job in options]
+        if found := next((chosen for chosen, job in options if job.fits(self.free)), None):
+            return found
+        chosen, job = max(options, key=lambda option: option[1].longest_reply(self.free))
+        length = int(LENGTH_MARGIN * (job.prompt + job.longest_reply(self.free)))
+        return [*chosen, f"model.max_seq_length={length}"] if length >= job.prompt + LEAST_REPLY else []
 
 
 def _in_bf16(job: Job) -> Job:
@@ -130,8 +131,8 @@ _CHANGES = (
     ("model.kv_cache_gb=auto", lambda job: job.with_model(kv_cache_gb="auto")),
     ("model.token_budget=auto", lambda job: job.with_model(token_budget="auto")),
     ("model.dtype=bfloat16", _in_bf16),
-    ("model.lora_rank=16", lambda job: job.with_model(lora_rank=16)),
     ("model.gradient_checkpointing=true", lambda job: job.with_model(gradient_checkpointing=True)),
+    ("model.lora_rank=16", lambda job: job if job.model.init_from else job.with_model(lora_rank=16)),
 )
 
 
@@ -176,17 +177,25 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
         raise _NotEstimatedError(f"the GPU memory of {settings.name} can't be estimated: {cause}") from None
     names = model.lora_layers(settings.lora_attention, settings.lora_mlp, settings.lora_head)
     per_rank = sum(model.linears[name].in_features + model.linears[name].out_features for name in names)
-    prompt = min(max(_prompt_lengths(builder.tasks, model.tokenizer)), model.context - 1)
-    is_one_turn = isinstance(builder.env, SingleTurnEnv) or config.env.traits.is_supervised
+    is_supervised, is_bounded = config.env.traits.is_supervised, bool(settings.max_seq_length)
+    prompt, answer = max(_lengths(builder.tasks, model.tokenizer, is_supervised), key=sum)
+    is_whole = isinstance(builder.env, SingleTurnEnv) or is_supervised
+    prompt = min(prompt, model.context - 1)  # a longer one is refused, and takes no memory
     reply = model.context - prompt
-    if is_one_turn or not settings.max_seq_length:
-        reply = min(reply, config.sampling.max_new_tokens)
+    if is_whole or not is_bounded:
+        reply = min(reply, answer or config.sampling.max_new_tokens)
     job = Job(plan, settings, model.module.num_parameters(), per_rank, prompt, reply, not config.engine)
-    return Fit(job, free, model.context, is_one_turn or bool(settings.max_seq_length))
+    return Fit(job, free, model.context, is_whole or is_bounded)
 
 
-def _prompt_lengths(tasks: Sequence[Task], tokenizer: Any) -> Iterator[int]:
-    """Of the tasks with the most characters."""
-    chats = ([str(message.get("content") or "") for message in task.messages] for task in tasks)
-    for texts in nlargest(32, chats, key=lambda texts: sum(map(len, texts))):
-        yield sum(len(tokenizer.encode(text, verbose=False)) + TEMPLATE_TOKENS for text in texts)
+def _lengths(tasks: Sequence[Task], tokenizer: Any, with_answers: bool) -> Iterator[tuple[int, int]]:
+    """The tokens in the prompt and in any answer to imitate, for the tasks with the most characters."""
+
+    def texts(task: Task) -> tuple[list[str], list[str]]:
+        return [str(message.get("content") or "") for message in task.messages], [str(task.answer)] * with_answers
+
+    def tokens(messages: list[str]) -> int:
+        return sum(len(tokenizer.encode(text, verbose=False)) + TEMPLATE_TOKENS for text in messages)
+
+    for prompt, answer in nlargest(32, map(texts, tasks), key=lambda parts: sum(map(len, chain(*parts)))):
+        yield tokens(prompt), tokens(answer)

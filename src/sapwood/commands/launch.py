@@ -35,8 +35,8 @@ OnStep = Callable[[StepMetrics], None]
 
 
 def setup_of(config: Config) -> Setup:
-    local = TextSetup(config) if config.domain is TEXT else ControlSetup(config)
-    return ClusterSetup(local.config, local) if config.cluster else local
+    local: Setup = (TextSetup if config.domain is TEXT else ControlSetup)(config)
+    return ClusterSetup(config, local) if config.cluster else local
 
 
 def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | None = None) -> Run:

@@ -61,7 +61,7 @@ class ModelConfig(Section):
     """Adapts the output head too."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is `cuda` if there is one, and otherwise `cpu`. It also keeps the `mlp`
-    and `flow` policies on the CPU when their simulators step there."""
+    and `flow` policies on the CPU when their simulators step there, unless a cluster places them."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """`bfloat16` on a CUDA device that has it, else `float32`. Trained weights and Adam's state are always fp32."""
     share_prefixes: bool = True

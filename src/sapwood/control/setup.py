@@ -29,16 +29,17 @@ class ControlSetup:
 
     def __init__(self, config: Config, share: Share = WHOLE, env: BatchedEnv | None = None) -> None:
         self.env: BatchedEnv = env or config.env.bind()()
-        if config.model.device == "auto" and config.policy.traits.is_small and isinstance(self.env, VectorEnv):
+        is_small = config.policy.traits.is_small and isinstance(self.env, VectorEnv)
+        if is_small and config.model.device == "auto" and not config.cluster:  # there, the placement chooses
             # Its simulators step on the CPU, and each step's copies and kernel launches would outlast the policy.
             config = config.model_copy(update={"model": config.model.model_copy(update={"device": "cpu"})})
-        self.config, self._share = config, share
+        self._config, self._share = config, share
 
     def fingerprint(self) -> str:
-        saved = saved_form(self.config, defaults=False)["env"]
+        saved = saved_form(self._config, defaults=False)["env"]
         env = {key: value for key, value in saved.items() if key not in _DEPLOYMENT_OPTIONS}
         digest = hashlib.sha256(json.dumps(env, sort_keys=True).encode())
-        if path := self.config.control.demonstrations:
+        if path := self._config.control.demonstrations:
             try:
                 with path.open("rb") as file:
                     digest.update(hashlib.file_digest(file, "sha256").digest())
@@ -47,15 +48,15 @@ class ControlSetup:
         return digest.hexdigest()
 
     def scoring_settings(self) -> list[object]:
-        return [self.config.control.reward, self.config.control.max_episode_steps]
+        return [self._config.control.reward, self._config.control.max_episode_steps]
 
     async def open(self) -> ControlCollector:
-        loop, control = self.config.loop, self.config.control
+        loop, control = self._config.loop, self._config.control
         has_horizon = control.horizon and not control.world_model
         rows = loop.batch_size if has_horizon else control.num_envs or DEFAULT_NUM_ENVS
-        episodes = max(loop.batch_size * loop.group_size, self.config.eval.max_tasks * self.config.eval.samples)
+        episodes = max(loop.batch_size * loop.group_size, self._config.eval.max_tasks * self._config.eval.samples)
         rows = max(1, len(self._share.of(range(min(rows, episodes)))))
-        self.env.open(rows, renders=bool(self.config.eval.gifs))
+        self.env.open(rows, renders=bool(self._config.eval.gifs))
         if has_horizon and self.env.count < rows:
             raise InputError(
                 f"with control.horizon, loop.batch_size counts environments. This process needs {rows}, and "
@@ -64,12 +65,12 @@ class ControlSetup:
 
         from sapwood.control.collector import new_collector  # not at the top: a config is checked without torch
 
-        return await new_collector(self.env, self.config, self._share)
+        return await new_collector(self.env, self._config, self._share)
 
     def new_learner(self) -> ControlLearner:
         from sapwood.control.learner import new_learner
 
-        return new_learner(self.env.spaces, self.config)
+        return new_learner(self.env.spaces, self._config)
 
     async def best_constant_reward(self) -> None:
         return None

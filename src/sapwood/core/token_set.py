@@ -34,12 +34,13 @@ class TokenSet(Collection[int]):
     @classmethod
     def of_bits(cls, bits: NDArray[np.uint8]) -> Self:
         """From a mask of token ids, as `np.packbits` packs it. A large set is never unpacked."""
-        places = np.flatnonzero(bits)
-        size = int(np.bitwise_count(bits[places]).sum())
-        if size and size * 32 >= 8 * (stop := places[-1] + 1):
+        (places,) = (bits != 0).nonzero()  # on bools, this is several times as fast
+        found, stop = bits[places], int(places[-1]) + 1 if len(places) else 0
+        if (size := int(np.bitwise_count(found).sum())) and size * 32 >= 8 * stop:
             return cls(size, True, bits[:stop].tobytes())
-        ones = np.flatnonzero(np.unpackbits(bits[places]))
-        return cls.of(places[ones // 8] * 8 + ones % 8)
+        rows, columns = np.unpackbits(found).reshape(-1, 8).nonzero()
+        ids = places[rows] * 8 + columns
+        return cls(size, False, ids.astype(np.int32).tobytes()) if size and size * 32 < ids[-1] else cls.of(ids)
 
     def bits(self, width: int) -> NDArray[np.uint8]:
         """The packed mask of the ids below `width`, which all are."""

@@ -15,6 +15,8 @@ from sapwood.runs.run_folder import Run
 MIN_STEPS, MIN_GROUPS = 5, 32
 """A rule averages over at least this many recent steps and groups, so that one odd batch raises no alarm."""
 MAX_GAP_IN_FP32 = 0.05
+MAX_GAP_WITH_NO_MEAN = 1.0
+"""For a run folder from a release that logged only the largest gap."""
 MAX_MEAN_GAP, MAX_MEAN_GAP_OF_A_CHUNK = 0.15, 0.5
 """In half precision. SmolLM2 in bf16 has 0.04 for a token, and a chunk of actions sums over many tokens."""
 
@@ -141,11 +143,13 @@ def cut_off(run: History) -> Verdict:
 
 def logprob_gap(run: History) -> Verdict:
     has_engine = "engine" in run.config
-    if run.mean("float_bits") == 16 or has_engine:  # over many tokens, rounding alone makes the largest gap large
-        gap, amount = max(run.values("logprob_gap_mean"), default=0.0), "an average of"
+    is_exact = run.mean("float_bits") != 16 and not has_engine
+    if not is_exact and (means := run.values("logprob_gap_mean")):  # rounding alone makes a few of many gaps large
+        gap, amount = max(means), "an average of"
         limit = MAX_MEAN_GAP_OF_A_CHUNK if run.is_control else MAX_MEAN_GAP
     else:
-        gap, limit, amount = max(run.values("logprob_gap"), default=0.0), MAX_GAP_IN_FP32, "up to"
+        gap, amount = max(run.values("logprob_gap"), default=0.0), "up to"
+        limit = MAX_GAP_IN_FP32 if is_exact else MAX_GAP_WITH_NO_MEAN
     if gap <= limit:
         return None
     advice = "Set model.dtype to float32, and if it persists, model.share_prefixes to false."

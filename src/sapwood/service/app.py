@@ -33,7 +33,8 @@ def serve(settings: Settings, listener: socket.socket, greeting: str | None) -> 
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
-    jobs, engine = JobQueue(settings), EngineThread(settings)
+    engine = EngineThread(settings)
+    jobs = JobQueue(settings, before_each=engine.clear_caches)
     with jobs.running(), engine.running():
         if greeting:
             print(greeting, flush=True)

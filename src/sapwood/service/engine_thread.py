@@ -66,6 +66,11 @@ class EngineThread:
 
         return await self.run(work())
 
+    def clear_caches(self) -> None:
+        """Soon frees the KV caches that are idle. On a GPU, they may have taken nearly all its memory."""
+        for sampler in list(self._bases.values()):
+            self._loop.call_soon_threadsafe(sampler.clear_cache)
+
     def offers(self, base: str) -> bool:
         return self.offered is None or base in self.offered
 

@@ -7,7 +7,7 @@ import secrets
 import shutil
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import asdict
 from pathlib import Path
@@ -37,7 +37,9 @@ def model_id(job: Job, step: int | None = None) -> str:
 
 
 class JobQueue:
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, before_each: Callable[[], None] = lambda: None) -> None:
+        """`before_each` is called as a job's process is about to start."""
+        self._before_each = before_each
         self._settings = settings
         self.store = Store(settings.data_dir / "jobs.db")
         # Every `sapwood serve` on a data folder has the same owner id, so it takes over its predecessor's jobs.
@@ -48,7 +50,7 @@ class JobQueue:
     def running(self) -> Iterator[None]:
         if (lock := try_lock(self._owner_path(self._owner), patience=1.0)) is None:
             raise InputError(f"another service is using {self._settings.data_dir}. Stop it, or give --data-dir.")
-        runner, stop = Runner(self._settings, self.store, self._owner), threading.Event()
+        runner, stop = Runner(self._settings, self.store, self._owner, self._before_each), threading.Event()
 
         def work() -> None:
             while not stop.wait(TICK_SECONDS):

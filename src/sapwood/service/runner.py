@@ -5,6 +5,7 @@ import signal
 import subprocess
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -48,8 +49,8 @@ class _Child:
 
 
 class Runner:
-    def __init__(self, settings: Settings, store: Store, owner: str) -> None:
-        self._settings, self._store, self._owner = settings, store, owner
+    def __init__(self, settings: Settings, store: Store, owner: str, before_each: Callable[[], None]) -> None:
+        self._settings, self._store, self._owner, self._before_each = settings, store, owner, before_each
         self._children: dict[str, _Child] = {}
         self._kills: Counter[tuple[str, int]] = Counter()
 
@@ -89,6 +90,7 @@ class Runner:
             step, log_start = _newest_step(run), output.tell()
             event = ("resumed", f"from step {step}") if run.exists() else ("started", "")
             self._store.change(job.id, *event, status="running")
+            self._before_each()
             process = start_sapwood(arguments, environment, output, keep_open=lock.fileno())
         self._children[job.id] = _Child(process, log_start, step)
         return None

@@ -9,15 +9,15 @@ from dataclasses import dataclass
 class _Listener:
     report: Callable[[], object]
     seconds: float
-    due: float = 0.0
+    due: float
 
 
 _listeners: list[_Listener] = []
 
 
 def on_progress(report: Callable[[], object], seconds: float) -> None:
-    """From now on, `report` is called when this process makes progress, at most once in so many `seconds`."""
-    _listeners.append(_Listener(report, seconds))
+    """From now on, `report` is called when this process makes progress, after each pause of `seconds`."""
+    _listeners.append(_Listener(report, seconds, time.monotonic() + seconds))
 
 
 def note_progress() -> None:

@@ -23,7 +23,7 @@ class TextSetup:
     """The `Setup` for a language model. Its collector rolls out this rank's `share` of each batch."""
 
     def __init__(self, config: Config, share: Share = WHOLE) -> None:
-        self.config, self._share = config, share
+        self._config, self._share = config, share
         self.builder = EnvGroupBuilder.from_config(config)
         self._exits = AsyncExitStack()
         self.env = self.builder.env
@@ -33,19 +33,19 @@ class TextSetup:
         return self.builder.fingerprint()
 
     def scoring_settings(self) -> list[object]:
-        saved = saved_form(self.config, defaults=False)  # secrets are masked, so a new API key is no change
+        saved = saved_form(self._config, defaults=False)  # secrets are masked, so a new API key is no change
         return [saved["env"], saved.get("sampling")]
 
     @cached_property
     def _model(self) -> Model:
         from sapwood.text import factories
 
-        model = factories.load_model(self.config.model)
+        model = factories.load_model(self._config.model)
         model.log_backend()
         return model
 
     async def open(self) -> Collector[Any]:
-        config, share = self.config, self._share
+        config, share = self._config, self._share
         if config.engine and len(config.engine.url) != share.count:
             raise InputError(f"engine.url needs a server for each rollout process, and there are {share.count}")
         await self.env.start(config.scoring)
@@ -71,13 +71,13 @@ class TextSetup:
     def new_learner(self) -> TextLearner:
         from sapwood.text import factories
 
-        learner = factories.new_learner(self._model, self.config)
-        if self.config.engine:
+        learner = factories.new_learner(self._model, self._config)
+        if self._config.engine:
             self._exits.callback(learner.offload)
         return learner
 
     async def best_constant_reward(self) -> float | None:
-        groups = self.builder.evaluation_groups(self.config.eval.max_tasks, 1)
+        groups = self.builder.evaluation_groups(self._config.eval.max_tasks, 1)
         return await self.env.best_constant_reward([group.task for group in groups])
 
     async def close(self) -> None:

@@ -35,10 +35,8 @@ class Evaluation(NamedTuple):
 class BasePolicy(nn.Module, ABC):
     """An action policy. Only parameters and buffers are checkpointed. It stays in `eval` mode, so dropout is off."""
 
-    @property
-    def float_bits(self) -> int:
-        """16 if it computes in half precision, where scoring may differ from sampling by more."""
-        return 32
+    float_bits = 32
+    """16 if it computes in half precision, where scoring may differ from sampling by more."""
 
     def __init__(self, spaces: Spaces, chunk: int = 1) -> None:
         super().__init__()

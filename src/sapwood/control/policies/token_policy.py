@@ -84,7 +84,7 @@ class TokenPolicy(BasePolicy):
         return _engine(self._name, str(self.units.centre.device))
 
     @property
-    def float_bits(self) -> int:
+    def float_bits(self) -> int:  # type: ignore[override]
         return 8 * self._engine.model.dtype.itemsize
 
     def _weights(self) -> Weights:

@@ -41,8 +41,8 @@ class PrefixCache:
         self._edges: list[_Edge] = []
         self._leases: list[int] = []
         self._idle: OrderedDict[int, None] = OrderedDict()
-        self._reserved = self._possible = 0
-        """The slots that leases have been promised and not yet taken, and the most that they could still take."""
+        self._reserved = 0
+        """The slots that leases have been promised and not yet taken."""
 
     @property
     def size(self) -> int:
@@ -51,8 +51,8 @@ class PrefixCache:
 
     @property
     def bound(self) -> int:
-        """An upper bound on `size` once every current lease reaches its maximum length."""
-        return min(self.size + self._possible, self.capacity)
+        """An upper bound on `size` once every current lease has taken all that it reserved."""
+        return min(self.size + self._reserved, self.capacity)
 
     def lease(
         self, root: Hashable, tokens: Sequence[int], max_length: int, reserved: int | None = None
@@ -68,7 +68,6 @@ class PrefixCache:
         if not self._has_room(needed):
             return None
         self._reserved += reserved
-        self._possible += max_length
         lease = Lease(root, np.empty(max_length, np.int64), reserved)
         self.extend(lease, tokens)
         return lease
@@ -96,7 +95,6 @@ class PrefixCache:
             self._idle.pop(slot, None)
         self._leases[slot] += 1
         self._reserved -= 1
-        self._possible -= 1
         lease.slots[lease.length] = lease.last = slot
         lease.length += 1
         return slot
@@ -108,7 +106,6 @@ class PrefixCache:
 
     def release(self, lease: Lease) -> None:
         self._reserved -= lease.reserved - lease.length
-        self._possible -= len(lease.slots) - lease.length
         for slot in reversed(lease.path.tolist()):  # leaves first, so that no node is evicted before its children
             self._leases[slot] -= 1
             if not self._leases[slot]:

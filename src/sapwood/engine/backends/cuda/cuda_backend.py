@@ -12,7 +12,7 @@ from sapwood.core.records import Ints
 from sapwood.engine.backends.cuda.cuda_decoder import CudaDecoder
 from sapwood.engine.backends.cuda.decoder_checks import decodes_correctly, graph_obstacle
 from sapwood.engine.backends.cuda.flash_attention import flash_attend, supports_flash
-from sapwood.engine.backends.cuda.flash_plan import MAX_KEYS, plan_flash
+from sapwood.engine.backends.cuda.flash_plan import plan_flash
 from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import Float32Head, fused_pick
@@ -32,6 +32,9 @@ from sapwood.engine.tree.layer_states import LayerStates
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 log = logging.getLogger(__name__)
+
+BRANCH_KEYS = 64
+"""FlashAttention's backward pads each branch's queries, which takes about as much memory as this many keys."""
 
 
 class CudaBackend(SizedBackend):
@@ -94,8 +97,6 @@ class CudaBackend(SizedBackend):
     @property
     def _max_keys(self) -> int:
         """In backward, a gathered key has copies and gradients for each key head, and the kernel's for each head."""
-        if self._scratch_bytes is None:
-            return MAX_KEYS
         return self._scratch_bytes // max((16 * x.kv_heads + 4 * x.heads) * x.key_dim for x in self._layers)
 
     def _takes_flash(self, key_dim: int, value_dim: int, softcap: float | None) -> bool:
@@ -103,7 +104,11 @@ class CudaBackend(SizedBackend):
 
     def fits(self, branches: Sequence[Branch]) -> bool:
         """Each layer should gather all its keys at once."""
+        if not self.memory:
+            return super().fits(branches)
         windows = {x.window for x in self._layers if self._takes_flash(x.key_dim, x.value_dim, x.softcap)}
+        if windows and len(branches) * BRANCH_KEYS > self._max_keys:
+            return False
         return super().fits(branches) and all(len(plan_flash(branches, x, self._max_keys).cuts) == 2 for x in windows)
 
     def attention(self, branches: Sequence[Branch]) -> AttentionKernel:

@@ -77,9 +77,15 @@ class CudaDecoder(SizedDecoder):
         self._prefixes: tuple[Sequence[Request], Ints] = (), np.empty(0, np.int64)
 
     def admit(self, request: Request) -> bool:
-        if (is_admitted := super().admit(request)) and self._table.add(request):
-            self.before_moving()
-        return is_admitted
+        if not super().admit(request):
+            return False
+        try:
+            if self._table.add(request):
+                self.before_moving()
+        except torch.OutOfMemoryError:
+            super().release(request)  # or its lease would keep the cache from ever being freed
+            raise
+        return True
 
     def release(self, request: Request) -> None:
         super().release(request)

@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -25,6 +25,7 @@ class _Request:
     weights = BASE
     images = None
     prompt_length = 0
+    stop_reason = None
 
 
 @torch.inference_mode()
@@ -48,6 +49,8 @@ def decodes_correctly(
             for request, ids in zip(requests, probe.ids, strict=True):
                 request.tokens.append(int(ids[position]))
             states.append(decoder.advance(requests)[1])
+    for request in requests:
+        decoder.release(request)
     return agree(torch.stack(states, 1), probe.hidden[:, -STEPS:], 0.1)
 
 
@@ -55,10 +58,20 @@ def graph_obstacle(new_decoder: Callable[[bool], CudaDecoder], probe: Probe) -> 
     """Why steps can't be CUDA graphs, or None. `new_decoder` is told whether to use them."""
     try:
         decodes_correctly(new_decoder(False), probe, forbidding_syncs)  # first, since a failed capture can't be undone
-        is_same = decodes_correctly(new_decoder(True), probe)
+        is_same = _replays_correctly(new_decoder(True), probe)
     except Exception as error:  # some MoE layers, and some kinds of RoPE, read from the device
         return "a decoding step can't be captured: " + str(error).partition("\n")[0]
     return None if is_same else "a captured step gave other numbers than the model's own code"
+
+
+def _replays_correctly(decoder: CudaDecoder, probe: Probe) -> bool:
+    """A graph is captured with one version of an adapter, and replayed with another that equals the base model."""
+    model = decoder.model
+    neutral = model.trainable_weights(1, 1.0, model.lora_layers(True, True, False), 0).frozen(model.dtype)
+    with model.using(replace(neutral, tensors={name: x + 0.1 for name, x in neutral.tensors.items()})):
+        decodes_correctly(decoder, probe)
+    with model.using(neutral):
+        return decodes_correctly(decoder, probe)
 
 
 @contextmanager

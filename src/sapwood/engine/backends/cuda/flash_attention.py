@@ -66,7 +66,9 @@ class _FlashAttention(torch.autograd.Function):
             )
             for more, its_log_sum, *_ in shared:
                 its_log_sum -= call.unshared
-                output.lerp_(more, (its_log_sum - log_sum).sigmoid_().to(output.dtype).T[..., None])
+                # Both shares stay in fp32. The prompt's is often near 1, where bf16 would lose the other.
+                own_share, its_share = torch.stack([log_sum, its_log_sum]).softmax(0).mT[..., None]
+                output.mul_(own_share).addcmul_(more, its_share)
                 log_sum = torch.logaddexp(log_sum, its_log_sum)
             if sinks is not None:
                 add_sinks(output, log_sum.T, sinks)

@@ -18,8 +18,6 @@ from sapwood.engine.backends.cuda.decode_plan import shared_prefixes
 from sapwood.engine.tree.prefix_tree import Branch
 from sapwood.engine.tree.tensors import to_device
 
-MAX_KEYS = 2**15
-"""The most keys to gather at once, where that isn't sized from free memory."""
 MERGE_COST = 4
 """Merging the two calls' results for one query costs about as much as gathering this many keys."""
 
@@ -69,7 +67,7 @@ class FlashPlan:
         return calls
 
 
-def plan_flash(branches: Sequence[Branch], window: int | None, max_keys: int = MAX_KEYS) -> FlashPlan:
+def plan_flash(branches: Sequence[Branch], window: int | None, max_keys: int) -> FlashPlan:
     """A call gathers at most `max_keys`, unless one branch has more."""
     starts, lengths = np.array([(branch.start, len(branch.path)) for branch in branches]).T
     if window is not None and window < lengths.max():  # an unmasked call can't apply a window

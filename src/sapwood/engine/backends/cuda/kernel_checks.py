@@ -21,6 +21,7 @@ from sapwood.engine.backends.cuda.flash_attention import flash_attend, supports_
 from sapwood.engine.backends.cuda.flash_plan import plan_flash
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import TILE, float32_matmul, fused_pick
+from sapwood.engine.backends.cuda.lora_linear import LoraLinear
 from sapwood.engine.backends.generic.attention import AttentionSpec, attend
 from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.model.probe import agree
@@ -130,6 +131,16 @@ def _layer_checks(shape: ModelShape, random: _Function) -> Iterator[_Check]:
     fused = partial(ops.rotate, head_norm, cos=cos, sin=sin)
     yield "RMSNorm with RoPE", fused, lambda x: rotated(normed(head_norm, x)), [heads], True
     yield "SwiGLU", ops.gate, lambda gate, up: silu(gate) * up, [random(nodes, 304), random(nodes, 304)], True
+
+    weight = random(304, shape.hidden_size)
+
+    def adapted(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return linear(x, weight.float()) + 0.25 * linear(linear(x, down), up)
+
+    def fused_lora(x: Tensor, down: Tensor, up: Tensor) -> Tensor:
+        return LoraLinear.apply(x, weight, None, down, up, 0.25)
+
+    yield "the LoRA layer", fused_lora, adapted, [hidden, random(16, shape.hidden_size), random(304, 16)], True
 
     width = 2 * TILE + 16
     rows = torch.arange(nodes + 3, device=hidden.device) % nodes

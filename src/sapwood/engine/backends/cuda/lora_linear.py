@@ -13,10 +13,10 @@ class FusedLora(Dense):
     def __call__(self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None = None) -> Tensor:
         if not (torch.is_grad_enabled() and (lora := layer.lora_for(outputs))):
             return super().__call__(layer, x, outputs)
-        return _LoraLinear.apply(x, *self.parameters(layer, outputs), *lora)
+        return LoraLinear.apply(x, *self.parameters(layer, outputs), *lora)
 
 
-class _LoraLinear(torch.autograd.Function):
+class LoraLinear(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None, down: Tensor, up: Tensor, scale: float

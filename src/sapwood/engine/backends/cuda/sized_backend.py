@@ -13,12 +13,16 @@ from sapwood.engine.backends.memory import LOGIT_BYTES, MemoryPlan, scratch_byte
 from sapwood.engine.model import device
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.micro_batches import Schedule
+from sapwood.engine.tree.prefix_tree import Branch
+
+SCAN_PADDING, FEW_BRANCHES = 64, 8
+"""A recurrent layer pads each branch to a chunk of this many tokens. For a few branches, the plan has the slack."""
 
 
 class SizedBackend(TreeBackend):
     memory: MemoryPlan | None = None
-    """A sharded model has none. Its ranks can't retry a pass, so they keep to a fixed budget."""
-    _scratch_bytes: int | None = None
+    """A sharded model has none. Its ranks can't retry a pass and must cut a batch alike, so its sizes are fixed."""
+    _scratch_bytes = 2**30
     """What a pass may take for a moment, for a chunk of logits or for a layer's gathered keys."""
     _pick = staticmethod(pick)
     _kept: SizedDecoder | None = None
@@ -30,25 +34,36 @@ class SizedBackend(TreeBackend):
             self._fit_memory(0)
         return obstacle
 
-    def _fit_memory(self, longest: int) -> None:
-        if self.memory:
-            model, free = self.model, device.free_bytes(self.model.device)
-            model.auto_budget = self.memory.token_budget(free, longest, model.recomputes, model.trained_parameters)
-            self._scratch_bytes = scratch_bytes(free)
+    def _fit_memory(self, longest: int) -> bool:
+        """Returns whether any budget fits."""
+        if not self.memory:
+            return True
+        model, free = self.model, device.free_bytes(self.model.device)
+        job = longest, model.recomputes, model.trained_parameters
+        model.auto_budget, self._scratch_bytes = self.memory.token_budget(free, *job), scratch_bytes(free)
+        return self.memory.update_bytes(model.auto_budget, *job) <= free
 
     def split(self, sequences: Sequence[Ints]) -> Schedule:
+        longest = max(map(len, sequences), default=0)
         if self._kept:
             self._kept.free_memory(keep_small=True)
-        self._fit_memory(max(map(len, sequences), default=0))
+        if not self._fit_memory(longest) and self._kept:  # a service may train while it samples
+            self._kept.make_way()
+            self._fit_memory(longest)
         return super().split(sequences)
+
+    def fits(self, branches: Sequence[Branch]) -> bool:
+        if self.memory and self.memory.state_bytes and len(branches) > FEW_BRANCHES:
+            padded = sum(len(branch.path) - branch.start + SCAN_PADDING for branch in branches)
+            return padded <= self.model.token_budget
+        return super().fits(branches)
 
     def before_moving(self) -> None:
         if self._kept:
             self._kept.free_memory(keep_small=False)
 
     def logprobs(self, hidden: Tensor, rows: Sequence[LogitRow], targets: Ints, entropy: bool) -> Tensor:
-        chunk_logits = self._scratch_bytes and self._scratch_bytes // LOGIT_BYTES
-        return score_targets(self.model, hidden, rows, targets, entropy, self._pick, chunk_logits)
+        return score_targets(self.model, hidden, rows, targets, entropy, self._pick, self._scratch_bytes // LOGIT_BYTES)
 
     def new_decoder(self) -> Decoder:
         if not (self._kept and self._kept.restart()):

@@ -21,6 +21,7 @@ RESERVE_AHEAD = 64
 KEPT_CACHE_SHARE = 0.05
 """A cache within this share of the free memory is kept through the update, and so are its CUDA graphs."""
 SHRINKING, LEAST_SHARE = 0.8, 0.6
+SHARE_BESIDE_UPDATES = 0.5
 
 
 class SizedDecoder(TreeDecoder):
@@ -66,6 +67,14 @@ class SizedDecoder(TreeDecoder):
         self._share, self._must_shrink = self._share * SHRINKING, True
         log.warning("The device ran out of memory while sampling. Trying again with a smaller KV cache.")
         return True
+
+    def make_way(self) -> None:
+        """Frees the cache for a pass that can't fit beside it. The next step pre-empts all, and takes less."""
+        if self._leases:
+            self._share, self._must_shrink = min(self._share, SHARE_BESIDE_UPDATES), True
+            self.before_moving()
+            self.cache.pools, self.cache.states.pools = {}, {}
+            torch.cuda.empty_cache()
 
     def clear(self) -> None:
         self.reset_cache()
