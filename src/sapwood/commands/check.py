@@ -54,13 +54,14 @@ def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = 
     done: list[CheckResult] = []
 
     async def main(trial: Config) -> None:
-        setup = setup_of(trial)
+        began, setup = time.perf_counter(), setup_of(trial)
+        reading_tasks = time.perf_counter() - began
         if on_fit and isinstance(setup, TextSetup) and config.model.device != "cpu":
             from sapwood.commands.fit import fit_here  # not at the top: the tasks are checked without torch
 
             if fit := fit_here(config, setup.builder):
                 on_fit(fit)
-        began = time.perf_counter()
+        began = time.perf_counter() - reading_tasks  # a run reads its tasks too, but makes no estimate
         try:
             collector, learner = await setup.open(), setup.new_learner()
             if trial.model.init_from:
