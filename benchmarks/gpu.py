@@ -75,13 +75,13 @@ def check_kernels(shape: dict, device: str) -> str:
         return "not run without a GPU"
     from sapwood.engine.backends.cuda import trial
     from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
-    from sapwood.engine.model.device import choose_dtype
+    from sapwood.engine.model.device import choose_dtype, dtype_name
 
-    size, dtype = random_model.QWEN3_600M | shape, str(choose_dtype("auto", torch.device(device)))
+    size, dtype = random_model.QWEN3_600M | shape, dtype_name(choose_dtype("auto", torch.device(device)))
     sizes = (size[name] for name in ("num_attention_heads", "num_key_value_heads", "head_dim", "head_dim"))
     layers = [AttentionShape(*sizes, None, None)]
     trial.TIMEOUT_SECONDS = CHECK_SECONDS
-    model = ModelShape("cuda:0", dtype.removeprefix("torch."), size["hidden_size"], layers)
+    model = ModelShape("cuda:0", dtype, size["hidden_size"], layers)
     if failure := trial.kernel_failure(model):
         sys.exit(f"The kernels failed their checks: {failure} ({trial.describe_setup('cuda:0')})")
     return "passed"

@@ -64,7 +64,7 @@ class Job:
     def least_cache(self) -> int:
         if self.model.kv_cache_gb != "auto":
             return int(self.model.kv_cache_gb * 1e9)
-        return 2 * ((self.prompt + self.reply) * self.plan.token_bytes + self.plan.state_bytes)
+        return self.plan.least_cache_bytes(self.prompt + self.reply)
 
     @property
     def needed(self) -> int:
@@ -140,7 +140,7 @@ def fit_on_card(config: Config, gpu_gb: float) -> Fit:
     """For a card that needn't be here, and that has bf16."""
     if config.domain is not TEXT:
         raise InputError(f"--gpu-gb is for a language model, and the environment {config.env.name} trains none")
-    if config.cluster and (config.cluster.fsdp or config.cluster.tensor_parallel > 1):
+    if config.cluster and config.cluster.is_sharded:
         raise InputError("--gpu-gb is for a model on one GPU, and this one is sharded")
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     return _estimate(config, EnvGroupBuilder.from_config(config), int(gpu_gb * 1e9), dtype)
@@ -151,7 +151,7 @@ def fit_here(config: Config, builder: EnvGroupBuilder) -> Fit | None:
     gpu = device.choose_device(config.model.device)
     if not device.is_cuda(gpu) or (config.engine and config.engine.collocated):
         return None
-    dtype = str(device.choose_dtype(config.model.dtype, gpu)).removeprefix("torch.")
+    dtype = device.dtype_name(device.choose_dtype(config.model.dtype, gpu))
     try:
         return _estimate(config, builder, device.free_bytes(gpu), dtype)
     except _NotEstimatedError as error:

@@ -47,6 +47,10 @@ class ClusterConfig(Section):
     """How many lost workers a run replaces."""
 
     @property
+    def is_sharded(self) -> bool:
+        return self.fsdp or self.tensor_parallel > 1
+
+    @property
     def placements(self) -> dict[str, PlacementConfig]:
         """Each component's placement. Env and reward workers exist only if they are given one."""
         given = {name.strip(): own for names, own in self.component_placement.items() for name in names.split(",")}

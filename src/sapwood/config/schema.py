@@ -124,7 +124,7 @@ class Config(Section):
             raise ValueError(f"control.scale_rewards would be ignored, because {loop.advantage.name} has no critic")
         if self.policy.traits.fixed_entropy and loop.entropy_coef:
             raise ValueError(f"loop.entropy_coef would be ignored, because the noise of {self.policy.name} is fixed")
-        if self.cluster and (self.cluster.fsdp or self.cluster.tensor_parallel > 1):
+        if self.cluster and self.cluster.is_sharded:
             raise ValueError("cluster.fsdp and cluster.tensor_parallel are for language models")
         if control.is_cloning and loop.beta_kl:
             raise ValueError("cloning from demonstrations takes no loop.beta_kl")

@@ -11,7 +11,7 @@ from sapwood.config.sections import ADAPTER_KEYS, ModelConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import choose_dtype
+from sapwood.engine.model.device import choose_dtype, dtype_name
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
@@ -37,9 +37,9 @@ def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterCon
     from sapwood.engine.parallel.fsdp import FullySharded
     from sapwood.engine.parallel.tensor_parallel import TensorParallel
 
-    if not cluster.fsdp and cluster.tensor_parallel == 1:
+    if not cluster.is_sharded:
         return load_model(config), ParallelPlan(ProcessGroup(torch.distributed.group.WORLD))
-    dtype = str(choose_dtype(config.dtype, device)).removeprefix("torch.")
+    dtype = dtype_name(choose_dtype(config.dtype, device))
     model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
     if model.is_vision_language:  # ranks encode different images, so they couldn't all-gather the encoder in step
         raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't shard {model.name}, which takes images")

@@ -45,9 +45,10 @@ def allowed_logits(model: Model, hidden: Tensor, allowed: Sequence[TokenSet | No
         columns, logits = None, model.logits(hidden)
         masks = {tokens: tokens.bits(model.vocab_size) for tokens in sets}
     else:
-        columns = np.unique(np.concatenate([tokens.ids() for tokens in sets]))
+        ids = {tokens: tokens.ids() for tokens in sets}
+        columns = np.unique(np.concatenate(list(ids.values())))
         logits = model.logits(hidden, to_device(columns, hidden.device))
-        masks = {tokens: TokenSet.of(columns.searchsorted(tokens.ids())).bits(len(columns)) for tokens in sets}
+        masks = {tokens: TokenSet.of(columns.searchsorted(own)).bits(len(columns)) for tokens, own in ids.items()}
     every = np.full(-(-logits.shape[1] // 8), 255, np.uint8)
     banned = to_device(~np.stack([every if x is None else masks[x] for x in allowed]), hidden.device)
     return logits.masked_fill(unpack_bits(banned, logits.shape[1]), -torch.inf), columns

@@ -70,6 +70,10 @@ class MemoryPlan:
         beside = max(budget * self.activation_bytes // self.layers, MAX_RUNNING * self.vocab_size * SAMPLING_BYTES)
         return max(free // 2, int(CACHE_SHARE * free) - beside)
 
+    def least_cache_bytes(self, tokens: int) -> int:
+        """For one sequence. Recurrent states take half of a cache, hence the doubling."""
+        return 2 * (tokens * self.token_bytes + self.state_bytes)
+
     def samples_at_once(self, cache_bytes: int, prompt: int, reply: int, group_size: int) -> int:
         """How many samples the cache holds at their longest, in groups that share a prompt."""
         tokens, requests = cache_capacities(cache_bytes, self.token_bytes, self.state_bytes)[::2]
@@ -84,7 +88,7 @@ def scratch_bytes(free: int) -> int:
 def _activation_bytes(backend: Backend) -> int:
     """Comparing two lengths leaves the weights out."""
     model = backend.model
-    adapter = model.trainable_weights(1, 1.0, model.lora_layers(True, True, False), 0)
+    adapter = model.trial_adapter()
 
     def saved(length: int) -> int:
         storages = set()

@@ -173,6 +173,10 @@ class Model(Vocabulary):
         lora = Lora(rank, alpha, layers, self.linears[layers[0]].transposed)
         return Weights(name, 0, {key: x.to(self.device).requires_grad_() for key, x in tensors.items()}, lora)
 
+    def trial_adapter(self) -> Weights:
+        """The smallest adapter on every layer of the blocks, for measuring and checking a back end."""
+        return self.trainable_weights(1, 1.0, self.lora_layers(True, True, False), 0)
+
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
         """Activates `weights` for this context. Run backward inside it too, since backward may recompute layers."""

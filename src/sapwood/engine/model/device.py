@@ -43,6 +43,11 @@ class MetaReadsZero(TorchDispatchMode):
 _DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
+def dtype_name(dtype: torch.dtype) -> str:
+    """As a config writes it."""
+    return str(dtype).removeprefix("torch.")
+
+
 def choose_dtype(name: str, device: torch.device) -> torch.dtype:
     """bf16 only where the hardware has it: emulated, it is several times slower than fp32."""
     if name == "auto":

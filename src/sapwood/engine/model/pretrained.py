@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageText
 from transformers.utils import logging as transformers_logging
 
 from sapwood.core.errors import InputError
+from sapwood.engine.model.device import dtype_name
 from sapwood.engine.model.weights import Weights, lora_names, match_permissions
 from sapwood.system.hub import loading
 
@@ -53,7 +54,7 @@ def load_pretrained(name: str, device: torch.device, dtype: torch.dtype) -> tupl
     try:
         return module.to(device).eval().requires_grad_(False), tokenizer
     except torch.OutOfMemoryError:
-        size = f"{module.get_memory_footprint() / 1e9:.1f} GB in {str(dtype).removeprefix('torch.')}"
+        size = f"{module.get_memory_footprint() / 1e9:.1f} GB in {dtype_name(dtype)}"
     raise InputError(  # outside the handler, whose traceback would keep the part that was moved on the device
         f"the weights of {name} take {size}, which is more than {device} has free. Choose a smaller model, or shard "
         "this one over several GPUs with cluster.fsdp."

@@ -26,6 +26,7 @@ from sapwood.engine.backends.llama_forward import is_llama_like, use_fast_forwar
 from sapwood.engine.backends.logprobs import LogitRow
 from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.device import dtype_name
 from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.layer_states import LayerStates
@@ -72,7 +73,7 @@ class CudaBackend(SizedBackend):
         if not layers:
             return "it has no attention layers"
         device = torch.empty(0, device=self._device).device  # with its index, for the trial's own process
-        shape = ModelShape(str(device), str(model.dtype).removeprefix("torch."), model.hidden_size, layers)
+        shape = ModelShape(str(device), dtype_name(model.dtype), model.hidden_size, layers)
         if (failure := kernel_failure(shape)) or not self.memory:
             return failure
         if not self.matches(probe):

@@ -67,7 +67,7 @@ def graph_obstacle(new_decoder: Callable[[bool], CudaDecoder], probe: Probe) -> 
 def _replays_correctly(decoder: CudaDecoder, probe: Probe) -> bool:
     """A graph is captured with one version of an adapter, and replayed with another that equals the base model."""
     model = decoder.model
-    neutral = model.trainable_weights(1, 1.0, model.lora_layers(True, True, False), 0).frozen(model.dtype)
+    neutral = model.trial_adapter().frozen(model.dtype)
     with model.using(replace(neutral, tensors={name: x + 0.1 for name, x in neutral.tensors.items()})):
         decodes_correctly(decoder, probe)
     with model.using(neutral):

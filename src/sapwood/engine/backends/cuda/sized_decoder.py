@@ -34,7 +34,7 @@ class SizedDecoder(TreeDecoder):
     def _resize(self, least_tokens: int = 0) -> None:
         if self.model.is_cache_auto:
             free = device.free_bytes(self.model.device) + self.cache.nbytes
-            least = 2 * least_tokens * self.token_bytes + 2 * self.state_bytes
+            least = self._memory.least_cache_bytes(least_tokens)
             self.cache_bytes = max(least, int(self._share * self._memory.cache_bytes(free, self.model.token_budget)))
             self.reset_cache()
 

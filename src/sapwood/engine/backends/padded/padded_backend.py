@@ -49,7 +49,7 @@ class PaddedBackend(Backend):
         return output.last_hidden_state.flatten(0, 1)
 
     def install(self, probe: Probe) -> str | None:
-        if self.model.device.type == "cuda":  # it plans anew for each shape, and every decoding step has another
+        if self.model.device.type == "cuda":  # cuDNN plans anew for each shape, and so for each decoding step
             torch.backends.cuda.enable_cudnn_sdp(False)
         self._abilities = find_abilities(self.model, probe)
         return None
