@@ -15,7 +15,7 @@ from safetensors.torch import load_file
 
 import sapwood
 from sapwood.cluster.runtime.handle import Handle
-from sapwood.config.sections import ModelConfig
+from sapwood.config.model import ModelConfig
 from sapwood.engine.trainer.trainer_state import read_fields
 from sapwood.net.addresses import is_loopback
 from sapwood.system import progress

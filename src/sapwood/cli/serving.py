@@ -42,8 +42,8 @@ def serve(
     embedded: Annotated[int | None, typer.Option(hidden=True, help="The socket that a script passes.")] = None,
 ) -> None:
     """Serve jobs, and OpenAI's and Tinker's APIs. The key is SAPWOOD_API_KEY, or is generated."""
+    from sapwood.config.model import ModelConfig
     from sapwood.config.permissions import Permissions
-    from sapwood.config.sections import ModelConfig
     from sapwood.net.addresses import listen, url_of
     from sapwood.net.keys import checked_key, setting
     from sapwood.sdk import connection

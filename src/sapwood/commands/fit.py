@@ -10,8 +10,8 @@ from heapq import nlargest
 from itertools import chain
 from typing import Any
 
+from sapwood.config.model import ModelConfig
 from sapwood.config.schema import TEXT, Config
-from sapwood.config.sections import ModelConfig
 from sapwood.core.errors import InputError
 from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model import device

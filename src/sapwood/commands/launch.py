@@ -11,9 +11,9 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.cluster.setup import ClusterSetup
-from sapwood.config.loading import load_config, unused_run_folder
+from sapwood.config.loading import load_config, load_continued_config, unused_run_folder
+from sapwood.config.model import ADAPTER_KEYS
 from sapwood.config.schema import TEXT, Config
-from sapwood.config.sections import ADAPTER_KEYS
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, LearnerLostError
 from sapwood.core.protocols import Setup
@@ -85,7 +85,7 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
     run.identity()
     if any(override.startswith("output_dir=") for override in overrides):
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
-    config = load_config(run.config_path, overrides)
+    config = load_continued_config(run.config_path, overrides, run.config_path)
     saved, given = run.saved_config(), config.model_dump(mode="json")
     for key in sorted(ADAPTER_KEYS | {"image_size", "init_from"}):
         if given["model"].get(key) != saved["model"].get(key):

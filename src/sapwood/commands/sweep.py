@@ -5,14 +5,16 @@ import itertools
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sapwood.commands import launch
-from sapwood.config.loading import load_config
+from sapwood.config.loading import load_config, load_continued_config
 from sapwood.config.saving import escaped, hide_secrets, saved_form, secrets_of
 from sapwood.config.schema import Config
-from sapwood.config.syntax import read_config_file, read_value
+from sapwood.config.syntax import read_value
+from sapwood.config.upgrade import read_saved_config
 from sapwood.core.errors import InputError
 from sapwood.runs.run_folder import Run
 
@@ -63,10 +65,11 @@ def plan_sweep(config_file: Path, arguments: Sequence[str], folder: Path) -> lis
         settings = {key: value for key, value in chosen.items() if len(grid[key]) > 1}
         overrides = tuple(f"{key}={value}" for key, value in chosen.items())
         run = Run(folder.resolve() / _folder_name(settings))
-        config = load_config(config_file, overrides).model_copy(update={"output_dir": run.folder})
+        load = partial(load_continued_config, saved=run.config_path) if run.config_path.exists() else load_config
+        config = load(config_file, overrides).model_copy(update={"output_dir": run.folder})
         if secret := next((key for key, value in settings.items() if _shows_a_secret(value, config)), None):
             raise InputError(f"the values of {secret} would name folders, so they can't hold a secret")
-        if run.config_path.exists() and not _is_same(read_config_file(run.config_path), config):
+        if run.config_path.exists() and not _is_same(read_saved_config(run.config_path), config):
             raise InputError(f"{run.folder} holds a run with other settings. Choose another --output-dir.")
         points.append(Point(settings, config, run))
     return points

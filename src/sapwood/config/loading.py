@@ -15,6 +15,7 @@ from sapwood.config.permissions import permit_files, permit_interpolations
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, read_value
 from sapwood.config.synth import translate_synth
+from sapwood.config.upgrade import values_before_keys
 from sapwood.core.errors import InputError
 from sapwood.core.limits import check_size
 
@@ -32,12 +33,20 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     return Config.parse(data, source_of)
 
 
+def load_continued_config(source: Path, overrides: Sequence[str], saved: Path) -> Config:
+    """The config that continues a run. Keys that are newer than its `saved` config default to how it ran."""
+    return Config.parse(*compose(source, overrides, values_before_keys(read_config_file(saved))))
+
+
 def compose(
-    source: str | Path | Mapping[str, Any], overrides: Sequence[str | Mapping[str, Any]] = ()
+    source: str | Path | Mapping[str, Any],
+    overrides: Sequence[str | Mapping[str, Any]] = (),
+    defaults: Mapping[str, Any] | None = None,
 ) -> tuple[dict[str, Any], Callable[[str], str]]:
     """The keys as they will be validated, and a function that names the file that set one."""
     path = None if isinstance(source, Mapping) else Path(source)
     builder = _ConfigBuilder(_Origin(str(path or "config"), path.parent if path else Path()))
+    builder.add_layer(defaults or {}, builder.main)
     builder.add_layer(source if isinstance(source, Mapping) else read_config_file(Path(source)), builder.main)
     for override in overrides:
         if isinstance(override, str):

@@ -9,6 +9,7 @@ from sapwood.config.base import FilePath, Section
 from sapwood.config.choice import EnvChoice, PolicyChoice, env_traits
 from sapwood.config.cluster import ClusterConfig, EngineConfig
 from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
+from sapwood.config.model import ModelConfig
 
 
 class Domain(NamedTuple):
@@ -20,7 +21,7 @@ class Domain(NamedTuple):
     unused_component: str
 
 
-_MODEL_KEYS = tuple(f"model.{key}" for key in sections.ModelConfig.model_fields if key not in ("init_from", "device"))
+_MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
 _TEXT_KEYS = (*_MODEL_KEYS, "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
 TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
 CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
@@ -31,7 +32,7 @@ class Config(Section):
     """Seeds LoRA initialisation, task order and sampling. The held-out split doesn't depend on it."""
     output_dir: FilePath | None = None
     """The run folder, which must be new or empty. By default `runs/NAME-TIME`, after the config."""
-    model: sections.ModelConfig = Field(default_factory=sections.ModelConfig)
+    model: ModelConfig = Field(default_factory=ModelConfig)
     policy: PolicyChoice = Field(default_factory=lambda: PolicyChoice.parse({}))
     """A simulator's [action policy](control.md#policies). Of `model`, only `init_from` and `device` then apply."""
     env: EnvChoice

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import Any
 
-from sapwood.config.sections import ModelName
+from sapwood.config.model import ModelName
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import Message
 from sapwood.core.traits import Traits

@@ -17,7 +17,7 @@ from pydantic_core import from_json
 
 from sapwood.config.saving import config_to_yaml
 from sapwood.config.schema import Config
-from sapwood.config.syntax import read_config_file
+from sapwood.config.upgrade import read_saved_config
 from sapwood.core.errors import InputError
 from sapwood.core.records import Group
 from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
@@ -59,7 +59,7 @@ class Run:
         return self.config_path.is_file() and self._identity_path.is_file()
 
     def saved_config(self) -> SavedConfig:
-        return cast(SavedConfig, read_config_file(self.config_path))
+        return cast(SavedConfig, read_saved_config(self.config_path))
 
     def metrics(self) -> list[StepMetrics]:
         """A line per step. A last line that is still being written is left out."""

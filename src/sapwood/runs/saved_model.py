@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sapwood.config.model import ModelConfig
 from sapwood.config.schema import CONTROL, TEXT, Domain
-from sapwood.config.sections import ModelConfig
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoints import examine, examine_all
 from sapwood.runs.run_folder import Run

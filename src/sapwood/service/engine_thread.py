@@ -13,7 +13,7 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from sapwood.config.sections import ModelConfig
+from sapwood.config.model import ModelConfig
 from sapwood.core.errors import PromptTooLongError
 from sapwood.runs.saved_model import SavedModel
 from sapwood.service.settings import Settings

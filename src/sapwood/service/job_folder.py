@@ -7,7 +7,8 @@ from pathlib import Path
 from sapwood.config.loading import compose, map_text
 from sapwood.config.saving import escaped, saved_form, secrets_of, texts_of
 from sapwood.config.schema import Config
-from sapwood.config.syntax import read_config_file, to_yaml
+from sapwood.config.syntax import to_yaml
+from sapwood.config.upgrade import read_saved_config
 from sapwood.core.errors import InputError
 from sapwood.core.registry import ENVS
 from sapwood.runs.run_folder import Run
@@ -36,7 +37,7 @@ class JobFolder:
 
     def with_app(self, url: str, key: str) -> tuple[Config, set[str]]:
         """The arguments of `write` that point the job at another task app, which never gets the old app's key."""
-        saved = read_config_file(self._config_path)
+        saved = read_saved_config(self._config_path)
         if not ENVS.builtin_traits(saved["env"]["name"]).key_variable:
             raise InputError("this job has no task app")
         saved["env"] |= {"url": escaped(url), "api_key": escaped(key)}
@@ -53,6 +54,7 @@ class JobFolder:
 
     def prepare_command(self, run: Run) -> list[str]:
         """The arguments of `sapwood` that start or continue the job."""
+        write_atomically(self._config_path, to_yaml(read_saved_config(self._config_path)))  # queued by any release
         if not run.exists():
             return ["train", str(self._config_path), f"output_dir={escaped(str(run.folder))}"]
         with run.locked():  # the run's own copy may lack a secret, or name an app that has since moved

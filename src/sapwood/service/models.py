@@ -13,7 +13,7 @@ from fastapi import Request
 from sapwood.api.openai_requests import ChatRequest, SamplingRequest
 from sapwood.chat.template import ChatTemplate, Prompt
 from sapwood.chat.turn import Turn
-from sapwood.config.sections import ModelConfig
+from sapwood.config.model import ModelConfig
 from sapwood.core.errors import suggest
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.net.server import ApiError

@@ -6,8 +6,8 @@ import torch
 
 from sapwood.chat.template import ChatTemplate
 from sapwood.config.cluster import ClusterConfig
+from sapwood.config.model import ADAPTER_KEYS, ModelConfig
 from sapwood.config.schema import Config
-from sapwood.config.sections import ADAPTER_KEYS, ModelConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model

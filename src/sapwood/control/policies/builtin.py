@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from sapwood.config.base import Text
-from sapwood.config.sections import ModelName
+from sapwood.config.model import ModelName
 from sapwood.core.errors import InputError
 from sapwood.core.traits import Traits
 

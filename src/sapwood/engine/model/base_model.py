@@ -19,16 +19,12 @@ from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.core.errors import InputError
-from sapwood.core.images import FIRST_IMAGE_ID, ImageToken
-from sapwood.core.records import Ints
 from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
-from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, load_processor
+from sapwood.engine.model.multimodal import Multimodal
+from sapwood.engine.model.pretrained import is_vision_language, load_pretrained
 from sapwood.engine.model.probe import Probe
-from sapwood.engine.model.vision import ImageTokenizer, Vision
-from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import BASE, Adapter, Lora, Weights, lora_names
-from sapwood.engine.tree.tensors import to_device
 from sapwood.system.memory import bound_kernel_caches
 
 log = logging.getLogger(__name__)
@@ -38,7 +34,7 @@ DEFAULT_BUDGET, DEFAULT_CACHE_GB = 1536, 2.0
 """What `auto` means under a back end that doesn't size these from free memory."""
 
 
-class Model(Vocabulary):
+class Model(Multimodal):
     """A frozen `transformers` decoder. Dropout is always off, so the same tokens always get the same scores."""
 
     def __init__(
@@ -102,19 +98,6 @@ class Model(Vocabulary):
         if not _checkpoint_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
             raise InputError(f"{type(self.module).__name__} doesn't support gradient checkpointing")
 
-    def _init_vision(self, size: int | None) -> None:
-        self.no_vision_reason = "it is not a vision-language model"
-        if hasattr(self.module.config, "vision_config"):
-            self.no_vision_reason = "it also loads as a plain language model, and is treated as text-only"
-        if self.is_vision_language:
-            images = ImageTokenizer(processor := load_processor(self.name), self.module.config, size)
-            self.tokenizer.chat_template = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
-            self.vision = Vision(self.module, images)
-            self.no_vision_reason = self.vision.obstacle(self.decoder) or ""
-            self.images = None if self.no_vision_reason else images
-        if size and self.no_vision_reason:
-            raise InputError(f"image_size would be ignored. {self.name} can't be given images: {self.no_vision_reason}")
-
     @property
     def token_budget(self) -> int:
         return (self._given_budget or self.auto_budget) >> self._halvings or 1
@@ -125,12 +108,6 @@ class Model(Vocabulary):
 
     def log_backend(self) -> None:
         log.info("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason)
-
-    def inputs(self, tokens: Ints, images: Mapping[int, ImageToken]) -> dict[str, Tensor]:
-        """The decoder's inputs for tokens [rows, length]: `input_ids`, or `inputs_embeds` if there are images."""
-        if images and tokens.max() >= FIRST_IMAGE_ID:
-            return {"inputs_embeds": self.vision.embed(tokens, images)}
-        return {"input_ids": to_device(tokens, self.device)}
 
     def logits(self, hidden: Tensor, tokens: Tensor | None = None) -> Tensor:
         """hidden [rows, hidden] to fp32 logits [rows, vocabulary], or to those of `tokens` alone."""

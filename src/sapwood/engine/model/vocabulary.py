@@ -12,6 +12,7 @@ from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken, image_tokens_in
 from sapwood.core.records import Ints
 from sapwood.engine.model.grammars import Grammars
+from sapwood.engine.model.turn_end import end_of_turn_ids
 from sapwood.engine.model.vision import ImageTokenizer
 from sapwood.system.hub import loading
 
@@ -25,8 +26,7 @@ class Vocabulary:
     ) -> None:
         self.name, self.tokenizer, self.config, self.vocab_size = name, tokenizer, config, vocab_size
         self.context: int = min(_context(config.get_text_config()), max_seq_length or 2**31)
-        listed = (getattr(source, "eos_token_id", None) for source in (tokenizer, generation, config.get_text_config()))
-        self.eos_ids = tuple(dict.fromkeys(int(id) for ids in listed if ids is not None for id in np.atleast_1d(ids)))
+        self.eos_ids = end_of_turn_ids(tokenizer, generation, config.get_text_config())
         self.grammars = Grammars(tokenizer, vocab_size, self.eos_ids)
 
     def image_tokens(self, image: Image) -> list[int]:

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
 
-from sapwood.config.sections import ModelConfig
+from sapwood.config.model import ModelConfig
 from sapwood.core.errors import InputError, NotFoundError
 from sapwood.runs.checkpoints import publish
 from sapwood.runs.run_folder import Run

@@ -10,7 +10,7 @@ from dataclasses import fields
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from sapwood.config.sections import ModelConfig
+from sapwood.config.model import ModelConfig
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import AdamParams
 from sapwood.service.engine_thread import EngineThread, ModelSource
