@@ -8,7 +8,6 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.config.cluster import ClusterConfig
 from sapwood.config.model import ADAPTER_KEYS, ModelConfig
 from sapwood.config.schema import Config
-from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.device import choose_dtype, dtype_name
@@ -42,7 +41,7 @@ def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterCon
     dtype = dtype_name(choose_dtype(config.dtype, device))
     model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
     if model.is_vision_language:  # ranks encode different images, so they couldn't all-gather the encoder in step
-        raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't shard {model.name}, which takes images")
+        model.images, model.no_vision_reason = None, "cluster.fsdp and cluster.tensor_parallel train only on text"
     return model, FullySharded(device) if cluster.fsdp else TensorParallel(device, cluster.tensor_parallel)
 
 

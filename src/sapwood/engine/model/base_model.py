@@ -24,6 +24,7 @@ from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.multimodal import Multimodal
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained
 from sapwood.engine.model.probe import Probe
+from sapwood.engine.model.text_class import TextClass
 from sapwood.engine.model.weights import BASE, Adapter, Lora, Weights, lora_names
 from sapwood.system.memory import bound_kernel_caches
 
@@ -74,7 +75,8 @@ class Model(Multimodal):
         self.decoder = self.module.get_decoder() if self.is_vision_language else next(inner, self.module.base_model)
         self._config = self.module.config.get_text_config()
         self._logit_scale = _logit_scale(self._config)
-        self.fingerprint = "" if self.device.type == "meta" else _fingerprint(self.module)
+        self.text_class = TextClass.of(self.module)
+        self.fingerprint = "" if self.device.type == "meta" else _fingerprint(self.module, self.text_class)
 
         self._adapters: dict[str, Adapter] = {}
         self.linears = adapt_linears(self.module, self._adapters)
@@ -209,9 +211,10 @@ def _logit_scale(config: Any) -> float:
     return math.prod(factors) / (getattr(config, "logits_scaling", None) or 1)
 
 
-def _fingerprint(module: nn.Module) -> str:
-    """Hashes the first values of each parameter, rounded to bf16 so that the model's dtype doesn't matter."""
-    starts = torch.cat([x.flatten()[:64].bfloat16() for _, x in sorted(module.named_parameters())])
+def _fingerprint(module: nn.Module, text: TextClass) -> str:
+    """Hashes the first values of each parameter. It is the same in every dtype, and for a model's text class."""
+    named = sorted((text.text_name(name), x) for name, x in module.named_parameters() if text.has(name))
+    starts = torch.cat([x.flatten()[:64].bfloat16() for _, x in named])
     return hashlib.sha256(starts.float().cpu().numpy().tobytes()).hexdigest()
 
 

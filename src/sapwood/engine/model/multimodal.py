@@ -26,7 +26,14 @@ class Multimodal(Vocabulary):
         if hasattr(self.module.config, "vision_config"):
             self.no_vision_reason = "it also loads as a plain language model, and is treated as text-only"
         if self.is_vision_language:
-            images = ImageTokenizer(processor := load_processor(self.name), self.module.config, size)
+            try:
+                processor = load_processor(self.name)
+            except InputError as error:
+                if size:
+                    raise
+                self.no_vision_reason = str(error)
+                return
+            images = ImageTokenizer(processor, self.module.config, size)
             self.tokenizer.chat_template = getattr(processor, "chat_template", None) or self.tokenizer.chat_template
             self.vision = Vision(self.module, images)
             self.no_vision_reason = self.vision.obstacle(self.decoder) or ""

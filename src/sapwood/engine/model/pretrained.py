@@ -1,5 +1,6 @@
 """Reads a pretrained `transformers` model, and writes one with trained weights merged in."""
 
+import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,6 +11,7 @@ import transformers
 from safetensors import SafetensorError
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers.utils import cached_file
 from transformers.utils import logging as transformers_logging
 
 from sapwood.core.errors import InputError
@@ -17,10 +19,22 @@ from sapwood.engine.model.device import dtype_name
 from sapwood.engine.model.weights import Weights, lora_names, match_permissions
 from sapwood.system.hub import loading
 
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+
 
 def is_vision_language(config: Any) -> bool:
-    """A vision model that also loads as a plain causal LM is treated as text-only."""
-    return hasattr(config, "vision_config") and type(config) not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    """Whether the checkpoint has a vision tower. One that names a text-only class was saved without it."""
+    if getattr(config, "vision_config", None) is None:
+        return False
+    text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
+    whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
+    return text in (None, whole) or (whole is not None and text.__name__ not in (config.architectures or ()))
 
 
 def load_processor(name: str) -> Any:
@@ -82,5 +96,15 @@ def write_merged(base_model: str, weights: Weights, folder: Path) -> None:
         module.save_pretrained(folder)
     except SafetensorError as error:  # safetensors reports a full disk this way
         raise OSError(str(error)) from error
-    (load_processor(base_model) if is_vision_language(module.config) else tokenizer).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if getattr(module.config, "sub_configs", None):
+        _copy_processor_files(base_model, folder)
     match_permissions(folder)
+
+
+def _copy_processor_files(name: str, folder: Path) -> None:
+    """They are copied, since loading a processor can need torchvision."""
+    with loading(name, "the processor of") as source:
+        found = [cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in _PROCESSOR_FILES]
+    for path in filter(None, found):
+        shutil.copyfile(path, folder / Path(path).name)
