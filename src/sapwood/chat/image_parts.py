@@ -14,6 +14,8 @@ class ImageTokens(Protocol):
 
     def tokens(self, image: Image) -> list[int]: ...
 
+    def seam(self, left: int, right: int) -> list[int]: ...
+
 
 def images_of(messages: Sequence[Message]) -> list[Image]:
     images = [image for message in messages for image in message.get("images") or ()]
@@ -41,8 +43,13 @@ def expanded(tokens: Sequence[int], images: Sequence[Image], reader: ImageTokens
             f"the chat has {len(images)} images, and its prompt has {places} places for one. Either a message spells "
             "out the model's image token, or the template shows no image in that role."
         )
-    runs = map(reader.tokens, images)
-    return [own for token in tokens for own in (next(runs) if token == reader.placeholder else [token])]
+    runs, whole, follows_image = map(reader.tokens, images), list[int](), False
+    for token in tokens:
+        first, *rest = next(runs) if (is_image := token == reader.placeholder) else [token]
+        whole += reader.seam(whole.pop(), first) if whole and (is_image or follows_image) else [first]
+        whole += rest
+        follows_image = is_image
+    return whole
 
 
 def blanked(tokens: Sequence[int], placeholder: int) -> list[int]:
@@ -51,6 +58,6 @@ def blanked(tokens: Sequence[int], placeholder: int) -> list[int]:
 
 
 def filled(tokens: Sequence[int], placeholder: int, source: Sequence[int]) -> list[int]:
-    """Undoes `blanked`: replaces each placeholder id with the next image token of `source`."""
-    own = (token for token in source if isinstance(token, ImageToken))
+    """Undoes `blanked`: gives each placeholder id the token that it stands for in `source`."""
+    own = (token for token in source if isinstance(token, ImageToken) or token == placeholder)  # Gemma 3 keeps its own
     return [next(own) if token == placeholder else token for token in tokens]

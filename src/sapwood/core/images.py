@@ -118,14 +118,18 @@ class ImageToken(int):
     size: int | None
     """The resolution at which the image is encoded."""
     place: int
+    count: int
+    """How many tokens the image has."""
+    grid: tuple[int, int] | None
+    """Their rows and columns, for a model that gives them positions in a plane (M-RoPE)."""
 
     @classmethod
-    def run(cls, image: Image, size: int | None, count: int) -> list[ImageToken]:
+    def run(cls, image: Image, size: int | None, count: int, grid: tuple[int, int] | None) -> list[ImageToken]:
         digest = hashlib.sha256(f"{image.digest} {size}".encode()).digest()
         first = FIRST_IMAGE_ID + int.from_bytes(digest, "big") % (FIRST_IMAGE_ID - count)
         tokens = [cls(first + place) for place in range(count)]
         for place, token in enumerate(tokens):
-            token.image, token.size, token.place = image, size, place
+            token.image, token.size, token.place, token.count, token.grid = image, size, place, count, grid
         return tokens
 
 

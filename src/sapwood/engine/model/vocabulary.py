@@ -2,23 +2,21 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from sapwood.core.errors import InputError
-from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken, image_tokens_in
+from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken
 from sapwood.core.records import Ints
 from sapwood.engine.model.grammars import Grammars
-from sapwood.engine.model.turn_end import end_of_turn_ids
-from sapwood.engine.model.vision import ImageTokenizer
+from sapwood.engine.model.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.processor import processor_template
 from sapwood.system.hub import loading
 
 
 class Vocabulary:
-    images: ImageTokenizer | None = None
     no_vision_reason = "a remote engine is sent only text"
 
     def __init__(
@@ -26,7 +24,10 @@ class Vocabulary:
     ) -> None:
         self.name, self.tokenizer, self.config, self.vocab_size = name, tokenizer, config, vocab_size
         self.context: int = min(_context(config.get_text_config()), max_seq_length or 2**31)
-        self.eos_ids = end_of_turn_ids(tokenizer, generation, config.get_text_config())
+        if getattr(config, "vision_config", None) is not None:
+            tokenizer.chat_template = processor_template(name) or tokenizer.chat_template
+        listed = (getattr(source, "eos_token_id", None) for source in (tokenizer, generation, config.get_text_config()))
+        self.eos_ids = tuple(dict.fromkeys(int(id) for ids in listed if ids is not None for id in np.atleast_1d(ids)))
         self.grammars = Grammars(tokenizer, vocab_size, self.eos_ids)
 
     def image_tokens(self, image: Image) -> list[int]:
@@ -35,17 +36,14 @@ class Vocabulary:
 
     def image_tokenizer(self, size: int | None = None) -> ImageTokenizer:
         """The image tokenizer at resolution `size`, or by default at the model's `image_size`."""
-        if self.images is None:
-            raise InputError(f"{self.name} can't be given images: {self.no_vision_reason}")
-        return replace(self.images, size=size) if size else self.images
+        raise self._refusal(self.no_vision_reason)
+
+    def _refusal(self, reason: str) -> InputError:
+        return InputError(f"{self.name} can't be given images: {reason}")
 
     def prompt_array(self, tokens: Sequence[int], what: str) -> tuple[Ints, dict[int, ImageToken]]:
         """Validates prompt tokens that may include image tokens. Returns the ids, and the image tokens by id."""
-        images = image_tokens_in(tokens) if self.images and isinstance(tokens, Sequence) else {}
-        if not images:
-            return self.token_array(tokens, what), images
-        self.token_array([token for token in tokens if not isinstance(token, ImageToken)], what)
-        return np.array(tokens, np.int64), images
+        return self.token_array(tokens, what), {}
 
     def token_array(self, tokens: Sequence[int] | Ints, what: str) -> Ints:
         """Validates token ids on entry, since one bad id would fail the whole batch that it joins."""

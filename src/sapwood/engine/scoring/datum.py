@@ -43,7 +43,7 @@ class Datum:
 
 @dataclass(frozen=True)
 class Targets:
-    """A checked datum. `tokens` stop at the last scored position, since nothing later can matter."""
+    """A checked datum. `tokens` stop at the last one that a scored position can see."""
 
     tokens: Ints
     positions: Ints
@@ -85,4 +85,5 @@ def _check(datum: Datum, model: Model) -> Targets:
     for target, ids in zip(targets, allowed, strict=True):
         if ids is not None and target not in ids:
             raise InputError(f"the target {target} is not in its allowed set")
-    return Targets(tokens[: positions.max(initial=-1) + 1], positions, targets, datum.temperature, allowed, images)
+    length = model.image_end(tokens, positions.max(initial=-1) + 1, images)
+    return Targets(tokens[:length], positions, targets, datum.temperature, allowed, images)

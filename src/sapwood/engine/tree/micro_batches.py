@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from sapwood.core.records import Ints
+from sapwood.engine.tree.image_layout import image_spans
 from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree
 
 REPEAT_COST = 0.4
@@ -46,25 +47,40 @@ class Schedule:
 
 
 def schedule_tree(
-    sequences: Sequence[Ints], budget: int, fits: Callable[[Sequence[Branch]], bool] = lambda branches: True
+    sequences: Sequence[Ints],
+    budget: int,
+    fits: Callable[[Sequence[Branch]], bool] = lambda branches: True,
+    whole_images: bool = False,
 ) -> Schedule:
-    """No micro-batch has more than `budget` nodes. One whose branches fail `fits` takes fewer, down to one."""
+    """No micro-batch has more than `budget` nodes. One whose branches fail `fits` takes fewer, down to one.
+
+    With `whole_images` no cut falls within an image, so an image that is over the budget is a micro-batch by itself.
+    """
     if not sequences:
         return Schedule([], [], [], [])
     tree = build_tree(sequences)
-    forward = list(_runs_from_the_end(tree, budget, fits))[::-1]
+    images = image_spans(tree.tokens) if whole_images else []
+    forward = list(_runs_from_the_end(tree, budget, fits, images))[::-1]
     order = sorted(range(len(sequences)), key=lambda i: tree.paths[i][-1])
-    return Schedule(tree.paths, order, forward, list(_backward(tree, forward, budget)))
+    return Schedule(tree.paths, order, forward, list(_backward(tree, forward, budget, whole_images)))
 
 
-def _runs_from_the_end(tree: Tree, budget: int, fits: Callable[[Sequence[Branch]], bool]) -> Iterator[MicroBatch]:
+def _around(images: Sequence[tuple[int, int]], cut: int) -> tuple[int, int]:
+    """The nearest cuts on either side that are within none of these spans."""
+    return next(((start, stop) for start, stop in images if start < cut < stop), (cut, cut))
+
+
+def _runs_from_the_end(
+    tree: Tree, budget: int, fits: Callable[[Sequence[Branch]], bool], images: Sequence[tuple[int, int]]
+) -> Iterator[MicroBatch]:
     """Each cut is the one that adds the least work for each node that its micro-batch trains."""
     firsts = np.array([branch.path[branch.start] for branch in tree.branches])
     starts = np.array([branch.start for branch in tree.branches])
     stop, held, max_branches = len(tree.tokens), _NONE, len(firsts)
     while stop:
         last = int(firsts.searchsorted(stop))
-        earliest = max(stop - budget, int(firsts[max(0, last - max_branches)]))
+        before, after = _around(images, max(stop - budget, int(firsts[max(0, last - max_branches)])))
+        earliest = after if after < stop else before
         options = np.r_[earliest, firsts[firsts.searchsorted(earliest, "right") : last]]
         branches: Any = firsts.searchsorted(options, "right") - 1
         repeated = starts[branches] + options - firsts[branches] - held.searchsorted(options)
@@ -78,22 +94,28 @@ def _runs_from_the_end(tree: Tree, budget: int, fits: Callable[[Sequence[Branch]
 
 
 def _run(tree: Tree, firsts: Ints, start: int, stop: int) -> MicroBatch:
-    whole = tree.branches[firsts.searchsorted(start, "right") - 1 : firsts.searchsorted(stop)]
+    among = slice(int(firsts.searchsorted(start, "right")) - 1, int(firsts.searchsorted(stop)))
+    whole = tree.branches[among]
     ancestors, branches = whole[0].path[: whole[0].path.searchsorted(start)], []
     for branch in whole:
         path = branch.path[: branch.path.searchsorted(stop)]
         rows = np.where(path < start, np.arange(len(path)), path - start + len(ancestors))
         branches.append(Branch(rows, max(branch.start, int(path.searchsorted(start)))))
-    return MicroBatch(Tree(tree.tokens[start:stop], branches), np.arange(start, stop), ancestors)
+    own = Tree(tree.tokens[start:stop], branches, sequences=tree.sequences[among])
+    return MicroBatch(own, np.arange(start, stop), ancestors)
 
 
-def _backward(tree: Tree, forward: Sequence[MicroBatch], budget: int) -> Iterator[MicroBatch]:
+def _backward(tree: Tree, forward: Sequence[MicroBatch], budget: int, whole_images: bool) -> Iterator[MicroBatch]:
     held = _NONE
     for batch in reversed(forward):
-        path = batch.ancestors
-        for start in range(int(held.searchsorted(batch.nodes[0])), len(path), budget):
-            nodes = path[start : start + budget]
-            chain = Tree(tree.tokens[nodes], [Branch(np.arange(start + len(nodes)), start)])
-            yield MicroBatch(chain, nodes, path[:start], is_repeated=True)
+        path, start = batch.ancestors, int(held.searchsorted(batch.nodes[0]))
+        tokens = tree.tokens[path]
+        images = image_spans(tokens) if whole_images else []
+        while start < len(path):
+            before, after = _around(images, min(start + budget, len(path)))
+            stop = before if before > start else after
+            chain = Tree(tokens[start:stop], [Branch(np.arange(stop), start)], sequences=[tokens])
+            yield MicroBatch(chain, path[start:stop], path[:start], is_repeated=True)
+            start = stop
         yield batch
         held = path

@@ -34,6 +34,8 @@ class Tree:
     """The branches cover each node exactly once, in order."""
     paths: Sequence[Ints] = ()
     """For each sequence as given, the node of each of its tokens."""
+    sequences: Sequence[Sequence[int] | Ints] = ()
+    """For each branch, tokens that start with those of its path. Images among its ancestors can shift its positions."""
 
 
 def shared_length(first: Ints, second: Ints) -> int:
@@ -52,15 +54,16 @@ def _depth_first(sequences: Sequence[Ints]) -> tuple[list[int], list[int]]:
 def build_tree(sequences: Sequence[Ints]) -> Tree:
     path = np.empty(0, np.int64)
     paths = [path] * len(sequences)
-    tokens, branches, nodes = [], [], 0
+    tokens, branches, owners, nodes = [], [], [], 0
     for i, shared in zip(*_depth_first(sequences), strict=True):
         new = sequences[i][shared:]
         paths[i] = path = np.concatenate([path[:shared], np.arange(nodes, nodes + len(new))])
         if len(new):
             tokens.append(new)
             branches.append(Branch(path, shared))
+            owners.append(sequences[i])
             nodes += len(new)
-    return Tree(np.concatenate(tokens), branches, paths)
+    return Tree(np.concatenate(tokens), branches, paths, owners)
 
 
 def balance_by_subtree(sequences: Sequence[Ints], count: int) -> list[list[int]]:

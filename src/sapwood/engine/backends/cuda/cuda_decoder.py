@@ -21,6 +21,7 @@ from sapwood.engine.backends.generic.tree_decoder import HIDDEN
 from sapwood.engine.backends.interface import Backend
 from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.sampler.request import Request
+from sapwood.engine.tree.image_layout import position_lag
 from sapwood.engine.tree.prefix_cache import Lease
 from sapwood.engine.tree.tensors import to_device
 
@@ -74,6 +75,8 @@ class CudaDecoder(SizedDecoder):
         self._rows_per_split = rows_per_split(group)
         self._graphs = GraphCache(self.model) if uses_graphs else None
         self._table = SlotTable(self.model.device)
+        self._lags: dict[Request, int] = {}
+        """Each running request's `position_lag`."""
         self._prefixes: tuple[Sequence[Request], Ints] = (), np.empty(0, np.int64)
 
     def admit(self, request: Request) -> bool:
@@ -85,11 +88,13 @@ class CudaDecoder(SizedDecoder):
         except torch.OutOfMemoryError:
             super().release(request)  # or its lease would keep the cache from ever being freed
             raise
+        self._lags[request] = position_lag(request.tokens, request.images)
         return True
 
     def release(self, request: Request) -> None:
         super().release(request)
         self._table.remove(request)
+        del self._lags[request]
         self._prefixes = (), np.empty(0, np.int64)
 
     def before_moving(self) -> None:
@@ -112,7 +117,8 @@ class CudaDecoder(SizedDecoder):
             if slot not in filled and slot not in owners:
                 owners[slot] = request
                 parents.append(parent)
-                fields += token, lease.length - 1, slot, self._table.row(request, lease), 0, 0, 0
+                depth, row = lease.length - 1, self._table.row(request, lease)
+                fields += token, depth, slot, row, 0, 0, 0, depth - self._lags[request]
         if self.state_bytes:
             self._reached.update(zip(ready, slots, strict=True))
         if owners:
@@ -129,12 +135,12 @@ class CudaDecoder(SizedDecoder):
 
     @contextmanager
     def _state_rows(self, parents: Sequence[int], slots: Collection[int], fields: Ints) -> Iterator[None]:
-        """Fills in the last two of a `DecodeStep`'s fields, for the length of the step."""
+        """Fills in a `DecodeStep`'s rows of the state cache, for the length of the step."""
         if not self.state_bytes:
             yield
             return
         with self.assigning_states(parents, slots, dict.fromkeys(slots, True)) as rows:
-            fields[5:] = [rows[slot] for slot in parents], [rows[slot] for slot in slots]
+            fields[5:7] = [rows[slot] for slot in parents], [rows[slot] for slot in slots]
             yield
 
     def _decode(self, owners: list[Request], fields: Ints) -> None:
@@ -162,4 +168,4 @@ class CudaDecoder(SizedDecoder):
         attend = partial(decode_attend, step=step, table=self._table.slots)
         tree_pass = TreePass(attend, scan, DecodeStates(self.cache, step.slots))
         # As a column, since `transformers` reads a longer row's mask from the device before a recurrent layer.
-        return tree_pass.run(self.model.decoder, {"input_ids": step.tokens[:, None]}, step.positions[:, None])
+        return tree_pass.run(self.model.decoder, {"input_ids": step.tokens[:, None]}, step.rope_positions[:, None])

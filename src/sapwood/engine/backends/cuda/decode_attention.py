@@ -21,7 +21,7 @@ from sapwood.engine.tree.layer_states import KVCache
 QUERY_TILE = 32
 KEY_TILE_BYTES = 2**14
 """Three stages of keys and values this large fit in the 99 KB of shared memory that every card since Ampere has."""
-_ROW_FIELDS = 7
+_ROW_FIELDS = 8
 
 
 def rows_per_split(group: int) -> int:
@@ -42,12 +42,14 @@ class DecodeStep:
     state_sources: Tensor
     state_targets: Tensor
     """The rows of the state cache that recurrent layers read and write."""
+    rope_positions: Tensor
+    """With M-RoPE these are below `positions` after an image."""
     splits: Tensor
     """[max_splits(rows), SPLIT_FIELDS], flattened."""
 
     @staticmethod
     def buffer(rows: int, fields: Ints, splits: Ints) -> Ints:
-        """Lays out `fields` [up to 7, real rows], in the order above, and the splits, padded to `rows`."""
+        """Lays out `fields` [up to 8, real rows], in the order above, and the splits, padded to `rows`."""
         packed = np.zeros(_ROW_FIELDS * _aligned(rows) + SPLIT_FIELDS * max_splits(rows), np.int64)
         columns = packed[: _ROW_FIELDS * _aligned(rows)].reshape(_ROW_FIELDS, -1)
         columns[2] = -1

@@ -88,22 +88,29 @@ class Block:
         return bias
 
 
-def plan_blocks(branches: Sequence[Branch], device: torch.device) -> list[Block]:
-    """Blocks that cover the branches' nodes, in order."""
-    chunks = list(_chunk_branches(branches))
+def plan_blocks(branches: Sequence[Branch], device: torch.device, ahead: Ints | None = None) -> list[Block]:
+    """Blocks that cover the branches' nodes, in order. Each node also sees as many of the next as `ahead` says."""
+    if ahead is None:
+        ahead = np.zeros(sum(len(branch.path) - branch.start for branch in branches), np.int64)
+    chunks = list(_chunk_branches(branches, ahead))
     members = [(chunks[0], 0), *((branch, shared_length(last.path, branch.path)) for last, branch in pairwise(chunks))]
     is_decoding = device.type == "cpu" and all(len(branch.path) - branch.start == 1 for branch in chunks)
     stacks = _batch_decode_lanes(members) if is_decoding else None
     blocks: list[Block] = []
     for lanes in stacks or ([lane] for lane in _merge_into_lanes(members, device)):
-        blocks.append(_block(lanes, blocks[-1].rows.stop if blocks else 0, device))
+        blocks.append(_block(lanes, blocks[-1].rows.stop if blocks else 0, ahead, device))
     return blocks
 
 
-def _chunk_branches(branches: Sequence[Branch]) -> Iterator[Branch]:
+def _chunk_branches(branches: Sequence[Branch], ahead: Ints) -> Iterator[Branch]:
+    """A chunk goes on to the last node that its queries see."""
+    nodes = 0
     for branch in branches:
-        for start in range(branch.start, len(branch.path), MAX_QUERIES):
-            yield Branch(branch.path[: start + MAX_QUERIES], start)
+        start = branch.start
+        while count := min(MAX_QUERIES, len(branch.path) - start):
+            count += int(ahead[nodes + count - 1])
+            yield Branch(branch.path[: start + count], start)
+            start, nodes = start + count, nodes + count
 
 
 def _cost(queries: int, keys: int) -> int:
@@ -142,7 +149,7 @@ def _key_count(lane: _Lane) -> int:
     return sum(len(branch.path) - shared for branch, shared in lane) + lane[0][1]
 
 
-def _block(lanes: Sequence[_Lane], first_row: int, device: torch.device) -> Block:
+def _block(lanes: Sequence[_Lane], first_row: int, ahead: Ints, device: torch.device) -> Block:
     queries, width = sum(len(branch.path) - branch.start for branch, _ in lanes[0]), max(map(_key_count, lanes))
     keys = np.full((len(lanes), width), lanes[0][0][0].path[0])  # padding is a real key, so it is never NaN
     key_depths, query_depths = np.zeros_like(keys), np.empty((len(lanes), queries), np.int64)
@@ -158,7 +165,8 @@ def _block(lanes: Sequence[_Lane], first_row: int, device: torch.device) -> Bloc
             keys[number, columns], key_depths[number, columns] = branch.path, depths
             own = depths[branch.start :]
             query_depths[number, row : row + len(own)] = own
-            visible[number, row : row + len(own)][:, columns[prefix:] - prefix] = depths[prefix:] <= own[:, None]
+            last_seen = own + ahead[first_row + number * queries + row :][: len(own)]
+            visible[number, row : row + len(own)][:, columns[prefix:] - prefix] = depths[prefix:] <= last_seen[:, None]
             row, used = row + len(own), used + len(depths) - shared
     tensors = (to_device(array, device) for array in (keys, key_depths, query_depths, visible))
     return Block(slice(first_row, first_row + query_depths.size), int(query_depths.min()), *tensors)

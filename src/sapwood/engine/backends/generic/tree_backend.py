@@ -20,6 +20,7 @@ from sapwood.engine.backends.generic.recurrent.scan import LayerScan, Recurrence
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
 from sapwood.engine.backends.interface import Backend, Decoder, Images
 from sapwood.engine.model.probe import Probe
+from sapwood.engine.tree.image_layout import grid_positions, tokens_ahead
 from sapwood.engine.tree.layer_states import KeyStates, LayerStates
 from sapwood.engine.tree.micro_batches import Schedule, schedule_tree
 from sapwood.engine.tree.prefix_tree import Branch, Tree, build_tree
@@ -57,9 +58,9 @@ class TreePass:
     def recur(self, layer: nn.Module, recurrence: Recurrence, inputs: Sequence[Tensor]) -> Tensor:
         return self.scan((layer, next(self._visits[layer])), recurrence, inputs)
 
-    def run(self, decoder: nn.Module, inputs: Mapping[str, Tensor], positions: Tensor) -> Tensor:
-        """`inputs` are the nodes' ids or embeddings, and `positions` their depths: one row, or one column."""
-        mask = torch.ones_like(positions)  # without one, decreasing positions are read as packed sequences
+    def run(self, decoder: nn.Module, inputs: Mapping[str, Any], positions: Tensor) -> Tensor:
+        """`inputs` are the nodes' ids or embeddings. `positions` are one row or one column, or for M-RoPE three."""
+        mask = positions.new_ones(positions.shape[-2:])  # without one, decreasing positions mean packed sequences
         output = decoder(**inputs, position_ids=positions, attention_mask=mask, use_cache=False, sapwood_pass=self)
         for layer, visits in self._visits.items():  # a layer that backward recomputes finds the same states
             self._visits[layer] = cycle(range(next(visits)))
@@ -146,12 +147,12 @@ class TreeBackend(Backend):
         tree = self.pack(list(probe.ids))
         ids = self.model.inputs(tree.tokens[None], {})["input_ids"]
         embedded = self.model.decoder.get_input_embeddings()(ids).detach().requires_grad_()
-        last = self._run(tree, {"inputs_embeds": embedded}, None)[-1]
+        last = self._run(tree, {"inputs_embeds": embedded}, {}, None)[-1]
         (grad,) = torch.autograd.grad(last[: len(last) // 2].float().sum(), embedded)
         return bool(grad[0, np.setdiff1d(np.arange(len(tree.tokens)), tree.branches[-1].path)].any())
 
     def split(self, sequences: Sequence[Ints]) -> Schedule:
-        return schedule_tree(sequences, self.model.token_budget, self.fits)
+        return schedule_tree(sequences, self.model.token_budget, self.fits, bool(self.model.bidirectional))
 
     def fits(self, branches: Sequence[Branch]) -> bool:
         """Whether a micro-batch that is within the token budget may have these branches."""
@@ -165,13 +166,29 @@ class TreeBackend(Backend):
         return partial(attend, blocks=plan_blocks(branches, self.model.device))
 
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
-        return self._run(tree, self.model.inputs(tree.tokens[None], images), states)
+        return self._run(tree, self.model.inputs(tree.tokens[None], images), images, states)
 
-    def _run(self, tree: Tree, inputs: Mapping[str, Tensor], states: LayerStates | None) -> Tensor:
-        depths = np.concatenate([np.arange(branch.start, len(branch.path)) for branch in tree.branches])
-        positions = to_device(depths, self.model.device)
+    def _run(self, tree: Tree, inputs: Mapping[str, Any], images: Images, states: LayerStates | None) -> Tensor:
+        positions = to_device(_positions(tree, images if self.model.has_grids else {}), self.model.device)
         scan = TreeScan(tree.branches, states, self.model.device)
-        return TreePass(self.attention(tree.branches), scan, states).run(self.model.decoder, inputs, positions[None])
+        return TreePass(self._attention_with_images(tree), scan, states).run(self.model.decoder, inputs, positions)
+
+    def _attention_with_images(self, tree: Tree) -> AttentionKernel:
+        """Layers that are bidirectional within an image run as masked blocks, since a faster kernel is only causal."""
+        causal, windows = self.attention(tree.branches), set(self.model.bidirectional.values())
+        if not (windows and (ahead := tokens_ahead(tree.tokens)).any()):
+            return causal
+        masked = partial(attend, blocks=plan_blocks(tree.branches, self.model.device, ahead))
+        return lambda query, key, value, spec: (masked if spec.window in windows else causal)(query, key, value, spec)
 
     def new_decoder(self) -> Decoder:
         return TreeDecoder(self)
+
+
+def _positions(tree: Tree, images: Images) -> Ints:
+    """[1, nodes], which are the nodes' depths, or after `images` M-RoPE's [3, 1, nodes]."""
+    if not images:
+        return np.concatenate([np.arange(branch.start, len(branch.path)) for branch in tree.branches])[None]
+    pairs = zip(tree.branches, tree.sequences, strict=True)
+    parts = [grid_positions(np.asarray(tokens[: len(own.path)]), images)[:, own.start :] for own, tokens in pairs]
+    return np.concatenate(parts, 1)[:, None]

@@ -74,8 +74,9 @@ class TreeDecoder:
             lease = self._leases[request]
             index.extend(lease, request.tokens)
             start = lease.length if lease.last in index.filled else self._resume_at(lease, planned)
-            stop = min(lease.length, start + budget - len(tokens))
+            stop = min(lease.length, start + max(0, budget - len(tokens)))
             if stop > start:
+                stop = self.model.image_end(request.tokens, stop, request.images)
                 branches.append(Branch(lease.slots[:stop], start))
                 owners.append(request)
                 tokens += request.tokens[start:stop]
@@ -88,7 +89,7 @@ class TreeDecoder:
         self._reached |= reached
         if branches:
             with self._states_for(branches, owners, planned) as state_rows:
-                self.fill(Tree(np.array(tokens), branches), owners, state_rows)
+                self.fill(Tree(np.array(tokens), branches, sequences=[x.tokens for x in owners]), owners, state_rows)
             index.filled |= planned
             self.tokens_computed += len(tokens)
         return ready, self.hidden_at(last)

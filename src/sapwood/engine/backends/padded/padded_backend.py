@@ -10,9 +10,11 @@ from sapwood.core.records import Ints
 from sapwood.engine.backends.interface import Backend, Decoder, Images
 from sapwood.engine.backends.padded.padded_decoder import PaddedDecoder, find_abilities
 from sapwood.engine.model.probe import Probe
+from sapwood.engine.tree.image_layout import grid_positions
 from sapwood.engine.tree.layer_states import LayerStates
 from sapwood.engine.tree.micro_batches import MicroBatch, Schedule
 from sapwood.engine.tree.prefix_tree import Branch, Tree
+from sapwood.engine.tree.tensors import to_device
 
 
 class PaddedBackend(Backend):
@@ -44,8 +46,12 @@ class PaddedBackend(Backend):
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
         assert states is None, "every row starts at the root"
         tokens = tree.tokens.reshape(len(tree.branches), -1)
-        mask = torch.ones(tokens.shape, dtype=torch.long, device=self.model.device)
-        output = self.model.decoder(**self.model.inputs(tokens, images), attention_mask=mask, use_cache=False)
+        model, inputs = self.model, self.model.inputs(tokens, images)
+        mask = model.image_masks(tokens) or torch.ones(tokens.shape, dtype=torch.long, device=model.device)
+        if model.has_grids and images:
+            positions = np.stack([grid_positions(row, images) for row in tokens], 1)
+            inputs["position_ids"] = to_device(positions, model.device)
+        output = model.decoder(**inputs, attention_mask=mask, use_cache=False)
         return output.last_hidden_state.flatten(0, 1)
 
     def install(self, probe: Probe) -> str | None:

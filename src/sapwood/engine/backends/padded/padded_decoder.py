@@ -13,6 +13,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.core.images import ImageToken
@@ -21,6 +22,7 @@ from sapwood.engine.model import device
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.sampler.request import Request
+from sapwood.engine.tree.image_layout import grid_positions
 from sapwood.engine.tree.tensors import to_device
 
 log = logging.getLogger(__name__)
@@ -60,19 +62,28 @@ class _Rows:
         for row, sequence, pad in zip(tokens, sequences, self._pads.tolist(), strict=True):
             own = sequence[max(0, start - pad) : max(0, stop - pad)]
             row[max(0, pad - start) :][: len(own)] = own
-        positions, size = np.arange(stop) - self._pads[:, None], len(tokens) if start else max(1, budget // stop)
-        parts = [self._run(tokens[i : i + size], positions[i : i + size], images) for i in range(0, len(tokens), size)]
+        depths, size = np.arange(stop) - self._pads[:, None], len(tokens) if start else max(1, budget // stop)
+        positions = depths[:, start:].clip(0)
+        if self._model.has_grids and images:
+            rows = zip(sequences, positions, strict=True)
+            positions = np.stack([grid_positions(np.array(x), images).take(at, 1, mode="clip") for x, at in rows], 1)
+        runs = (slice(i, i + size) for i in range(0, len(tokens), size))
+        parts = [self._run(tokens[run], depths[run] >= 0, positions[..., run, :], images) for run in runs]
         hidden, self._cache = parts[0] if len(parts) == 1 else _concatenated(parts)
         self.fed = stop
         return hidden, tokens.size
 
-    def _run(self, tokens: Ints, positions: Ints, images: Mapping[int, ImageToken]) -> tuple[Tensor, dict[str, Any]]:
+    def _run(
+        self, tokens: Ints, is_real: NDArray[np.bool_], positions: Ints, images: Mapping[int, ImageToken]
+    ) -> tuple[Tensor, dict[str, Any]]:
+        """`is_real` also covers the columns in the cache. It is false for padding."""
         model = self._model
         inputs = {**model.inputs(tokens, images), "use_cache": True, **self._cache}
         if self._takes_positions:
-            inputs["position_ids"] = to_device(positions[:, -tokens.shape[1] :].clip(0), model.device)
+            inputs["position_ids"] = to_device(positions, model.device)
         if self._takes_positions or (self._pads.any() and not (self._cache and self._has_no_attention)):
-            inputs["attention_mask"] = to_device((positions >= 0).astype(np.int64), model.device)
+            masks = model.image_masks(tokens, is_real)
+            inputs["attention_mask"] = masks or to_device(is_real.astype(np.int64), model.device)
         output = model.decoder(**inputs)
         names = [name for name in output.keys() if name in _CACHE_NAMES]  # noqa: SIM118 (not a plain dict)
         return output.last_hidden_state[:, -1].clone(), {name: output[name] for name in names[:1]}
@@ -141,7 +152,10 @@ class PaddedDecoder:
         return False
 
     def _can_prefill(self, members: Sequence[Request]) -> bool:
-        tokens = len(members) * max(x.prompt_length for x in members)
+        lengths = {x.prompt_length for x in members}
+        if self._model.bidirectional and not self._abilities.pads and len(lengths) > 1:
+            return False  # the longer prompt would be fed a token at a time, and an image must come whole
+        tokens = len(members) * max(lengths)
         return self._abilities.batches and (self._abilities.joins or tokens <= self._model.token_budget)
 
     def _width(self, members: Sequence[Request]) -> int:
