@@ -50,7 +50,8 @@ def outline(tmp_path_factory):
 @pytest.mark.parametrize(
     ("overrides", "card", "remedies"),
     [
-        ([], 16, []),
+        ([], 6, []),
+        ([], 16, ["model.quantization=nf4"]),
         (["model.lora_rank=0"], 80, ["model.lora_rank=16"]),
         (["model.dtype=float32", "model.kv_cache_gb=0.1"], 24, ["model.kv_cache_gb=auto", "model.dtype=bfloat16"]),
         (["sampling.max_new_tokens=30000"], 24, ["model.gradient_checkpointing=true", "model.max_seq_length"]),
@@ -89,7 +90,7 @@ def test_on_a_gpu_check_stops_before_it_reads_weights_that_do_not_fit(config_of,
     monkeypatch.setattr(device, "choose_device", lambda name: torch.device("cuda") if name == "auto" else choose(name))
     monkeypatch.setattr(device, "free_bytes", lambda device: 15 * 10**9)
     code, shown = check(config_of(*outline, "model.device=auto", "model.dtype=bfloat16"), tmp_path)
-    assert code == 1 and "It doesn't fit" in shown and "a smaller model" in shown
+    assert code == 1 and "It doesn't fit" in shown and "model.quantization=nf4" in shown
 
 
 @pytest.mark.parametrize("architecture", ["gpt2", "qwen3_5_moe", "gpt_oss", "idefics3"])

@@ -32,6 +32,7 @@ def print_fit(fit: Fit, config: Config) -> None:
     verdict = "It fits" if fit.fits else "It doesn't fit"
     trained = "an adapter" if job.model.lora_rank else "all weights"
     precision = "bf16" if job.plan.itemsize == 2 else "fp32"
+    precision = f"4 bits and {precision}" if job.model.quantization else precision
     rows = {
         "GPU memory": f"{verdict}: by estimate it needs {_gb(job.needed)}, and there are {_gb(fit.free)}",
         "Weights": f"{_gb(job.weights)} in {precision}, and {_gb(job.trained)} to train {trained} in fp32 with Adam",

@@ -5,17 +5,20 @@ import tempfile
 from pathlib import Path
 
 from sapwood.config.choice import PolicyChoice
+from sapwood.config.peft_adapter import read_peft_config
 from sapwood.core.errors import InputError
 from sapwood.runs.saved_model import SavedModel
 from sapwood.system.files import require_writable, writing
 
 
-def export(saved: SavedModel, out: Path, *, merge: bool) -> str:
+def export(saved: SavedModel, out: Path, *, merge: bool, keep_dtype: bool = False) -> str:
     """Writes a PEFT adapter, a whole model or an action policy, atomically. Returns the Python that loads it."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Choose a new or empty folder.")
     if merge and saved.policy is not None:
         raise InputError(f"--merge is for a language model's adapter, and {saved.run.folder} holds an action policy")
+    if keep_dtype and (saved.policy is not None or (saved.config.lora_rank and not merge)):
+        raise InputError("--keep-dtype is for a whole language model. For one from an adapter, add --merge.")
     given, out = out, out.resolve()
     require_writable(out.parent)
     with writing(given), tempfile.TemporaryDirectory(dir=out.parent, prefix=f".{out.name}.") as scratch:
@@ -28,11 +31,11 @@ def export(saved: SavedModel, out: Path, *, merge: bool) -> str:
             program = f"torch.export.load({str(given / 'policy.pt2')!r}).module()"
             loader = _adapter_loader(given, base) if base else program
         elif merge or saved.config.lora_rank == 0:
-            loader = f"transformers.{_write_whole(saved, folder)}.from_pretrained({str(given)!r})"
+            loader = f"transformers.{_write_whole(saved, folder, keep_dtype)}.from_pretrained({str(given)!r})"
         else:
             for name in ("adapter_model.safetensors", "adapter_config.json"):
                 shutil.copyfile(saved.checkpoint / name, folder / name)
-            loader = _adapter_loader(given, saved.config.name)
+            loader = _adapter_loader(given, saved.config.name) + _how_to_load_base(saved)
         folder.rename(out)
     return loader
 
@@ -41,11 +44,20 @@ def _adapter_loader(folder: Path, base: str) -> str:
     return f"peft.PeftModel.from_pretrained(base, {str(folder)!r}), where base is {base}"
 
 
-def _write_whole(saved: SavedModel, folder: Path) -> str:
+def _how_to_load_base(saved: SavedModel) -> str:
+    """On a multimodal model's text class, an adapter's keys would match nothing."""
+    adapter = read_peft_config(saved.checkpoint)
+    is_multimodal = any("language_model." in name for name in (*adapter.target_modules, *adapter.target_parameters))
+    kind = ", as an AutoModelForImageTextToText" if is_multimodal else ""
+    bits = ', with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+    return kind + (bits if saved.config.quantization else "")
+
+
+def _write_whole(saved: SavedModel, folder: Path, keep_dtype: bool) -> str:
     """Returns the name of the class that loads it."""
     from sapwood.text.factories import load_model, new_client
 
     client = new_client(load_model(saved.config.model_copy(update={"device": "cpu"})), saved.config)
     client.load_state(saved.checkpoint)
-    client.save_merged(folder)
+    client.save_merged(folder, keep_dtype=keep_dtype)
     return "AutoModelForImageTextToText" if client.model.is_vision_language else "AutoModelForCausalLM"

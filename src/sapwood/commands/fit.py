@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from bisect import bisect_left
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from heapq import nlargest
 from itertools import chain
@@ -15,6 +15,7 @@ from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import InputError
 from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model import device
+from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit
 from sapwood.text.envs.env import SingleTurnEnv, Task
 from sapwood.text.factories import load_model
 from sapwood.text.groups import EnvGroupBuilder
@@ -38,14 +39,20 @@ class Job:
     prompt: int
     reply: int
     samples_here: bool
+    expert_parameters: int = 0
+    """What `lora_experts` adds for each unit of rank."""
+    linear_parameters: int = 0
+    """Those that 4-bit quantisation packs."""
 
     @property
     def weights(self) -> int:
-        return self.parameters * self.plan.itemsize
+        packed = self.linear_parameters if self.model.quantization else 0
+        return int((self.parameters - packed) * self.plan.itemsize + packed * FOUR_BIT_BYTES)
 
     @property
     def trained_parameters(self) -> int:
-        return self.model.lora_rank * self.lora_parameters or self.parameters
+        per_rank = self.lora_parameters + self.expert_parameters * bool(self.model.lora_experts)
+        return self.model.lora_rank * per_rank or self.parameters
 
     @property
     def trained(self) -> int:
@@ -111,8 +118,11 @@ class Fit:
 
     def remedies(self) -> list[str]:
         """The most harmless overrides that together make the job fit. Empty if none do."""
+        return self._remedies(_CHANGES) or self._remedies((*_CHANGES, _QUANTIZE))
+
+    def _remedies(self, changes: Sequence[tuple[str, Callable[[Job], Job]]]) -> list[str]:
         options = [(list[str](), self.job)]
-        for override, change in _CHANGES:  # so that any set of earlier changes is tried before a later one
+        for override, change in changes:  # so that any set of earlier changes is tried before a later one
             options += [([*chosen, override], change(job)) for chosen, job in options]
         if found := next((chosen for chosen, job in options if job.fits(self.free)), None):
             return found
@@ -133,7 +143,15 @@ _CHANGES = (
     ("model.dtype=bfloat16", _in_bf16),
     ("model.gradient_checkpointing=true", lambda job: job.with_model(gradient_checkpointing=True)),
     ("model.lora_rank=16", lambda job: job if job.model.init_from else job.with_model(lora_rank=16)),
+    ("model.lora_experts=false", lambda job: job if job.model.init_from else job.with_model(lora_experts=False)),
 )
+
+
+def _in_four_bits(job: Job) -> Job:
+    return job.with_model(quantization="nf4") if job.model.lora_rank and not job.model.init_from else job
+
+
+_QUANTIZE = "model.quantization=nf4", _in_four_bits
 
 
 def fit_on_card(config: Config, gpu_gb: float) -> Fit:
@@ -164,7 +182,7 @@ class _NotEstimatedError(InputError):
 
 
 def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -> Fit:
-    settings = config.model
+    settings = config.model.for_engine() if config.engine else config.model
     on_meta = {"device": "meta", "dtype": dtype, "gradient_checkpointing": False, "fast_paths": False}
     try:
         with device.MetaReadsZero():
@@ -175,8 +193,12 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     except RuntimeError as error:  # which includes an operation that the meta device lacks
         cause = str(error).partition("\n")[0]
         raise _NotEstimatedError(f"the GPU memory of {settings.name} can't be estimated: {cause}") from None
-    names = model.lora_layers(settings.lora_attention, settings.lora_mlp, settings.lora_head)
-    per_rank = sum(model.linears[name].in_features + model.linears[name].out_features for name in names)
+    if is_four_bit(model.quantization):  # as a folder may be, with no key
+        settings = settings.model_copy(update={"quantization": model.quantization})
+    targets, parts = model.lora_targets, (settings.lora_attention, settings.lora_mlp, settings.lora_head)
+    names = set(model.lora_layers(*parts, bool(targets.experts), settings.lora_routers))
+    per_rank, for_experts = map(targets.parameters_per_rank, (names - targets.experts, names & targets.experts))
+    linear = sum(layer.weight.numel() for layer in model.linears.values() if layer is not model.head)
     is_supervised, is_bounded = config.env.traits.is_supervised, bool(settings.max_seq_length)
     prompt, answer = max(_lengths(builder.tasks, model.tokenizer, is_supervised), key=sum)
     is_whole = isinstance(builder.env, SingleTurnEnv) or is_supervised
@@ -184,7 +206,9 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     reply = model.context - prompt
     if is_whole or not is_bounded:
         reply = min(reply, answer or config.sampling.max_new_tokens)
-    job = Job(plan, settings, model.module.num_parameters(), per_rank, prompt, reply, not config.engine)
+    job = Job(
+        plan, settings, model.module.num_parameters(), per_rank, prompt, reply, not config.engine, for_experts, linear
+    )
     return Fit(job, free, model.context, is_whole or is_bounded)
 
 

@@ -1,11 +1,13 @@
 """The `model` section of a config. `make docs` writes the reference from these docstrings."""
 
+from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 from pydantic.types import NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import FilePath, Section, locate, or_auto
+from sapwood.config.peft_adapter import is_adapter, is_foreign_adapter, read_peft_config
 from sapwood.config.permissions import is_offered_model
 
 
@@ -23,17 +25,19 @@ def _model_name(name: Any) -> Any:
 
 
 ModelName = Annotated[str, BeforeValidator(_model_name)]
-ADAPTER_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head"}
+MIXTURE_KEYS = {"lora_experts", "lora_routers"}
+ADAPTER_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head", *MIXTURE_KEYS}
 
 
 class ModelConfig(Section):
     name: ModelName = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    """A hub id or a folder. No code from it is run."""
+    """A hub id or a folder, which may be [a PEFT adapter's](weights.md#starting-from-an-adapter). No code from it is
+    run."""
     init_from: FilePath | None = None
-    """A run or checkpoint to [start from](algorithms.md#a-supervised-warm-start), which is then the KL reference."""
+    """A run, a checkpoint or a PEFT adapter to [start from](algorithms.md#a-supervised-warm-start), which is then the
+    KL reference."""
     lora_rank: NonNegativeInt = 16
-    """The adapter's rank, on every linear layer of the blocks, but not on an MoE's fused experts. 0 trains all
-    weights."""
+    """The adapter's rank, on every layer that it adapts. 0 trains all weights."""
     lora_alpha: PositiveFloat = 32.0
     """The adapter's output is scaled by alpha / rank."""
     lora_attention: bool = True
@@ -42,6 +46,14 @@ class ModelConfig(Section):
     """Adapts the rest of each block."""
     lora_head: bool = False
     """Adapts the output head too."""
+    lora_experts: Annotated[bool | Literal["auto"], or_auto("true or false")] = "auto"
+    """With `lora_mlp`, adapts each of a mixture's [routed experts](weights.md#mixtures-of-experts). `auto` does so
+    unless an `engine` samples."""
+    lora_routers: bool | Literal["linear"] = False
+    """With `lora_mlp`, adapts a mixture's routers. `linear` takes only those that are linear modules, as Gemma 4's."""
+    quantization: Literal["nf4"] | None = None
+    """Quantises the base model's linear layers [to 4 bits](weights.md#4-bit-bases-qlora) as it loads. A 4-bit folder
+    needs no key."""
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is `cuda` if there is one, and otherwise `cpu`. It also keeps the `mlp`
     and `flow` policies on the CPU when their simulators step there, unless a cluster places them."""
@@ -71,4 +83,38 @@ class ModelConfig(Section):
     def _refuse_ignored_keys(self) -> Self:
         if self.lora_rank == 0:
             self.refuse_changed(tuple(sorted(ADAPTER_KEYS - {"lora_rank"})), "lora_rank is 0, which trains all weights")
+            if self.quantization:
+                raise ValueError(f"lora_rank can't be 0, since weights quantised to {self.quantization} can't train")
+        if not self.lora_mlp:
+            self.refuse_changed(("lora_routers",), "lora_mlp is false")
         return self
+
+    def for_engine(self) -> Self:
+        """The settings where a remote engine samples, which can't be sent an adapter on experts."""
+        return self.model_copy(update={"lora_experts": False}) if self.lora_experts == "auto" else self
+
+
+def with_adapter_keys(section: dict[str, Any]) -> dict[str, Any]:
+    """An adapter given as `name` becomes `init_from`. It supplies its base model, rank and alpha."""
+    try:
+        name, start = _model_name(section.get("name")), locate(section.get("init_from"))
+    except ValueError:  # the key's own check reports it
+        return section
+    if isinstance(name, str) and Path(name).is_absolute() and is_adapter(Path(name)):
+        if start:
+            raise ValueError("model.name is an adapter, so model.init_from can't be set too. Name its base model.")
+        start, section = Path(name), {key: x for key, x in section.items() if key != "name"} | {"init_from": name}
+    elif not (isinstance(start, Path) and is_foreign_adapter(start)) or {"name", *ADAPTER_KEYS} <= section.keys():
+        return section
+    adapter = read_peft_config(start)
+    keys: dict[str, Any] = {"lora_rank": adapter.rank, "lora_alpha": adapter.alpha}
+    keys["lora_head"] = "lm_head" in str(adapter.target_modules)
+    if "name" not in section:
+        base = adapter.base_model_name_or_path or ""
+        if not base or ((base.startswith((".", "/", "~")) or base.count("/") > 1) and not locate(base).is_dir()):
+            found = f"was made for {base}, which is not here" if base else "doesn't name its base model"
+            raise ValueError(f"{start} {found}. Give that model as model.name, and the adapter as model.init_from.")
+        keys["name"] = base
+    if section.get("lora_rank") == 0:
+        raise ValueError(f"{start} is an adapter, so model.lora_rank can't be 0. To train all weights, merge it first.")
+    return keys | section

@@ -44,7 +44,7 @@ class EngineThread:
         self.offered = list(settings.permissions.models) if settings.permissions else None
         """The base models that clients may use, or None for any."""
         self._loop = asyncio.new_event_loop()
-        self._bases: dict[str, SamplingClient] = {}
+        self._bases: dict[tuple[str, str | None], SamplingClient] = {}
         self._trained = lru_cache(MAX_ADAPTERS)(self._load_trained)
 
     @contextmanager
@@ -82,14 +82,18 @@ class EngineThread:
         """The sampler for `source`, loaded on first use. Call this only on the engine thread."""
         if source.find:
             return self._trained(source)
-        if source.base not in self._bases:
+        return self._base(source.base, None)
+
+    def _base(self, name: str, quantization: str | None) -> SamplingClient:
+        if (name, quantization) not in self._bases:
             from sapwood.engine.sampler.sampling_client import SamplingClient  # torch is first imported here
             from sapwood.text.factories import load_model
 
-            config = ModelConfig.parse({"name": source.base, "kv_cache_gb": self._settings.kv_cache_gb})
-            self._bases[source.base] = SamplingClient(load_model(config))
-        return self._bases[source.base]
+            section = {"name": name, "quantization": quantization, "kv_cache_gb": self._settings.kv_cache_gb}
+            self._bases[name, quantization] = SamplingClient(load_model(ModelConfig.parse(section)))
+        return self._bases[name, quantization]
 
     def _load_trained(self, source: ModelSource) -> SamplingClient:
         assert source.find
-        return source.find().sampler(self.sampler(ModelSource(source.base)).model)
+        saved = source.find()
+        return saved.sampler(self._base(source.base, saved.config.quantization).model)

@@ -3,7 +3,6 @@
 import hashlib
 import logging
 import math
-import re
 import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
@@ -21,11 +20,13 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from sapwood.core.errors import InputError
 from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
+from sapwood.engine.model.lora_targets import LoraTargets, Routers
 from sapwood.engine.model.multimodal import Multimodal
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained
 from sapwood.engine.model.probe import Probe
+from sapwood.engine.model.quantization import comparable_values, is_four_bit, refuse_untrainable, stored_quantization
 from sapwood.engine.model.text_class import TextClass
-from sapwood.engine.model.weights import BASE, Adapter, Lora, Weights, lora_names
+from sapwood.engine.model.weights import BASE, Adapter, Weights
 from sapwood.system.memory import bound_kernel_caches
 
 log = logging.getLogger(__name__)
@@ -44,6 +45,7 @@ class Model(Multimodal):
         *,
         device: str = "auto",
         dtype: str = "auto",
+        quantization: Literal["nf4"] | None = None,
         share_prefixes: bool = True,
         gradient_checkpointing: bool = False,
         token_budget: int | Literal["auto"] = "auto",
@@ -69,7 +71,9 @@ class Model(Multimodal):
         bound_kernel_caches()
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
-        self.module, tokenizer = load_pretrained(str(name), self.device, self.dtype)
+        self.module, tokenizer = load_pretrained(str(name), self.device, self.dtype, quantization)
+        self.quantization = quantization or stored_quantization(self.module.config)
+        """How the base weights are quantised, whether at load or in the checkpoint."""
         inner = (child for child in self.module.children() if isinstance(child, PreTrainedModel))
         self.is_vision_language = is_vision_language(self.module.config)
         self.decoder = self.module.get_decoder() if self.is_vision_language else next(inner, self.module.base_model)
@@ -87,7 +91,9 @@ class Model(Multimodal):
         generation = getattr(self.module, "generation_config", None)
         super().__init__(str(name), tokenizer, self.module.config, generation, self.head.out_features, max_seq_length)
         self.hidden_size = self.head.in_features
-        self._lora_layers = probe.called_layers(self.linears)
+        self.lora_targets = LoraTargets(self.module, self.linears, self._adapters, probe)
+        if is_four_bit(self.quantization) and self.lora_targets.experts:
+            log.warning("bitsandbytes quantises only linear layers, so the experts of %s keep their size.", name)
         self._owners = _parameter_owners(self.module)
         self._lock = threading.RLock()
         self._init_vision(image_size)
@@ -127,34 +133,31 @@ class Model(Multimodal):
         is_linear = isinstance(head.op, Dense) and not getattr(self._config, "final_logit_softcapping", None)
         return (head.weight, self._logit_scale) if is_linear and not (head.lora or head.weight.requires_grad) else None
 
-    def lora_layers(self, attention: bool, mlp: bool, head: bool) -> tuple[str, ...]:
-        """Names of the layers to adapt. In a block, any layer not named like attention counts as MLP."""
-        inner = (key for key in self._lora_layers if (attention if re.search("attn|attention", key, re.I) else mlp))
-        return *inner, *(key for key, layer in self.linears.items() if head and layer is self.head)
+    def lora_layers(
+        self, attention: bool, mlp: bool, head: bool, experts: bool = False, routers: Routers = "linear"
+    ) -> tuple[str, ...]:
+        """Names of the layers to adapt. By default they are all linear modules."""
+        return self.lora_targets.select(attention, mlp, head, experts, routers)
 
     def trainable_weights(self, rank: int, alpha: float, layers: tuple[str, ...], seed: int) -> Weights:
         """New fp32 weights that start equal to the base model: an adapter, or at rank 0 a copy of every parameter."""
         name = uuid.uuid4().hex
+        if self.quantization and not (rank and self.lora_layers(True, True, False)):
+            refuse_untrainable(self.name, self.quantization, self.module)
         if rank == 0:
             self.trained_parameters = self.module.num_parameters()
             copies = {key: x.detach().to(torch.float32, copy=True) for key, x in self.module.named_parameters()}
             return Weights(name, 0, {key: x.requires_grad_() for key, x in copies.items()})
         if not layers:
             raise InputError(f"{self.name} has no linear layers to adapt in the chosen parts. Set lora_rank to 0.")
-        generator = torch.Generator().manual_seed(seed)
-        tensors = {}
-        for key in layers:
-            layer, (down, up) = self.linears[key], lora_names(key)
-            bound = 1 / math.sqrt(layer.in_features)  # as in PEFT
-            tensors[down] = torch.empty(rank, layer.in_features).uniform_(-bound, bound, generator=generator)
-            tensors[up] = torch.zeros(layer.out_features, rank)
+        lora = self.lora_targets.lora(rank, alpha, layers)
+        tensors = self.lora_targets.new_tensors(lora, seed)
         self.trained_parameters = max(self.trained_parameters, sum(x.numel() for x in tensors.values()))
-        lora = Lora(rank, alpha, layers, self.linears[layers[0]].transposed)
         return Weights(name, 0, {key: x.to(self.device).requires_grad_() for key, x in tensors.items()}, lora)
 
     def trial_adapter(self) -> Weights:
         """The smallest adapter on every layer of the blocks, for measuring and checking a back end."""
-        return self.trainable_weights(1, 1.0, self.lora_layers(True, True, False), 0)
+        return self.trainable_weights(1, 1.0, self.lora_layers(True, True, False, bool(self.lora_targets.experts)), 0)
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
@@ -214,7 +217,7 @@ def _logit_scale(config: Any) -> float:
 def _fingerprint(module: nn.Module, text: TextClass) -> str:
     """Hashes the first values of each parameter. It is the same in every dtype, and for a model's text class."""
     named = sorted((text.text_name(name), x) for name, x in module.named_parameters() if text.has(name))
-    starts = torch.cat([x.flatten()[:64].bfloat16() for _, x in named])
+    starts = torch.cat([comparable_values(x).flatten()[:64].bfloat16() for _, x in named])
     return hashlib.sha256(starts.float().cpu().numpy().tobytes()).hexdigest()
 
 

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.nn.functional import linear
 from transformers.pytorch_utils import Conv1D
 
+from sapwood.engine.model.quantization import four_bit_linear, is_packed
 from sapwood.engine.model.weights import Adapter
 
 
@@ -38,22 +39,34 @@ class Dense(LinearOp):
         return linear(x, *self.parameters(layer, outputs))
 
 
+class FourBit(LinearOp):
+    """The op for weights that bitsandbytes has packed."""
+
+    def base(self, layer: "AdaptedLinear", x: Tensor, outputs: Tensor | None) -> Tensor:
+        result = four_bit_linear(x, layer.weight, layer.bias)
+        return result.clone() if outputs is None else result[:, outputs]  # it may be a view, and LoRA adds in place
+
+
 BASE_OPS: dict[type, LinearOp] = {nn.Linear: Dense(), Conv1D: Dense()}
-"""The kinds of layer that can take an adapter. A back end may swap an op for a faster one."""
+"""The kinds of unquantised layer that can take an adapter. A back end may swap an op for a faster one."""
+
+
+def _base_op(layer: nn.Module) -> LinearOp | None:
+    return FourBit() if is_packed(layer._parameters.get("weight")) else BASE_OPS.get(type(layer))
 
 
 class AdaptedLinear(nn.Module):
-    """Replaces a layer in `BASE_OPS`, and shares its parameters. GPT-2's `Conv1D` stores its weight transposed."""
+    """Replaces a linear layer, and shares its parameters. GPT-2's `Conv1D` stores its weight transposed."""
 
     weight: Tensor
     bias: Tensor | None
 
-    def __init__(self, name: str, original: Any, adapters: Mapping[str, Adapter]) -> None:
+    def __init__(self, name: str, original: Any, op: LinearOp, adapters: Mapping[str, Adapter]) -> None:
         """`adapters` are those in use, by layer name. The model keeps them up to date."""
         super().__init__()
         self.register_parameter("weight", original.weight)
         self.register_parameter("bias", original.bias)
-        self.op, self.transposed = BASE_OPS[type(original)], isinstance(original, Conv1D)
+        self.op, self.transposed = op, isinstance(original, Conv1D)
         sizes: Sequence[int] = self.weight.shape if self.transposed else (original.in_features, original.out_features)
         self.in_features, self.out_features = sizes
         self._name, self._adapters = name, adapters
@@ -73,8 +86,8 @@ class AdaptedLinear(nn.Module):
 
 
 def adapt_linears(module: nn.Module, adapters: Mapping[str, Adapter]) -> dict[str, AdaptedLinear]:
-    layers = ((name, layer) for name, layer in module.named_modules() if type(layer) in BASE_OPS)
-    adapted = {name: AdaptedLinear(name, layer, adapters) for name, layer in layers}
+    layers = ((name, layer, _base_op(layer)) for name, layer in module.named_modules())
+    adapted = {name: AdaptedLinear(name, layer, op, adapters) for name, layer, op in layers if op}
     for name, layer in adapted.items():
         module.set_submodule(name, layer)
     return adapted

@@ -1,6 +1,6 @@
 """`Probe`: runs a small test batch at load, to find out what the engine can do with any architecture."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -34,14 +34,18 @@ class Probe:
         self.hidden = decoder(input_ids=self._tokens, use_cache=False).last_hidden_state
 
     @torch.no_grad()
-    def called_layers(self, layers: Mapping[str, nn.Module]) -> list[str]:
-        """The layers that a forward calls. Some models only read a layer's weight, and would ignore its adapter."""
-        called: set[nn.Module] = set()
-        hooks = [layer.register_forward_pre_hook(lambda layer, _: called.add(layer)) for layer in layers.values()]
+    def calls(self, layers: Iterable[nn.Module]) -> dict[nn.Module, tuple[Sequence[Any], Mapping[str, Any], Any]]:
+        """The arguments and result of each layer that a forward calls. Some models only read a layer's weight."""
+        calls = {}
+
+        def record(layer: nn.Module, args: Sequence[Any], kwargs: Mapping[str, Any], result: Any) -> None:
+            calls[layer] = args, kwargs, result.clone() if isinstance(result, Tensor) else result
+
+        hooks = [layer.register_forward_hook(record, with_kwargs=True) for layer in layers]
         self._decoder(input_ids=self._tokens, use_cache=False)
         for hook in hooks:
             hook.remove()
-        return [name for name, layer in layers.items() if layer in called]
+        return calls
 
     @torch.no_grad()
     def reproduces_logits(self, logits: Callable[[Tensor], Tensor]) -> bool:

@@ -1,7 +1,7 @@
 """`Weights`: one version of the trained tensors (a LoRA adapter or every parameter), and their files."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from sapwood.core.errors import InputError
 
-_PEFT_PREFIX = "base_model.model."
+PEFT_PREFIX = "base_model.model."
 Adapter = tuple[Tensor, Tensor, float]
 """One layer's LoRA: A [rank, in], B [out, rank] and their scale."""
 
@@ -25,6 +25,8 @@ class Lora:
     layers: tuple[str, ...]
     transposed: bool
     """Whether the base layers store their weights as [in, out]."""
+    parameters: tuple[tuple[str, str], ...] = ()
+    """Those of the layers that are not linear modules, such as fused experts, each with the parameter it adapts."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class Weights:
             return replace(self, tensors={name: part.view_as(x) for (name, x), part in parts})
         return replace(self, tensors={name: x.to(dtype) for name, x in self.tensors.items()})
 
+    def renamed(self, rename: Callable[[str], str]) -> "Weights":
+        if lora := self.lora:
+            parameters = tuple((rename(layer), rename(name)) for layer, name in lora.parameters)
+            lora = replace(lora, layers=tuple(map(rename, lora.layers)), parameters=parameters)
+        return replace(self, tensors={rename(name): x for name, x in self.tensors.items()}, lora=lora)
+
     def frozen(self, dtype: torch.dtype) -> "Weights":
         return replace(self, tensors={name: x.detach().to(dtype, copy=True) for name, x in self.tensors.items()})
 
@@ -72,7 +80,7 @@ def lora_names(layer: str) -> tuple[str, str]:
 
 def _file_and_prefix(weights: Weights) -> tuple[str, str]:
     """The file's name, and the prefix of the tensors' names in it."""
-    return ("adapter_model.safetensors", _PEFT_PREFIX) if weights.lora else ("model.safetensors", "")
+    return ("adapter_model.safetensors", PEFT_PREFIX) if weights.lora else ("model.safetensors", "")
 
 
 def write_weights(weights: Weights, folder: Path, base_model: str) -> None:
@@ -85,15 +93,18 @@ def write_weights(weights: Weights, folder: Path, base_model: str) -> None:
         raise OSError(f"{folder / file}: {error}") from error
     match_permissions(folder)
     if weights.lora:
+        parameters = dict(weights.lora.parameters)
         config = {
             "peft_type": "LORA",
             "task_type": "CAUSAL_LM",
             "base_model_name_or_path": base_model,
             "r": weights.lora.rank,
             "lora_alpha": weights.lora.alpha,
-            "target_modules": list(weights.lora.layers),
+            "target_modules": [layer for layer in weights.lora.layers if layer not in parameters],
             "fan_in_fan_out": weights.lora.transposed,
         }
+        if parameters:
+            config["target_parameters"] = list(parameters.values())
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
@@ -103,18 +114,21 @@ def match_permissions(folder: Path) -> None:
         path.chmod(folder.stat().st_mode & 0o666)
 
 
-def read_weights(folder: Path, like: Weights, shapes: Mapping[str, tuple[int, ...]]) -> dict[str, Tensor]:
-    """Loads saved tensors, and checks that they match `like` (adapter or full, `lora_alpha`) and `shapes`."""
+def read_weights(folder: Path, like: Weights) -> dict[str, Tensor]:
+    """Loads saved tensors, and checks that they are of `like`'s kind: full, or an adapter with its `lora_alpha`."""
     file, prefix = _file_and_prefix(like)
     if not (folder / file).is_file():
         raise InputError(f"{folder} has no {file}. Was it saved with another lora_rank?")
     tensors = {name.removeprefix(prefix): x for name, x in load_file(folder / file).items()}
-    for name in sorted(tensors.keys() | shapes.keys()):
-        saved, wanted = tuple(tensors[name].shape) if name in tensors else "absent", shapes.get(name, "absent")
-        if saved != wanted:
-            raise InputError(f"{folder} doesn't fit this model: {name} is {saved} there and {wanted} here")
     if like.lora:
         alpha = json.loads((folder / "adapter_config.json").read_text())["lora_alpha"]
         if alpha != like.lora.alpha:
             raise InputError(f"{folder} was trained with lora_alpha {alpha:g}, not {like.lora.alpha:g}")
     return tensors
+
+
+def require_shapes(folder: Path, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
+    for name in sorted(tensors.keys() | shapes.keys()):
+        saved, wanted = tuple(tensors[name].shape) if name in tensors else "absent", shapes.get(name, "absent")
+        if saved != wanted:
+            raise InputError(f"{folder} doesn't fit this model: {name} is {saved} there and {wanted} here")

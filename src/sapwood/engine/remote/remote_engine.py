@@ -12,6 +12,7 @@ from pathlib import Path
 from sapwood.config.cluster import EngineConfig
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Sample, SamplingParams, Watcher
+from sapwood.engine.model.merging import write_full
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights, write_weights
 from sapwood.engine.remote.servers import SERVERS, EngineServer, GenerateRequest
@@ -76,8 +77,9 @@ class RemoteSampler:
             )
             if not (tokens := await self.server.generate(generate_request)):
                 raise SapwoodError(f"{self.server.name} gave no token. Is its context below model.max_seq_length?")
-            for token in tokens:
-                if not request.stop_reason:
+            for length, token in enumerate(tokens, start=len(request.tokens)):
+                # Once a thought has been closed, what the server sampled next no longer follows.
+                if not request.stop_reason and len(request.tokens) == length and request.allowed is allowed:
                     request.accept(token, allowed)
         return request.sample()
 
@@ -116,15 +118,20 @@ class RemoteEngine:
         await self._set_asleep(True)
 
     async def _load(self, weights: Weights) -> RemoteSampler:
+        if weights.lora and weights.lora.parameters:
+            raise InputError(
+                f"{self._server.name} can't be sent an adapter on {weights.lora.parameters[0][1]}, which it might drop "
+                "in silence. Set model.lora_experts and model.lora_routers to false, or drop the engine section."
+            )
         name = f"sapwood-{weights.version}-{uuid.uuid4().hex[:12]}"
         self._files = self._folder / name
         self._files.mkdir(parents=True)
         try:
-            write_weights(weights, self._files, self._vocabulary.name)
             if weights.lora:
+                write_weights(weights, self._files, self._vocabulary.name)
                 await self._server.load_adapter(name, self._files)
             else:
-                self._vocabulary.config.save_pretrained(self._files)
+                write_full(self._vocabulary.name, weights, self._files)
                 await self._server.load_weights(self._files)
         except BaseException:
             self._remove_files()

@@ -4,6 +4,7 @@ import uuid
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -12,14 +13,15 @@ from sapwood.algorithms.losses import TokenLoss
 from sapwood.core.errors import GradientError, InputError
 from sapwood.core.records import AdamParams, derive_seed
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.pretrained import write_merged
-from sapwood.engine.model.weights import BASE, Weights, read_weights, write_weights
+from sapwood.engine.model.merging import write_merged
+from sapwood.engine.model.weights import BASE, Weights, write_weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.scoring.value_head import new_value_head
 from sapwood.engine.trainer.passes import BatchLoss, ForwardOutput, Passes
-from sapwood.engine.trainer.trainer_state import TrainerState, read_state, write_fields
+from sapwood.engine.trainer.saved_weights import SavedWeights, read_checkpoint, read_start
+from sapwood.engine.trainer.trainer_state import TrainerState, write_fields
 
 
 class TrainingClient:
@@ -34,6 +36,8 @@ class TrainingClient:
         lora_attention: bool = True,
         lora_mlp: bool = True,
         lora_head: bool = False,
+        lora_experts: bool = True,
+        lora_routers: bool | Literal["linear"] = False,
         value_head: bool = False,
         seed: int = 0,
         plan: ParallelPlan | None = None,
@@ -42,12 +46,18 @@ class TrainingClient:
             raise InputError(f"lora_rank must be 0 or more, not {lora_rank}")
         self.model = model if isinstance(model, Model) else Model(model)
         self._plan = plan or ParallelPlan()
-        layers = self.model.lora_layers(lora_attention, lora_mlp, lora_head)
-        weights = self.model.trainable_weights(lora_rank, lora_alpha, layers, derive_seed(seed, "lora"))
+        parts = lora_attention, lora_mlp, lora_head, lora_experts, lora_routers
+        self._seed, layers = derive_seed(seed, "lora"), self.model.lora_layers(*parts) if lora_rank else ()
+        weights = self.model.trainable_weights(lora_rank, lora_alpha, layers, self._seed)
         self._weights = self._plan.apply(self.model, weights)
         self._reference = BASE
         self._value_head = new_value_head(self.model.hidden_size, self.model.device) if value_head else {}
-        self._optimizer = torch.optim.AdamW(self.parameters.values(), fused=self.model.device.type != "mps")
+        self._optimizer = self._new_optimizer()
+        self._saves_text_names = False
+        """An adapter that was saved under the names of the model's text class keeps them."""
+
+    def _new_optimizer(self) -> torch.optim.AdamW:
+        return torch.optim.AdamW(self.parameters.values(), fused=self.model.device.type != "mps")
 
     @property
     def parameters(self) -> Mapping[str, Tensor]:
@@ -166,34 +176,46 @@ class TrainingClient:
         if not self._plan.is_main:
             return
         folder.mkdir(parents=True, exist_ok=True)
+        if self._saves_text_names:
+            weights = weights.renamed(rename := self.model.text_class.text_name)
+            moments = {rename(name): own for name, own in moments.items()}
         write_weights(weights, folder, self.model.name)
         if not self._weights.lora:
             self.model.module.config.save_pretrained(folder)
         value_head = {name: x.detach() for name, x in self._value_head.items()}
         write_fields(vars(TrainerState(self.model.fingerprint, self.version, moments, value_head)), folder)
 
-    def save_merged(self, folder: str | Path) -> None:
-        """Writes a plain `transformers` model, with its tokenizer, that computes what these weights do."""
-        write_merged(self.model.name, self._weights, Path(folder))
+    def save_merged(self, folder: str | Path, *, keep_dtype: bool = False) -> None:
+        """Writes a plain `transformers` model that computes what these weights do, in fp32 or its own dtype."""
+        quantization = "nf4" if self.model.quantization == "nf4" else None
+        write_merged(self.model.name, quantization, self._weights, Path(folder), keep_dtype)
 
     def load_state(self, folder: str | Path) -> None:
         """Restores what `save_state` wrote, in place, and drops any pending gradient."""
-        self._restore(Path(folder), read_state(Path(folder), self.model.fingerprint, self.model.name))
+        saved = read_checkpoint(Path(folder), self.model, self._weights, self._plan)
+        self._restore(saved)
+        self._saves_text_names = saved.has_text_names
 
     def start_from(self, folder: str | Path) -> None:
-        """Loads saved weights as the initial policy and the reference, with a fresh optimizer."""
-        state = read_state(Path(folder), self.model.fingerprint, self.model.name)
-        self._restore(Path(folder), replace(state, version=0, adam={}))
+        """Loads saved weights or a PEFT adapter as the initial policy and the reference, with a fresh optimizer."""
+        self._restore(read_start(Path(folder), self.model, self._weights, self._plan, self._seed))
         self._reference = self._weights.frozen(self.model.dtype)
 
-    def _restore(self, folder: Path, state: TrainerState) -> None:
+    def _restore(self, saved: SavedWeights) -> None:
         """Loads the weights and optimizer state. A value head that was not saved is reset to 0."""
-        plan = self._plan
-        shapes = {name: plan.full_shape(name, x) for name, x in self._weights.tensors.items()}
-        tensors = read_weights(folder, self._weights, shapes) | state.value_head
+        plan, state = self._plan, saved.state
+        if saved.lora != self._weights.lora:  # it differs only in experts and routers, whose adapters no plan shards
+            own, device = self._weights.tensors, self.model.device
+            new = {name: x.to(device, torch.float32) for name, x in saved.tensors.items() if name not in own}
+            tensors = {name: (own if name in own else new)[name].requires_grad_() for name in saved.tensors}
+            self.model.trained_parameters = max(self.model.trained_parameters, sum(map(torch.numel, tensors.values())))
+            self._weights = replace(self._weights, tensors=tensors, lora=saved.lora)
+            self._optimizer = self._new_optimizer()
         with torch.no_grad():
-            for name, parameter in self.parameters.items():
-                parameter.copy_(plan.shard(name, tensors.get(name, torch.zeros(()))))
+            for name, x in saved.tensors.items():
+                self._weights.tensors[name].copy_(plan.shard(name, x))
+            for name, parameter in self._value_head.items():
+                parameter.copy_(state.value_head.get(name, torch.zeros(())))
         moments = {
             i: {key: plan.shard(name, x) for key, x in state.adam[name].items()}
             for i, name in enumerate(self.parameters)

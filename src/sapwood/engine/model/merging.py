@@ -1,0 +1,97 @@
+"""Writes whole `transformers` models: with trained weights merged in, or from full weights alone."""
+
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from torch import nn
+from transformers.utils import cached_file
+
+from sapwood.engine.model.adapted_parameters import merged
+from sapwood.engine.model.pretrained import checkpoint_dtype, load_pretrained, without_progress_bars
+from sapwood.engine.model.quantization import dequantize, is_four_bit, stored_quantization
+from sapwood.engine.model.weights import Weights, match_permissions
+from sapwood.system.hub import loading
+
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "audio_tokenizer_config.json",
+    "chat_template.json",
+)
+
+
+@torch.no_grad()
+def write_merged(base_model: str, quantization: str | None, weights: Weights, folder: Path, keep_dtype: bool) -> None:
+    """In fp32 unless `keep_dtype`, since rounding the sum to half precision can lose most of a small update.
+
+    A 4-bit base is merged as its rounded values, which are what the adapter was trained on.
+    """
+    dtype = checkpoint_dtype(base_model) if keep_dtype else torch.float32
+    module, tokenizer = load_pretrained(base_model, torch.device("cpu"), dtype, quantization)
+    unpacked = dequantize(module) if is_four_bit(stored_quantization(module.config)) else []
+    if weights.lora is None:
+        for name, parameter in module.named_parameters():
+            parameter.copy_(weights.tensors[name])
+    else:
+        _merge_adapter(module, weights)
+    for layer in unpacked:
+        layer.to(dtype)
+    with _saving(folder):
+        module.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    if getattr(module.config, "sub_configs", None):
+        _copy_processor_files(base_model, folder)
+
+
+def _merge_adapter(module: Any, weights: Weights) -> None:
+    parameters = dict(weights.lora.parameters if weights.lora else ())
+    for layer, (down, up, scale) in weights.adapters.items():
+        path, _, attribute = parameters.get(layer, f"{layer}.weight").rpartition(".")
+        owner, down, up = module.get_submodule(path), down.cpu(), up.cpu()
+        weight = getattr(owner, attribute)
+        if weight is module.get_input_embeddings().weight:
+            # The adapter changed the head but not the embeddings, so they must be untied.
+            module.config.tie_word_embeddings = module.config.get_text_config().tie_word_embeddings = False
+        if layer in parameters:
+            total = merged(owner, weight.float(), (down, up, scale))
+        else:
+            update = up @ down * scale
+            total = weight.float() + (update if isinstance(owner, nn.Linear) else update.T)
+        setattr(owner, attribute, nn.Parameter(total.to(weight.dtype)))
+
+
+def _copy_processor_files(name: str, folder: Path) -> None:
+    """They are copied, since loading a processor can need torchvision."""
+    with loading(name, "the processor of") as source:
+        found = [cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in _PROCESSOR_FILES]
+    for path in filter(None, found):
+        shutil.copyfile(path, folder / Path(path).name)
+
+
+def write_full(base_model: str, weights: Weights, folder: Path) -> None:
+    """Writes every parameter under its name in a checkpoint. In memory, `transformers` fuses and renames some."""
+    tensors = {name: x.detach().cpu() for name, x in weights.tensors.items()}
+    with _saving(folder):
+        _empty_model(base_model, next(iter(tensors.values())).dtype).save_pretrained(folder, state_dict=tensors)
+
+
+@lru_cache(maxsize=1)
+def _empty_model(name: str, dtype: torch.dtype) -> Any:
+    return load_pretrained(name, torch.device("meta"), dtype)[0]
+
+
+@contextmanager
+def _saving(folder: Path) -> Iterator[None]:
+    try:
+        with without_progress_bars():
+            yield
+    except SafetensorError as error:  # safetensors reports a full disk this way
+        raise OSError(str(error)) from error
+    match_permissions(folder)

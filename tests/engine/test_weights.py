@@ -1,0 +1,144 @@
+"""Adapters on experts, 4-bit bases and multimodal checkpoints, against plain `transformers` and PEFT."""
+
+import json
+from functools import cache
+
+import checkpoints
+import pytest
+import tiny
+import torch
+from safetensors.torch import load_file
+
+from sapwood import InputError, Model, TrainingClient
+from sapwood.engine.model import adapted_parameters
+from sapwood.engine.model.merging import write_full
+
+DATA = [tiny.next_token_datum([1, *range(20, 30), *tail]) for tail in ([40, 41, 42], [50, 51])]
+
+
+def slow(*values):
+    return [pytest.param(*(x if isinstance(x, tuple) else (x,)), marks=pytest.mark.slow) for x in values]
+
+
+@pytest.fixture(scope="module")
+def saved(tmp_path_factory):
+    checkpoints.import_bitsandbytes()
+    return cache(lambda family, *dtype: checkpoints.save(family, tmp_path_factory.mktemp(family), *dtype))
+
+
+def trained(folder, quantization=None, **settings):
+    model = Model(folder, device="cpu", quantization=quantization)
+    return tiny.perturb(TrainingClient(model, **{"lora_rank": 3} | settings))
+
+
+def assert_peft_and_the_merge_agree(client, base, folder):
+    client.save_state(folder / "adapter")
+    tiny.assert_matches_plain(client, checkpoints.with_adapter(base, folder / "adapter"), DATA)
+    client.save_merged(folder / "merged")
+    merged = checkpoints.load(folder / "merged")
+    assert type(merged) is type(base)
+    checkpoints.assert_same_logprobs(client, merged)
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", *slow("gemma4", "glm4_moe", "llama4", "whole_qwen3_5_moe")])
+@pytest.mark.parametrize("routers", [False, *slow(True)])
+def test_adapted_experts_match_peft_and_merge(saved, tmp_path, family, routers):
+    client = trained(saved(family), lora_routers=routers)
+    assert any(".experts.base_layer.lora_A" in name for name in client.parameters)
+    assert any(".router." in name or ".gate." in name for name in client.parameters) == routers
+    assert_peft_and_the_merge_agree(client, checkpoints.load(saved(family)), tmp_path)
+
+
+def test_no_experts_weights_are_merged_to_train_or_sample(saved, monkeypatch):
+    monkeypatch.delattr(adapted_parameters, "merged")
+    client = trained(saved("qwen3_moe"))
+    client.forward_backward(DATA, "cross_entropy")
+    (sample,) = tiny.sample(client.save_weights_and_get_sampling_client(), [1, 20, 21])
+    scored = client.forward([tiny.sample_datum([1, 20, 21], sample)]).logprobs[0]
+    torch.testing.assert_close(scored, torch.tensor(sample.logprobs), atol=1e-4, rtol=0)
+
+
+def test_the_matmuls_for_a_captured_step_and_an_old_card_equal_the_grouped_one():
+    experts, x, stack = torch.tensor([0, 0, 2, 3, 3]), torch.randn(5, 8), torch.randn(4, 8, 16)
+    expected = torch.stack([row @ stack[expert] for row, expert in zip(x, experts, strict=True)])
+    ends = torch.tensor([2, 2, 3, 5], dtype=torch.int32)
+    torch.testing.assert_close(adapted_parameters._gathered(experts, x, stack), expected)
+    for is_supported in True, False:
+        torch.testing.assert_close(adapted_parameters._grouped(ends, is_supported, x, stack), expected)
+
+
+@pytest.mark.parametrize("family", ["qwen3_5", *slow("qwen3_vl", "qwen2_5_vl", "gemma3", "mistral3", "llava")])
+def test_a_multimodal_checkpoint_keeps_its_class_tower_and_processor_files(tmp_path, family):
+    folder = checkpoints.save(family, tmp_path / "base")
+    (folder / "video_preprocessor_config.json").write_text('{"fps": 3}')
+    client = trained(folder)
+    assert client.model.backend.name != "padded"
+    assert all("language_model." in name for name in client.parameters)
+    assert_peft_and_the_merge_agree(client, checkpoints.load(folder), tmp_path)
+    before, after = (load_file(x / "model.safetensors") for x in (folder, tmp_path / "merged"))
+    assert before.keys() == after.keys()
+    assert all(torch.equal(x, after[name]) for name, x in before.items() if "vis" in name)
+    assert {path.name for path in (tmp_path / "merged").iterdir()} == {path.name for path in folder.iterdir()}
+
+
+@pytest.mark.parametrize("family", ["llama", *slow("qwen3_5", "gpt2", "qwen3_moe", "gemma4", "gpt_oss")])
+def test_quantising_at_load_matches_peft_and_merges(saved, tmp_path, family):
+    client = trained(saved(family), "nf4")
+    assert client.model.backend.name != "padded"
+    assert_peft_and_the_merge_agree(client, checkpoints.load_in_four_bits(saved(family)), tmp_path)
+    assert "quantization_config" not in json.loads((tmp_path / "merged/config.json").read_text())
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [{}, *slow({"bnb_4bit_use_double_quant": True}, {"bnb_4bit_quant_type": "fp4"}, {"llm_int8_skip_modules": []})],
+)
+def test_a_four_bit_folder_matches_peft_and_samples(saved, tmp_path, settings):
+    folder = checkpoints.save_in_four_bits(saved("qwen2"), tmp_path / "small", **settings)
+    client = trained(folder)
+    assert_peft_and_the_merge_agree(client, checkpoints.load(folder), tmp_path)
+    (sample,) = tiny.sample(client.save_weights_and_get_sampling_client(), [1, 20], choices=["yes", "no"])
+    scored = client.forward([tiny.sample_datum([1, 20], sample)]).logprobs[0]
+    torch.testing.assert_close(scored, torch.tensor(sample.logprobs), atol=1e-4, rtol=0)
+    with pytest.raises(InputError, match=r"is quantised \((nf4|fp4)\), so its own weights can't train"):
+        TrainingClient(client.model, lora_rank=0)
+
+
+def test_a_four_bit_checkpoint_opens_on_the_same_four_bit_weights_only(saved, tmp_path):
+    folder = saved("qwen2", torch.bfloat16)
+    trained(folder, "nf4").save_state(tmp_path / "state")
+    small = checkpoints.save_in_four_bits(folder, tmp_path / "small")
+    for model in Model(small), Model(folder, dtype="bfloat16", quantization="nf4"):
+        TrainingClient(model, lora_rank=3).load_state(tmp_path / "state")
+    with pytest.raises(InputError, match="other base weights"):
+        trained(folder).load_state(tmp_path / "state")
+
+
+def test_other_quantisations_are_refused_by_name(tmp_path, config_of):
+    with pytest.raises(InputError, match="lora_rank can't be 0, since weights quantised to nf4"):
+        config_of("model.quantization=nf4", "model.lora_rank=0")
+    config = checkpoints.save("llama", tmp_path / "gptq") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"quantization_config": {"quant_method": "gptq"}}))
+    with pytest.raises(InputError, match="already quantised, as gptq"):
+        Model(config.parent, quantization="nf4")
+
+
+@pytest.mark.parametrize(
+    ("family", "quantization", "rank"), [("qwen3_moe", None, 3), *slow(("llama", "nf4", 3), ("qwen3_5", None, 0))]
+)
+def test_a_merge_can_keep_the_checkpoints_dtype(saved, tmp_path, family, quantization, rank):
+    client = trained(saved(family, torch.bfloat16), quantization, lora_rank=rank)
+    client.save_merged(tmp_path / "wide")
+    client.save_merged(tmp_path / "kept", keep_dtype=True)
+    wide, kept = (load_file(tmp_path / name / "model.safetensors") for name in ("wide", "kept"))
+    assert {x.dtype for x in wide.values()} == {torch.float32}
+    torch.testing.assert_close(kept, {name: x.bfloat16() for name, x in wide.items()}, atol=0, rtol=0)
+    assert json.loads((tmp_path / "kept/config.json").read_text())["dtype"] == "bfloat16"
+
+
+@pytest.mark.parametrize("family", ["qwen3_moe", *slow("whole_qwen3_5_moe", "llama", "gemma3")])
+def test_full_weights_for_an_engine_have_the_names_that_save_pretrained_writes(saved, tmp_path, family):
+    client = trained(saved(family), lora_rank=0)
+    write_full(client.model.name, client.frozen_weights(), tmp_path)
+    assert load_file(tmp_path / "model.safetensors").keys() == load_file(saved(family) / "model.safetensors").keys()
+    checkpoints.assert_same_logprobs(client, checkpoints.load(tmp_path))
