@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from sapwood.control.envs.robot import serve_env as serve_env
     from sapwood.control.envs.spaces import Spaces as Spaces
     from sapwood.control.policies.base_policy import BasePolicy as BasePolicy
+    from sapwood.core.completion import Completion as Completion
     from sapwood.core.errors import (
         InputError as InputError,
         SapwoodError as SapwoodError,

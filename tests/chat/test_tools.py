@@ -10,7 +10,9 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sapwood import Model, SamplingClient
-from sapwood.chat.formats import FALLBACK, ReplyReader
+from sapwood.chat.calls import FALLBACK
+from sapwood.chat.families import THINK
+from sapwood.chat.reader import ReplyReader
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Reply, Schema, ToolCall, ToolSpec, Turn
 
@@ -136,7 +138,7 @@ PIECES = [
 
 @given(st.lists(st.sampled_from(PIECES), max_size=7).map("".join), st.booleans())
 def test_what_is_streamed_is_never_taken_back(text, is_thinking):
-    reader = ReplyReader(True, is_thinking, FALLBACK)
+    reader = ReplyReader(THINK, "<think>" * is_thinking, FALLBACK)
     whole = reader.read(text)
     for end in range(len(text) + 1):
         part = reader.read(text[:end], whole=False)

@@ -6,8 +6,9 @@ from dataclasses import dataclass, replace
 from typing import Protocol
 
 from sapwood.api.openai_requests import SamplingRequest
-from sapwood.chat.formats import before_any
-from sapwood.chat.template import ChatTemplate, Prompt
+from sapwood.chat.prompt import Prompt
+from sapwood.chat.template import ChatTemplate
+from sapwood.chat.thinking import before_any
 from sapwood.chat.turn import Reply, Turn
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
 
 from sapwood.chat.turn import Schema, ToolSpec, Turn
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.images import PLACE, from_data_url
-from sapwood.core.records import Message
+from sapwood.core.records import REASONING_KEYS, Message
 
 MAX_N = 16
 MAX_IMAGES = 16
@@ -57,7 +57,8 @@ class ChatMessage(_Body):
     name: str | None = None
     tool_calls: list[MessageToolCall] = []
     tool_call_id: str | None = None
-    reasoning_content: str | None = None
+    reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*REASONING_KEYS))
+    prefix: bool = False
 
     @field_validator("content", mode="before")
     @classmethod
@@ -74,7 +75,7 @@ class ChatMessage(_Body):
 
     def plain(self) -> Message:
         text = self.content if isinstance(self.content, str) else _text_of(self.content)
-        fields = self.model_dump(exclude={"content"}) | {"images": list(map(from_data_url, self.image_urls))}
+        fields = self.model_dump(exclude={"content", "prefix"}) | {"images": list(map(from_data_url, self.image_urls))}
         given = {key: value for key, value in fields.items() if value}
         return given | {"role": "system" if self.role == "developer" else self.role, "content": text}
 
@@ -137,6 +138,8 @@ class StreamOptions(_Body):
 
 
 class TemplateOptions(_Body):
+    model_config = ConfigDict(extra="allow")
+
     enable_thinking: bool | None = None
 
 
@@ -184,6 +187,11 @@ class ChatRequest(SamplingRequest):
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: str | None = None
     chat_template_kwargs: TemplateOptions = TemplateOptions()
+    thinking_budget: Annotated[int, Field(ge=0)] | None = Field(
+        None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")
+    )
+    continue_final_message: bool = False
+    add_generation_prompt: bool = True
     choices: Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=1000)] = []
 
     def turn(self) -> Turn:
@@ -202,9 +210,17 @@ class ChatRequest(SamplingRequest):
             is_required,
             self.parallel_tool_calls,
             self.response_format.required_schema(),
-            False if self.reasoning_effort == "none" else self.chat_template_kwargs.enable_thinking,
+            self._template_options(),
             self.choices or None,
+            continues=self.continue_final_message or not self.add_generation_prompt or self.messages[-1].prefix,
+            thinking_budget=self.thinking_budget,
         )
+
+    def _template_options(self) -> dict[str, Any]:
+        options = self.chat_template_kwargs.model_dump(exclude_none=True)
+        if self.reasoning_effort == "none":
+            return options | {"enable_thinking": False}
+        return options if self.reasoning_effort is None else {"reasoning_effort": self.reasoning_effort} | options
 
     def _offered_tools(self) -> tuple[list[ToolSpec], bool]:
         """The tools that `tool_choice` allows, and whether one must be called."""

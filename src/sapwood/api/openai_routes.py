@@ -14,7 +14,8 @@ from starlette.types import Receive, Scope, Send
 
 from sapwood.api.generation import Delta, Responder, generate
 from sapwood.api.openai_requests import MAX_N, ChatRequest, CompletionRequest
-from sapwood.chat.template import ChatTemplate, Prompt
+from sapwood.chat.prompt import Prompt
+from sapwood.chat.template import ChatTemplate
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Token
 from sapwood.net.server import ApiError

@@ -1,215 +1,169 @@
-"""Messages to prompt tokens, through the model's chat template or a plain layout if it has none."""
+"""`ChatTemplate`: a turn to the prompt that asks for it, or to the tokens that teach it."""
 
-import re
-from collections.abc import Callable, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, field, replace
-from functools import cached_property, lru_cache, partial
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from typing import Any
 
-from sapwood.chat.formats import END_THINK, FALLBACK, THINK, CallFormat, ReplyReader, learn_call_format
-from sapwood.chat.history import for_fallback, for_own_template
-from sapwood.chat.image_parts import ImageTokens, as_parts, blanked, expanded, filled, images_of
-from sapwood.chat.turn import ToolCall, ToolSpec, Turn
+from sapwood.chat.dialect import Dialect
+from sapwood.chat.image_parts import ImageTokens, images_of
+from sapwood.chat.layout import Layout, warn_once
+from sapwood.chat.prompt import Prompt
+from sapwood.chat.reader import ReplyReader
+from sapwood.chat.renderer import QUESTION, THINKING_SWITCH, Renderer, shared_length
+from sapwood.chat.tokens import TokenCodec
+from sapwood.chat.turn import ToolSpec, Turn
 from sapwood.chat.turn_grammar import turn_grammar
+from sapwood.config.sections import ChatConfig
 from sapwood.core.errors import InputError
-from sapwood.core.images import PLACE, Image
-from sapwood.core.records import Call, Message, SamplingParams
-
-
-@dataclass(frozen=True)
-class Prompt:
-    """A turn that is ready to be sampled."""
-
-    messages: tuple[Message, ...]
-    tokens: Sequence[int]
-    reader: ReplyReader = field(default_factory=ReplyReader)
-    grammar: str | None = None
-    frame_tokens: int = 0
-    """The length of the fixed text around a required call's arguments, which a cap on tokens doesn't count."""
-    is_chat: bool = True
-    choices: Sequence[str] | None = None
-
-    def constrain(self, params: SamplingParams) -> SamplingParams:
-        if self.choices is not None:  # no choice is truncated: a token holds at least one byte, then the EOS
-            longest = max((len(choice.encode()) for choice in self.choices), default=0)
-            return replace(params, choices=self.choices, max_tokens=longest + 1, stop=None)
-        if self.grammar is None:
-            return params
-        # Stop strings are dropped, since one could cut the JSON short.
-        return replace(params, grammar=self.grammar, max_tokens=params.max_tokens + self.frame_tokens, stop=None)
+from sapwood.core.images import PLACE
+from sapwood.core.records import Call, Message, Thought
 
 
 def _no_images() -> ImageTokens:
     raise InputError("this model can't be given images here")
 
 
-class ChatTemplate:
+class ChatTemplate(TokenCodec):
     def __init__(
-        self, tokenizer: Any, eos_ids: Sequence[int] = (), image_tokenizer: Callable[[], ImageTokens] = _no_images
+        self,
+        tokenizer: Any,
+        eos_ids: Sequence[int] = (),
+        image_tokenizer: Callable[[], ImageTokens] = _no_images,
+        config: ChatConfig | None = None,
+        thinking_budget: int | None = None,
     ) -> None:
         """`image_tokenizer` is called when a chat has images, and raises if the model takes none."""
-        self._tokenizer, self._image_tokenizer = tokenizer, image_tokenizer
-        self.eos_ids = eos_ids
+        super().__init__(tokenizer, image_tokenizer)
+        self._own_eos_ids, self._renderer = eos_ids, Renderer(tokenizer)
+        self.config, self._thinking_budget = config or ChatConfig(), thinking_budget
+        self.refuse_unread(self.config.template_options, "chat.template_options")
+
+    @cached_property
+    def _layout(self) -> Layout:
+        eos = [text for text, token in self._added_tokens.items() if token in self._own_eos_ids]
+        return Layout(self._renderer, self._added_tokens, eos, self.config.version)
+
+    @property
+    def dialect(self) -> Dialect:
+        return self._layout.dialect
+
+    @cached_property
+    def eos_ids(self) -> tuple[int, ...]:
+        """The model's EOS ids, and the tokens that its template ends a turn with."""
+        ends = (self._added_tokens[end] for end in (*self.dialect.reply_ends, self.dialect.call_end) if end)
+        return tuple(dict.fromkeys([*self._own_eos_ids, *ends]))
+
+    def refuse_unread(self, options: Mapping[str, Any], source: str) -> None:
+        for name in self._renderer.unread(options):
+            raise InputError(f"{source}: {name} would be ignored, because the model's chat template has no such option")
+
+    def turn(self, messages: Sequence[Message]) -> Turn:
+        """The assistant's next turn, or the rest of the one whose text ends the chat."""
+        is_started = len(messages) > 1 and messages[-1]["role"] == "assistant" and not messages[-1].get("tool_calls")
+        return Turn(messages, continues=is_started and self.config.version > 1)
+
+    def encode(self, messages: Sequence[Message], previous: Call | None = None) -> Sequence[int]:
+        """The prompt for the assistant's next turn."""
+        return self.prepare(Turn(messages), previous).tokens
 
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
-        """Builds the prompt. A constrained turn has thinking off, leaving all of a small `max_tokens` to the answer."""
-        if images := images_of(turn.messages):
-            self._image_tokenizer()
-        calls, chat = self._native_call_format or FALLBACK, list(map(self._normalize_reply, turn.messages))
-        grammar = turn_grammar(turn, calls, self._added_tokens)
-        if self._native_call_format:
-            messages, tools = for_own_template(chat), turn.tools
+        """Builds the prompt. A constrained turn thinks only if asked to, or its thought could take all its tokens."""
+        marks, calls, chat = self.dialect.thinking, self.dialect.calls, self._without_stray_marks(turn.messages)
+        options = {**self.config.template_options, **turn.options}
+        for name in self._renderer.unread(turn.options):
+            warn_once(f"The model's chat template has no option {name!r:.60}, so that changes nothing.")
+        budget = self._thinking_budget if turn.thinking_budget is None else turn.thinking_budget
+        # A pattern that spells out the end of a thought constrains the thought too.
+        has_pattern = turn.pattern is not None and marks.close not in turn.pattern.replace("\\", "")
+        is_constrained = bool(turn.required or turn.schema or turn.choices or has_pattern)
+        keeps_prompt = has_pattern and self.config.version == 1
+        if is_constrained and not (keeps_prompt or budget is not None or options.get("thinking")):
+            options.setdefault(THINKING_SWITCH, False)
+        head = "" if turn.tools else marks.answer_head
+        if turn.continues:
+            text, opened = self._layout.continuing(chat, turn.tools, options)
         else:
-            messages, tools = for_fallback(chat, turn.tools, self._has_system_role), ()
-        thinking = False if grammar or turn.choices else turn.thinking
-        text = self._render(messages, tools, thinking=thinking)
-        is_thinking = text.rstrip().endswith(THINK)
-        if is_thinking and thinking is False:  # the template has no switch for it
-            text, is_thinking = f"{text}\n{END_THINK}\n\n", False
-        reader = ReplyReader(True, is_thinking, calls if turn.tools else None, 1 if turn.parallel is False else None)
-        frames = (self._tokenize(calls.write([ToolCall(tool.name, "")])) for tool in turn.tools if turn.required)
-        frame_tokens = max((len(frame) + 1 for frame in frames), default=0)
-        choices = turn.choices and [self.gap + choice.removeprefix(self.gap) for choice in turn.choices]
-        tokens = self._prompt_tokens(text, images, previous)
-        return Prompt(tuple(turn.messages), tokens, reader, grammar, frame_tokens, choices=choices)
+            text = self._with_thinking_set(
+                self._layout.asking(chat, turn.tools, options), turn, options, is_constrained
+            )
+            opened = "" if keeps_prompt else marks.opened_by(text)
 
-    def _normalize_reply(self, message: Message) -> Message:
-        """Strips from a reply the leading `gap`, which the template adds, and `<image>` markers with no image."""
-        if message["role"] != "assistant" or not isinstance(text := message.get("content"), str):
-            return message
-        text = text if self._placeholder is None or message.get("images") else text.replace(PLACE, "")
-        return {**message, "content": text.removeprefix(self.gap)}
+        thought = None
+        if (is_constrained and opened) or (budget is not None and not is_constrained and turn.pattern is None):
+            thought = Thought("" if opened else marks.open, marks.trail, marks.close, marks.gap + head, budget)
+        frames = (self._tokenize(calls.open + tool.name + calls.middle + calls.close) for tool in turn.tools)
+        frame_tokens = max((len(frame) + 1 for frame in frames), default=0) if turn.required else 0
+        gap = "" if turn.continues else self.gap
+        return Prompt(
+            tuple(turn.messages),
+            self._prompt_tokens(text, images_of(chat), previous),
+            ReplyReader(
+                marks, opened, calls if turn.tools else None, turn.tools, 1 if turn.parallel is False else None
+            ),
+            turn_grammar(turn, calls, self._added_tokens, marks.answer_head if turn.tools else ""),
+            frame_tokens,
+            choices=turn.choices and [gap + choice.removeprefix(gap) for choice in turn.choices],
+            thought=thought,
+            end_token=None if self.config.version == 1 else self._end_token(turn.required),
+            stop_ids=tuple(token for token in self.eos_ids if token not in self._own_eos_ids),
+        )
+
+    def _with_thinking_set(self, text: str, turn: Turn, options: Mapping[str, Any], is_constrained: bool) -> str:
+        """Closes or opens the reply's thought, where the template leaves that undone."""
+        marks = self.dialect.thinking
+        if options.get(THINKING_SWITCH) is not False:
+            is_undecided = not text.rstrip().endswith((marks.open, marks.close))
+            opens = is_constrained and self.dialect.has_thinking and is_undecided
+            return text + marks.open + marks.lead if opens else text
+        if marks.opened_by(text):
+            return text + marks.closing
+        if marks.answer_head and turn.tools and not is_constrained:  # the model chooses between a call and an answer
+            return text + marks.write("")
+        return text if turn.tools else text + marks.answer_head
+
+    def demonstration(
+        self, messages: Sequence[Message], reply: Message, tools: Sequence[ToolSpec] = (), previous: Call | None = None
+    ) -> tuple[list[int], list[int]]:
+        """The tokens of the prompt, and of `reply` as the template writes it, up to the one that ends the turn."""
+        *chat, reply = self._without_stray_marks([*messages, reply])
+        if reply.get("images"):
+            raise InputError("an assistant's turn to learn can't hold an image")
+        texts = self._layout.answering(chat, reply, tools, self.config.template_options)
+        asked, whole = (self._prompt_tokens(text, images_of(chat), previous) for text in texts)
+        # One token may hold the end of the prompt and the start of the reply. It is then the reply's.
+        start = shared_length(asked, whole)
+        target = whole[start:]
+        ends = [i for i, token in enumerate(target) if token in self.eos_ids]
+        while len(ends) > 1 and not self.decode(target[ends[-2] + 1 : ends[-1]]).strip():
+            ends.pop()
+        if ends:
+            return whole[:start], target[: ends[-1] + 1]
+        end = self._end_token(bool(reply.get("tool_calls")))
+        return whole[:start], target + ([] if end is None else [end])
+
+    def _end_token(self, is_call: bool) -> int | None:
+        ends = [end for end in (self.dialect.call_end if is_call else None, *self.dialect.reply_ends) if end]
+        return self._added_tokens[ends[0]] if ends else next(iter(self.eos_ids), None)
+
+    def _without_stray_marks(self, messages: Sequence[Message]) -> list[Message]:
+        """Strips from each reply the leading `gap`, which the template adds, and image marks with no image."""
+        marks = [PLACE, self.decode([self._image_tokenizer().placeholder])] if images_of(messages) else []
+
+        def cleaned(message: Message) -> Message:
+            if message["role"] != "assistant" or not isinstance(text := message.get("content"), str):
+                return message
+            if not message.get("images"):
+                for mark in marks or [PLACE] * (PLACE in text and self._placeholder is not None):
+                    text = text.replace(mark, "")
+            return {**message, "content": text.removeprefix(self.gap)}
+
+        return list(map(cleaned, messages))
 
     @cached_property
     def gap(self) -> str:
         """The leading space that some templates expect the reply to supply, as after SmolVLM's `Assistant:`."""
         if not self._tokenizer.chat_template or self.piece(*self._anchor) != "a":  # such a tokenizer adds its own
             return ""
-        with suppress(InputError):
-            asked = [{"role": "user", "content": "?"}]
-            whole = self._render([*asked, {"role": "assistant", "content": "probe"}])
-            return " " * whole.startswith(f"{self._render(asked)} probe")
-        return ""
-
-    @cached_property
-    def _placeholder(self) -> int | None:
-        with suppress(InputError):
-            return self._image_tokenizer().placeholder
-        return None
-
-    def encode(self, messages: Sequence[Message], previous: Call | None = None) -> Sequence[int]:
-        """The prompt for the assistant's next turn."""
-        return self.prepare(Turn(messages), previous).tokens
-
-    def encode_text(self, text: str) -> list[int]:
-        """Tokenizes a raw text prompt, without the chat template."""
-        return self._tokenizer.encode(text)
-
-    def widths(self, tokens: Sequence[int]) -> tuple[int, ...]:
-        """How many characters each token adds to the text. A multi-token character counts for its last token."""
-        widths, start = [], 0
-        for end in range(1, len(tokens) + 1):
-            text = self._cached_decode(tuple(tokens[start:end]), start == 0)
-            is_whole = not text.endswith("\ufffd") or end - start == 4
-            widths.append(len(text) if is_whole else 0)
-            start = end if is_whole else start
-        return tuple(widths)
-
-    @cached_property
-    def _cached_decode(self) -> Callable[[tuple[int, ...], bool], str]:
-        """Decodes tokens at the start of a text or within it. Some tokenizers drop a text's leading space."""
-        return lru_cache(2**16)(lambda tokens, is_first: self.decode(tokens) if is_first else self.piece(*tokens))
-
-    def _prompt_tokens(self, rendered: str, images: Sequence[Image], previous: Call | None) -> list[int]:
-        if re.search("[\\ud800-\\udfff]", rendered):
-            raise InputError("the chat holds half of a character (a lone surrogate)")
-        fresh = self._tokenizer.encode(rendered, add_special_tokens=not self._tokenizer.chat_template)
-        whole = [*previous.prompt, *previous.sample.tokens] if previous else []
-        if (blank := self._placeholder) is None:
-            return self._splice(fresh, whole)
-        seen = expanded(fresh, images, self._image_tokenizer())
-        return filled(self._splice(blanked(seen, blank), blanked(whole, blank)), blank, seen)
-
-    def _splice(self, fresh: list[int], whole: list[int]) -> list[int]:
-        """A prompt that extends an earlier call (`whole`: its prompt and reply) reuses that call's ids, even if the
-        tokenizer would have split the reply another way. The KV cache and prefix tree then share earlier turns.
-        """
-        if whole:
-            text = self.decode(fresh)
-            for earlier in (whole, whole[:-1]):  # the template may close a turn with another token than the model did
-                if text.startswith(head := self.decode(earlier)):
-                    spliced = earlier + self._tokenize(text[len(head) :])
-                    if self.decode(spliced) == text:
-                        return spliced
-        return fresh
-
-    def encode_reply(self, messages: Sequence[Message], text: str) -> list[int]:
-        """The tokens that the model would have to sample to reply `text` and stop, with its template's own EOS."""
-        if not self._tokenizer.chat_template:
-            return [*self._tokenize(f" {text}"), *self.eos_ids[:1]]
-        marker = "a reply that no template rewrites"
-        tail = self._render([*messages, {"role": "assistant", "content": marker}]).rpartition(marker)[2]
-        closers = [token for token in self._tokenize(tail) if token in self.eos_ids]
-        return [*self._tokenize(self.gap + text.removeprefix(self.gap)), *(closers or self.eos_ids)[:1]]
-
-    def decode(self, tokens: Sequence[int]) -> str:
-        return self._tokenizer.decode(list(tokens), clean_up_tokenization_spaces=False)
-
-    def piece(self, *tokens: int) -> str:
-        """Decodes tokens as they read in mid-text. Decoded alone, a SentencePiece token loses its leading space."""
-        return self.decode([*self._anchor, *tokens]).removeprefix(self.decode(self._anchor))
-
-    @cached_property
-    def _anchor(self) -> list[int]:
-        return self._tokenize("a")
-
-    def _tokenize(self, text: str) -> list[int]:
-        return self._tokenizer.encode(text, add_special_tokens=False)
-
-    def _render(
-        self,
-        messages: Sequence[Message],
-        tools: Sequence[ToolSpec] = (),
-        *,
-        thinking: bool | None = None,
-        opens_turn: bool = True,
-    ) -> str:
-        if not self._tokenizer.chat_template:
-            if images_of(messages):
-                raise InputError("a chat with images needs a model that has a chat template")
-            return "".join(f"{m['role'].capitalize()}: {m['content']}\n" for m in messages) + "Assistant:"
-        given = [dict(as_parts(m) if m.get("images") or self._needs_content_parts else m) for m in messages]
-        try:
-            return self._tokenizer.apply_chat_template(
-                given,
-                tools=[{"type": "function", "function": tool.function} for tool in tools] or None,
-                tokenize=False,
-                add_generation_prompt=opens_turn,
-                **{} if thinking is None else {"enable_thinking": thinking},
-            )
-        except Exception as error:  # a template is a small program that comes with the model
-            raise InputError(f"the model's chat template refused the messages: {error}") from error
-
-    @cached_property
-    def _needs_content_parts(self) -> bool:
-        """Some vision-language models' templates silently drop text that comes as a plain string."""
-        with suppress(Exception):
-            chat = [{"role": "user", "content": "probe"}]
-            return "probe" not in self._tokenizer.apply_chat_template(chat, tokenize=False)
-        return False
-
-    @cached_property
-    def _native_call_format(self) -> CallFormat | None:
-        return learn_call_format(partial(self._render, thinking=False, opens_turn=False))
-
-    @cached_property
-    def _added_tokens(self) -> dict[str, int]:
-        return self._tokenizer.get_added_vocab()
-
-    @cached_property
-    def _has_system_role(self) -> bool:
-        try:
-            return "probe" in self._render([{"role": "system", "content": "probe"}, {"role": "user", "content": "?"}])
-        except InputError:
-            return False
+        asked = self._renderer.probe([QUESTION], opens_turn=True)
+        whole = self._renderer.probe([QUESTION, {"role": "assistant", "content": "probe"}])
+        return " " * whole.startswith(f"{asked} probe")

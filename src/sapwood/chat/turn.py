@@ -20,9 +20,19 @@ class ToolSpec:
     name: str
     description: str = ""
     parameters: Schema = field(default_factory=lambda: Schema({"type": "object", "properties": {}}))
+    definition: Mapping[str, Any] | None = None
+    """The function as a data set wrote it, which the template then gets key for key."""
+
+    @classmethod
+    def of(cls, definition: Mapping[str, Any]) -> "ToolSpec":
+        """From OpenAI's format, with or without the `function` around it."""
+        function = definition.get("function", definition)
+        return cls(function["name"], definition=function)
 
     @property
     def function(self) -> dict[str, Any]:
+        if self.definition is not None:
+            return dict(self.definition)
         return {"name": self.name, "description": self.description, "parameters": dict(self.parameters.body)}
 
 
@@ -45,10 +55,15 @@ class Turn:
     """Whether a reply may make several calls. By default it may, unless a call is `required`."""
     schema: Schema | None = None
     """The JSON schema that a reply must fit if it calls no tool."""
-    thinking: bool | None = None
-    """Turns thinking on or off. None leaves the chat template's default."""
+    options: Mapping[str, Any] = field(default_factory=dict)
+    """Variables for the chat template, such as `enable_thinking`, over those of the config."""
     choices: Sequence[str] | None = None
     """The only replies that may be given."""
+    pattern: str | None = None
+    """The regex to which the caller constrains the reply. It is empty for a constraint of another kind."""
+    continues: bool = False
+    """The last message is the start of the reply: a prefill."""
+    thinking_budget: int | None = None
 
 
 @dataclass(frozen=True)

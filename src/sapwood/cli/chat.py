@@ -4,7 +4,6 @@ import asyncio
 import sys
 from dataclasses import replace
 
-from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Turn
 from sapwood.cli.terminal import err, out, plain, short_path
 from sapwood.core.errors import PromptTooLongError
@@ -18,7 +17,7 @@ def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bo
     choices, params = (None, params) if free else (trained.choices, replace(params, stop=trained.stops or None))
     system = trained.system if system is None else system
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
-    template, messages = ChatTemplate(sampler.model.tokenizer), opening
+    template, messages = trained.template(sampler.model), opening
     err.print(f"Talking to {short_path(saved.checkpoint)}. /new starts over, and Ctrl-D quits.")
     while True:
         try:
@@ -35,5 +34,6 @@ def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bo
             except PromptTooLongError as error:
                 err.print(f"error: {error}. Type /new to start over.")
                 continue
-            out.print(plain(reply.text), soft_wrap=True)
-            messages = [*asked, {"role": "assistant", "content": reply.text}]
+            text = prompt.reader.completion(reply.text)
+            out.print(plain(text), soft_wrap=True)
+            messages = [*asked, {"role": "assistant", "content": text}]

@@ -90,22 +90,26 @@ def resume(
 
 
 @app.command()
-def preview(config: ConfigFile, overrides: Overrides = None) -> None:
-    """Print each task's prompt and answer as JSON Lines. No model is loaded."""
+def preview(
+    config: ConfigFile,
+    overrides: Overrides = None,
+    tokens: Annotated[
+        bool, typer.Option("--tokens", help="Show each turn as the model's template writes it, and what is trained.")
+    ] = False,
+) -> None:
+    """Print each task's prompt and answer as JSON Lines. No weights are loaded."""
+    from sapwood.commands.preview import task_lines, token_lines
     from sapwood.config.schema import TEXT
 
     loaded = sapwood.load_config(config, overrides or [])
     if loaded.domain is not TEXT:
         raise InputError(f"the environment {loaded.env.name} is a simulator or a robot, and has no prompts to show")
     builder = sapwood.EnvGroupBuilder.from_config(loaded)
-    held_out = set(builder.held_out)
     ascii_only = sys.stdout.encoding.lower() != "utf-8"
-    for index, task in enumerate(builder.tasks):
-        system = {} if task.system is None else {"system": task.system}
-        line = {**system, "prompt": task.prompt, "answer": task.answer, "held_out": index in held_out}
+    for line in token_lines(builder, loaded) if tokens else task_lines(builder, loaded.env.traits.is_supervised):
         print(json.dumps(line, ensure_ascii=ascii_only, default=str))
     sys.stdout.flush()
-    print(f"{len(builder.tasks)} tasks, of which {len(held_out)} are held out.", file=sys.stderr)
+    print(f"{len(builder.tasks)} tasks, of which {len(builder.held_out)} are held out.", file=sys.stderr)
 
 
 @app.command()
@@ -175,6 +179,7 @@ def export(
     run: Trained,
     out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
     merge: Annotated[bool, typer.Option("--merge", help="Write a whole transformers model, not an adapter.")] = False,
+    keep_dtype: Annotated[bool, typer.Option("--keep-dtype", help="Write it in the base model's dtype.")] = False,
     step: Step = None,
     data_dir: DataDir = None,
 ) -> None:
@@ -182,7 +187,7 @@ def export(
     from sapwood.commands.export import export
 
     saved = _saved(run, step, data_dir)
-    print(f"Exported {saved.checkpoint.name}. Load it with {export(saved, out, merge=merge)}")
+    print(f"Exported {saved.checkpoint.name}. Load it with {export(saved, out, merge=merge, keep_dtype=keep_dtype)}")
     if (trained := saved.prompting).system:
         print(f"It was trained with the system message {json.dumps(trained.system)}.")
     if trained.choices:

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.padding import Padding
 
-from sapwood.chat.formats import FALLBACK
+from sapwood.chat.calls import FALLBACK
 from sapwood.core.records import Message
 
 if TYPE_CHECKING:

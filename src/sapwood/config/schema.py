@@ -9,7 +9,7 @@ from sapwood.config.base import FilePath, Section
 from sapwood.config.choice import EnvChoice, PolicyChoice, env_traits
 from sapwood.config.cluster import ClusterConfig, EngineConfig
 from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
-from sapwood.config.model import ModelConfig
+from sapwood.config.model import ModelConfig, with_adapter_keys
 
 
 class Domain(NamedTuple):
@@ -22,7 +22,7 @@ class Domain(NamedTuple):
 
 
 _MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
-_TEXT_KEYS = (*_MODEL_KEYS, "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
+_TEXT_KEYS = (*_MODEL_KEYS, "chat", "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
 TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
 CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
 
@@ -40,6 +40,7 @@ class Config(Section):
     [simulator](control.md), which changes some defaults and has no `sampling` or `scoring`."""
     loop: sections.LoopConfig = Field(default_factory=sections.LoopConfig)
     control: ControlConfig = ControlConfig()
+    chat: sections.ChatConfig = sections.ChatConfig()
     sampling: sections.SamplingConfig = sections.SamplingConfig()
     scoring: sections.ScoringConfig = sections.ScoringConfig()
     eval: sections.EvalConfig = sections.EvalConfig()
@@ -55,6 +56,8 @@ class Config(Section):
         if not isinstance(data, dict):
             return data
         traits = env_traits(data)
+        if isinstance(data.get("model"), dict) and not traits.is_control:
+            data = data | {"model": with_adapter_keys(data["model"])}
         if traits.is_supervised and isinstance(data.get("loop") or {}, dict):
             return data | {"loop": SUPERVISED_LOOP | (data.get("loop") or {})}
         return with_control_defaults(data) if traits.is_control else data
@@ -94,6 +97,8 @@ class Config(Section):
         unused_sampling = self.sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
         if env.is_supervised and unused_sampling:
             raise ValueError(f"sampling.{min(unused_sampling)} would be ignored, because supervised samples nothing")
+        if self.sampling.thinking_budget is not None and self.chat.template_options.get("enable_thinking") is False:
+            raise ValueError("sampling.thinking_budget would be ignored, because enable_thinking is false")
         if self.checkpoint.keep_best and not self.eval.every_steps:
             raise ValueError("checkpoint.keep_best needs held-out scores, and eval.every_steps is 0")
         if loop.num_substeps > loop.batch_size and self.domain is TEXT:

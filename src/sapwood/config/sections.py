@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_validator, model_validator
+from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import Section, Text, locate
@@ -96,9 +96,26 @@ class LoopConfig(Section):
         return self
 
 
+class ChatConfig(Section):
+    template_options: dict[str, JsonValue] = Field(default_factory=dict)
+    """[Variables for the model's chat template](chat.md#template-options), such as `enable_thinking: false` or
+    `reasoning_effort: low`."""
+    version: Literal[1, 2] = 2
+    """1 gives [the prompts of the first release](chat.md#older-runs). A run made by that release has it."""
+
+    @field_validator("template_options")
+    @classmethod
+    def _check_switch(cls, options: dict[str, JsonValue]) -> dict[str, JsonValue]:
+        if not isinstance(switch := options.get("enable_thinking", True), bool):
+            raise ValueError(f"enable_thinking must be true or false, not {switch!r}")
+        return options
+
+
 class SamplingConfig(Section):
     max_new_tokens: PositiveInt = 256
     """The most tokens in a reply. The model's context also ends it. Neither this nor `stop` truncates `choices`."""
+    thinking_budget: NonNegativeInt | None = None
+    """After this many tokens, a [thought](chat.md#a-thinking-budget) is closed, so that the reply has an answer."""
     temperature: float = 1.0
     """Must be above 0."""
     top_k: NonNegativeInt = 0
@@ -114,6 +131,12 @@ class SamplingConfig(Section):
     @classmethod
     def _take_one_string(cls, stop: Any) -> Any:
         return [stop] if isinstance(stop, str) else stop
+
+    @model_validator(mode="after")
+    def _leave_room_to_answer(self) -> Self:
+        if self.thinking_budget is not None and self.thinking_budget >= self.max_new_tokens:
+            raise ValueError(f"thinking_budget leaves no room to answer, with max_new_tokens {self.max_new_tokens}")
+        return self
 
     @model_validator(mode="after")
     def _refuse_greedy(self) -> Self:

@@ -24,6 +24,8 @@ Message = Mapping[str, Any]
 Metrics = dict[str, float | None]
 Failure = Literal["unscored", "timeout", "too_long", "error", "floored"]
 
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+"""The names that servers, data sets and templates have for a message's reasoning."""
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """For constrained JSON. Free whitespace would spend samples and gradient on choices that mean nothing."""
 
@@ -49,6 +51,24 @@ class Share:
 WHOLE = Share()
 
 
+@dataclass(frozen=True)
+class Thought:
+    """The thinking that a reply may begin with: `open ... trail close gap`. A constraint applies to what follows it.
+
+    `open` is empty if the prompt has it. After `budget` tokens, a thought that is still open is closed.
+    """
+
+    open: str
+    trail: str
+    close: str
+    gap: str
+    budget: int | None = None
+
+    @property
+    def closing(self) -> str:
+        return self.trail + self.close + self.gap
+
+
 @dataclass(frozen=True, kw_only=True)
 class SamplingParams:
     """How to sample one completion. Nothing is taken from a model's `generation_config.json` but its EOS ids.
@@ -67,6 +87,9 @@ class SamplingParams:
     regex: str | None = None
     json_schema: Mapping[str, Any] | None = None
     grammar: str | None = None
+    end_token: int | None = None
+    """The token that ends a constrained text. By default the model's first EOS id."""
+    thought: Thought | None = None
 
     def __post_init__(self) -> None:
         for name in ("max_tokens", "top_k"):

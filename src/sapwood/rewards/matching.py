@@ -9,11 +9,13 @@ from typing import Annotated, Any, NoReturn
 
 from pydantic import AfterValidator, Field
 
+from sapwood.core.completion import answer_of
 from sapwood.core.errors import InputError
 from sapwood.core.traits import Traits
 from sapwood.system.extras import import_extra
 
 _NUMBER = re.compile(r"[-+]?\$?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
+_THINKING_TAG = re.compile(r"think>|THINK]|channel\|>|<\|channel")
 
 
 def comparable(value: object) -> str:
@@ -31,9 +33,9 @@ def as_number(value: object) -> Decimal | None:
 @Traits(answer="text", is_match=True, is_inline=True)
 def exact_match(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the completion is the answer, apart from case and surrounding space."""
-    answer = row["answer"]
-    is_same_float = isinstance(answer, float) and as_number(completion) == as_number(answer)  # exports write 1 as 1.0
-    correct = float(is_same_float or comparable(completion) == comparable(answer))
+    answer, given = row["answer"], answer_of(completion)
+    is_same_float = isinstance(answer, float) and as_number(given) == as_number(answer)  # exports write 1 as 1.0
+    correct = float(is_same_float or comparable(given) == comparable(answer))
     return {"reward": correct, "correct": correct}
 
 
@@ -45,10 +47,10 @@ def number_match(
 
     `last_number_correct` ignores the format. It earns nothing, and shows how much of a gain is only format.
     """
-    answer, given = as_number(row["answer"]), as_number(completion)
+    answer, given = as_number(row["answer"]), as_number(answer_of(completion))
     if answer is None:
         raise InputError(f"number_match needs a number as the answer, not {row['answer']!r}")
-    numbers = _NUMBER.findall(completion)
+    numbers = _NUMBER.findall(answer_of(completion))
     return {
         "reward": 1.0 if given == answer else 0.0 if given is None else format_reward,
         "correct": float(given == answer),
@@ -60,7 +62,7 @@ def number_match(
 @Traits(answer="any", is_inline=True)
 def token_f1(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """Word overlap as in SQuAD (Rajpurkar et al. 2016), with the best of the answers if the row lists several."""
-    given = _words(completion)
+    given = _words(answer_of(completion))
     answers = [_words(answer) for answer in (row["answer"] if isinstance(row["answer"], list) else [row["answer"]])]
     overlaps = [(Counter(given) & Counter(answer)).total() for answer in answers]
     scores = [2 * n / (len(given) + len(answer)) if n else 0.0 for n, answer in zip(overlaps, answers, strict=True)]
@@ -82,8 +84,12 @@ def _compiles(pattern: str) -> str:
 def regex(
     completion: str, row: Mapping[str, Any], *, pattern: Annotated[str, AfterValidator(_compiles)], whole: bool = False
 ) -> float:
-    """1 if the pattern is found in the completion or, with `whole`, is all of it but the surrounding space."""
-    return float(bool(re.fullmatch(pattern, completion.strip()) if whole else re.search(pattern, completion)))
+    """1 if the pattern is found in the completion or, with `whole`, is all of it but the surrounding space.
+
+    Only a pattern that has a thinking tag in it, as a reward for the format does, is given the thinking too.
+    """
+    text = completion if _THINKING_TAG.search(pattern.replace("\\", "")) else answer_of(completion)
+    return float(bool(re.fullmatch(pattern, text.strip()) if whole else re.search(pattern, text)))
 
 
 def _checked(schema: dict[str, Any]) -> dict[str, Any]:
@@ -104,7 +110,7 @@ def json_schema(
 ) -> dict[str, float]:
     """1 if the whole completion is JSON that fits the schema. A `$ref` is never fetched from the network."""
     try:
-        value = json.loads(completion, parse_constant=_refuse)
+        value = json.loads(answer_of(completion), parse_constant=_refuse)
     except (ValueError, RecursionError):
         return {"reward": 0.0, "is_json": 0.0}
     validator = import_extra("jsonschema", "rewards").validators.validator_for(schema)

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
+from sapwood.core.completion import answer_of
 from sapwood.core.traits import Traits
 from sapwood.rewards.matching import as_number
 from sapwood.system.extras import import_extra
@@ -33,7 +34,7 @@ def final_answers(completion: str) -> list[str]:
 
     Every guess is returned, so that listing several earns nothing.
     """
-    text = _NOT_THE_ANSWER.sub("\n", completion.rpartition("</think>")[2])
+    text = _NOT_THE_ANSWER.sub("\n", answer_of(completion).rpartition("</think>")[2])
     text = re.sub(r"\\\[\s*|\s*\\\]|\$\$\s*", " ", text).strip()
     if boxed := boxes(text):
         return boxed

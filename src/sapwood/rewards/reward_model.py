@@ -6,6 +6,7 @@ from functools import cache
 from typing import Any
 
 from sapwood.config.model import ModelName
+from sapwood.core.completion import answer_of
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import Message
 from sapwood.core.traits import Traits
@@ -28,7 +29,7 @@ def reward_model(
     if with_prompt and tokenizer.chat_template:
         inputs = tokenizer(tokenizer.apply_chat_template(chat, tokenize=False), add_special_tokens=False)
     else:
-        inputs = tokenizer(as_text(chat) if with_prompt else completion)
+        inputs = tokenizer(as_text(chat) if with_prompt else answer_of(completion))
     limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", None) or 2**31)
     if not 0 < len(inputs["input_ids"]) <= limit:
         return None
@@ -60,10 +61,11 @@ def _load(name: str, device: str) -> tuple[Any, Any]:
 
 
 def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:
-    """The chat plus the completion. A run's row carries the chat; any other row gives its `messages` or `prompt`."""
+    """The chat plus the answer. A run's row carries the chat; any other row gives its `messages` or `prompt`."""
     asked = getattr(row, "messages", None) or row.get("messages") or row.get("prompt") or []
     before = [{"role": "user", "content": asked}] if isinstance(asked, str) else list(asked)
-    return [*before, {"role": "assistant", "content": completion}]
+    prefill = before.pop()["content"] if before and before[-1]["role"] == "assistant" else ""
+    return [*before, {"role": "assistant", "content": answer_of(prefill) + answer_of(completion)}]
 
 
 def as_text(chat: list[Message]) -> str:

@@ -15,6 +15,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
+from sapwood.core.completion import answer_of
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.traits import Traits
 from sapwood.rewards.sandbox import bubblewrap, sandboxed
@@ -64,7 +65,7 @@ unit_tests.runs_code = True  # type: ignore[attr-defined]
 
 def _code(completion: str) -> str:
     """The first fenced block after any thinking, or else all the text."""
-    text = completion.rpartition("</think>")[2].replace("\r\n", "\n")
+    text = answer_of(completion).rpartition("</think>")[2].replace("\r\n", "\n")
     if not (opening := re.search(r"^([^`\n]*)```[\w ]*\n", text, re.MULTILINE)):
         return text.strip()
     closing = rf"^ {{0,{len(opening[1])}}}```|(?<=\S)```$"  # a fence indented further is in a docstring

@@ -18,6 +18,7 @@ class SavedConfig(TypedDict):
     model: dict[str, Any]
     env: dict[str, Any]
     loop: SavedLoop
+    chat: NotRequired[dict[str, Any]]
     sampling: NotRequired[dict[str, Any]]
     policy: NotRequired[dict[str, Any]]
 

@@ -2,12 +2,15 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from sapwood.chat.template import ChatTemplate
 from sapwood.config.model import ModelConfig
 from sapwood.config.schema import CONTROL, TEXT, Domain
+from sapwood.config.sections import ChatConfig
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoints import examine, examine_all
 from sapwood.runs.run_folder import Run
@@ -40,11 +43,17 @@ def find_checkpoint(path: Path, step: int | None = None) -> Path:
 
 @dataclass(frozen=True)
 class Prompting:
-    """The system prompt, choices and stops of all of a run's rollouts. The model was trained only under these."""
+    """What all of a run's rollouts were prompted and sampled with. The model was trained only under these."""
 
     system: str | None = None
     choices: Sequence[str] | None = None
     stops: tuple[str | int, ...] = ()
+    chat: ChatConfig = field(default_factory=ChatConfig)
+    thinking_budget: int | None = None
+
+    def template(self, model: "Model", image_size: int | None = None) -> ChatTemplate:
+        images = cache(partial(model.image_tokenizer, image_size))
+        return ChatTemplate(model.tokenizer, model.eos_ids, images, self.chat, self.thinking_budget)
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,8 @@ class SavedModel:
         saved = self.run.saved_config()
         system, stops = saved["env"].get("system"), (*saved["sampling"]["stop"], *saved["sampling"]["stop_token_ids"])
         is_fixed = isinstance(system, str) and "{" not in system
-        return Prompting(system if is_fixed else None, saved["env"].get("choices"), stops)
+        chat, budget = ChatConfig.parse(saved.get("chat")), saved["sampling"].get("thinking_budget")
+        return Prompting(system if is_fixed else None, saved["env"].get("choices"), stops, chat, budget)
 
     @classmethod
     def find(cls, path: str | Path, step: int | None = None) -> "SavedModel":

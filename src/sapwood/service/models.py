@@ -1,23 +1,24 @@
 """The models served on the OpenAI routes: base models, jobs' checkpoints and Tinker checkpoints."""
 
 import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Hashable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from fastapi import Request
 
 from sapwood.api.openai_requests import ChatRequest, SamplingRequest
-from sapwood.chat.template import ChatTemplate, Prompt
+from sapwood.chat.prompt import Prompt
+from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Turn
 from sapwood.config.model import ModelConfig
 from sapwood.core.errors import suggest
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.net.server import ApiError
-from sapwood.runs.saved_model import SavedModel
+from sapwood.runs.saved_model import Prompting, SavedModel
 from sapwood.service.engine_thread import DEFAULT_MAX_TOKENS, GREEDY_TEMPERATURE, EngineThread, ModelSource
 from sapwood.service.job_queue import JobQueue, model_id
 from sapwood.service.settings import Settings
@@ -26,6 +27,8 @@ from sapwood.service.tinker.checkpoint_store import SCHEME, CheckpointStore, Tin
 
 if TYPE_CHECKING:
     from sapwood.engine.sampler.sampling_client import SamplingClient
+
+MAX_TEMPLATES = 32
 
 
 @dataclass
@@ -66,7 +69,8 @@ class Models:
         self._bases = short | {name: name for name in self._offered or ()}
         """Maps a requested name to a base model. A local model can also be requested by its folder's basename."""
         self._samples = 0
-        self._templates: dict[tuple[str, int | None], ChatTemplate] = {}
+        self._templates: dict[tuple[str, Hashable, int | None], ChatTemplate] = {}
+        """A checkpoint is prompted as its run was, so each has its own."""
 
     def model_names(self, request: Request) -> list[str]:
         return [*(self._offered or ()), *(name for name in self._job_models() if name.startswith("rl:"))]
@@ -112,7 +116,9 @@ class Models:
     def _open(self, name: str, source: ModelSource) -> _ServedModel:
         sampler = self._engine.sampler(source)
         model, size = sampler.model, sampler.image_size if source.find else self._settings.image_size
-        if (key := (source.base, size)) not in self._templates:
-            image_tokenizer = cache(partial(model.image_tokenizer, size))
-            self._templates[key] = ChatTemplate(model.tokenizer, model.eos_ids, image_tokenizer)
+        if (key := (source.base, source.key, size)) not in self._templates:
+            prompting = source.find().prompting if source.find else Prompting()
+            self._templates[key] = prompting.template(model, size)
+            if len(self._templates) > MAX_TEMPLATES:
+                del self._templates[next(iter(self._templates))]
         return _ServedModel(name, self._templates[key], sampler, self._engine)

@@ -34,7 +34,8 @@ class TextSetup:
 
     def scoring_settings(self) -> list[object]:
         saved = saved_form(self._config, defaults=False)  # secrets are masked, so a new API key is no change
-        return [saved["env"], saved.get("sampling")]
+        options = self._config.chat.template_options
+        return [saved["env"], saved.get("sampling"), *([options] if options else [])]
 
     @cached_property
     def _model(self) -> Model:

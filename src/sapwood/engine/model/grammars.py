@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import cached_property, lru_cache
+from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
@@ -27,7 +27,7 @@ class Constraint:
     def allowed(self) -> TokenSet:
         self._forced = self._forced or self._matcher.compute_ff_tokens()  # fixed text is tokenized once, as a whole
         if self._forced:
-            return _only(self._forced[0])
+            return only(self._forced[0])
         mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         if self._matcher.is_error():
             raise InputError(f"the constraint failed in mid-text: {self._matcher.get_error()}")
@@ -39,7 +39,7 @@ class Constraint:
 
 
 @lru_cache(maxsize=4096)
-def _only(token: int) -> TokenSet:
+def only(token: int) -> TokenSet:
     return TokenSet.of([token])
 
 
@@ -51,26 +51,28 @@ class Grammars:
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
         self._compiled = lru_cache(maxsize=64)(self._compile)
+        self._vocabulary = lru_cache(maxsize=4)(self._read_vocabulary)
 
     def start(self, params: SamplingParams) -> Constraint | None:
         grammar = _grammar(params)
         if grammar is None:
             return None
-        return Constraint(self._compiled(grammar).deep_copy(), self._vocab_size, self._eos_ids[0])
+        if (eos := next(iter(self._eos_ids), None) if params.end_token is None else params.end_token) is None:
+            raise InputError("constrained decoding needs a model with an EOS token")
+        if not 0 <= eos < self._vocab_size:
+            raise InputError(f"end_token is {eos}, and the vocabulary has {self._vocab_size} tokens")
+        return Constraint(self._compiled(grammar, eos).deep_copy(), self._vocab_size, eos)
 
-    def _compile(self, grammar: str) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary, grammar, log_level=0)
+    def _compile(self, grammar: str, eos: int) -> LLMatcher:
+        matcher = LLMatcher(self._vocabulary(eos), grammar, log_level=0)
         if matcher.is_error():
             lines = takewhile(lambda line: not re.match(r"\s*\d+ \|", line), matcher.get_error().splitlines())
             raise InputError(f"the constraint is not valid: {' '.join(lines)}")  # without the grammar that it quotes
         return matcher
 
-    @cached_property
-    def _vocabulary(self) -> LLTokenizer:
-        if not self._eos_ids:
-            raise InputError("constrained decoding needs a model with an EOS token")
+    def _read_vocabulary(self, eos: int) -> LLTokenizer:
         size = max(self._vocab_size, len(self._tokenizer))
-        return from_tokenizer(self._tokenizer, n_vocab=size, eos_token=self._eos_ids[0])
+        return from_tokenizer(self._tokenizer, n_vocab=size, eos_token=eos)
 
 
 def _grammar(params: SamplingParams) -> str | None:

@@ -5,8 +5,9 @@ from collections.abc import Sequence
 from typing import Literal
 
 from sapwood.core.errors import InputError, PromptTooLongError
-from sapwood.core.records import Sample, SamplingParams, Token, Watcher
+from sapwood.core.records import Sample, SamplingParams, Thought, Token, Watcher
 from sapwood.core.token_set import TokenSet
+from sapwood.engine.model.grammars import only
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
 
@@ -50,6 +51,8 @@ class Request:
             self.stop_ids.update(model.eos_ids)
         if self._constraint:
             self.stop_ids.add(self._constraint.eos)
+        self._thought = params.thought
+        """None once the reply is past its thinking."""
         self._logprobs: list[float] = []
         self._sets: list[TokenSet | None] = []
         self._append_forced()
@@ -59,12 +62,28 @@ class Request:
         self._append_forced()
 
     def _append_forced(self) -> None:
-        while self._constraint and not self.stop_reason:
+        if self._thought and not self.stop_reason and (closing := self._closing(self._thought)) is not None:
+            for token in self._tokenizer.encode(closing, add_special_tokens=False):
+                if not self.stop_reason:
+                    self._append(Token(token, 0.0, ((token, 0.0),)), only(token))
+            self._thought = None
+        while self._constraint and not self._thought and not self.stop_reason:
             self.allowed = self._constraint.allowed()
             if len(self.allowed) > 1:
                 return
             (forced,) = self.allowed
             self._append(Token(forced, 0.0, ((forced, 0.0),)), self.allowed)
+
+    def _closing(self, thought: Thought) -> str | None:
+        """The text to force if the thinking is over, or must be. None while it may go on."""
+        if self._constraint and self._ends_with_any([thought.close]):
+            return thought.gap
+        if thought.budget is None or len(self.tokens) - self.prompt_length < thought.budget:
+            return None
+        text = self._decode(self.tokens[self.prompt_length :]).lstrip()
+        if text.startswith(thought.open):
+            return "" if thought.close in text else thought.closing
+        return None if thought.open.startswith(text) else ""
 
     def _append(self, token: Token, allowed: TokenSet | None) -> None:
         self.tokens.append(token.id)
@@ -72,19 +91,20 @@ class Request:
         self._sets.append(allowed)
         if self.watcher:
             self.watcher.on_token(token)
-        if token.id in self.stop_ids or self._reached_stop_string():
+        if token.id in self.stop_ids or self._ends_with_any(self.stop_strings):
             self.stop_reason = "stop"
         elif len(self.tokens) == self.max_length:
             self.stop_reason = "length"
-        elif self._constraint:
+        elif self._constraint and not self._thought:
             self._constraint.consume(token.id)
 
-    def _reached_stop_string(self) -> bool:
-        if not self.stop_strings:
+    def _ends_with_any(self, marks: Sequence[str]) -> bool:
+        """Whether the reply's last few tokens hold one of the marks."""
+        if not marks:
             return False
-        reach = max(len(stop.encode()) for stop in self.stop_strings) + 1  # a token holds at least one byte
+        reach = max(len(mark.encode()) for mark in marks) + 1  # a token holds at least one byte
         tail = self._decode(self.tokens[max(self.prompt_length, len(self.tokens) - reach) :])
-        return any(stop in tail for stop in self.stop_strings)
+        return any(mark in tail for mark in marks)
 
     def _decode(self, tokens: list[int]) -> str:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)

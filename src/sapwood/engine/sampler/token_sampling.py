@@ -22,7 +22,7 @@ NUCLEUS_GUESS = 512
 
 def sample_tokens(model: Model, hidden: Tensor, requests: Sequence[Request]) -> list[tuple[Token, TokenSet | None]]:
     """hidden [requests, hidden]. Returns each token, and the set that it was drawn from. It reads a GPU only once."""
-    allowed = [request.allowed for request in requests]
+    allowed = [request.allowed or model.known_tokens for request in requests]
     logits, columns = allowed_logits(model, hidden, allowed)
     filtered, kept = _filter(logits, requests)
     logprobs = tempered(logits, [request.params.temperature or 1.0 for request in requests]).log_softmax(-1)

@@ -3,7 +3,6 @@
 import json
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,14 +10,12 @@ from pydantic import BeforeValidator
 
 from sapwood.config.base import locate
 from sapwood.config.permissions import permit_files
-from sapwood.core.errors import InputError, suggest
-from sapwood.core.images import PLACE
+from sapwood.core.errors import InputError
 from sapwood.core.limits import check_size, too_deep
-from sapwood.core.records import Message
 from sapwood.system.extras import import_extra
 from sapwood.system.files import read_text, require_size
 from sapwood.text.data.csv_reader import Columns, read_table
-from sapwood.text.data.row import Row, column_key
+from sapwood.text.data.row import Row
 
 HUB_PREFIX = "hf://"
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -26,7 +23,6 @@ MAX_FILE_BYTES = 1_000_000_000
 """Files are limited because every row is held in memory."""
 MAX_ROW_SIZE = 32_000_000
 """Large enough for an image's data URL."""
-_ROLES = ("system", "developer", "user", "assistant", "tool")
 _ENCODING_ADVICE = "Save it as UTF-8, or set env.encoding (Excel on Western Windows writes cp1252)."
 
 
@@ -40,34 +36,6 @@ def _locate_source(path: Any) -> Any:
 Source = Annotated[str, BeforeValidator(_locate_source)]
 
 
-def chat_of(value: Any, column: str) -> list[Message]:
-    """A row's list of messages, which in a table is JSON in a cell."""
-    if isinstance(value, str):
-        with suppress(ValueError, RecursionError):
-            value = json.loads(value)
-        check_size(value, MAX_ROW_SIZE, column)
-    value = list(map(_without_parts, value)) if isinstance(value, list) else value
-    if not (isinstance(value, list) and value and all(map(_is_message, value))):
-        raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
-    chat: list[Message] = [message | {"role": column_key(message["role"])} for message in value]
-    for message in chat:
-        if message["role"] not in _ROLES:
-            raise InputError(f"{column} has the unknown role {message['role']!r}. {suggest(message['role'], _ROLES)}")
-    return chat
-
-
-def _without_parts(message: Any) -> Any:
-    """Flattens content given as a list of text and image parts, as in vision data sets, to text with markers."""
-    if isinstance(message, dict) and isinstance(parts := message.get("content"), list):
-        with suppress(KeyError, TypeError):
-            return message | {"content": "".join(PLACE if part["type"] == "image" else part["text"] for part in parts)}
-    return message
-
-
-def _is_message(value: Any) -> bool:
-    return isinstance(value, dict) and all(isinstance(value.get(key), str) for key in ("role", "content"))
-
-
 def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
     """Yields (location, row), where the location is for error messages. `split` picks a hub data set's split."""
     for place, row in _rows(source, needed, encoding, split):
@@ -75,8 +43,12 @@ def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterat
         yield place, row
 
 
+def is_columnar(source: str) -> bool:
+    return source.startswith(HUB_PREFIX) or source.lower().endswith(".parquet")
+
+
 def _rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
-    if encoding != "utf-8" and (source.startswith(HUB_PREFIX) or source.lower().endswith(".parquet")):
+    if encoding != "utf-8" and is_columnar(source):
         raise InputError("env.encoding would be ignored, because env.path is not a text file")
     if source.startswith(HUB_PREFIX):
         return _numbered(_hub_records(source, split), source)

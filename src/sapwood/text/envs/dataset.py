@@ -17,8 +17,9 @@ from sapwood.core.limits import check_size
 from sapwood.core.records import Message
 from sapwood.rewards.matching import as_number, comparable
 from sapwood.rewards.weighted import needs_answer
+from sapwood.text.data.chats import chat_of
 from sapwood.text.data.image_column import ImageColumn
-from sapwood.text.data.readers import Source, chat_of, read_rows
+from sapwood.text.data.readers import Source, read_rows
 from sapwood.text.data.row import Row, Template
 from sapwood.text.envs.env import Holdout, SingleTurnEnv, Task
 
@@ -125,6 +126,10 @@ def _own_prompt(row: Row) -> str | list[Message]:
     if column == "prompt" and isinstance(value, str | int | float):
         return str(value)
     chat = chat_of(value, column)
-    if chat[-1]["role"] == "assistant":
-        raise InputError(f"{column} ends with the assistant's turn, which is the one to sample. Move it to `answer`.")
+    # In `prompt` it is the start of the reply. In `messages` it is a whole one, as in supervised data.
+    if chat[-1]["role"] == "assistant" and (column == "messages" or len(chat) == 1 or chat[-1].get("tool_calls")):
+        raise InputError(
+            f"{column} ends with the assistant's turn, which is the one to sample. Move it to `answer`. To have its "
+            "text continued, put the chat in `prompt`."
+        )
     return chat

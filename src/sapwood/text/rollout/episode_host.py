@@ -14,7 +14,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from sapwood.api.openai_requests import SamplingRequest
 from sapwood.api.openai_routes import openai_routes
-from sapwood.chat.template import Prompt
+from sapwood.chat.prompt import Prompt
 from sapwood.chat.turn import Turn
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.net.server import ApiError, new_app

@@ -9,8 +9,9 @@ from copy import copy
 from dataclasses import replace
 from typing import Any
 
-from sapwood.chat.history import calls_of, parsed
-from sapwood.chat.template import ChatTemplate, Prompt
+from sapwood.chat.history import calls_of, parsed, reasoning_of
+from sapwood.chat.prompt import Prompt
+from sapwood.chat.template import ChatTemplate
 from sapwood.chat.tools import Handler, Tool, Transcript, run_tool_loop
 from sapwood.chat.turn import Reply, Schema, ToolSpec, Turn
 from sapwood.core.errors import InputError
@@ -31,8 +32,8 @@ class Policy:
         self._seed = seed
         self._sampler = sampler
         self._uses_of_prompt: Counter[int] = Counter()
-        self._replies: dict[tuple[int, str], Call] = {}
-        """Each call, keyed by its reply's index in the chat and the reply's parsed form."""
+        self._replies: dict[tuple[int, str], tuple[Call, str]] = {}
+        """Each call and its whole reply, keyed by its reply's index in the chat and the reply's parsed form."""
 
     @property
     def model_name(self) -> str:
@@ -59,15 +60,29 @@ class Policy:
         choices: Sequence[str] | None = None,
         regex: str | None = None,
         json_schema: Mapping[str, Any] | None = None,
+        template_options: Mapping[str, Any] | None = None,
+        thinking_budget: int | None = None,
     ) -> Sample:
-        """The assistant's next turn. Temperature, top-k and top-p are the run's, and `stop` adds to the run's."""
+        """The assistant's next turn, or the rest of it if the chat ends with its start. Its `text` is a `Completion`.
+
+        Temperature, top-k and top-p are the run's. `stop` and `template_options` add to the run's.
+        """
         asked = tuple(dict(message) for message in messages)  # the caller may go on changing its list
         stops = (*self.params.stops, *([stop] if isinstance(stop, str) else stop))
         cap = self.params.max_tokens if max_tokens is None else max_tokens
         params = replace(self.params, max_tokens=cap, stop=stops or None, regex=regex, json_schema=json_schema)
-        prompt = self.template.prepare(Turn(asked, choices=choices), self._previous)
+        turn = self._turn(asked, template_options, thinking_budget)
+        turn = replace(turn, choices=choices, pattern=regex if json_schema is None else "")
+        prompt = self.template.prepare(turn, self._previous)
         sample = await self.sample(prompt, prompt.constrain(params))
-        return replace(sample, text=sample.text.removeprefix(self.template.gap))
+        text = sample.text if turn.continues else sample.text.removeprefix(self.template.gap)
+        return replace(sample, text=prompt.reader.completion(text))
+
+    def _turn(self, messages: Sequence[Message], options: Mapping[str, Any] | None, budget: int | None) -> Turn:
+        self.template.refuse_unread(options or {}, "template_options")
+        if budget is not None and not (isinstance(budget, int) and budget >= 0):
+            raise InputError(f"thinking_budget must be a whole number, 0 or more, not {budget!r}")
+        return replace(self.template.turn(messages), options=options or {}, thinking_budget=budget)
 
     async def use_tools(
         self,
@@ -79,13 +94,16 @@ class Policy:
         parallel: bool | None = None,
         max_turns: int = 8,
         timeout_seconds: float = 30.0,
+        template_options: Mapping[str, Any] | None = None,
+        thinking_budget: int | None = None,
     ) -> Transcript:
         """Runs the tool loop until a tool returns a `reward` or, unless calls are `required`, the model answers."""
         offered = [Tool.of(given) for given in tools]
         specs = [ToolSpec(tool.name, tool.description, Schema(tool.parameters)) for tool in offered]
 
         async def ask(chat: Sequence[Message]) -> Message:
-            prompt = self.prepare(Turn(tuple(chat), specs, required, parallel))
+            turn = self._turn(tuple(chat), template_options, thinking_budget)
+            prompt = self.prepare(replace(turn, tools=specs, required=required, parallel=parallel))
             sample = await self.sample(prompt, prompt.constrain(replace(self.params, stop=self.params.stop or None)))
             reply = prompt.reader.read(sample.text)
             message = reply.message()
@@ -107,9 +125,11 @@ class Policy:
         """Builds the prompt. An earlier reply that the chat repeats in parsed form is restored to its sampled text."""
         messages, previous = list(turn.messages), self._previous
         for place, message in enumerate(messages):
-            said = Reply(str(message.get("content") or ""), message.get("reasoning_content", ""), calls_of(message))
-            if message["role"] == "assistant" and (call := self._replies.get((place, _reply_key(said)))):
-                messages[place], previous = {"role": "assistant", "content": call.sample.text}, call
+            said = Reply(str(message.get("content") or ""), reasoning_of(message), calls_of(message))
+            if message["role"] == "assistant" and (found := self._replies.get((place, _reply_key(said)))):
+                previous, text = found
+                if self.template.dialect.keeps_sampled_calls or not said.tool_calls:
+                    messages[place] = {"role": "assistant", "content": text}
         try:
             prompt = self.template.prepare(replace(turn, messages=messages), previous)
         except InputError:  # some templates take a tool's result only after a parsed call
@@ -126,19 +146,26 @@ class Policy:
         version = self._sampler.version
         self.calls.append(Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, version))
         reply = prompt.reader.read(sample.text)
-        self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1]
+        self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1], prompt.reader.opened + sample.text
         return sample
 
     def restart(self) -> None:
         """Clears the recorded calls. Repeating them gives the same samples, so a retry can't resample a bad reply."""
         self.calls, self._uses_of_prompt, self._replies = [], Counter(), {}
 
-    async def imitate(self, messages: Sequence[Message], text: str) -> Sample:
-        """Records `text` as the assistant's next turn, with the model's log-probs. Calls may run concurrently."""
+    async def imitate(
+        self, messages: Sequence[Message], text: str | Message, *, tools: Sequence[Tool | Handler | Message] = ()
+    ) -> Sample:
+        """Records `text` as the assistant's next turn, with the model's log-probs. Calls may run concurrently.
+
+        It may be a whole message, with reasoning and tool calls. `tools` may be definitions in OpenAI's format.
+        """
         asked = tuple(dict(message) for message in messages)
-        prompt = self.template.encode(asked, self._previous)
-        tokens = self.template.encode_reply(asked, text)
-        unscored = Sample(tuple(tokens), (), (None,) * len(tokens), text, "stop")
+        reply = {"content": text} if isinstance(text, str) else text
+        specs = [ToolSpec.of(given if isinstance(given, Mapping) else Tool.of(given).spec) for given in tools]
+        prompt, tokens = self.template.demonstration(asked, {**reply, "role": "assistant"}, specs, self._previous)
+        written = self.template.decode([token for token in tokens if token not in self.template.eos_ids])
+        unscored = Sample(tuple(tokens), (), (None,) * len(tokens), written.removeprefix(self.template.gap), "stop")
         self.calls.append(Call(asked, tuple(prompt), unscored, 1.0, self._sampler.version))  # the next turn extends it
         try:
             scores = await self._sampler.compute_logprobs([*prompt, *tokens])

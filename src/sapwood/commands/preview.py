@@ -1,0 +1,54 @@
+"""`preview`: what a config's tasks are and, for supervised data, which of their tokens are trained."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from sapwood.chat.template import ChatTemplate
+from sapwood.chat.turn import ToolSpec
+from sapwood.config.schema import Config
+from sapwood.core.errors import InputError
+from sapwood.text.envs.env import Task
+from sapwood.text.envs.supervised import turns_to_learn
+from sapwood.text.groups import EnvGroupBuilder
+
+Line = dict[str, Any]
+
+
+def task_lines(builder: EnvGroupBuilder, is_supervised: bool) -> Iterator[Line]:
+    held_out = set(builder.held_out)
+    for index, task in enumerate(builder.tasks):
+        system = {} if task.system is None else {"system": task.system}
+        extras = dict(task.row) if is_supervised else {}
+        yield {**system, "prompt": task.prompt, "answer": task.answer, **extras, "held_out": index in held_out}
+
+
+def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
+    """A line for each turn, as the model's template writes it. An image is shown by its mark alone."""
+    from sapwood.engine.model.vocabulary import load_vocabulary
+
+    vocabulary = load_vocabulary(config.model.name, config.model.max_seq_length)
+    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, config=config.chat)
+    held_out = set(builder.held_out)
+    for index, task in enumerate(builder.tasks):
+        try:
+            turns = list(_turns(task, template, config.env.traits.is_supervised))
+        except InputError as error:
+            raise InputError(f"task {index + 1}: {error}") from None
+        yield from ({"task": index + 1, **turn, "held_out": index in held_out} for turn in turns)
+
+
+def _turns(task: Task, template: ChatTemplate, is_supervised: bool) -> Iterator[Line]:
+    if not is_supervised:
+        prompt = template.prepare(template.turn(_without_images(task.messages))).tokens
+        yield {"prompt": template.decode(prompt), "prompt_tokens": len(prompt)}
+        return
+    tools = [ToolSpec.of(tool) for tool in task.row.get("tools", ())]
+    for messages, reply in turns_to_learn(task):
+        prompt, target = template.demonstration(_without_images(messages), reply, tools)
+        pieces = [template.piece(token) for token in target]
+        text = {"prompt": template.decode(prompt), "trained": template.piece(*target)}
+        yield text | {"prompt_tokens": len(prompt), "trained_tokens": pieces}
+
+
+def _without_images(messages: list[Any]) -> list[Any]:
+    return [{key: value for key, value in message.items() if key != "images"} for message in messages]

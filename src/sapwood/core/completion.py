@@ -1,0 +1,23 @@
+"""`Completion`: a reply's text, which also knows its thinking from its answer."""
+
+from typing import Self
+
+
+class Completion(str):
+    """The whole reply, with any thinking tag that the prompt opened. A reply cut off in mid-thought has no answer."""
+
+    thinking: str
+    answer: str
+
+    def __new__(cls, text: str, thinking: str = "", answer: str | None = None) -> Self:
+        completion = super().__new__(cls, text)
+        completion.thinking, completion.answer = thinking, str(text) if answer is None else answer
+        return completion
+
+
+def answer_of(completion: str) -> str:
+    """The reply without its thinking. Plain text comes from no known model, so its tags are taken to be `<think>`."""
+    if isinstance(completion, Completion):
+        return completion.answer
+    _, ended, rest = completion.rpartition("</think>")
+    return rest.lstrip() if ended else "" if completion.lstrip().startswith("<think>") else completion

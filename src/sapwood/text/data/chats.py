@@ -1,0 +1,160 @@
+"""Reads a row's chat: OpenAI's messages, ShareGPT's conversations, a prompt and a completion, or Alpaca's fields."""
+
+import json
+from contextlib import suppress
+from typing import Any
+
+from sapwood.core.errors import InputError, suggest
+from sapwood.core.images import PLACE
+from sapwood.core.limits import check_size
+from sapwood.core.records import REASONING_KEYS, Message
+from sapwood.text.data.readers import MAX_ROW_SIZE
+from sapwood.text.data.row import Row, column_key
+
+CHAT_COLUMNS = ("messages", "conversations", "completion", "output")
+"""A row of supervised data has one of these, and the first that it has tells its shape."""
+_ROLES = ("system", "developer", "user", "assistant", "tool")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+
+
+def chat_of(value: Any, column: str) -> list[Message]:
+    """A row's list of messages, which in a table is JSON in a cell."""
+    if not (isinstance(value := _from_cell(value, column), list) and value):
+        raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
+    return [_message(message, column) for message in _from_sharegpt(value, column)]
+
+
+def demonstrated_chat(row: Row) -> list[Message]:
+    """The chat of a row of supervised data. An assistant's turn with a `weight` of 0 is only context."""
+    column = next((name for name in CHAT_COLUMNS if row.get(name) not in (None, "")), None)
+    if column is None:
+        raise InputError(f"there is nothing to learn: the row has no value for any of {', '.join(CHAT_COLUMNS)}")
+    if column == "completion":
+        context = (
+            m | {"weight": 0} if m["role"] == "assistant" else m for m in map(dict, _turns(row, "prompt", "user"))
+        )
+        chat = [*context, *_turns(row, column, "assistant")]
+    elif column == "output":
+        chat = _from_alpaca(row)
+    else:
+        chat = chat_of(row[column], column)
+    if column != "messages" and row.get("system") and chat[0] != (system := _text(row, "system", "system")):
+        if chat[0]["role"] == "system":
+            raise InputError(f"{column} has a system turn, and the column system would add a second")
+        return [system, *chat]
+    return chat
+
+
+def tools_of(row: Row) -> list[Message]:
+    """The row's `tools`: definitions in OpenAI's format, with or without the `function` around each."""
+    tools = _from_cell(row.get("tools") or [], "tools")
+    if isinstance(tools, list):
+        tools = [_from_cell(tool, "tools") for tool in tools]
+        if all(isinstance(tool, dict) and _is_named(tool.get("function", tool)) for tool in tools):
+            return tools
+    raise InputError("tools must be a list of functions' definitions, each with a name")
+
+
+def without_padding(row: Row) -> Row:
+    """Parquet gives every call and tool in a column the same keys, with null for those that were not its own."""
+
+    def stripped(value: Any, is_padded: bool) -> Any:
+        if isinstance(value, list):
+            return [stripped(item, is_padded) for item in value]
+        if not isinstance(value, dict):
+            return value
+        kept = ((key, x) for key, x in value.items() if x is not None or not is_padded)
+        return {key: stripped(x, is_padded or column_key(key) in ("tools", "tool_calls")) for key, x in kept}
+
+    return Row(stripped(row, False))
+
+
+def _from_cell(value: Any, column: str) -> Any:
+    if isinstance(value, str):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+        check_size(value, MAX_ROW_SIZE, column)
+    return value
+
+
+def _message(given: Any, column: str) -> Message:
+    message = dict(given) if isinstance(given, dict) else {}
+    if isinstance(parts := message.get("content"), list):  # as in vision data sets
+        with suppress(KeyError, TypeError):
+            message["content"] = "".join(PLACE if part["type"] == "image" else part["text"] for part in parts)
+    if message.get("function_call"):
+        raise InputError(f"{column} has a function_call, which OpenAI has replaced. Write it in tool_calls.")
+    if calls := message.get("tool_calls"):
+        message |= {"content": message.get("content") or "", "tool_calls": _calls(calls, column)}
+    if not all(isinstance(message.get(key), str) for key in ("role", "content")):
+        raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
+    if (role := column_key(message["role"])) not in _ROLES:
+        raise InputError(f"{column} has the unknown role {role!r}. {suggest(role, _ROLES)}")
+    for key in ("tool_calls", *REASONING_KEYS):
+        if message.get(key) and role != "assistant":
+            raise InputError(f"{column} has {key} in a turn of the role {role}, and only the assistant's can")
+        if key in REASONING_KEYS and not isinstance(message.get(key), str | None):
+            raise InputError(f"{key} in {column} must be text")
+    return message | {"role": role}
+
+
+def _calls(calls: Any, column: str) -> list[Message]:
+    calls = _from_cell(calls, column)
+    calls = calls if isinstance(calls, list) else [calls]
+    if not all(isinstance(call, dict) and _is_named(call.get("function", call)) for call in calls):
+        raise InputError(f"each tool call in {column} must be an object with a function's name and arguments")
+    return [call if "function" in call else _wrapped(call) for call in calls]
+
+
+def _wrapped(call: dict[str, Any]) -> Message:
+    function = {"name": call["name"], "arguments": call.get("arguments", call.get("parameters"))}
+    return {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
+
+
+def _is_named(function: Any) -> bool:
+    return isinstance(function, dict) and isinstance(function.get("name"), str) and bool(function["name"])
+
+
+def _from_sharegpt(turns: list[Any], column: str) -> list[Any]:
+    """Turns of `from` and `value`. Its calls have no ids, which some templates need to match them with results."""
+    chat, unanswered = list[Any](), list[str]()
+    for number, turn in enumerate(turns):
+        if isinstance(turn, dict) and "role" not in turn and "from" in turn:
+            speaker, rest = column_key(turn["from"]), {k: x for k, x in turn.items() if k not in ("from", "value")}
+            turn = {"role": _SHAREGPT_ROLES.get(speaker, speaker), "content": turn.get("value")} | rest
+            if speaker == "function_call":
+                calls = [{"id": f"{number:05d}{i:04d}", **x} for i, x in enumerate(_calls(turn["content"], column))]
+                turn, unanswered = turn | {"content": "", "tool_calls": calls}, [call["id"] for call in calls]
+            elif turn["role"] == "tool" and unanswered:
+                turn["tool_call_id"] = unanswered.pop(0)
+        chat.append(turn)
+    return chat
+
+
+def _from_alpaca(row: Row) -> list[Message]:
+    asked = [
+        _text(row, name, "user")["content"] for name in ("instruction", "input") if row.get(name) not in (None, "")
+    ]
+    if not asked:
+        raise InputError("the row has an output, and no instruction or input")
+    history = _from_cell(row.get("history") or [], "history")
+    if not (isinstance(history, list) and all(isinstance(pair, list) and len(pair) == 2 for pair in history)):
+        raise InputError("history must be a list of pairs, each an instruction and its output")
+    turns = [
+        {"role": role, "content": x} for pair in history for role, x in zip(("user", "assistant"), pair, strict=True)
+    ]
+    earlier = chat_of(turns, "history") if turns else []
+    return [*earlier, {"role": "user", "content": "\n\n".join(asked)}, _text(row, "output", "assistant")]
+
+
+def _turns(row: Row, column: str, role: str) -> list[Message]:
+    """The column's messages, or its text as one. Text that is JSON is a chat only if it has roles."""
+    value = _from_cell(row.get(column), column)
+    is_chat = isinstance(value, list) and value and all(isinstance(m, dict) and "role" in m for m in value)
+    return chat_of(value, column) if is_chat else [_text(row, column, role)]
+
+
+def _text(row: Row, column: str, role: str) -> Message:
+    if not isinstance(value := row.get(column), str | int | float):
+        raise InputError(f"there is no {column}" if value is None else f"{column} must be text, not {value!r:.60}")
+    return {"role": role, "content": json.dumps(value) if isinstance(value, bool) else str(value)}
