@@ -34,6 +34,8 @@ FAMILIES = {
 _NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 TEMPLATES = {family: [name for name in _NAMES if re.fullmatch(files, name)] for family, files in FAMILIES.items()}
 EVERY_TEMPLATE = [name for names in TEMPLATES.values() for name in names]
+QUICK = ("qwen3", "qwen3_5_think", "glm4_7", "gemma4", "gptoss", "lfm2_v2", "llama3_2", "deepseekv3_v5", "smollm2")
+"""One of each kind, for CI."""
 
 _SPECIAL = (
     r"<\|[\w\"]+\|>|<\|\w+>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>"

@@ -2,10 +2,12 @@
 
 import ast
 import json
+import math
 import re
+import sys
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from sapwood.chat.schemas import json_type, properties_of, types_of
 
@@ -173,15 +175,22 @@ class _JsonConstants(ast.NodeTransformer):
 
 
 def _literal(text: str) -> Any:
-    """A JSON value, written as JSON, as Python or as a mix, which is what templates do. Nothing is run."""
+    """A JSON value, written as JSON, as Python or as a mix, which is what templates do. Nothing is run.
+
+    A number too large for a float becomes the largest one, since JSON has no infinity.
+    """
     try:
         try:
-            value = json.loads(text, strict=False)
+            value = json.loads(text, strict=False, parse_constant=_refuse)
         except ValueError:
             value = ast.literal_eval(_JsonConstants().visit(ast.parse(_one_line(text.strip()), mode="eval")))
-        return json.loads(json.dumps(value, allow_nan=False))
+        return json.loads(json.dumps(value), parse_constant=lambda name: math.copysign(sys.float_info.max, float(name)))
     except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
         raise ValueError(error) from None
+
+
+def _refuse(constant: str) -> NoReturn:
+    raise ValueError(f"{constant} is not JSON")
 
 
 def _one_line(text: str) -> str:

@@ -102,6 +102,8 @@ def _learn_calls(renderer: Renderer, tokens: Collection[str], dialect: Dialect) 
 
     calling = _calling(dialect)
     whole, answered = turn(calling), turn(calling, _RESULT)
+    if not dialect.lists_tools and not turn(calling, _RESULT, calling).endswith(whole):
+        return None  # as in DeepSeek-R1's, which has no tools and leaves the opening out of every call but the first
     if not after.strip():  # the turn ends with the token that begins the next
         ending, end = after, _leading_token(answered.removeprefix(whole), tokens)
     elif whole.endswith(after):

@@ -52,7 +52,7 @@ class Layout:
         apart = with_thought_apart({**reply, "content": reply.get("content") or ""}, self.dialect, self._opened)
         if (thought := reasoning_of(apart).strip()) and not marks.split(whole[len(start) :])[0]:
             plain = self._through(asked, messages, without_reasoning(apart), tools, options)
-            if plain.split() == whole.split():  # the template keeps no thought, even in the turn that had it
+            if "".join(plain.split()) == "".join(whole.split()):  # the template drops even this turn's thought
                 whole = start + marks.write(thought) + re.sub(rf"\A{marks.empty}", "", plain[len(start) :])
         return asked if whole.startswith(asked) else start, whole
 

@@ -25,13 +25,13 @@ class Thinking:
         return self.open + self.lead + thought + self.closing
 
     def begins(self, text: str) -> bool:
-        """Whether the text starts with a mark."""
-        return text.lstrip().startswith(self.open)
+        """Whether the text starts with a mark. GLM-4.7 writes a turn with no thought as the closing one alone."""
+        return text.lstrip().startswith((self.open, self.close))
 
     def split(self, text: str, whole: bool = True) -> tuple[str, str]:
         """The thought and the rest. With `whole=False` (streaming), only what no later token can change."""
         if not self.begins(text):
-            return "", "" if not whole and self.open.startswith(text.lstrip()) else text
+            return "", text if whole or before_any(text.lstrip(), [self.open, self.close]) else ""
         thought, ended, rest = text.lstrip().removeprefix(self.open).partition(self.close)
         return (thought if whole or ended else before_any(thought, [self.close])).strip(), rest.lstrip()
 

@@ -41,6 +41,10 @@ def allowed_logits(model: Model, hidden: Tensor, allowed: Sequence[TokenSet | No
     sets = dict.fromkeys(tokens for tokens in allowed if tokens is not None)
     if not sets:
         return model.logits(hidden), None
+    if (known := model.known_tokens) and len(sets) == 1 and known in sets and None not in allowed:
+        logits = model.logits(hidden)  # as in most sampling, so it needs no mask from the host
+        logits[:, len(known) :] = -torch.inf
+        return logits, None
     if None in allowed or max(map(len, sets)) > FEW_TOKENS:
         columns, logits = None, model.logits(hidden)
         masks = {tokens: tokens.bits(model.vocab_size) for tokens in sets}

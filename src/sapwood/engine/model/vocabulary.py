@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken
 from sapwood.core.records import Ints
+from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.grammars import Grammars
 from sapwood.engine.model.image_tokenizer import ImageTokenizer
 from sapwood.engine.model.processor import processor_template
@@ -28,6 +29,9 @@ class Vocabulary:
             tokenizer.chat_template = processor_template(name) or tokenizer.chat_template
         listed = (getattr(source, "eos_token_id", None) for source in (tokenizer, generation, config.get_text_config()))
         self.eos_ids = tuple(dict.fromkeys(int(id) for ids in listed if ids is not None for id in np.atleast_1d(ids)))
+        known = max(tokenizer.get_vocab().values()) + 1
+        self.known_tokens = TokenSet.of(np.arange(known)) if known < vocab_size else None
+        """The ids that may be sampled, where the LM head is padded with rows that the tokenizer has no token for."""
         self.grammars = Grammars(tokenizer, vocab_size, self.eos_ids)
 
     def image_tokens(self, image: Image) -> list[int]:
