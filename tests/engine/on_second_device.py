@@ -6,10 +6,12 @@ import subprocess
 import pytest
 import second_device
 import tiny
+import tiny_vision
 import torch
 from cuda_stand_ins import use_flash_stand_in
 from safetensors.torch import load_file
 from second_device import DEVICE, StrayWaitError, state, waiting_only_in
+from torch.utils._pytree import tree_map_only
 from toys import toy
 
 import sapwood
@@ -48,7 +50,7 @@ IN_A_CONTROL_STEP = (
 IN_A_WORLD_MODEL = "ImaginedEnv.step", "inputs_of", "WorldModel.learn", "WorldModel._transitions", "WorldModel._fit"
 IN_A_TOKEN_POLICY = (
     *("TokenPolicy.predict_action_batch", "TokenPolicy._prompts", "TokenPolicy._tokenize", "to_host"),
-    *("Vision.embed", "Vision._inputs", "Vision._encoded"),
+    *("Vision.embed", "Vision.processed", "Vision._encoded"),
 )
 
 
@@ -172,7 +174,7 @@ def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, section
     allowed = IN_A_CONTROL_STEP + IN_A_WORLD_MODEL * (sections.get("control") is WORLD_MODEL)
     if sections.get("policy") == "tokens":
         allowed += IN_A_TOKEN_POLICY
-        token_policy._engine(str(folder_of("idefics3")), str(DEVICE))  # or the first tick would load it
+        token_policy._engine(str(folder_of("idefics3")), str(DEVICE)).template(16)  # or the first tick would load it
         policy = {"name": "tokens", "model": str(folder_of("idefics3")), "instruction": "Go.", "image_size": 16}
         sections = sections | {"policy": policy | {"chunk": 1, "bins": 3}, "control": {"horizon": 2}}
     loop = {"iterations": 2, "batch_size": 2, "epochs": 1, "num_substeps": 2}
@@ -213,6 +215,25 @@ def test_in_bf16_a_decoding_step_is_one_replay_and_one_read_and_the_trainer_agre
     exact.forward_backward(data, lambda batch: -batch.logprobs)
     ours, theirs = (torch.cat([x.grad.cpu().flatten() for x in own.parameters.values()]) for own in (client, exact))
     assert (ours - theirs).norm() < 0.05 * theirs.norm()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen3_vl", "gemma4"])
+def test_in_bf16_images_get_the_cpus_logprobs(tmp_path, monkeypatch, family):
+    """With graphs and FlashAttention, which Gemma 4's full layers go on using beside its bidirectional ones."""
+    model = Model(tiny_vision.save_model(family, tmp_path), device="cuda", token_budget=48)
+    assert (model.backend.name, model.dtype) == ("cuda", torch.bfloat16)
+    with monkeypatch.context() as patch:  # Qwen's own code makes a tensor of scalars, which the stand-in can't read
+        made = torch.tensor
+        patch.setattr(torch, "tensor", lambda x, **named: made(tree_map_only(torch.Tensor, int, x), **named))
+        prompt, replays = [1, *model.image_tokens(sapwood.Image(tiny.picture(0))), 5], state.replays
+    samples = tiny.sample(SamplingClient(model), prompt, 2, max_tokens=6, stop=())
+    assert state.replays > replays
+    data = [tiny.sample_datum(prompt, one) for one in samples]
+    exact = TrainingClient(Model(model.name, device="cpu")).forward(data).logprobs
+    trained = TrainingClient(model).forward_backward(data, lambda batch: -batch.logprobs).logprobs
+    for ours in trained, [torch.tensor(one.logprobs) for one in samples]:
+        torch.testing.assert_close(ours, exact, atol=0.1, rtol=0)
 
 
 def ignoring_the_last_tile(kernel):

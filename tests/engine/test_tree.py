@@ -2,7 +2,9 @@ import numpy as np
 import torch
 from hypothesis import given, strategies as st
 
+from sapwood.core.images import FIRST_IMAGE_ID
 from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood.engine.tree.image_layout import image_spans
 from sapwood.engine.tree.micro_batches import schedule_tree
 from sapwood.engine.tree.prefix_cache import PrefixCache
 from sapwood.engine.tree.prefix_tree import build_tree
@@ -42,6 +44,18 @@ def test_micro_batches_train_each_node_once_after_its_descendants(sequences, bud
             assert set(batch.ancestors) <= set(rows)
             rows = np.r_[batch.ancestors, batch.nodes]
             assert all(tuple(rows[branch.path]) in paths for branch in batch.tree.branches)
+
+
+@given(batches, st.integers(1, 12))
+def test_no_pass_holds_part_of_an_image_that_must_be_whole(sequences, budget):
+    """Each 1 becomes an image of 5 tokens."""
+    image = list(range(FIRST_IMAGE_ID, FIRST_IMAGE_ID + 5))
+    arrays = [np.concatenate([image if token == 1 else [token] for token in sequence]) for sequence in sequences]
+    schedule = schedule_tree(arrays, budget, whole_images=True)
+    assert sum(len(batch.nodes) for batch in schedule.forward) == len(prefixes(x.tolist() for x in arrays))
+    for batch in schedule.backward:
+        assert len(batch.nodes) <= max(budget, 5)
+        assert all(stop - start == 5 for start, stop in image_spans(batch.tree.tokens))
 
 
 def test_micro_batches_are_cut_between_groups_not_through_them():

@@ -25,7 +25,12 @@ def load_image_processor(name: str, config: Any) -> Any:
                 return whole
         if type(config) not in transformers.PROCESSOR_MAPPING:
             raise ValueError(f"transformers has none for a {config.model_type} model")
-        return _for_images_only(transformers.PROCESSOR_MAPPING[type(config)], source)
+        try:
+            return _for_images_only(transformers.PROCESSOR_MAPPING[type(config)], source)
+        except (ImportError, ValueError) as error:
+            if "torchvision" in f"{error} {error.__cause__}".lower() and not is_torchvision_available():
+                raise ImportError("it needs torchvision. Install the version that goes with your torch.") from error
+            raise
 
 
 def _for_images_only(kind: Any, source: str) -> Any:
@@ -33,11 +38,6 @@ def _for_images_only(kind: Any, source: str) -> Any:
     settings = kind.get_processor_dict(source)[0]
     arguments = {key: settings[key] for key in inspect.signature(kind.__init__).parameters if key in settings}
     arguments |= dict.fromkeys(kind.get_attributes())
-    try:
-        arguments["image_processor"] = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
-    except (ImportError, ValueError) as error:
-        if "torchvision" in str(error).lower() and not is_torchvision_available():
-            raise ImportError("it needs torchvision. Install the version that goes with your torch.") from error
-        raise
+    arguments["image_processor"] = transformers.AutoImageProcessor.from_pretrained(source, trust_remote_code=False)
     arguments["tokenizer"] = transformers.AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     return type(kind.__name__, (kind,), {"check_argument_for_proper_class": lambda *_: None})(**arguments)

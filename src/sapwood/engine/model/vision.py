@@ -6,12 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import PIL.Image
 import torch
 from torch import Tensor
 
 from sapwood.core.errors import InputError
-from sapwood.core.images import FIRST_IMAGE_ID, ImageToken
+from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken
 from sapwood.core.records import Ints
 from sapwood.engine.model.image_tokenizer import ImageTokenizer
 from sapwood.engine.tree.tensors import to_device
@@ -50,7 +49,7 @@ class Vision:
     def _encoded(self, token: ImageToken) -> Tensor:
         """[tokens, levels, hidden]: the embeddings of the token's image, and then any deepstack features."""
         if (key := token - token.place) not in self._features:
-            inputs = self._inputs(replace(self.tokenizer, size=token.size), token.image.pixels())
+            inputs = self.processed(token.image, token.size)
             inputs = {name: x for name, x in inputs.items() if name not in _PER_TOKEN_INPUTS}
             output = self._module.base_model.get_image_features(**inputs, return_dict=True)
             levels = output.pooler_output, *(getattr(output, "deepstack_features", None) or ())
@@ -64,14 +63,11 @@ class Vision:
         self._features.move_to_end(key)
         return self._features[key]
 
-    def _inputs(self, tokenizer: ImageTokenizer, pixels: PIL.Image.Image) -> dict[str, Tensor]:
-        return on_device(tokenizer.process(pixels), self._module)
-
-
-def on_device(processed: Mapping[str, Any], module: Any) -> dict[str, Tensor]:
-    """A processor's outputs, as the model takes them."""
-    given = {name: x.to(module.device) for name, x in processed.items()}
-    return given | {"pixel_values": given["pixel_values"].to(module.dtype)}
+    def processed(self, image: Image, size: int | None) -> dict[str, Tensor]:
+        """The processor's outputs for the image alone, as the model takes them."""
+        outputs = replace(self.tokenizer, size=size).process(image.pixels())
+        given = {name: x.to(self._module.device) for name, x in outputs.items()}
+        return given | {"pixel_values": given["pixel_values"].to(self._module.dtype)}
 
 
 def _rows(features: Tensor | list[Tensor] | tuple[Tensor, ...]) -> Tensor:

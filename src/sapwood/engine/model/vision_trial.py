@@ -16,7 +16,7 @@ from sapwood.core.images import Image, image_tokens_in
 from sapwood.core.records import Ints
 from sapwood.engine.model.image_tokenizer import ImageTokenizer
 from sapwood.engine.model.probe import agree
-from sapwood.engine.model.vision import Vision, on_device
+from sapwood.engine.model.vision import Vision
 from sapwood.engine.tree.image_layout import grid_positions, visible_keys
 
 _TEXT = 3
@@ -43,7 +43,8 @@ def try_an_image(module: Any, decoder: Any, tokenizer: ImageTokenizer) -> tuple[
     image = Image(np.random.default_rng(0).integers(256, size=(48, 80, 3), dtype=np.uint8))
     own = [*[0] * _TEXT, *tokenizer.tokens(image), *[0] * _TEXT]
     tokens, images = np.array(own), image_tokens_in(own)
-    inputs = on_device(tokenizer.process(image.pixels()), module)
+    vision = Vision(module, decoder, tokenizer)  # its own, so that the test image is not cached
+    inputs = vision.processed(image, tokenizer.size)
     inputs.pop("attention_mask", None)
     for name in {"input_ids", "token_type_ids", "mm_token_type_ids"} & inputs.keys():
         inputs[name] = nn.functional.pad(inputs[name], (_TEXT, _TEXT))
@@ -53,7 +54,7 @@ def try_an_image(module: Any, decoder: Any, tokenizer: ImageTokenizer) -> tuple[
     found = np.arange(len(tokens)) if positions is None else positions.cpu().numpy().reshape(-1, len(tokens))[-3:]
     if (found != grid_positions(tokens, images)).any():
         raise UnsupportedError("it gives image tokens positions of an unknown kind")
-    ours = Vision(module, decoder, tokenizer).embed(tokens[None], images)
+    ours = vision.embed(tokens[None], images)
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs or not agree(_stacked(ours[name]), _stacked(theirs[name]), 0.02):
             raise UnsupportedError(f"in a trial with an image, its own code gave its language model another {name}")
