@@ -50,6 +50,8 @@ FAMILIES = {
         _TEXT | {"head_dim": 8, "n_routed_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 16},
     ),
 }
+_PROJECTOR = {"vision_output_dim": 16, "projector_input_dim": 16, "projector_output_dim": 16, "intermediate_size": 64}
+FAMILIES["whole_llama4"] = "llama4", {"text_config": FAMILIES["llama4"][1], "vision_config": _TOWER | _PROJECTOR}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4"}
 IDS = torch.arange(5, 20)[None]
 

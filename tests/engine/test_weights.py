@@ -1,7 +1,9 @@
 """Adapters on experts, 4-bit bases and multimodal checkpoints, against plain `transformers` and PEFT."""
 
+import asyncio
 import json
 from functools import cache
+from types import SimpleNamespace
 
 import checkpoints
 import pytest
@@ -9,9 +11,12 @@ import tiny
 import torch
 from safetensors.torch import load_file
 
-from sapwood import InputError, Model, TrainingClient
+from sapwood import InputError, Model, SamplingParams, TrainingClient, train
+from sapwood.commands.fit import fit_on_card
 from sapwood.engine.model import adapted_parameters
 from sapwood.engine.model.merging import write_full
+from sapwood.runs.saved_model import SavedModel
+from sapwood.service.engine_thread import EngineThread, ModelSource
 
 DATA = [tiny.next_token_datum([1, *range(20, 30), *tail]) for tail in ([40, 41, 42], [50, 51])]
 
@@ -40,7 +45,9 @@ def assert_peft_and_the_merge_agree(client, base, folder):
     checkpoints.assert_same_logprobs(client, merged)
 
 
-@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss", *slow("gemma4", "glm4_moe", "llama4", "whole_qwen3_5_moe")])
+@pytest.mark.parametrize(
+    "family", ["qwen3_moe", "gpt_oss", *slow("gemma4", "glm4_moe", "whole_llama4", "whole_qwen3_5_moe")]
+)
 @pytest.mark.parametrize("routers", [False, *slow(True)])
 def test_adapted_experts_match_peft_and_merge(saved, tmp_path, family, routers):
     client = trained(saved(family), lora_routers=routers)
@@ -112,6 +119,49 @@ def test_a_four_bit_checkpoint_opens_on_the_same_four_bit_weights_only(saved, tm
         TrainingClient(model, lora_rank=3).load_state(tmp_path / "state")
     with pytest.raises(InputError, match="other base weights"):
         trained(folder).load_state(tmp_path / "state")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["mamba", "rwkv"])
+def test_a_model_that_uses_its_weights_directly_is_not_quantised(saved, family):
+    with pytest.raises(InputError, match="quantised to 4 bits"):
+        Model(saved(family), quantization="nf4")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "quantization"), [("qwen3_moe", None), ("qwen3", "nf4"), ("qwen3_5", "nf4")])
+def test_the_cuda_back_end_replays_each_of_two_adapters(saved, tmp_path, monkeypatch, family, quantization):
+    pytest.importorskip("triton")
+    pytest.importorskip("cuda_stand_ins").use_cuda_backend(monkeypatch)
+    model = Model(saved(family), device="cpu", dtype="float32", quantization=quantization)
+    clients = [tiny.perturb(TrainingClient(model, lora_rank=4, seed=seed)) for seed in (0, 1)]
+    samplers = [client.save_weights_and_get_sampling_client() for client in clients]
+
+    async def together():
+        return await asyncio.gather(*(x.submit([1, 20], SamplingParams(max_tokens=5, seed=0)) for x in samplers))
+
+    for client, sample in zip(clients, asyncio.run(together()), strict=True):
+        scored = client.forward([tiny.sample_datum([1, 20], sample)]).logprobs[0]
+        torch.testing.assert_close(scored, torch.tensor(sample.logprobs), atol=1e-4, rtol=0)
+    assert model.backend.name == "cuda" and samplers[0]._scheduler.decoder._graphs
+    base = (checkpoints.load_in_four_bits if quantization else checkpoints.load)(saved(family))
+    assert_peft_and_the_merge_agree(clients[0], base, tmp_path)
+
+
+def test_the_estimate_counts_adapted_experts_and_packed_weights(saved, config_of):
+    job = fit_on_card(config_of(f"model.name={saved('qwen3_moe')}", "model.quantization=nf4"), 1).job
+    client = TrainingClient(Model(saved("qwen3_moe"), dtype="bfloat16", quantization="nf4"), lora_rank=4)
+    assert job.trained_parameters == sum(x.numel() for x in client.parameters.values())
+    held = client.model.module.parameters()
+    assert job.weights == sum(x.nbytes + (x.quant_state.absmax.nbytes if x.dtype == torch.uint8 else 0) for x in held)
+
+
+@pytest.mark.slow
+def test_the_service_serves_a_four_bit_run_on_a_four_bit_base(saved, config_of):
+    run = train(config_of("model.quantization=nf4", "loop.iterations=1"))
+    found, engine = SavedModel.find(run.folder), EngineThread(SimpleNamespace(permissions=None, kv_cache_gb="auto"))
+    assert engine.sampler(ModelSource(found.config.name, "run", lambda: found)).model.quantization == "nf4"
+    assert engine.sampler(ModelSource(found.config.name)).model.quantization is None
 
 
 def test_other_quantisations_are_refused_by_name(tmp_path, config_of):

@@ -12,7 +12,8 @@ from typing import Any
 
 from sapwood.cluster.setup import ClusterSetup
 from sapwood.config.loading import load_config, load_continued_config, unused_run_folder
-from sapwood.config.model import ADAPTER_KEYS
+from sapwood.config.model import ADAPTER_KEYS, MIXTURE_KEYS
+from sapwood.config.peft_adapter import is_foreign_adapter, read_peft_config
 from sapwood.config.schema import TEXT, Config
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, LearnerLostError
@@ -87,7 +88,7 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
     config = load_continued_config(run.config_path, overrides, run.config_path)
     saved, given = run.saved_config(), config.model_dump(mode="json")
-    for key in sorted(ADAPTER_KEYS | {"image_size", "init_from"}):
+    for key in sorted(ADAPTER_KEYS | {"image_size", "init_from", "quantization"}):
         if given["model"].get(key) != saved["model"].get(key):
             raise InputError(f"model.{key} can't change within a run, and this one has {saved['model'].get(key)}")
     if any(override.startswith("policy") for override in overrides) and given.get("policy") != saved.get("policy"):
@@ -102,11 +103,16 @@ def pin_start(config: Config) -> Config:
     """Resolves `model.init_from` to one checkpoint, since a run's newest checkpoint may change later."""
     if config.model.init_from is None:
         return config
+    if is_foreign_adapter(config.model.init_from):
+        if config.domain is not TEXT:
+            raise InputError(f"model.init_from is a PEFT adapter, which can't run in the environment {config.env.name}")
+        read_peft_config(config.model.init_from)
+        return config
     saved = SavedModel.find(config.model.init_from)
     if saved.domain is not config.domain:
         trains = saved.domain.trains
         raise InputError(f"model.init_from holds {trains}, which can't run in the environment {config.env.name}")
-    for key in sorted(ADAPTER_KEYS):
+    for key in sorted(ADAPTER_KEYS - MIXTURE_KEYS | {"quantization"}):
         if getattr(config.model, key) != getattr(saved.config, key):
             raise InputError(
                 f"model.init_from has {key} {getattr(saved.config, key)}, so this run must too. To start from it with "
@@ -120,7 +126,7 @@ def extra_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metrics]
         return None
     from sapwood.commands.inspect_provider import inspect_scores
 
-    return partial(inspect_scores, config.eval.inspect, run.folder / "eval" / "inspect")
+    return partial(inspect_scores, config, run.folder / "eval" / "inspect")
 
 
 def _identity(config: Config, setup: Setup) -> Identity:
@@ -151,7 +157,8 @@ async def _train(config: Config, setup: Setup, run: Run, identity: Identity, on_
         learner = setup.new_learner()
         if config.model.init_from:  # the run keeps its own copy, because its KL reference must outlast the other run
             has_copy = checkpoints.is_whole(0)
-            learner.start_from(checkpoints.path(0) if has_copy else find_checkpoint(config.model.init_from))
+            source = checkpoints.path(0) if has_copy else config.model.init_from
+            learner.start_from(source if has_copy or is_foreign_adapter(source) else find_checkpoint(source))
             if not has_copy:
                 checkpoints.publish(learner, 0)
         if start:

@@ -13,6 +13,10 @@ from sapwood.config.syntax import read_config_file
 def values_before_keys(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
     """By section, each key that `saved` lacks and whose default is not how it ran, with the value that is."""
     before: dict[str, dict[str, Any]] = {}
+    if (model := saved.get("model", {})).get("lora_rank") is not None:  # an action policy has no such keys
+        experts, routers = (False, "linear") if model["lora_rank"] and model.get("lora_mlp", True) else ("auto", False)
+        before["model"] = {"lora_experts": experts, "lora_routers": routers}
+        before["chat"] = {"version": 1}
     return {
         section: lacking
         for section, values in before.items()

@@ -1,5 +1,6 @@
 """Builds a language model's parts from a config. Importing this imports torch, so it comes after the quick checks."""
 
+import logging
 from contextlib import nullcontext
 
 import torch
@@ -8,9 +9,11 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.config.cluster import ClusterConfig
 from sapwood.config.model import ADAPTER_KEYS, ModelConfig
 from sapwood.config.schema import Config
+from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.device import choose_dtype, dtype_name
+from sapwood.engine.model.quantization import is_four_bit
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
@@ -21,6 +24,8 @@ from sapwood.system.memory import keep_freed_memory
 from sapwood.text.collector import TextCollector
 from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.learner import TextLearner
+
+log = logging.getLogger(__name__)
 
 
 def load_model(config: ModelConfig, target_device: torch.device | None = None) -> Model:
@@ -40,25 +45,32 @@ def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterCon
         return load_model(config), ParallelPlan(ProcessGroup(torch.distributed.group.WORLD))
     dtype = dtype_name(choose_dtype(config.dtype, device))
     model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
+    if is_four_bit(model.quantization):
+        raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't shard {model.name}, which is quantised")
     if model.is_vision_language:  # ranks encode different images, so they couldn't all-gather the encoder in step
-        model.images, model.no_vision_reason = None, "cluster.fsdp and cluster.tensor_parallel train only on text"
+        model.no_vision_reason = "cluster.fsdp and cluster.tensor_parallel train only on text"
     return model, FullySharded(device) if cluster.fsdp else TensorParallel(device, cluster.tensor_parallel)
 
 
 def new_client(
     model: Model, config: ModelConfig, value_head: bool = False, seed: int = 0, plan: ParallelPlan | None = None
 ) -> TrainingClient:
-    return TrainingClient(model, **config.model_dump(include=ADAPTER_KEYS), value_head=value_head, seed=seed, plan=plan)
+    keys = config.model_dump(include=ADAPTER_KEYS) | {"lora_experts": bool(config.lora_experts)}
+    return TrainingClient(model, **keys, value_head=value_head, seed=seed, plan=plan)
 
 
 def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) -> TextLearner:
-    client = new_client(model, config.model, config.loop.has_critic, config.seed, plan)
+    settings = config.model.for_engine() if config.engine else config.model
+    if settings != config.model and settings.lora_rank and settings.lora_mlp and model.lora_targets.experts:
+        log.warning("The experts of %s get no adapter, since an engine can't be sent one.", model.name)
+    client = new_client(model, settings, config.loop.has_critic, config.seed, plan)
     elsewhere, offloads = bool(config.cluster or config.engine), bool(config.engine and config.engine.collocated)
     return TextLearner(client, config.loop, config.sampling.max_new_tokens, config.seed, elsewhere, offloads)
 
 
 def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
-    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer)
+    budget = config.sampling.thinking_budget
+    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer, config.chat, budget)
     return TextCollector(builder, template, config, share)
 
 

@@ -1,6 +1,5 @@
 """`Model`: one copy of a base model, shared by any number of adapters and weight versions, one active at a time."""
 
-import hashlib
 import logging
 import math
 import threading
@@ -14,17 +13,22 @@ from typing import Any, Literal
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
-from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.core.errors import InputError
 from sapwood.engine.model.device import choose_device, choose_dtype
+from sapwood.engine.model.fingerprint import fingerprint
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.lora_targets import LoraTargets, Routers
 from sapwood.engine.model.multimodal import Multimodal
-from sapwood.engine.model.pretrained import is_vision_language, load_pretrained
+from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, text_decoder
 from sapwood.engine.model.probe import Probe
-from sapwood.engine.model.quantization import comparable_values, is_four_bit, refuse_untrainable, stored_quantization
+from sapwood.engine.model.quantization import (
+    is_four_bit,
+    refuse_untrainable,
+    refusing_direct_reads,
+    stored_quantization,
+)
 from sapwood.engine.model.text_class import TextClass
 from sapwood.engine.model.weights import BASE, Adapter, Weights
 from sapwood.system.memory import bound_kernel_caches
@@ -74,18 +78,18 @@ class Model(Multimodal):
         self.module, tokenizer = load_pretrained(str(name), self.device, self.dtype, quantization)
         self.quantization = quantization or stored_quantization(self.module.config)
         """How the base weights are quantised, whether at load or in the checkpoint."""
-        inner = (child for child in self.module.children() if isinstance(child, PreTrainedModel))
         self.is_vision_language = is_vision_language(self.module.config)
-        self.decoder = self.module.get_decoder() if self.is_vision_language else next(inner, self.module.base_model)
+        self.decoder = text_decoder(self.module)
         self._config = self.module.config.get_text_config()
         self._logit_scale = _logit_scale(self._config)
         self.text_class = TextClass.of(self.module)
-        self.fingerprint = "" if self.device.type == "meta" else _fingerprint(self.module, self.text_class)
+        self.fingerprint = "" if self.device.type == "meta" else fingerprint(self.module, self.text_class)
 
         self._adapters: dict[str, Adapter] = {}
         self.linears = adapt_linears(self.module, self._adapters)
         self.head = self.module.get_output_embeddings()
-        probe = Probe(self.module, self.decoder, tokenizer)
+        with refusing_direct_reads(str(name), self.module):
+            probe = Probe(self.module, self.decoder, tokenizer)
         if not isinstance(self.head, AdaptedLinear) or not probe.reproduces_logits(self.logits):
             raise InputError(f"{name} is not supported: its logits are not a linear head over its last hidden state")
         generation = getattr(self.module, "generation_config", None)
@@ -212,13 +216,6 @@ class Model(Multimodal):
 def _logit_scale(config: Any) -> float:
     factors = (getattr(config, name, None) or 1 for name in ("logit_scale", "lm_head_multiplier"))
     return math.prod(factors) / (getattr(config, "logits_scaling", None) or 1)
-
-
-def _fingerprint(module: nn.Module, text: TextClass) -> str:
-    """Hashes the first values of each parameter. It is the same in every dtype, and for a model's text class."""
-    named = sorted((text.text_name(name), x) for name, x in module.named_parameters() if text.has(name))
-    starts = torch.cat([comparable_values(x).flatten()[:64].bfloat16() for _, x in named])
-    return hashlib.sha256(starts.float().cpu().numpy().tobytes()).hexdigest()
 
 
 def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[nn.Module, str]]]]:

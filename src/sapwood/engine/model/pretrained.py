@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 import transformers
-from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer, PreTrainedModel
 from transformers.utils import logging as transformers_logging
 
 from sapwood.config.peft_adapter import is_adapter
@@ -25,6 +25,15 @@ def is_vision_language(config: Any) -> bool:
     text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     return text in (None, whole) or (whole is not None and text.__name__ not in (config.architectures or ()))
+
+
+def text_decoder(module: Any) -> Any:
+    """The part that turns text into last hidden states. Llama 4 holds it inside a whole causal LM."""
+    if is_vision_language(module.config):
+        module = module.get_decoder()
+        if not hasattr(module, "lm_head"):
+            return module
+    return next((child for child in module.children() if isinstance(child, PreTrainedModel)), module.base_model)
 
 
 @contextmanager

@@ -1,5 +1,7 @@
 """4-bit base weights from bitsandbytes, as in Dettmers et al. 2023, "QLoRA"."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -57,9 +59,18 @@ def is_packed(weight: Tensor | None) -> bool:
     return getattr(weight, "quant_state", None) is not None
 
 
-def comparable_values(parameter: Any) -> Tensor:
-    """For 4-bit weights, each block's largest magnitude. Unlike their rounding, it is the same on every device."""
-    return parameter.quant_state.absmax if is_packed(parameter) else parameter
+@contextmanager
+def refusing_direct_reads(name: str, module: nn.Module) -> Iterator[None]:
+    """Wraps a first forward. A model that uses a layer's `weight` itself fails on packed ones, or replaces them."""
+    packed = {key: x for key, x in module.named_parameters() if is_packed(x)}
+    try:
+        yield
+    except RuntimeError as error:
+        if not packed or isinstance(error, torch.OutOfMemoryError):
+            raise
+        raise InputError(f"{name} failed a trial when quantised to 4 bits: {error}") from error
+    if any(module.get_parameter(key) is not x for key, x in packed.items()):
+        raise InputError(f"{name} can't be quantised to 4 bits, since its own code rewrites its weights")
 
 
 def four_bit_linear(x: Tensor, weight: Any, bias: Tensor | None) -> Tensor:

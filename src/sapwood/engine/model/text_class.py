@@ -9,6 +9,8 @@ from typing import Any
 
 import transformers
 
+from sapwood.engine.model.pretrained import text_decoder
+
 
 @dataclass(frozen=True)
 class TextClass:
@@ -19,7 +21,7 @@ class TextClass:
     def of(cls, module: Any) -> "TextClass":
         if transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(module.config), type(module)) is type(module):
             return cls({})
-        parts = {module.get_decoder(): "model.", module.get_output_embeddings(): "lm_head."}
+        parts = {text_decoder(module): "model.", module.get_output_embeddings(): "lm_head."}
         return cls({f"{name}.": parts[part] for name, part in module.named_modules() if part in parts})
 
     def has(self, name: str) -> bool:
