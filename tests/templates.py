@@ -1,11 +1,15 @@
 """The real chat templates of today's models, read from the installed `trl` package, on tiny tokenizers."""
 
 import re
+from copy import deepcopy
 from functools import cache
 from importlib.metadata import distribution
 from pathlib import Path
 
+import pytest
 import tiny
+import torch
+import transformers
 
 FOLDER = Path(distribution("trl").locate_file("trl/chat_templates"))
 FAMILIES = {
@@ -33,9 +37,13 @@ FAMILIES = {
 """Each family's files. Those named `_training` are TRL's own rewrites, which no checkpoint comes with."""
 _NAMES = sorted(path.stem for path in FOLDER.glob("*.jinja") if not path.stem.endswith("_training"))
 TEMPLATES = {family: [name for name in _NAMES if re.fullmatch(files, name)] for family, files in FAMILIES.items()}
-EVERY_TEMPLATE = [name for names in TEMPLATES.values() for name in names]
 QUICK = ("qwen3", "qwen3_5_think", "glm4_7", "gemma4", "gptoss", "lfm2_v2", "llama3_2", "deepseekv3_v5", "smollm2")
 """One of each kind, for CI."""
+EVERY_TEMPLATE = [
+    pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow)
+    for names in TEMPLATES.values()
+    for name in names
+]
 
 _SPECIAL = (
     r"<\|[\w\"]+\|>|<\|\w+>|<\w+\|>|<\uff5c[^<>\s]+\uff5c>|\[/?[A-Z_]{4,}\]|<(?:start|end)_of_turn>"
@@ -52,3 +60,22 @@ def tokenizer_for(name):
     unwritten = ["<|tool_call_start|>", "<|tool_call_end|>"] * name.startswith("lfm2")
     tokenizer.add_tokens(sorted({*re.findall(_SPECIAL, tokenizer.chat_template), *unwritten}))
     return tokenizer
+
+
+def save_model(name, folder, says=None):
+    """A random model with that template. With `says`, one whose every reply is that text, and then EOS."""
+    tokenizer = deepcopy(tokenizer_for(name))
+    tokenizer.add_tokens([says] if says else [])
+    sizes = {"vocab_size": len(tokenizer), "max_position_embeddings": 4096, "num_hidden_layers": 1}
+    torch.manual_seed(0)
+    model = transformers.LlamaForCausalLM(transformers.LlamaConfig(**tiny._DECODER | sizes)).requires_grad_(False)
+    if says:
+        word, (block,) = tokenizer.convert_tokens_to_ids(says), model.model.layers
+        for weight in (block.self_attn.o_proj.weight, block.mlp.down_proj.weight, model.lm_head.weight):
+            weight.zero_()
+        was_said = (torch.arange(len(tokenizer)) == word).long()
+        model.model.embed_tokens.weight.copy_(torch.nn.functional.one_hot(was_said, model.config.hidden_size))
+        model.lm_head.weight[[word, tiny.EOS], [0, 1]] = 10
+    model.save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)

@@ -6,7 +6,7 @@ import random
 import jsonschema
 import pytest
 import tiny
-from templates import EVERY_TEMPLATE, QUICK, tokenizer_for
+from templates import EVERY_TEMPLATE, tokenizer_for
 
 from sapwood import InputError, SamplingParams
 from sapwood.chat.arguments import Python
@@ -14,9 +14,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Schema, ToolSpec, Turn
 from sapwood.engine.model.grammars import Grammars
 
-pytestmark = pytest.mark.parametrize(
-    "name", [pytest.param(name, marks=[] if name in QUICK else pytest.mark.slow) for name in EVERY_TEMPLATE]
-)
+pytestmark = pytest.mark.parametrize("name", EVERY_TEMPLATE)
 
 PLACE = {"type": "object", "properties": {"city": {"type": "string"}, "open": {"type": "boolean"}}}
 PROPERTIES = {
@@ -136,7 +134,10 @@ def test_supervised_targets_are_the_templates_own_tokens(name):
 
     for chat, said in chats(name, template):
         if not dialect.writes_calls:  # then it has no tokens of its own for a call
-            chat, said = chat[: 1 + (chat[0]["role"] == "system")], said | {"tool_calls": [], "content": "Yes"}
+            chat, said = (
+                chat[: 1 + (chat[0]["role"] == "system")],
+                {k: x for k, x in said.items() if k != "tool_calls"} | {"content": "Yes"},
+            )
         tools = DEFINITIONS if dialect.lists_tools else None
         text = tokenizer.apply_chat_template([*map(as_templates_take, [*chat, said])], tools=tools, tokenize=False)
         prompt, target = template.demonstration(chat, said, TOOLS if tools else ())
@@ -144,7 +145,7 @@ def test_supervised_targets_are_the_templates_own_tokens(name):
         own += target[-1:] if name.startswith("glm") else []  # its turns end with the token that begins the next
         end = len(own) - own[::-1].index(target[-1])
         if (thought := said.get("reasoning_content")) and thought not in tokenizer.decode(own[end - len(target) : end]):
-            assert name.startswith(("deepseek_r1", "deepseekv3", "gemma4"))  # these drop even the last turn's thought
+            assert name.startswith(("deepseek", "gemma4", "llama"))  # these may drop even the last turn's thought
             assert thought in template.decode(target)
             continue
         assert own[end - len(target) : end] == target

@@ -20,6 +20,7 @@ from servers import MockApp
 import sapwood
 from sapwood import AdamParams, InputError, SamplingParams
 from sapwood.config.cluster import EngineConfig
+from sapwood.core.records import Thought
 from sapwood.engine.model.vocabulary import load_vocabulary
 from sapwood.engine.remote.remote_engine import RemoteEngine
 from sapwood.engine.remote.servers import Vllm
@@ -214,3 +215,10 @@ def test_a_long_reply_takes_several_requests(subject, monkeypatch):
     monkeypatch.setattr("sapwood.engine.remote.remote_engine.MAX_TOKENS_AT_ONCE", 3)
     (joined,) = subject.sample(params)
     assert (joined.tokens, joined.logprobs) == (whole.tokens, pytest.approx(whole.logprobs, abs=1e-3))
+
+
+def test_a_thought_is_closed_at_its_budget(subject):
+    (sample,) = subject.sample({"max_tokens": 16, "stop": [], "thought": Thought("", "", "!?", " ", 3)})
+    closing = subject.model.tokenizer.encode("!? ", add_special_tokens=False)
+    assert list(sample.tokens[3 : 3 + len(closing)]) == closing and len(sample.tokens) == 16
+    subject.assert_scored_alike(sample)

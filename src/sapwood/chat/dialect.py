@@ -129,7 +129,7 @@ def _learn_calls(renderer: Renderer, tokens: Collection[str], dialect: Dialect) 
     def spelling(value: Any) -> str:
         return written(value).partition(_KEY)[2].removesuffix(calls.close)
 
-    as_text = turn({"role": "assistant", "content": whole.removesuffix(ending)}, _RESULT)
+    as_text = turn({"role": "assistant", "content": whole.removesuffix(ending).lstrip()}, _RESULT)
     calls = replace(calls, syntax=_with_spellings(syntax, "".join(map(spelling, (True, False, None))), spelling("\\")))
     return replace(dialect, calls=calls, writes_calls=True, keeps_sampled_calls=as_text == answered, call_end=end)
 

@@ -34,6 +34,7 @@ def warm_start(config: Config, teacher: Teacher, steps: int) -> Path:
         "seed": config.seed,
         "output_dir": folder / "run",
         "model": config.model,
+        "chat": config.chat,
         "env": {"name": "supervised", "path": folder / "chats.jsonl", "holdout": 0},
         "loop": {"iterations": steps, "batch_size": WARM_BATCH, "learning_rate": WARM_RATE},
         "eval": {"every_steps": 0},

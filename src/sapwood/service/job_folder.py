@@ -7,8 +7,8 @@ from pathlib import Path
 from sapwood.config.loading import compose, map_text
 from sapwood.config.saving import escaped, saved_form, secrets_of, texts_of
 from sapwood.config.schema import Config
-from sapwood.config.syntax import to_yaml
-from sapwood.config.upgrade import read_saved_config
+from sapwood.config.syntax import read_config_file, to_yaml
+from sapwood.config.upgrade import read_saved_config, values_before_keys
 from sapwood.core.errors import InputError
 from sapwood.core.registry import ENVS
 from sapwood.runs.run_folder import Run
@@ -54,9 +54,11 @@ class JobFolder:
 
     def prepare_command(self, run: Run) -> list[str]:
         """The arguments of `sapwood` that start or continue the job."""
-        write_atomically(self._config_path, to_yaml(read_saved_config(self._config_path)))  # queued by any release
         if not run.exists():
-            return ["train", str(self._config_path), f"output_dir={escaped(str(run.folder))}"]
+            # If an earlier release queued the job, it must start as it would later be resumed.
+            lacking = values_before_keys(read_config_file(self._config_path))
+            overrides = (f"{section}={json.dumps(keys)}" for section, keys in lacking.items())
+            return ["train", str(self._config_path), *overrides, f"output_dir={escaped(str(run.folder))}"]
         with run.locked():  # the run's own copy may lack a secret, or name an app that has since moved
             write_atomically(run.config_path, self._config_path.read_bytes())
         return ["resume", str(run.folder)]

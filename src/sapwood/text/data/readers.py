@@ -15,7 +15,7 @@ from sapwood.core.limits import check_size, too_deep
 from sapwood.system.extras import import_extra
 from sapwood.system.files import read_text, require_size
 from sapwood.text.data.csv_reader import Columns, read_table
-from sapwood.text.data.row import Row
+from sapwood.text.data.row import Row, column_key
 
 HUB_PREFIX = "hf://"
 SUFFIXES = (".csv", ".tsv", ".txt", ".json", ".jsonl", ".ndjson", ".parquet")
@@ -81,11 +81,18 @@ def _json_rows(text: str, source: str) -> Iterator[tuple[str, Row]]:
     values = list(_json_values(text, source))
     if len(values) == 1:
         value = values[0][1]
-        if isinstance(value, dict) and len(value) == 1 and "messages" not in Row(value):
+        if isinstance(value, dict) and len(value) == 1 and not _is_one_chat(*next(iter(value.items()))):
             value = next(iter(value.values()))
         if isinstance(value, list):
             return _numbered(value, source)
     return (_row(value, f"line {line}", source) for line, value in values)
+
+
+def _is_one_chat(key: str, value: Any) -> bool:
+    """Whether a file's only field holds the turns of a single row's chat, and not the rows."""
+    first = value[0] if isinstance(value, list) and value and isinstance(value[0], dict) else {}
+    is_turn = "role" in first or "from" in first
+    return column_key(key) == "messages" or (is_turn and column_key(key) in ("conversations", "prompt"))
 
 
 def _json_values(text: str, source: str) -> Iterator[tuple[int, Any]]:

@@ -1,0 +1,131 @@
+"""The official client talks to each real template through the endpoint's routes. Only the logits are scripted."""
+
+import asyncio
+import json
+import socket
+import threading
+from contextlib import asynccontextmanager
+from types import SimpleNamespace
+
+import openai
+import pytest
+import tiny
+import transformers
+import uvicorn
+from fastapi import FastAPI
+from servers import wait_for
+from templates import EVERY_TEMPLATE, tokenizer_for
+
+from sapwood import SamplingParams
+from sapwood.api.openai_routes import openai_routes
+from sapwood.chat.template import ChatTemplate
+from sapwood.chat.turn import ToolSpec
+from sapwood.core.records import Token
+from sapwood.engine.model.vocabulary import Vocabulary
+from sapwood.engine.sampler.request import Request
+from sapwood.text.rollout.episode_host import Session
+from sapwood.text.rollout.policy import Policy
+
+PROPERTIES = {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer", "description": "When."}}
+FUNCTION = {"name": "weather", "description": "Forecasts.", "parameters": {"type": "object", "properties": PROPERTIES}}
+TOOLS = [{"type": "function", "function": FUNCTION}]
+SCRIPT = [
+    ("They want two cities.", "", [{"city": "São Paulo", "days": 2}, {"city": "007"}]),
+    ("Both are known < now.", "Rain, then sun.", []),
+    ("One more.", "", [{"city": "Oslo", "days": 1}]),
+]
+
+
+class Actor(Session):
+    """Says each line of the script as the template writes it, a token at a time, and runs on unless it is stopped."""
+
+    def __init__(self, name, is_episode):
+        tokenizer, self.prompts, self._is_episode = tokenizer_for(name), [], is_episode
+        config = transformers.LlamaConfig(max_position_embeddings=10**5)
+        self._vocabulary = Vocabulary(name, tokenizer, config, None, len(tokenizer), None)
+        template, sampler = ChatTemplate(tokenizer, [tiny.EOS]), SimpleNamespace(model_name=name, version=0)
+        super().__init__(Policy(self._complete, template, SamplingParams(max_tokens=2000), 0, sampler))
+        self.script = [(*line[:2], line[2] if template.dialect.calls.joint else line[2][:1]) for line in SCRIPT]
+
+    async def prepare(self, turn):
+        self._prompt = await super().prepare(turn) if self._is_episode else self.template.prepare(turn)
+        return self._prompt
+
+    async def _complete(self, prompt, params, watcher):
+        thought, content, calls = self.script[len(self.prompts)]
+        self.prompts.append(self.template.decode(prompt))
+        made = [{"id": "call00000", "function": {"name": "weather", "arguments": arguments}} for arguments in calls]
+        said = {"role": "assistant", "content": content, "reasoning_content": thought, "tool_calls": made}
+        before, after = self.template.demonstration([{"role": "user", "content": "?"}], said, [ToolSpec.of(FUNCTION)])
+        marks, text = self.template.dialect.thinking, self.template.decode(before + after)
+        text = text[text.rindex(marks.open) :].removeprefix(self._prompt.reader.opened)
+        request = Request(self._vocabulary, None, prompt, params, watcher)
+        for token in self._vocabulary.tokenizer.encode(text + "and on", add_special_tokens=False):
+            if not request.stop_reason:
+                request.accept(Token(token, 0.0), None)
+                await asyncio.sleep(0)
+        return request.sample()
+
+
+@pytest.fixture(scope="module")
+def stage():
+    """A server on loopback whose one model is `stage.actor`."""
+    stage, app = SimpleNamespace(), FastAPI()
+
+    @asynccontextmanager
+    async def responder(*_):
+        yield stage.actor
+
+    app.include_router(openai_routes(SimpleNamespace(responder=responder)))
+    server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        (thread := threading.Thread(target=server.run, args=[[listener]])).start()
+        wait_for(lambda: server.started)
+        with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as stage.client:
+            yield stage
+        server.should_exit = True
+        thread.join()
+
+
+def ask(client, messages, stream):
+    options = {"chat_template_kwargs": {"enable_thinking": True}}
+    request = {"model": "actor", "messages": messages, "tools": TOOLS, "extra_body": options}
+    if not stream:
+        return client.chat.completions.create(**request).choices[0]
+    with client.chat.completions.stream(**request) as chunks:
+        return chunks.get_final_completion().choices[0]
+
+
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
+def test_the_openai_client_holds_a_chat_with_tools_and_thinking(stage, name):
+    for stream, is_episode in [(False, False), (True, False), (False, True)]:
+        stage.actor = actor = Actor(name, is_episode)
+        messages = [{"role": "user", "content": "The weather?"}]
+        for thought, content, calls in actor.script:
+            choice = ask(stage.client, messages, stream)
+            made = choice.message.tool_calls or []
+            assert (choice.message.reasoning_content, choice.message.content or "") == (thought, content)
+            assert [(x.function.name, json.loads(x.function.arguments)) for x in made] == [
+                ("weather", x) for x in calls
+            ]
+            assert choice.finish_reason == ("tool_calls" if calls else "stop")
+            results = [{"role": "tool", "tool_call_id": x.id, "content": f"result {i}"} for i, x in enumerate(made)]
+            messages += [choice.message, *(results or [{"role": "user", "content": "And Oslo?"}])]
+
+        dialect, (_, second, third) = actor.template.dialect, actor.prompts
+        assert second.count("São Paulo") == second.count("result 0") == third.count("Rain, then sun.") == 1
+        assert second.count(SCRIPT[0][0]) <= 1 and third.count(SCRIPT[1][0]) <= 1
+        if dialect.lists_tools and dialect.writes_calls and dialect.reasoning_key:
+            assert third == rendered_by_transformers(name, messages[:-2], dialect.reasoning_key)
+
+
+def rendered_by_transformers(name, messages, reasoning_key):
+    chat = [message if isinstance(message, dict) else message.model_dump(exclude_none=True) for message in messages]
+    for message in chat:
+        if message["role"] == "assistant":
+            message[reasoning_key] = message.pop("reasoning_content")
+        for call in message.get("tool_calls", ()):
+            call["function"]["arguments"] = json.loads(call["function"]["arguments"])
+    options = {"add_generation_prompt": True, "enable_thinking": True}
+    return tokenizer_for(name).apply_chat_template(chat, tools=TOOLS, tokenize=False, **options)
