@@ -59,14 +59,14 @@ def test_tokens_samples_logprobs_and_gradients_equal_plain_transformers(pair, ar
     assert (model.backend.name != "padded") == settings.get("share_prefixes", True)
     prompts = [encode(model, *chat) for chat in CHATS]
     samples = tiny.sample_each(client.save_weights_and_get_sampling_client(), prompts, temperature=0, max_tokens=4)
-    expected = []
+    expected, unknown = [], list(range(len(model.tokenizer), model.vocab_size))
     for chat, prompt, sample in zip(CHATS, prompts, samples, strict=True):
         inputs = plain_inputs(model, *chat)
         assert blanked(prompt, plain.config.image_token_id) == inputs["input_ids"][0].tolist()
-        whole = plain.generate(**inputs, do_sample=False, max_new_tokens=4)
+        whole = plain.generate(**inputs, do_sample=False, max_new_tokens=4, suppress_tokens=unknown)
         assert tuple(whole[0, len(prompt) :].tolist()) == sample.tokens
         logits = plain(**inputs | {"input_ids": whole[:, :-1], "attention_mask": None}).logits[0, len(prompt) - 1 :]
-        expected.append(logits.log_softmax(-1)[range(len(logits)), sample.tokens].cpu())
+        expected.append(logits[:, : unknown[0]].log_softmax(-1)[range(len(logits)), sample.tokens].cpu())
     torch.cat(expected).sum().neg().backward()
     named = ((n.removeprefix("base_model.model.").replace(".default", ""), x.grad) for n, x in plain.named_parameters())
 
