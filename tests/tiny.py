@@ -1,7 +1,6 @@
 """Tiny random models, and the plain `transformers` and PEFT computations that the engine is compared with."""
 
 import asyncio
-from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -216,9 +215,7 @@ def plain_model(client, folder, dtype=torch.float32):
         client.model.name if is_adapter else folder, dtype=dtype, attn_implementation="eager"
     )
     if is_adapter:
-        # PEFT refuses Mamba's `out_proj`, which a fused kernel would skip in training mode. That mode is off here.
-        with patch("peft.tuners.tuners_utils._check_lora_target_modules_mamba"):
-            model = PeftModel.from_pretrained(model, folder, is_trainable=True)
+        model = PeftModel.from_pretrained(model, folder, is_trainable=True)
     return model.to(client.model.device).eval()
 
 

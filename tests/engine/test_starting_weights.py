@@ -16,7 +16,7 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood import AdamParams, InputError, Model, TrainingClient
 from sapwood.cli.main import app
-from sapwood.engine.model import pretrained
+from sapwood.engine.model import lora_targets, pretrained
 from sapwood.runs.saved_model import SavedModel
 
 DATA = [tiny.next_token_datum([1, *range(20, 30)])]
@@ -167,6 +167,16 @@ def test_a_checkpoint_keeps_its_experts_and_routers_and_a_start_gains_the_rest(t
     for client in resumed, started:
         torch.testing.assert_close(client.forward_backward(DATA, "cross_entropy").logprobs, old.forward(DATA).logprobs)
         assert client.optim_step(AdamParams()) > 0
+
+
+@slow
+def test_a_checkpoint_with_an_adapter_on_mambas_out_proj_keeps_it(model_of, tmp_path, monkeypatch):
+    new = TrainingClient(model_of("nemotron_h"))
+    monkeypatch.setattr(lora_targets, "_MAMBA_TYPES", set())
+    (old := tiny.perturb(TrainingClient(model_of("nemotron_h"), lora_experts=False))).save_state(tmp_path)
+    new.load_state(tmp_path)
+    assert any("out_proj" in name for name in new.parameters)
+    torch.testing.assert_close(new.forward(DATA).logprobs, old.forward(DATA).logprobs)
 
 
 @slow

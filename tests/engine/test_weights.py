@@ -8,15 +8,18 @@ from types import SimpleNamespace
 import checkpoints
 import pytest
 import tiny
+import tiny_vision
 import torch
+import transformers
 from safetensors.torch import load_file
 
-from sapwood import InputError, Model, SamplingParams, TrainingClient, train
+from sapwood import Datum, Image, InputError, Model, SamplingParams, TrainingClient, train
 from sapwood.commands.fit import fit_on_card
 from sapwood.engine.model import adapted_parameters
 from sapwood.engine.model.merging import write_full
 from sapwood.runs.saved_model import SavedModel
 from sapwood.service.engine_thread import EngineThread, ModelSource
+from sapwood.text.factories import load_parallel
 
 DATA = [tiny.next_token_datum([1, *range(20, 30), *tail]) for tail in ([40, 41, 42], [50, 51])]
 
@@ -46,7 +49,7 @@ def assert_peft_and_the_merge_agree(client, base, folder):
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3_moe", "gpt_oss", *slow("gemma4", "glm4_moe", "whole_llama4", "whole_qwen3_5_moe")]
+    "family", ["qwen3_moe", "gpt_oss", *slow("gemma4", "glm4_moe", "nemotron_h", "whole_llama4", "whole_qwen3_5_moe")]
 )
 @pytest.mark.parametrize("routers", [False, *slow(True)])
 def test_adapted_experts_match_peft_and_merge(saved, tmp_path, family, routers):
@@ -162,6 +165,29 @@ def test_the_service_serves_a_four_bit_run_on_a_four_bit_base(saved, config_of):
     found, engine = SavedModel.find(run.folder), EngineThread(SimpleNamespace(permissions=None, kv_cache_gb="auto"))
     assert engine.sampler(ModelSource(found.config.name, "run", lambda: found)).model.quantization == "nf4"
     assert engine.sampler(ModelSource(found.config.name)).model.quantization is None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("family", ["qwen2_5_vl", "qwen3_vl", "qwen3_5", "gemma3", "gemma4"])
+def test_a_four_bit_model_reads_an_image_as_its_merge_does(saved, tmp_path, family):
+    client = trained(tiny_vision.save_model(family, tmp_path / "base"), "nf4")
+    client.save_merged(tmp_path / "merged")
+    merged, image = TrainingClient(Model(tmp_path / "merged", device="cpu")), Image(tiny.picture(0, 24, 48))
+    prompt = [1, *client.model.image_tokens(image), 20]
+    data = [Datum(prompt, [21], positions=[len(prompt) - 1])]
+    torch.testing.assert_close(client.forward(data).logprobs, merged.forward(data).logprobs, atol=1e-4, rtol=0)
+
+
+@pytest.mark.slow
+def test_a_four_bit_model_is_not_sharded_and_an_eight_bit_one_is_not_trained(saved, config_of, tmp_path):
+    config = config_of("model.quantization=nf4", "cluster.fsdp=true")
+    with pytest.raises(InputError, match=r"can't shard .* which is quantised"):
+        load_parallel(config.model, torch.device("cpu"), config.cluster)
+    settings = transformers.BitsAndBytesConfig(load_in_8bit=True)
+    checkpoints.load(saved("qwen2"), quantization_config=settings).save_pretrained(tmp_path / "eight")
+    tiny.make_tokenizer().save_pretrained(tmp_path / "eight")
+    with pytest.raises(InputError, match=r"quantised \(8-bit bitsandbytes\)"):
+        TrainingClient(tmp_path / "eight")
 
 
 def test_other_quantisations_are_refused_by_name(tmp_path, config_of):

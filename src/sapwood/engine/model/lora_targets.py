@@ -17,6 +17,8 @@ from sapwood.engine.model.weights import Adapter, Lora, lora_names
 log = logging.getLogger(__name__)
 
 Routers = bool | Literal["linear"]
+_MAMBA_TYPES = {"falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h"}
+"""On these, PEFT refuses to load an adapter that has `out_proj`."""
 
 
 class LoraTargets:
@@ -41,6 +43,10 @@ class LoraTargets:
         self.shapes |= {layer: shape for wrapper in self.wrappers for layer, shape in wrapper.shapes.items()}
         self.routers = {name for name in self.shapes if is_router(name, module)}
         self.experts = self._parameters.keys() - self.routers
+        is_mamba = module.config.model_type in _MAMBA_TYPES
+        self._refused_by_peft = {name for name in self.shapes if is_mamba and name.endswith(".out_proj")}
+        self.optional = self.experts | self.routers | self._refused_by_peft
+        """The layers that are adapted if a checkpoint adapts them, whatever the settings. No plan shards these."""
         self._unadaptable = [name for name, x in mixtures.items() if x in calls and name not in self.experts]
 
     def select(self, attention: bool, mlp: bool, head: bool, experts: bool, routers: Routers) -> tuple[str, ...]:
@@ -48,7 +54,7 @@ class LoraTargets:
             log.warning("The experts get no adapter: %s is stored in a form that can't take one.", self._unadaptable[0])
         parts = {"attention": attention, "mlp": mlp, "head": head}
         kept = self.routers & self._linears.keys() if routers == "linear" else self.routers if routers else set()
-        skipped = (self.routers - kept) | (set() if experts else self.experts)
+        skipped = (self.routers - kept) | (set() if experts else self.experts) | self._refused_by_peft
         return tuple(name for name in self.shapes if parts[self.part_of(name)] and name not in skipped)
 
     def part_of(self, layer: str) -> str:

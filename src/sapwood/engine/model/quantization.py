@@ -98,4 +98,5 @@ def dequantize(module: Any) -> list[nn.Module]:
             module.set_submodule(name, plain)
             unpacked.append(plain)
     module.hf_quantizer.remove_quantization_config(module)
+    vars(module).pop("_weight_conversions", None)  # some versions keep those that read 4 bits, and fail to save
     return unpacked

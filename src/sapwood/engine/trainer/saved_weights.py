@@ -40,8 +40,7 @@ def read_checkpoint(folder: Path, model: Model, like: Weights, plan: ParallelPla
         state = replace(state, adam={text.whole_name(name): own for name, own in state.adam.items()})
         shapes = {name: shape for name, shape in shapes.items() if text.has(name)}
     if lora := like.lora:
-        optional = targets.experts | targets.routers
-        layers = {x for x in optional if lora_names(x)[0] in tensors} | (set(lora.layers) - optional)
+        layers = {x for x in targets.optional if lora_names(x)[0] in tensors} | (set(lora.layers) - targets.optional)
         lora = targets.lora(lora.rank, lora.alpha, layers or lora.layers)
         shapes = targets.tensor_shapes(lora)
     require_shapes(folder, tensors, shapes)
@@ -54,21 +53,23 @@ def read_start(folder: Path, model: Model, like: Weights, plan: ParallelPlan, se
         if not like.lora:
             raise InputError(f"{folder} is an adapter, so lora_rank can't be 0. To train all weights, merge it first.")
         pairs = read_pairs(folder, model)
-        lora = _with_mixture_layers(like.lora, pairs, model, folder)
+        lora = _with_optional_layers(like.lora, pairs, model, folder)
         tensors = fitted(pairs, model.lora_targets, lora, seed, folder)
         return SavedWeights(tensors, lora, TrainerState(model.fingerprint, 0, {}, {}))
     saved = read_checkpoint(folder, model, like, plan)
     state = replace(saved.state, version=0, adam={})
     if not (like.lora and saved.lora) or saved.lora == like.lora:
         return replace(saved, state=state)
-    lora = _with_mixture_layers(like.lora, saved.lora.layers, model, folder)
+    lora = _with_optional_layers(like.lora, saved.lora.layers, model, folder)
     return SavedWeights(model.lora_targets.new_tensors(lora, seed) | saved.tensors, lora, state)
 
 
-def _with_mixture_layers(lora: Lora, saved: Collection[str], model: Model, folder: Path) -> Lora:
-    """Adds the experts and routers that a start has trained, since without them it would compute something else."""
+def _with_optional_layers(lora: Lora, saved: Collection[str], model: Model, folder: Path) -> Lora:
+    """Adds the optional layers that a start has trained, since without them it would compute something else."""
     targets, missing = model.lora_targets, set(saved) - set(lora.layers)
-    added = (missing & targets.routers) | (targets.experts if missing & targets.experts else set())
+    added = (missing & targets.optional) | (targets.experts if missing & targets.experts else set())
     if added:
-        log.warning("%s adapts experts or routers, such as %s, so those go on training too.", folder, min(added))
+        log.warning(
+            "%s adapts layers that the settings leave out, such as %s. They go on training.", folder, min(added)
+        )
     return targets.lora(lora.rank, lora.alpha, added | set(lora.layers))

@@ -204,7 +204,7 @@ class TrainingClient:
     def _restore(self, saved: SavedWeights) -> None:
         """Loads the weights and optimizer state. A value head that was not saved is reset to 0."""
         plan, state = self._plan, saved.state
-        if saved.lora != self._weights.lora:  # it differs only in experts and routers, whose adapters no plan shards
+        if saved.lora != self._weights.lora:  # it differs only in optional layers, which no plan shards
             own, device = self._weights.tensors, self.model.device
             new = {name: x.to(device, torch.float32) for name, x in saved.tensors.items() if name not in own}
             tensors = {name: (own if name in own else new)[name].requires_grad_() for name in saved.tensors}
