@@ -158,3 +158,25 @@ def test_a_sentencepiece_token_keeps_its_space():
     inner.pre_tokenizer, inner.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
     template = ChatTemplate(PreTrainedTokenizerFast(tokenizer_object=inner))
     assert (template.decode([1]), template.piece(1), template.piece(2)) == ("b", " b", "c")
+
+
+def test_a_template_that_lists_tools_and_writes_no_calls_keeps_its_own_list():
+    """As SmolLM3's does."""
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = "{{ 'Use <tool_call> tags. ' if tools }}" + template_with("")
+    template, call = ChatTemplate(tokenizer), {"function": {"name": "wait", "arguments": "{}"}}
+    chat = [*HELLO, {"role": "assistant", "tool_calls": [call]}, {"role": "tool", "content": "1"}]
+    assert template.decode(template.prepare(Turn(chat, TOOLS[1:])).tokens) == (
+        "Use <tool_call> tags. TOOL wait\nuser:Hi</s>"
+        'assistant:<tool_call>\n{"name": "wait", "arguments": {}}\n</tool_call></s>tool:1</s>assistant:'
+    )
+
+
+def test_a_template_with_no_field_for_thinking_gets_it_between_its_own_marks():
+    """As Ministral 3's does, which takes it only as a part of the content."""
+    tokenizer = tiny.make_tokenizer()
+    tokenizer.chat_template = "{# [THINK] #}" + template_with(STYLES["tags"])
+    template = ChatTemplate(tokenizer, [tiny.EOS])
+    _, target = template.demonstration(HELLO, {"role": "assistant", "content": "Yes", "reasoning_content": "Hm"})
+    assert template.decode(target) == "[THINK]Hm[/THINK]Yes</s>"
+    assert template.prepare(Turn(HELLO)).reader.read(template.decode(target[:-1])) == Reply("Yes", "Hm")

@@ -20,7 +20,7 @@ from servers import MockApp
 import sapwood
 from sapwood import AdamParams, InputError, SamplingParams
 from sapwood.config.cluster import EngineConfig
-from sapwood.core.records import Thought
+from sapwood.core.completion import Thought
 from sapwood.engine.model.vocabulary import load_vocabulary
 from sapwood.engine.remote.remote_engine import RemoteEngine
 from sapwood.engine.remote.servers import Vllm

@@ -15,8 +15,9 @@ from sapwood.service.job_folder import JobFolder
 
 HELLO = [{"role": "user", "content": "Hi"}]
 GENERIC_FORM = (
-    '<|im_start|>system\nYou can call these tools:\n{"name": "wait", "description": "", "parameters": {"type": "object", '
-    '"properties": {}}}\nWrite a call as:\n<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call><|im_end|>\n'
+    '<|im_start|>system\nYou can call these tools:\n{"name": "wait", "description": "", '
+    '"parameters": {"type": "object", "properties": {}}}\nWrite a call as:\n'
+    '<tool_call>\n{"name": "NAME", "arguments": ARGUMENTS}\n</tool_call><|im_end|>\n'
     "<|im_start|>user\nHi<|im_end|>\n<|im_start|>assistant\n<think>\n"
 )
 """What the first release gave Qwen3.5."""
@@ -51,7 +52,7 @@ def test_a_jobs_model_is_served_with_its_template_options(config_of, tmp_path):
     config["chat"] = {"template_options": {"enable_thinking": False}}
     with service(tmp_path / "data", "--model", folder) as server:
         job = server.client.post("/api/rl/jobs", json={"config": config}).json()
-        model = wait_for(lambda: server.client.get(f"/api/rl/jobs/{job['id']}").json().get("model_id"))
+        model = wait_for(lambda: server.client.get(f"/api/rl/jobs/{job['job_id']}").json().get("model_id"))
         replies = (
             server.client.post("/v1/chat/completions", json={"model": x, "messages": HELLO}) for x in (folder, model)
         )

@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from sapwood.chat.reader import ReplyReader
-from sapwood.core.records import Message, SamplingParams, Thought
+from sapwood.core.completion import Thought
+from sapwood.core.records import Message, SamplingParams
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ from sapwood.chat.tokens import TokenCodec
 from sapwood.chat.turn import ToolSpec, Turn
 from sapwood.chat.turn_grammar import turn_grammar
 from sapwood.config.sections import ChatConfig
+from sapwood.core.completion import Thought
 from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE
-from sapwood.core.records import Call, Message, Thought
+from sapwood.core.records import Call, Message
 
 
 def _no_images() -> ImageTokens:

@@ -1,6 +1,25 @@
-"""`Completion`: a reply's text, which also knows its thinking from its answer."""
+"""A reply's thinking: how the sampler ends it, and how a reward tells it from the answer."""
 
+from dataclasses import dataclass
 from typing import Self
+
+
+@dataclass(frozen=True)
+class Thought:
+    """The thinking that a reply may begin with: `open ... trail close gap`. A constraint applies to what follows it.
+
+    `open` is empty if the prompt has it. After `budget` tokens, a thought that is still open is closed.
+    """
+
+    open: str
+    trail: str
+    close: str
+    gap: str
+    budget: int | None = None
+
+    @property
+    def closing(self) -> str:
+        return self.trail + self.close + self.gap
 
 
 class Completion(str):

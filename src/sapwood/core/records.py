@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
+from sapwood.core.completion import Thought
 from sapwood.core.errors import InputError
 from sapwood.core.token_set import TokenSet
 
@@ -49,24 +50,6 @@ class Share:
 
 
 WHOLE = Share()
-
-
-@dataclass(frozen=True)
-class Thought:
-    """The thinking that a reply may begin with: `open ... trail close gap`. A constraint applies to what follows it.
-
-    `open` is empty if the prompt has it. After `budget` tokens, a thought that is still open is closed.
-    """
-
-    open: str
-    trail: str
-    close: str
-    gap: str
-    budget: int | None = None
-
-    @property
-    def closing(self) -> str:
-        return self.trail + self.close + self.gap
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -4,8 +4,9 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
+from sapwood.core.completion import Thought
 from sapwood.core.errors import InputError, PromptTooLongError
-from sapwood.core.records import Sample, SamplingParams, Thought, Token, Watcher
+from sapwood.core.records import Sample, SamplingParams, Token, Watcher
 from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.grammars import only
 from sapwood.engine.model.vocabulary import Vocabulary
