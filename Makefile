@@ -3,7 +3,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PIP_INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: docs test-install install quickstart test test-all lint format bench bench-gpu
+.PHONY: docs models test-install install quickstart test test-all lint format bench bench-gpu
 
 install: $(VENV)/.core
 
@@ -28,6 +28,9 @@ format: $(VENV)/.dev
 
 docs: $(VENV)/.dev
 	$(BIN)/python scripts/reference.py
+
+models: $(VENV)/.dev
+	$(BIN)/python scripts/models.py
 
 test-install:
 	PYTHON=$(PYTHON) scripts/test-install
