@@ -7,6 +7,7 @@ import platform
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_BYTES = 2**31 - 1
 MMAP_BYTES = 2**30
+LEAN_MMAP_BYTES = 2**20
 
 
 def keep_freed_memory() -> None:
@@ -15,6 +16,12 @@ def keep_freed_memory() -> None:
         mallopt = ctypes.CDLL(None).mallopt
         mallopt(_M_TRIM_THRESHOLD, TRIM_BYTES)
         mallopt(_M_MMAP_THRESHOLD, MMAP_BYTES)
+
+
+def return_freed_memory() -> None:
+    """For 4-bit weights on a CPU. The matrix that each matmul unpacks would fragment the heap by gigabytes."""
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, LEAN_MMAP_BYTES)
 
 
 def bound_kernel_caches() -> None:

@@ -20,7 +20,7 @@ from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.parallel.process_group import ProcessGroup
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.trainer.training_client import TrainingClient
-from sapwood.system.memory import keep_freed_memory
+from sapwood.system.memory import keep_freed_memory, return_freed_memory
 from sapwood.text.collector import TextCollector
 from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.learner import TextLearner
@@ -32,7 +32,10 @@ def load_model(config: ModelConfig, target_device: torch.device | None = None) -
     """`target_device` is the device that the model will later be moved to."""
     options = config.model_dump(exclude={*ADAPTER_KEYS, "init_from"})
     model = Model(**options, target_device=target_device)
-    keep_freed_memory()
+    if is_four_bit(model.quantization) and model.device.type == "cpu":
+        return_freed_memory()
+    else:
+        keep_freed_memory()
     return model
 
 
