@@ -12,7 +12,8 @@ from sapwood import Datum, SamplingParams
 
 REAL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 BOS, EOS = 1, 2
-VOCAB = 272
+VOCAB, KNOWN = 272, 264
+"""The LM head has rows that the tokenizer has no token for, as real ones do."""
 CHAT_TEMPLATE = (
     "{{ bos_token }}{% for m in messages %}{{ m.role }}:{{ m.content }}{{ eos_token }}{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -286,7 +287,6 @@ def sample_each(sampler, prompts, **params):
 
 def plain_greedy(model, prompt, max_tokens):
     tokens = torch.tensor([prompt], device=model.device)
-    output = model.generate(
-        input_ids=tokens, attention_mask=torch.ones_like(tokens), do_sample=False, max_new_tokens=max_tokens
-    )
+    options = {"do_sample": False, "max_new_tokens": max_tokens, "suppress_tokens": list(range(KNOWN, VOCAB))}
+    output = model.generate(input_ids=tokens, attention_mask=torch.ones_like(tokens), **options)
     return tuple(output[0, len(prompt) :].tolist())

@@ -17,9 +17,10 @@ from sapwood.api.openai_requests import ChatRequest
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Reply, Schema, ToolCall, ToolSpec, Turn
 from sapwood.config.sections import ChatConfig
-from sapwood.core.records import Score
+from sapwood.core.records import Call, Sample, Score
+from sapwood.engine.model.grammars import Grammars
 from sapwood.text.learner import scoring_datum
-from sapwood.text.rollout.policy import Policy
+from sapwood.text.rollout.policy import Policy, ScriptedPolicy
 
 HELLO = [{"role": "user", "content": "Hi"}]
 LOOK = ToolSpec("look", "Looks.", Schema({"type": "object", "properties": {"at": {"type": "string"}}}))
@@ -76,7 +77,8 @@ def test_an_option_that_would_do_nothing_is_named(config_of, caplog):
     with pytest.raises(InputError, match="chat_template can't be set"):
         prompt_of(template_for("qwen3"), chat_template_kwargs={"chat_template": "{{ 1 }}"})
     prompt_of(template_for("qwen3"), chat_template_kwargs={"an_odd_option": 1})  # clients send these to any model
-    assert "no option 'an_odd_option'" in caplog.text
+    prompt_of(template_for("mistral_large_4"), reasoning_effort="none")
+    assert "no option 'an_odd_option'" in caplog.text and "may still think" in caplog.text
 
 
 def test_a_request_continues_its_last_message_only_if_it_asks_to():
@@ -244,3 +246,76 @@ def test_a_template_in_an_unknown_form_keeps_its_reasoning_and_says_that_it_fall
     made = {"role": "assistant", "reasoning_content": "Why not", "tool_calls": [{"function": {"name": "look"}}]}
     text = template.decode(template.prepare(Turn([*HELLO, made], [LOOK])).tokens)
     assert "Why not" in text and '{"name": "look", "arguments": {}}' in text and "unknown form" in caplog.text
+
+
+def test_a_cap_below_the_budget_still_leaves_an_answer(tmp_path):
+    policy = policy_for(templates.save_model("qwen3_5_think", tmp_path), budget=2500)
+    reply = asyncio.run(policy.chat(HELLO, regex="[0-9]", max_tokens=8))
+    assert reply.answer.isdecimal() and policy.calls[0].free[:6] == [0, 1, 2, 3, 4, 5] and reply.stop_reason == "stop"
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_nothink", "gemma4", "deepseekv3_v5", "mistral_medium_3_5"])
+def test_the_switch_and_a_budget_reach_every_kind_of_template(name):
+    template = template_for(name)
+    on, off = (prompt_of(template, chat_template_kwargs={"enable_thinking": is_on}) for is_on in (True, False))
+    assert prompt_of(template, thinking_budget=9) == on != off == prompt_of(template, reasoning_effort="none")
+
+
+@pytest.mark.parametrize(
+    ("name", "option"), [("qwen3_5_think", "think"), ("qwen3_5_think", "reasoning"), ("gptoss", "final")]
+)
+def test_a_word_of_the_template_is_no_option(name, option):
+    with pytest.raises(InputError, match="has no such option"):
+        template_for(name, template_options={option: False})
+
+
+@pytest.mark.parametrize("name", ["gemma4_v7", "deepseek_r1_distill", "olmo3_think", "qwen3_5_think", "glm5_3"])
+def test_with_thinking_off_a_turn_is_learnt_after_the_prompt_that_is_sampled(name):
+    template = template_for(name, template_options={"enable_thinking": False})
+    prompt, target = template.demonstration(HELLO, {"role": "assistant", "content": "Yes"})
+    assert (prompt, template.decode(target[:-1])) == (template.encode(HELLO), "Yes")
+
+
+def test_a_thought_that_the_template_trims_keeps_its_sampled_tokens():
+    template, tokenizer = template_for("qwen3_5_think"), tokenizer_for("qwen3_5_think")
+    prompt, text = template.encode(HELLO), "cat  \n</think>\n\nYes"
+    tokens = [*tokenizer.convert_tokens_to_ids(list("cat")), *tokenizer.encode(text[3:], add_special_tokens=False)]
+    previous = Call((), tuple(prompt), Sample(tuple(tokens), (), (), text, "stop"), 1.0, 0)
+    chat = [*HELLO, {"role": "assistant", "content": text}, {"role": "tool", "content": "1"}]
+    spliced, fresh = template.encode(chat, previous), template.encode(chat)
+    assert spliced[len(prompt) :][:3] == tokens[:3] and template.decode(spliced) == template.decode(fresh)
+
+
+def test_a_reply_that_is_all_thought_is_no_answer_in_a_tool_loop(tmp_path):
+    policy = policy_for(templates.save_model("qwen3_5_think", tmp_path, "Hmm"))
+    transcript = asyncio.run(policy.use_tools(HELLO, [sapwood.tool("wait")(lambda: "")], max_turns=2))
+    assert (transcript.answer, transcript.failed_calls) == (None, 2)
+
+
+def test_a_scripted_policy_takes_any_options():
+    asking = ScriptedPolicy(lambda chat: "Yes").chat(HELLO, template_options={"reasoning_effort": "low"})
+    assert asyncio.run(asking).answer == "Yes"
+
+
+@pytest.mark.parametrize("name", ["qwen3_5_think", "olmo3_instruct", "gemma4"])
+def test_references_and_odd_names_are_constrained_and_read(name):
+    properties = {"first name": {"type": "object", "properties": {"a": {"const": 1}}, "required": ["a"]}}
+    properties["all"] = {"type": "array", "items": {"$ref": "#/properties/first%20name"}, "minItems": 1, "maxItems": 1}
+    tool = ToolSpec("mcp/look", "", Schema({"type": "object", "properties": properties, "required": [*properties]}))
+    template, tokenizer = template_for(name), tokenizer_for(name)
+    prompt = template.prepare(Turn(HELLO, [tool], required=True))
+    constraint, tokens = Grammars(tokenizer, len(tokenizer), (tiny.EOS,)).start(prompt.constrain(SamplingParams())), []
+    while (token := min(constraint.allowed())) != constraint.eos:
+        tokens.append(token)
+        constraint.consume(token)
+    (call,) = prompt.reader.read(template.decode(tokens)).tool_calls
+    assert (call.name, json.loads(call.arguments)) == ("mcp/look", {"first name": {"a": 1}, "all": [{"a": 1}]})
+
+
+def test_a_message_that_the_template_has_no_place_for_is_mapped_or_reported(caplog):
+    template = template_for("qwen3")
+    assert template.decode(template.encode([{"role": "developer", "content": "Terse"}, *HELLO])).startswith(
+        "<|im_start|>system\nTerse"
+    )
+    template_for("gptoss").encode([*HELLO, {"role": "system", "content": "Terse"}])
+    assert "leaves out a system message" in caplog.text

@@ -92,6 +92,8 @@ def test_context_is_not_trained_on(rows):
         ({"messages": [ASKED, {"role": "assistant", "content": "", "function_call": CALL}]}, "Write it in tool_calls"),
         ({"messages": [ASKED, {"role": "assistant", "content": "4", "weight": 0.5}]}, "0 or 1"),
         ({"messages": [ASKED, {"role": "assistant", "content": "4", "weight": 0}]}, "nothing to learn"),
+        ({"messages": [ASKED, {"role": "assistant", "tool_calls": [{"name": "a", "arguments": "{'b': 1}"}]}]}, "JSON"),
+        ({"messages": [ASKED, {"role": "assistant", "tool_calls": [{"name": "a", "city": "Oslo"}]}]}, "has city"),
         (TRACE | {"tools": "add"}, "tools must be a list"),
     ],
 )
@@ -147,3 +149,19 @@ def test_a_prompt_that_ends_with_the_start_of_the_reply_is_continued(qwen, rows,
     (line,) = token_lines(sapwood.EnvGroupBuilder.from_config(config), config)
     assert line["prompt"].endswith("assistant\n<think>\n\n</think>\n\nIt is ")
     assert 0 < sapwood.train(config).metrics()[0]["reward"] < 1
+
+
+@pytest.mark.parametrize(
+    "call", [CALL, {"name": "add", "args": {"a": 2}}, {"function": {"name": "add", "parameters": '{"a": 2}'}}]
+)
+def test_other_spellings_of_a_trace_lose_nothing(call, qwen, rows):
+    parts = [{"type": "thinking", "thinking": "Add."}, {"type": "text", "text": ""}]
+    turns = [ASKED, {"role": "assistant", "content": parts, "tool_calls": [call]}, {"role": "tool", "content": 4}]
+    row = {"messages": [*turns, {"role": "assistant", "content": "Four"}], "reasoning_content": "Done."}
+    assert preview(qwen, rows(row | {"functions": [ADD]})) == preview(qwen, rows(TRACE))
+
+
+def test_a_row_may_have_its_own_system_prompt_and_template_options(qwen, rows):
+    row = {"messages": [ASKED, {"role": "assistant", "content": "4"}], "system": "Add."}
+    (line,) = preview(qwen, rows(row | {"chat_template_kwargs": {"enable_thinking": False}}))
+    assert line["prompt"].startswith("<|im_start|>system\nAdd.") and line["trained"] == "4<|im_end|>"

@@ -60,6 +60,12 @@ class ChatMessage(_Body):
     reasoning_content: str | None = Field(None, validation_alias=AliasChoices(*REASONING_KEYS))
     prefix: bool = False
 
+    @field_validator("reasoning_content", mode="before")
+    @classmethod
+    def _take_only_text(cls, reasoning: Any) -> Any:
+        """Some clients keep an object here, with another provider's encrypted or summarised reasoning."""
+        return reasoning if isinstance(reasoning, str) else None
+
     @field_validator("content", mode="before")
     @classmethod
     def _refuse_other_media(cls, content: Any) -> Any:

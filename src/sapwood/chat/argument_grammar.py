@@ -59,6 +59,8 @@ class _Arguments:
         names = sorted(properties, key=str.lower) if isinstance(self.syntax, BareKeys) else list(properties)
         first = rest = ""  # the members from here on: if none came before, and if some did
         for name in reversed(names):
+            if set(name) & set(self.syntax.not_in_keys):
+                raise InputError(f"{self.tool} has the argument {name!r}, whose name this model's syntax can't hold")
             own = rules.add(member(quoted(name), properties[name]))
             skipped = [] if name in required else [first]
             first = self._either([f"{own} {rest}", *skipped])
@@ -144,8 +146,10 @@ class _Arguments:
         return self._bare_object({"properties": {key: {"const": x} for key, x in value.items()}, "required": [*value]})
 
     def _json(self, schema: dict[str, Any]) -> str:
-        definitions = {key: self.root.body[key] for key in ("$defs", "definitions") if key in self.root.body}
-        return self.rules.json(Schema(definitions | schema, self.root.strict))
+        """A `$ref` may point anywhere in the tool's schema, so all of that comes along as a definition."""
+        if '"$ref"' in json.dumps(schema):
+            schema = _rerooted({"$defs": {"root": self.root.body}} | schema)
+        return self.rules.json(Schema(schema, self.root.strict))
 
     def _check(self, schema: dict[str, Any]) -> None:
         for keyword in _UNENFORCED if self.root.strict else ():
@@ -153,6 +157,16 @@ class _Arguments:
                 raise InputError(
                     f"the strict schema of {self.tool} has {keyword}, which this model's syntax can't enforce"
                 )
+
+
+def _rerooted(schema: Any) -> Any:
+    if isinstance(schema, list):
+        return list(map(_rerooted, schema))
+    if not isinstance(schema, dict):
+        return schema
+    moved = {key: _rerooted(value) for key, value in schema.items() if key not in ("$id", "$schema")}
+    is_local = isinstance(reference := schema.get("$ref"), str) and reference.startswith("#")
+    return moved | ({"$ref": f"#/$defs/root{schema['$ref'][1:]}"} if is_local else {})
 
 
 def _for_lark(found: re.Match[str]) -> str:

@@ -16,7 +16,7 @@ Read = tuple[str, int] | None
 Constants = tuple[str, str, str]
 """How true, false and null are spelt."""
 JSON_CONSTANTS = ("true", "false", "null")
-_KEY = r"[^\s=,()<>\"']+"
+_KEY = r"[^\s=,()<>\"']+(?: [^\s=,()<>\"']+)*"
 
 
 def loose(literal: str) -> str:
@@ -50,6 +50,7 @@ class Json:
 class Tags:
     """`before KEY between VALUE after`, for each argument. A string has no quotes, so the schema tells its type."""
 
+    not_in_keys = "<>\n"
     name: str
     before: str
     between: str
@@ -83,7 +84,7 @@ class Tags:
 class Python:
     """`city="Oslo", days=2`"""
 
-    name = "Python"
+    name, not_in_keys = "Python", "=,()<>\"'\n"
     quote: str = '"'
     escapes: bool = True
     """Whether a string's quotes and backslashes are escaped."""
@@ -120,6 +121,7 @@ class Python:
 class BareKeys:
     """JSON with no quotes around its keys, and `quote` around its strings, in which nothing is escaped."""
 
+    not_in_keys = "{}[],:"
     name: str
     quote: str
     constants: Constants = JSON_CONSTANTS

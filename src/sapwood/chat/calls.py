@@ -12,7 +12,6 @@ PROBE_ID = "probe0id0"  # Mistral's template wants nine letters and digits
 """Stands for any call id, where a format has one."""
 ID_FIELD = r',\s*"id":\s*"\w*"'
 """A call id, which some models write after the arguments. It is ignored, since the endpoint assigns the ids."""
-_NAME = r"\s*([\w.-]++)\s*"
 
 
 @dataclass(frozen=True)
@@ -56,7 +55,9 @@ class CallFormat:
     def read(self, text: str, tools: Sequence[ToolSpec] = ()) -> tuple[str, list[ToolCall]]:
         """Returns the text outside the tool calls, and the calls. A truncated or malformed call stays text."""
         calls, rest, schemas = list[ToolCall](), "", {tool.name: tool.parameters.body for tool in tools}
-        named, joint = rf"{_NAME}{_pattern(self.middle)}\s*", _pattern(self.joint or self.close + self.open)
+        odd = "".join(f"{re.escape(name)}|" for name in sorted(schemas, reverse=True) if re.search(r"[^\w.-]", name))
+        named = rf"\s*({odd}[\w.-]++)\s*{_pattern(self.middle)}\s*"
+        joint = _pattern(self.joint or self.close + self.open)
         start = re.compile(f"(?:{'|'.join(map(_pattern, self._openings))}){named}")
         further, closing = re.compile(rf"\s*{joint}{named}"), re.compile(rf"\s*{_pattern(self.close)}")
         while head := start.search(text):

@@ -14,7 +14,7 @@ from sapwood.chat.history import (
     with_thought_placed,
     without_reasoning,
 )
-from sapwood.chat.renderer import QUESTION, Renderer, shared_length
+from sapwood.chat.renderer import QUESTION, THINKING_SWITCH, Renderer, shared_length
 from sapwood.chat.turn import ToolSpec
 from sapwood.core.errors import InputError
 from sapwood.core.records import Message
@@ -49,11 +49,19 @@ class Layout:
         whole = self._through(asked, messages, reply, tools, options)
         start = asked if marks.answer_head else re.sub(rf"{marks.empty}\Z", "", asked)
         start = start[: shared_length(start, whole)]
-        apart = with_thought_apart({**reply, "content": reply.get("content") or ""}, self.dialect, self._opened)
+        apart = with_thought_apart({**reply, "content": reply.get("content") or ""}, self.dialect, self.opened)
         if (thought := reasoning_of(apart).strip()) and not marks.split(whole[len(start) :])[0]:
             plain = self._through(asked, messages, without_reasoning(apart), tools, options)
             if "".join(plain.split()) == "".join(whole.split()):  # the template drops even this turn's thought
                 whole = start + marks.write(thought) + re.sub(rf"\A{marks.empty}", "", plain[len(start) :])
+        if options.get(THINKING_SWITCH) is False and not marks.answer_head:
+            asked += marks.closing if marks.opened_by(asked) else ""
+            if thought:
+                warn_once(
+                    "enable_thinking is false, and a turn has reasoning. It is trained as the template writes it."
+                )
+            elif not whole.startswith(asked):  # the template leaves out the empty thought that its prompts end in
+                whole = asked + re.sub(rf"\A{marks.empty}", "", whole[len(start) :])
         return asked if whole.startswith(asked) else start, whole
 
     def continuing(self, messages: Sequence[Message], tools: Sequence[ToolSpec], options: Options) -> tuple[str, str]:
@@ -92,18 +100,23 @@ class Layout:
         if tools and self.dialect.is_unknown:
             warn_once("The chat template writes tool calls in an unknown form, so the model is asked for generic ones.")
         chat = for_template(list(map(self._normalized, messages)), tools, self.dialect)
-        return self.renderer.render(chat, tools if self.dialect.lists_tools else (), options, opens_turn=opens_turn)
+        text = self.renderer.render(chat, tools if self.dialect.lists_tools else (), options, opens_turn=opens_turn)
+        for message in chat:
+            word = re.search("[A-Za-z0-9]+", message["content"]) if isinstance(message["content"], str) else None
+            if word and message["role"] != "assistant" and word[0] not in text:
+                warn_once(f"The chat template leaves out a {message['role']} message where this chat has one.")
+        return text
 
     def _normalized(self, message: Message) -> Message:
         """Drops the nulls that a table of messages is padded with, and puts any thought in its place."""
         message = {"content": ""} | {key: value for key, value in message.items() if value is not None}
-        if message["role"] != "assistant":
+        if self._is_first_version:
             return message
-        if not self._is_first_version:
-            return with_thought_placed(message, self.dialect, self._opened)
-        is_text = isinstance(text := message["content"], str)
-        return {**message, "content": text.removeprefix(self._opened)} if is_text else message
+        if message["role"] == "developer" and "developer" not in self.renderer.source:
+            return message | {"role": "system"}
+        return with_thought_placed(message, self.dialect, self.opened) if message["role"] == "assistant" else message
 
     @cached_property
-    def _opened(self) -> str:
+    def opened(self) -> str:
+        """The mark with which the template opens a thought in the prompt, if it does."""
         return self.dialect.thinking.opened_by(self.renderer.probe([QUESTION], thinking=True, opens_turn=True))

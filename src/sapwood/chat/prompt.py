@@ -23,18 +23,25 @@ class Prompt:
     """What the template ends this turn with."""
     stop_ids: tuple[int, ...] = ()
     """The tokens that end a turn in the template, and are not among the model's EOS ids."""
+    closing_tokens: int = 0
+    """The length of the marks that close a thought."""
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
-        params = replace(params, thought=self.thought, end_token=self.end_token)
+        params = self._with_thought(replace(params, end_token=self.end_token))
         if self.choices is not None:  # no choice is truncated: a token holds at least one byte, then the EOS
             cap = max((len(choice.encode()) for choice in self.choices), default=0) + 1
-            if thought := self.thought:
-                budget = params.max_tokens if thought.budget is None else min(thought.budget, params.max_tokens)
-                params = replace(params, thought=replace(thought, budget=budget))
-                cap += budget + len(thought.closing.encode())
+            cap += (params.thought.budget or 0) + self.closing_tokens if params.thought else 0
             return replace(params, choices=self.choices, max_tokens=cap, stop=self.stop_ids or None)
         if self.grammar is None:
             return replace(params, stop=(*params.stops, *self.stop_ids)) if self.stop_ids else params
         # Stop strings are dropped, since one could cut the arguments short.
         cap = params.max_tokens + self.frame_tokens
         return replace(params, grammar=self.grammar, max_tokens=cap, stop=self.stop_ids or None)
+
+    def _with_thought(self, params: SamplingParams) -> SamplingParams:
+        """If the cap would cut a thought off before its budget, the thought gets three quarters of the cap."""
+        thought, cap = self.thought, params.max_tokens
+        if thought is None or (thought.budget is not None and thought.budget + self.closing_tokens < cap):
+            return replace(params, thought=thought)
+        budget = cap * 3 // 4 if thought.budget is None or thought.budget >= cap else thought.budget
+        return replace(params, thought=replace(thought, budget=budget), max_tokens=cap + self.closing_tokens)

@@ -7,6 +7,8 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
+from jinja2 import Environment, TemplateError, meta
+
 from sapwood.chat.image_parts import as_parts, images_of
 from sapwood.chat.turn import ToolSpec
 from sapwood.core.errors import InputError
@@ -22,8 +24,9 @@ def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
 
 
 class Renderer:
-    def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, tokenizer: Any, switches_effort: bool = True) -> None:
+        """`switches_effort` lets the thinking switch set `reasoning_effort`, in a template that has only that."""
+        self._tokenizer, self._switches_effort = tokenizer, switches_effort
 
     @property
     def source(self) -> str:
@@ -50,6 +53,9 @@ class Renderer:
             raise InputError(f"{min(reserved)} can't be set as an option of the chat template")
         if THINKING_SWITCH in options and self._has_short_switch:
             options.setdefault("thinking", options[THINKING_SWITCH])
+        if THINKING_SWITCH in options and self._switches_effort and self._has_effort_switch:
+            effort = options.get("reasoning_effort", "high") if options[THINKING_SWITCH] else "none"
+            options["reasoning_effort"] = effort
         try:
             return self._tokenizer.apply_chat_template(
                 given,
@@ -75,11 +81,30 @@ class Renderer:
             return ""
 
     def unread(self, options: Mapping[str, Any]) -> list[str]:
-        """The options that the template never mentions. Thinking can be switched off without its help."""
+        """The options that the template never reads. Thinking can be switched off without its help."""
         return [name for name in options if name != THINKING_SWITCH and not self._reads(name)]
 
+    @property
+    def has_switch(self) -> bool:
+        return self._reads(THINKING_SWITCH) or self._has_short_switch or self._has_effort_switch
+
     def _reads(self, name: str) -> bool:
-        return bool(re.search(rf"(?<![\w.]){re.escape(name)}\b", self.source))
+        return name in self._variables
+
+    @cached_property
+    def _variables(self) -> set[str]:
+        source = re.sub(r"{%[-+]?\s*(end)?generation\s*[-+]?%}", "", self.source)  # a tag of transformers' own
+        try:
+            return meta.find_undeclared_variables(Environment(extensions=["jinja2.ext.loopcontrols"]).parse(source))
+        except TemplateError:
+            return set(re.findall(r"\w+", source))  # rendering it will say what is wrong
+
+    @cached_property
+    def _has_effort_switch(self) -> bool:
+        """Mistral's switch is a `reasoning_effort` of `none` or `high`."""
+        if self._reads("reasoning_effort") and not self._reads(THINKING_SWITCH):
+            return all(re.search(f"['\"]{effort}['\"]", self.source) for effort in ("none", "high"))
+        return False
 
     @cached_property
     def _has_short_switch(self) -> bool:

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from typing import Any
+from urllib.parse import unquote
 
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array", dict: "object"}
 EVERY_TYPE = (*_TYPES.values(), "null")
@@ -42,5 +43,5 @@ def properties_of(schema: Mapping[str, Any]) -> dict[str, Any]:
 def _referred(reference: str, root: Mapping[str, Any]) -> dict[str, Any]:
     found: Any = root
     for step in reference.split("/")[1:]:
-        found = found.get(step) if isinstance(found, Mapping) else None
+        found = found.get(unquote(step)) if isinstance(found, Mapping) else None
     return dict(found) if isinstance(found, Mapping) else {}

@@ -14,7 +14,7 @@ from sapwood.chat.tokens import TokenCodec
 from sapwood.chat.turn import ToolSpec, Turn
 from sapwood.chat.turn_grammar import turn_grammar
 from sapwood.config.sections import ChatConfig
-from sapwood.core.completion import Thought
+from sapwood.core.completion import Completion, Thought
 from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE
 from sapwood.core.records import Call, Message
@@ -35,8 +35,8 @@ class ChatTemplate(TokenCodec):
     ) -> None:
         """`image_tokenizer` is called when a chat has images, and raises if the model takes none."""
         super().__init__(tokenizer, image_tokenizer)
-        self._own_eos_ids, self._renderer = eos_ids, Renderer(tokenizer)
-        self.config, self._thinking_budget = config or ChatConfig(), thinking_budget
+        self.config, self.thinking_budget = config or ChatConfig(), thinking_budget
+        self._own_eos_ids, self._renderer = eos_ids, Renderer(tokenizer, switches_effort=self.config.version > 1)
         self.refuse_unread(self.config.template_options, "chat.template_options")
 
     @cached_property
@@ -70,16 +70,11 @@ class ChatTemplate(TokenCodec):
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
         """Builds the prompt. A constrained turn thinks only if asked to, or its thought could take all its tokens."""
         marks, calls, chat = self.dialect.thinking, self.dialect.calls, self._without_stray_marks(turn.messages)
-        options = {**self.config.template_options, **turn.options}
-        for name in self._renderer.unread(turn.options):
-            warn_once(f"The model's chat template has no option {name!r:.60}, so that changes nothing.")
-        budget = self._thinking_budget if turn.thinking_budget is None else turn.thinking_budget
-        # A pattern that spells out the end of a thought constrains the thought too.
-        has_pattern = turn.pattern is not None and marks.close not in turn.pattern.replace("\\", "")
+        budget = self.thinking_budget if turn.thinking_budget is None else turn.thinking_budget
+        has_pattern = turn.pattern is not None and not self._spells_thought(turn.pattern)
         is_constrained = bool(turn.required or turn.schema or turn.choices or has_pattern)
         keeps_prompt = has_pattern and self.config.version == 1
-        if is_constrained and not (keeps_prompt or budget is not None or options.get("thinking")):
-            options.setdefault(THINKING_SWITCH, False)
+        options = self._options(turn, budget is not None, is_constrained and not keeps_prompt)
         head = "" if turn.tools else marks.answer_head
         if turn.continues:
             text, opened = self._layout.continuing(chat, turn.tools, options)
@@ -107,7 +102,28 @@ class ChatTemplate(TokenCodec):
             thought=thought,
             end_token=None if self.config.version == 1 else self._end_token(turn.required),
             stop_ids=tuple(token for token in self.eos_ids if token not in self._own_eos_ids),
+            closing_tokens=len(self._tokenize(thought.closing)) if thought else 0,
         )
+
+    def _options(self, turn: Turn, has_budget: bool, is_constrained: bool) -> dict[str, Any]:
+        """Unless an option decides, a budget switches thinking on, and otherwise a constraint switches it off."""
+        for name in self._renderer.unread(turn.options):
+            warn_once(f"The model's chat template has no option {name!r:.60}, so that changes nothing.")
+        options = {**self.config.template_options, **turn.options}
+        if has_budget or is_constrained:
+            options.setdefault(THINKING_SWITCH, bool(options.get("thinking", has_budget)))
+        return options
+
+    def _spells_thought(self, pattern: str) -> bool:
+        """Whether a regex has the tag that closes a thought, and so is meant for the thought too."""
+        if (close := self.dialect.thinking.close) not in pattern.replace("\\", ""):
+            return False
+        if close in self._added_tokens:
+            warn_once(
+                f"A regex can't match the token {close}, so the model would have to spell it out. Switch thinking on, "
+                "and write the regex for the answer alone."
+            )
+        return True
 
     def _with_thinking_set(self, text: str, turn: Turn, options: Mapping[str, Any], is_constrained: bool) -> str:
         """Closes or opens the reply's thought, where the template leaves that undone."""
@@ -120,16 +136,23 @@ class ChatTemplate(TokenCodec):
             return text + marks.closing
         if marks.answer_head and turn.tools and not is_constrained:  # the model chooses between a call and an answer
             return text + marks.write("")
+        if self.dialect.has_thinking and not (is_constrained or marks.answer_head or self._renderer.has_switch):
+            warn_once("enable_thinking is false, but the chat template has no switch, so the model may still think.")
         return text if turn.tools else text + marks.answer_head
 
     def demonstration(
-        self, messages: Sequence[Message], reply: Message, tools: Sequence[ToolSpec] = (), previous: Call | None = None
+        self,
+        messages: Sequence[Message],
+        reply: Message,
+        tools: Sequence[ToolSpec] = (),
+        options: Mapping[str, Any] | None = None,
+        previous: Call | None = None,
     ) -> tuple[list[int], list[int]]:
         """The tokens of the prompt, and of `reply` as the template writes it, up to the one that ends the turn."""
         *chat, reply = self._without_stray_marks([*messages, reply])
         if reply.get("images"):
             raise InputError("an assistant's turn to learn can't hold an image")
-        texts = self._layout.answering(chat, reply, tools, self.config.template_options)
+        texts = self._layout.answering(chat, reply, tools, {**self.config.template_options, **(options or {})})
         asked, whole = (self._prompt_tokens(text, images_of(chat), previous) for text in texts)
         # One token may hold the end of the prompt and the start of the reply. It is then the reply's.
         start = shared_length(asked, whole)
@@ -153,6 +176,8 @@ class ChatTemplate(TokenCodec):
         def cleaned(message: Message) -> Message:
             if message["role"] != "assistant" or not isinstance(text := message.get("content"), str):
                 return message
+            if self.config.version == 1 and isinstance(text, Completion):  # which then lacked the prompt's tag
+                text = text.removeprefix(self._layout.opened)
             if not message.get("images"):
                 for mark in marks or [PLACE] * (PLACE in text and self._placeholder is not None):
                     text = text.replace(mark, "")

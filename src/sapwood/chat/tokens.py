@@ -1,12 +1,14 @@
 """`TokenCodec`: a rendered chat to its tokens, and tokens back to text."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cached_property, lru_cache
 from typing import Any
 
 from sapwood.chat.image_parts import ImageTokens, blanked, expanded, filled
+from sapwood.chat.renderer import shared_length
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, PLACE, Image
 from sapwood.core.records import Call
@@ -48,23 +50,32 @@ class TokenCodec:
         fresh = self._tokenizer.encode(rendered, add_special_tokens=not self._tokenizer.chat_template)
         whole = [*previous.prompt, *previous.sample.tokens] if previous else []
         may_have_images = images or PLACE in rendered or max(whole, default=0) >= FIRST_IMAGE_ID
+        asked = len(previous.prompt) if previous else 0
         if not may_have_images or (blank := self._placeholder) is None:
-            return self._splice(fresh, whole)
+            return self._splice(fresh, whole, asked)
         seen = expanded(fresh, images, self._image_tokenizer())
-        return filled(self._splice(blanked(seen, blank), blanked(whole, blank)), blank, seen)
+        return filled(self._splice(blanked(seen, blank), blanked(whole, blank), asked), blank, seen)
 
-    def _splice(self, fresh: list[int], whole: list[int]) -> list[int]:
-        """A prompt that extends an earlier call (`whole`: its prompt and reply) reuses that call's ids, even if the
-        tokenizer would have split the reply another way. The KV cache and prefix tree then share earlier turns.
+    def _splice(self, fresh: list[int], whole: list[int], asked: int) -> list[int]:
+        """A prompt that extends an earlier call (`whole`: `asked` tokens of prompt, and its reply) reuses its ids,
+        even if the tokenizer would have split the reply another way.
+        The KV cache and prefix tree then share earlier turns.
         """
-        if whole:
-            text = self.decode(fresh)
-            for earlier in (whole, whole[:-1]):  # the template may close a turn with another token than the model did
-                if text.startswith(head := self.decode(earlier)):
-                    spliced = earlier + self._tokenize(text[len(head) :])
-                    if self.decode(spliced) == text:
-                        return spliced
-        return fresh
+        if not whole:
+            return fresh
+        text = self.decode(fresh)
+
+        def differs(count: int) -> bool:
+            return not text.startswith(self.decode(whole[:count]).rstrip("\ufffd"))
+
+        # The template may close a turn with another token than the model did, or trim a part of the reply.
+        kept = next((count for count in (len(whole), len(whole) - 1) if not differs(count)), None)
+        if kept is None:
+            kept = bisect_left(range(len(whole)), True, lo=asked + 1, key=differs) - 1
+            if kept <= max(asked, shared_length(fresh, whole)):
+                return fresh
+        spliced = whole[:kept] + self._tokenize(text[len(self.decode(whole[:kept])) :])
+        return spliced if self.decode(spliced) == text else fresh
 
     @cached_property
     def _placeholder(self) -> int | None:

@@ -16,6 +16,8 @@ from sapwood.core.records import Message
 
 Handler = Callable[..., Any]
 _JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
+_NO_CALL = "That was not a whole, valid tool call. Call a tool."
+_NO_ANSWER = "That reply ended within its thinking. Answer, or call a tool."
 
 
 @dataclass(frozen=True)
@@ -154,11 +156,12 @@ async def run_tool_loop(
     for turn in range(1, max_turns + 1):
         chat.append(reply := await ask(chat))
         calls = reply.get("tool_calls") or ()
-        if not calls and may_answer and not reply.get("has_broken_call"):
+        only_thought = bool(reply.get("reasoning_content")) and not reply["content"]
+        if not calls and may_answer and not (reply.get("has_broken_call") or only_thought):
             return Transcript(chat, turn, failed, answer=reply["content"])
         if not calls:
             failed += 1
-            chat.append({"role": "user", "content": "That was not a whole, valid tool call. Call a tool."})
+            chat.append({"role": "user", "content": _NO_ANSWER if only_thought and may_answer else _NO_CALL})
         results = await asyncio.gather(*(_run(made["function"], by_name, context, timeout_seconds) for made in calls))
         for made, result in zip(calls, results, strict=True):
             if isinstance(result, Mapping) and "reward" in result:

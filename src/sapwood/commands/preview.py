@@ -44,7 +44,9 @@ def _turns(task: Task, template: ChatTemplate, is_supervised: bool) -> Iterator[
         return
     tools = [ToolSpec.of(tool) for tool in task.row.get("tools", ())]
     for messages, reply in turns_to_learn(task):
-        prompt, target = template.demonstration(_without_images(messages), reply, tools)
+        prompt, target = template.demonstration(
+            _without_images(messages), reply, tools, task.row.get("template_options")
+        )
         pieces = [template.piece(token) for token in target]
         text = {"prompt": template.decode(prompt), "trained": template.piece(*target)}
         yield text | {"prompt_tokens": len(prompt), "trained_tokens": pieces}

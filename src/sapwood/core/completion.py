@@ -1,5 +1,6 @@
 """A reply's thinking: how the sampler ends it, and how a reward tells it from the answer."""
 
+import re
 from dataclasses import dataclass
 from typing import Self
 
@@ -35,8 +36,8 @@ class Completion(str):
 
 
 def answer_of(completion: str) -> str:
-    """The reply without its thinking. Plain text comes from no known model, so its tags are taken to be `<think>`."""
+    """The reply without its thinking. Plain text comes from no known model, so any family's tags are looked for."""
     if isinstance(completion, Completion):
         return completion.answer
-    _, ended, rest = completion.rpartition("</think>")
-    return rest.lstrip() if ended else "" if completion.lstrip().startswith("<think>") else completion
+    *thoughts, rest = re.split(r"</think>|\[/THINK]|<channel\|>|<\|channel\|>final<\|message\|>", completion)
+    return rest.lstrip() if thoughts else "" if re.match(r"\s*(<think>|\[THINK]|<\|channel)", rest) else rest

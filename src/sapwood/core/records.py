@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from sapwood.core.completion import Thought
+from sapwood.core.completion import Thought, answer_of
 from sapwood.core.errors import InputError
 from sapwood.core.token_set import TokenSet
 
@@ -111,6 +111,11 @@ class Sample:
     allowed: tuple[TokenSet | None, ...]
     text: str
     stop_reason: Literal["stop", "length"]
+
+    @property
+    def answer(self) -> str:
+        """The text without any thinking."""
+        return answer_of(self.text)
 
 
 @dataclass(frozen=True)

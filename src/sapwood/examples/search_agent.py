@@ -66,7 +66,7 @@ class SearchAgent(Env):
         chat, searches = task.messages, 0
         while True:
             reply = await policy.chat(chat, regex=SEARCH_OR_ANSWER if searches < self._max_searches else ANSWER)
-            action, _, text = reply.text.partition("\n")[2].partition(": ")
+            action, _, text = reply.answer.partition("\n")[2].partition(": ")
             if action != "Search":  # only the model's own last line is graded
                 score = token_f1(text, {"answer": task.answer})
                 # An invented passage is so short that copying it whole would earn some F1.

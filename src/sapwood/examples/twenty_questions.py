@@ -73,14 +73,14 @@ class TwentyQuestions(Env):
             return await self._write_transcript(task, policy)
         chat, guesses, truths = task.messages, [guess(animal) for animal in task.row["animals"]], dict[str, bool]()
         while True:
-            move = (await policy.chat(chat, choices=[*(q for q in FACTS if q not in truths), *guesses])).text
+            move = (await policy.chat(chat, choices=[*(q for q in FACTS if q not in truths), *guesses])).answer
             if move in guesses:
                 break
             answer = truth = oracle(move, task.answer)
             if self._mode == "self-play":
                 system = {"role": "system", "content": f"Answer for {described(task.answer)}."}
                 question = [system, {"role": "user", "content": move}]
-                answer = (await policy.role("answerer").chat(question, choices=REPLIES[move])).text
+                answer = (await policy.role("answerer").chat(question, choices=REPLIES[move])).answer
             truths[move] = answer == truth
             chat += [{"role": "assistant", "content": move}, {"role": "user", "content": answer}]
         if self._mode == "self-play" and truths:
@@ -93,7 +93,7 @@ class TwentyQuestions(Env):
         lines = (f"{question} {reply}" for question in FACTS for reply in REPLIES[question])
         line = "|".join(lines).replace("?", "[?]").replace(".", "[.]")
         ending = f"It is the ({'|'.join(task.row['animals'])})[.]"
-        text = (await policy.chat(task.messages, regex=f"(({line})\n){{0,{len(FACTS)}}}{ending}")).text
+        text = (await policy.chat(task.messages, regex=f"(({line})\n){{0,{len(FACTS)}}}{ending}")).answer
         answers = re.findall(r"(.*\?) (.*)", text)
         is_true = all(oracle(question, task.answer) == answer for question, answer in answers)
         is_proved = is_true and still_possible(task.row["animals"], dict(answers)) == [task.answer]

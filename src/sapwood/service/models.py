@@ -40,7 +40,9 @@ class _ServedModel:
 
     def settings(self, request: SamplingRequest) -> SamplingParams:
         request.refuse_unsupported()
-        default = DEFAULT_MAX_TOKENS if isinstance(request, ChatRequest) else 16
+        default = 16
+        if isinstance(request, ChatRequest):
+            default = DEFAULT_MAX_TOKENS + (request.thinking_budget or self.template.thinking_budget or 0)
         return SamplingParams(
             max_tokens=request.max_completion_tokens or request.max_tokens or default,
             temperature=request.temperature if request.top_p and request.temperature > GREEDY_TEMPERATURE else 0,

@@ -3,6 +3,7 @@
 import asyncio
 import shutil
 import uuid
+from collections import Counter
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from sapwood.engine.sampler.request import Request
 
 MIN_TEMPERATURE = 0.01
 """vLLM clamps any lower nonzero temperature up to this."""
+MAX_REDRAWS = 16
 MAX_TOKENS_AT_ONCE = 2048
 """A longer reply takes several requests, so that a server at work is never silent for a whole timeout."""
 
@@ -58,6 +60,7 @@ class RemoteSampler:
 
     async def _complete(self, request: Request) -> Sample:
         """Under a constraint it requests one token at a time, since the trainer needs each token's allowed set."""
+        redraws = Counter[int]()
         while not request.stop_reason:
             allowed, most = request.allowed, self.server.max_allowed
             if allowed and len(allowed) > most:
@@ -79,8 +82,14 @@ class RemoteSampler:
                 raise SapwoodError(f"{self.server.name} gave no token. Is its context below model.max_seq_length?")
             for length, token in enumerate(tokens, start=len(request.tokens)):
                 # Once a thought has been closed, what the server sampled next no longer follows.
-                if not request.stop_reason and len(request.tokens) == length and request.allowed is allowed:
-                    request.accept(token, allowed)
+                if request.stop_reason or len(request.tokens) != length or request.allowed is not allowed:
+                    break
+                if (known := self.vocabulary.known_tokens) and token.id not in known:
+                    redraws[length] += 1  # a server can't be told to leave the id out, so it is asked again from here
+                    if redraws[length] == MAX_REDRAWS:
+                        raise SapwoodError(f"{self.server.name} keeps sampling the id {token.id}, which has no token")
+                    break
+                request.accept(token, allowed)
         return request.sample()
 
     async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:

@@ -83,7 +83,8 @@ class Request:
             return None
         text = self._decode(self.tokens[self.prompt_length :]).lstrip()
         if text.startswith(thought.open):
-            return "" if thought.close in text else thought.closing
+            has_trail = text.endswith(thought.trail)  # a second would be trimmed from the next turn's prompt
+            return "" if thought.close in text else thought.closing.removeprefix(thought.trail * has_trail)
         return None if thought.open.startswith(text) else ""
 
     def _append(self, token: Token, allowed: TokenSet | None) -> None:

@@ -14,6 +14,7 @@ from sapwood.text.data.row import Row, column_key
 CHAT_COLUMNS = ("messages", "conversations", "completion", "output")
 """A row of supervised data has one of these, and the first that it has tells its shape."""
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_ARGUMENT_KEYS, _CALL_KEYS = ("arguments", "parameters", "args", "input"), ("name", "id", "type", "index")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
 
 
@@ -21,7 +22,7 @@ def chat_of(value: Any, column: str) -> list[Message]:
     """A row's list of messages, which in a table is JSON in a cell."""
     if not (isinstance(value := _from_cell(value, column), list) and value):
         raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
-    return [_message(message, column) for message in _from_sharegpt(value, column)]
+    return [_message(turn, f"turn {i} of {column}") for i, turn in enumerate(_from_sharegpt(value, column), start=1)]
 
 
 def demonstrated_chat(row: Row) -> list[Message]:
@@ -38,16 +39,22 @@ def demonstrated_chat(row: Row) -> list[Message]:
         chat = _from_alpaca(row)
     else:
         chat = chat_of(row[column], column)
-    if column != "messages" and row.get("system") and chat[0] != (system := _text(row, "system", "system")):
-        if chat[0]["role"] == "system":
-            raise InputError(f"{column} has a system turn, and the column system would add a second")
-        return [system, *chat]
-    return chat
+    if isinstance(thought := row.get("reasoning_content"), str) and not any(map(chat[-1].get, REASONING_KEYS)):
+        chat[-1] = {**chat[-1], "reasoning_content": thought}
+    has_system = chat[0]["role"] in ("system", "developer")  # then the column is only a copy of it
+    return [_text(row, "system", "system"), *chat] if row.get("system") and not has_system else chat
+
+
+def template_options_of(row: Row) -> dict[str, Any]:
+    """The row's `chat_template_kwargs`, as TRL calls them."""
+    if not isinstance(options := _from_cell(row.get("chat_template_kwargs") or {}, "chat_template_kwargs"), dict):
+        raise InputError("chat_template_kwargs must be an object")
+    return {name: value for name, value in options.items() if value is not None}
 
 
 def tools_of(row: Row) -> list[Message]:
     """The row's `tools`: definitions in OpenAI's format, with or without the `function` around each."""
-    tools = _from_cell(row.get("tools") or [], "tools")
+    tools = _from_cell(row.get("tools") or row.get("functions") or [], "tools")
     if isinstance(tools, list):
         tools = [_from_cell(tool, "tools") for tool in tools]
         if all(isinstance(tool, dict) and _is_named(tool.get("function", tool)) for tool in tools):
@@ -64,7 +71,9 @@ def without_padding(row: Row) -> Row:
         if not isinstance(value, dict):
             return value
         kept = ((key, x) for key, x in value.items() if x is not None or not is_padded)
-        return {key: stripped(x, is_padded or column_key(key) in ("tools", "tool_calls")) for key, x in kept}
+        return {
+            key: stripped(x, is_padded or column_key(key) in ("tools", "functions", "tool_calls")) for key, x in kept
+        }
 
     return Row(stripped(row, False))
 
@@ -79,15 +88,18 @@ def _from_cell(value: Any, column: str) -> Any:
 
 def _message(given: Any, column: str) -> Message:
     message = dict(given) if isinstance(given, dict) else {}
-    if isinstance(parts := message.get("content"), list):  # as in vision data sets
-        with suppress(KeyError, TypeError):
-            message["content"] = "".join(PLACE if part["type"] == "image" else part["text"] for part in parts)
+    if isinstance(content := message.get("content"), list) and all(map(_is_part, content)):
+        thoughts = [part.get(part["type"]) or part["text"] for part in content if part["type"] in REASONING_KEYS]
+        said = (PLACE if x["type"] == "image" else x["text"] for x in content if x["type"] not in REASONING_KEYS)
+        message |= {"content": "".join(said)} | ({"reasoning_content": "\n".join(thoughts)} if thoughts else {})
+    elif isinstance(content, dict | list | int | float) and column_key(message.get("role")) == "tool":
+        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
     if message.get("function_call"):
         raise InputError(f"{column} has a function_call, which OpenAI has replaced. Write it in tool_calls.")
     if calls := message.get("tool_calls"):
         message |= {"content": message.get("content") or "", "tool_calls": _calls(calls, column)}
     if not all(isinstance(message.get(key), str) for key in ("role", "content")):
-        raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
+        raise InputError(f"{column} must be an object with text as its role and its content")
     if (role := column_key(message["role"])) not in _ROLES:
         raise InputError(f"{column} has the unknown role {role!r}. {suggest(role, _ROLES)}")
     for key in ("tool_calls", *REASONING_KEYS):
@@ -98,17 +110,33 @@ def _message(given: Any, column: str) -> Message:
     return message | {"role": role}
 
 
+def _is_part(part: Any) -> bool:
+    """A piece of a message's content, as vision and reasoning data sets have them."""
+    if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
+        return False
+    return kind == "image" or isinstance((kind in REASONING_KEYS and part.get(kind)) or part.get("text"), str)
+
+
 def _calls(calls: Any, column: str) -> list[Message]:
     calls = _from_cell(calls, column)
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and _is_named(call.get("function", call)) for call in calls):
         raise InputError(f"each tool call in {column} must be an object with a function's name and arguments")
-    return [call if "function" in call else _wrapped(call) for call in calls]
+    return [_call(call, column) for call in calls]
 
 
-def _wrapped(call: dict[str, Any]) -> Message:
-    function = {"name": call["name"], "arguments": call.get("arguments", call.get("parameters"))}
-    return {"type": "function", "function": function} | ({"id": call["id"]} if "id" in call else {})
+def _call(call: dict[str, Any], column: str) -> Message:
+    """In OpenAI's format, whatever its arguments were called."""
+    function = call.get("function", call)
+    arguments = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) not in (None, "")), {})
+    if not isinstance(_from_cell(arguments, column), dict):
+        raise InputError(f"in {column}, the arguments of {function['name']} must be a JSON object: {arguments!r:.60}")
+    if unread := [key for key, value in function.items() if value and key not in (*_ARGUMENT_KEYS, *_CALL_KEYS)]:
+        raise InputError(f"in {column}, a call to {function['name']} has {unread[0]}. Put that in its arguments.")
+    if "function" in call and function.get("arguments") == arguments:
+        return call
+    named = {"id": call["id"]} if "id" in call else {}
+    return named | {"type": "function", "function": {"name": function["name"], "arguments": arguments}}
 
 
 def _is_named(function: Any) -> bool:

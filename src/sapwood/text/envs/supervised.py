@@ -4,14 +4,16 @@ import asyncio
 from pathlib import Path
 from random import Random
 from statistics import fmean
+from typing import Any
 
 from sapwood.config.base import Text
 from sapwood.core.errors import InputError
 from sapwood.core.records import REASONING_KEYS, Message
 from sapwood.core.traits import Traits
-from sapwood.text.data.chats import CHAT_COLUMNS, demonstrated_chat, tools_of, without_padding
+from sapwood.text.data.chats import CHAT_COLUMNS, demonstrated_chat, template_options_of, tools_of, without_padding
 from sapwood.text.data.image_column import ImageColumn
 from sapwood.text.data.readers import Source, is_columnar, read_rows
+from sapwood.text.data.row import Row
 from sapwood.text.envs.env import Env, Holdout, Task
 from sapwood.text.rollout.policy import Policy
 
@@ -40,14 +42,15 @@ class SupervisedEnv(Env):
             try:
                 row = without_padding(row) if is_columnar(self._source) else row
                 chat = demonstrated_chat(row)
-                tasks.append(_task(self._images.attach(chat, row) if self._images else chat, tools_of(row)))
+                tasks.append(_task(self._images.attach(chat, row) if self._images else chat, row))
             except InputError as error:
                 raise InputError(f"{self._source}, {place}: {error}") from None
         return tasks
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> float:
-        tools = task.row.get("tools", ())
-        samples = await asyncio.gather(*(policy.imitate(*turn, tools=tools) for turn in turns_to_learn(task)))
+        tools, options = task.row.get("tools", ()), task.row.get("template_options")
+        turns = (policy.imitate(*turn, tools=tools, template_options=options) for turn in turns_to_learn(task))
+        samples = await asyncio.gather(*turns)
         return fmean(logprob for sample in samples for logprob in sample.logprobs)
 
 
@@ -57,13 +60,14 @@ def turns_to_learn(task: Task) -> list[tuple[list[Message], Message]]:
     return [(chat[:i], turn) for i, turn in enumerate(chat) if turn["role"] == "assistant" and turn.get("weight") != 0]
 
 
-def _task(chat: list[Message], tools: list[Message]) -> Task:
+def _task(chat: list[Message], given: Row) -> Task:
     if chat[0]["role"] == "assistant" or chat[-1]["role"] != "assistant":
         raise InputError("messages must end with an assistant's turn to learn, and can't begin with one")
     if any(message.get("weight") not in (None, 0, 1) for message in chat):
         raise InputError("a message's weight must be 0 or 1")
     reply = {key: chat[-1][key] for key in ("tool_calls", *REASONING_KEYS) if chat[-1].get(key)}
-    row = {"reply": reply | ({"weight": 0} if chat[-1].get("weight") == 0 else {}), "tools": tools}
+    row: dict[str, Any] = {"reply": reply | ({"weight": 0} if chat[-1].get("weight") == 0 else {})}
+    row |= {"tools": tools_of(given), "template_options": template_options_of(given)}
     task = Task(chat[:-1], chat[-1]["content"], row={key: value for key, value in row.items() if value})
     if not turns_to_learn(task):
         raise InputError("there is nothing to learn: every turn of the assistant's has a weight of 0")

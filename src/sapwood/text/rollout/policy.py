@@ -146,7 +146,7 @@ class Policy:
         version = self._sampler.version
         self.calls.append(Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, version))
         reply = prompt.reader.read(sample.text)
-        self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1], prompt.reader.opened + sample.text
+        self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1], prompt.reader.completion(sample.text)
         return sample
 
     def restart(self) -> None:
@@ -154,7 +154,12 @@ class Policy:
         self.calls, self._uses_of_prompt, self._replies = [], Counter(), {}
 
     async def imitate(
-        self, messages: Sequence[Message], text: str | Message, *, tools: Sequence[Tool | Handler | Message] = ()
+        self,
+        messages: Sequence[Message],
+        text: str | Message,
+        *,
+        tools: Sequence[Tool | Handler | Message] = (),
+        template_options: Mapping[str, Any] | None = None,
     ) -> Sample:
         """Records `text` as the assistant's next turn, with the model's log-probs. Calls may run concurrently.
 
@@ -163,7 +168,9 @@ class Policy:
         asked = tuple(dict(message) for message in messages)
         reply = {"content": text} if isinstance(text, str) else text
         specs = [ToolSpec.of(given if isinstance(given, Mapping) else Tool.of(given).spec) for given in tools]
-        prompt, tokens = self.template.demonstration(asked, {**reply, "role": "assistant"}, specs, self._previous)
+        prompt, tokens = self.template.demonstration(
+            asked, {**reply, "role": "assistant"}, specs, template_options, self._previous
+        )
         written = self.template.decode([token for token in tokens if token not in self.template.eos_ids])
         unscored = Sample(tuple(tokens), (), (None,) * len(tokens), written.removeprefix(self.template.gap), "stop")
         self.calls.append(Call(asked, tuple(prompt), unscored, 1.0, self._sampler.version))  # the next turn extends it
@@ -208,10 +215,15 @@ class _ByteTokenizer:
 
 
 class _TextOnlyTemplate(ChatTemplate):
+    def refuse_unread(self, options: Mapping[str, Any], source: str) -> None:
+        """The options are for the template of a real model."""
+
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
         """Leaves images out of the tokens. They stay in `messages`, for the scripted `player`."""
         words = [{key: value for key, value in message.items() if key != "images"} for message in turn.messages]
-        return replace(super().prepare(replace(turn, messages=words), previous), messages=tuple(turn.messages))
+        return replace(
+            super().prepare(replace(turn, messages=words, options={}), previous), messages=tuple(turn.messages)
+        )
 
 
 class ScriptedPolicy(Policy):
