@@ -7,7 +7,7 @@ import platform
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_BYTES = 2**31 - 1
 MMAP_BYTES = 2**30
-LEAN_MMAP_BYTES = 2**20
+LEAN_MMAP_BYTES = 2**17
 
 
 def keep_freed_memory() -> None:
