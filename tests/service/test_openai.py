@@ -60,7 +60,7 @@ def test_a_greedy_reply_and_its_logprobs_are_those_of_transformers(chat, folder_
     (choice,) = reply.choices
     assert (choice.message.content, choice.finish_reason) == (tokenizer.decode(tokens), "length")
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (len(prompt), 6)
-    best = model(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, -6:].log_softmax(-1).topk(3).values
+    best = model(torch.tensor([[*prompt, *tokens[:-1]]])).logits[0, -6:, : tiny.KNOWN].log_softmax(-1).topk(3).values
     given = [[top.logprob for top in token.top_logprobs] for token in choice.logprobs.content]
     torch.testing.assert_close(torch.tensor(given), best, atol=1e-4, rtol=0)
     assert [token.logprob for token in choice.logprobs.content] == [row[0] for row in given]
@@ -220,10 +220,10 @@ def test_a_chat_takes_images_as_data_urls_within_limits_and_fetches_none(folder_
     picture = PIL.Image.fromarray(tiny.picture(0, 700, 700))  # over the limit on text
     picture.save(tmp_path / "a.png")
     content = (tmp_path / "a.png").read_bytes()
-    inputs = transformers.AutoProcessor.from_pretrained(name)(
-        text="user:See<image></s>assistant:", images=picture, return_tensors="pt"
-    )
-    expected = transformers.AutoModelForImageTextToText.from_pretrained(name)(**inputs).logits[0, -1].log_softmax(0)
+    processor = transformers.AutoProcessor.from_pretrained(name)
+    inputs = processor(text="user:See<image></s>assistant:", images=picture, return_tensors="pt")
+    logits = transformers.AutoModelForImageTextToText.from_pretrained(name)(**inputs).logits
+    expected = logits[0, -1, : len(processor.tokenizer)].log_softmax(0)
     with listener, service(tmp_path, "--model", name) as served:
         with openai.OpenAI(base_url=f"{served.url}/v1", api_key=KEY, max_retries=0) as client:
             assert ask(content) == pytest.approx(expected.max().item(), abs=1e-4)

@@ -222,7 +222,7 @@ def test_samples_have_the_logprobs_of_their_snapshot(trainer, plain):
         np.testing.assert_allclose(found, torch.stack([best.indices.float(), best.values], -1), atol=1e-4)
 
     for sequence in reply.sequences:
-        rows = (table(model, PROMPT + sequence.tokens[:-1])[len(PROMPT) - 1 :] / 0.7).log_softmax(-1)
+        rows = (table(model, PROMPT + sequence.tokens[:-1])[len(PROMPT) - 1 :, : tiny.KNOWN] / 0.7).log_softmax(-1)
         assert sequence.logprobs == pytest.approx(rows[range(5), sequence.tokens].tolist(), abs=1e-4)
         assert_top(sequence.topk_logprobs, rows, 3)
     expected = pytest.approx([None, *logprobs_of(model, datum(PROMPT)).tolist()], abs=1e-4)

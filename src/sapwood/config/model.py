@@ -72,7 +72,8 @@ class ModelConfig(Section):
     max_seq_length: PositiveInt | None = None
     """The most tokens in a prompt and its reply. By default the model's context."""
     image_size: PositiveInt | None = None
-    """The side, in pixels, that [images](images.md#resolution) are read at. By default the model's own."""
+    """The side, in pixels, that [images](images.md#resolution) are read at, or for Qwen and Gemma 4 that of a square
+    of the most area. By default the model's own."""
     cuda_graphs: Annotated[bool | Literal["auto"], or_auto("true or false")] = "auto"
     """On a GPU, replays each decoding step as a CUDA graph. `auto` does so if the model allows it, and with true it is
     an error if not."""
