@@ -128,7 +128,7 @@ def _calls(calls: Any, column: str) -> list[Message]:
 def _call(call: dict[str, Any], column: str) -> Message:
     """In OpenAI's format, whatever its arguments were called."""
     function = call.get("function", call)
-    arguments = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) not in (None, "")), {})
+    arguments: Any = next((function[key] for key in _ARGUMENT_KEYS if function.get(key) not in (None, "")), {})
     if not isinstance(_from_cell(arguments, column), dict):
         raise InputError(f"in {column}, the arguments of {function['name']} must be a JSON object: {arguments!r:.60}")
     if unread := [key for key, value in function.items() if value and key not in (*_ARGUMENT_KEYS, *_CALL_KEYS)]:

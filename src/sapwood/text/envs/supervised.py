@@ -45,6 +45,8 @@ class SupervisedEnv(Env):
                 tasks.append(_task(self._images.attach(chat, row) if self._images else chat, row))
             except InputError as error:
                 raise InputError(f"{self._source}, {place}: {error}") from None
+        if not tasks:
+            raise InputError(f"{self._source} has no rows")
         return tasks
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> float:
