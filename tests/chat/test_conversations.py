@@ -128,4 +128,5 @@ def rendered_by_transformers(name, messages, reasoning_key):
         for call in message.get("tool_calls", ()):
             call["function"]["arguments"] = json.loads(call["function"]["arguments"])
     options = {"add_generation_prompt": True, "enable_thinking": True}
+    options |= {"reasoning_effort": "high"} if name.startswith("mistral") else {}  # which is its switch
     return tokenizer_for(name).apply_chat_template(chat, tools=TOOLS, tokenize=False, **options)

@@ -227,3 +227,15 @@ def test_a_four_bit_run_of_a_multimodal_model_resumes_and_exports(config_of, tmp
     merged = checkpoints.load(tmp_path / "b")
     torch.testing.assert_close(merged(checkpoints.IDS).logits, adapted(checkpoints.IDS).logits, atol=1e-4, rtol=0)
     assert {x.dtype for x in load_file(tmp_path / "c/model.safetensors").values()} == {torch.bfloat16}
+
+
+@pytest.mark.parametrize("prefix", ["model.", "language_model.model."])
+def test_a_gemma_adapter_with_other_prefixes_fits(tmp_path, prefix):
+    folder = checkpoints.save("gemma3", tmp_path / "base")
+    plain = checkpoints.save_peft_adapter(
+        checkpoints.load(folder), tmp_path / "a", target_modules=r".*language.*q_proj"
+    )
+    tensors = load_file(file := tmp_path / "a/adapter_model.safetensors")
+    save_file({key.replace("model.language_model.", prefix): x.clone() for key, x in tensors.items()}, file)
+    (client := TrainingClient(folder)).start_from(tmp_path / "a")
+    checkpoints.assert_same_logprobs(client, plain)

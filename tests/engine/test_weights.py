@@ -11,7 +11,7 @@ import tiny
 import tiny_vision
 import torch
 import transformers
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from sapwood import Datum, Image, InputError, Model, SamplingParams, TrainingClient, train
 from sapwood.commands.fit import fit_on_card
@@ -218,3 +218,38 @@ def test_full_weights_for_an_engine_have_the_names_that_save_pretrained_writes(s
     write_full(client.model.name, client.frozen_weights(), tmp_path)
     assert load_file(tmp_path / "model.safetensors").keys() == load_file(saved(family) / "model.safetensors").keys()
     checkpoints.assert_same_logprobs(client, checkpoints.load(tmp_path))
+
+
+def test_a_merge_keeps_what_loading_skips_or_rounds(tmp_path):
+    folder = checkpoints.save("qwen3_5", tmp_path / "base")
+    checkpoints.load(folder).bfloat16().save_pretrained(folder)
+    stored = load_file(folder / "model.safetensors")
+    stored |= {key: torch.rand(x.shape) for key, x in stored.items() if key.endswith("A_log")}
+    save_file(stored := stored | {"mtp.fc.weight": torch.rand(2, 2)}, folder / "model.safetensors", {"format": "pt"})
+    trained(folder).save_merged(tmp_path / "merged", keep_dtype=True)
+    merged = load_file(tmp_path / "merged/model.safetensors")
+    assert {key: x.dtype for key, x in merged.items()} == {key: x.dtype for key, x in stored.items()}
+    assert all(torch.equal(x, merged[key]) for key, x in stored.items() if x.dtype == torch.float32)
+
+
+def test_a_checkpoint_whose_tower_was_stripped_is_a_text_model(tmp_path):
+    file = checkpoints.save("qwen3_5", tmp_path) / "model.safetensors"
+    whole = Model(tmp_path).fingerprint
+    save_file({key: x.clone() for key, x in load_file(file).items() if "visual" not in key}, file, {"format": "pt"})
+    model = Model(tmp_path)
+    assert (model.is_vision_language, model.fingerprint) == (False, whole)
+
+
+def test_a_template_set_on_gemmas_tokenizer_beats_its_processors(tmp_path):
+    (checkpoints.save("gemma3", tmp_path) / "chat_template.json").write_text('{"chat_template": "stale"}')
+    assert Model(tmp_path).tokenizer.chat_template == tiny.CHAT_TEMPLATE
+
+
+def test_the_estimate_takes_an_image_size_and_refuses_what_training_does(saved, config_of, tmp_path):
+    config = config_of(f"model.name={saved('qwen3_5')}", "model.image_size=64")
+    assert fit_on_card(config, 24).job.parameters > 0
+    small = checkpoints.save_in_four_bits(saved("qwen2"), tmp_path / "small")
+    with pytest.raises(InputError, match="own weights can't train"):
+        fit_on_card(config_of(f"model.name={small}", "model.lora_rank=0"), 24)
+    with pytest.raises(InputError, match="lora_experts would be ignored"):
+        config_of("model.lora_mlp=false", "model.lora_experts=true")

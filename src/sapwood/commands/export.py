@@ -1,5 +1,7 @@
 """Takes a trained model out of its run, in a form that needs no Sapwood."""
 
+import logging
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -9,6 +11,8 @@ from sapwood.config.peft_adapter import read_peft_config
 from sapwood.core.errors import InputError
 from sapwood.runs.saved_model import SavedModel
 from sapwood.system.files import require_writable, writing
+
+log = logging.getLogger(__name__)
 
 
 def export(saved: SavedModel, out: Path, *, merge: bool, keep_dtype: bool = False) -> str:
@@ -48,7 +52,9 @@ def _how_to_load_base(saved: SavedModel) -> str:
     """On a multimodal model's text class, an adapter's keys would match nothing."""
     adapter = read_peft_config(saved.checkpoint)
     is_multimodal = any("language_model." in name for name in (*adapter.target_modules, *adapter.target_parameters))
-    kind = ", as an AutoModelForImageTextToText" if is_multimodal else ""
+    kind = ", as an AutoModelForImageTextToText" if is_multimodal else ", as an AutoModelForCausalLM"
+    if any(re.search(r"\.(mixer|mamba)\.out_proj$", name) for name in adapter.target_modules):
+        log.warning("This adapter is on Mamba's out_proj, which PEFT refuses. Export it with --merge.")
     bits = ', with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
     return kind + (bits if saved.config.quantization else "")
 

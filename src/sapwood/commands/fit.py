@@ -15,7 +15,7 @@ from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import InputError
 from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model import device
-from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit
+from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit, refuse_untrainable
 from sapwood.text.envs.env import SingleTurnEnv, Task
 from sapwood.text.factories import load_model
 from sapwood.text.groups import EnvGroupBuilder
@@ -183,7 +183,8 @@ class _NotEstimatedError(InputError):
 
 def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -> Fit:
     settings = config.model.for_engine() if config.engine else config.model
-    on_meta = {"device": "meta", "dtype": dtype, "gradient_checkpointing": False, "fast_paths": False}
+    on_meta: dict[str, Any] = {"device": "meta", "dtype": dtype, "gradient_checkpointing": False, "fast_paths": False}
+    on_meta["image_size"] = None  # or it would try an image, which the meta device can't
     try:
         with device.MetaReadsZero():
             model = load_model(settings.model_copy(update=on_meta))
@@ -194,6 +195,8 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
         cause = str(error).partition("\n")[0]
         raise _NotEstimatedError(f"the GPU memory of {settings.name} can't be estimated: {cause}") from None
     if is_four_bit(model.quantization):  # as a folder may be, with no key
+        if not settings.lora_rank:
+            refuse_untrainable(model.name, str(model.quantization), model.module)
         settings = settings.model_copy(update={"quantization": model.quantization})
     targets, parts = model.lora_targets, (settings.lora_attention, settings.lora_mlp, settings.lora_head)
     names = set(model.lora_layers(*parts, bool(targets.experts), settings.lora_routers))

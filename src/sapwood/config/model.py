@@ -88,6 +88,8 @@ class ModelConfig(Section):
                 raise ValueError(f"lora_rank can't be 0, since weights quantised to {self.quantization} can't train")
         if not self.lora_mlp:
             self.refuse_changed(("lora_routers",), "lora_mlp is false")
+            if self.lora_experts is True:
+                raise ValueError("lora_experts would be ignored, because lora_mlp is false")
         return self
 
     def for_engine(self) -> Self:

@@ -1,16 +1,18 @@
 """Writes whole `transformers` models: with trained weights merged in, or from full weights alone."""
 
+import json
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import lru_cache
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from torch import nn
-from transformers.utils import cached_file
+from safetensors import SafetensorError, safe_open
+from torch import Tensor, nn
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from sapwood.engine.model.adapted_parameters import merged
 from sapwood.engine.model.pretrained import checkpoint_dtype, load_pretrained, without_progress_bars
@@ -35,7 +37,9 @@ def write_merged(base_model: str, quantization: str | None, weights: Weights, fo
     """
     dtype = checkpoint_dtype(base_model) if keep_dtype else torch.float32
     module, tokenizer = load_pretrained(base_model, torch.device("cpu"), dtype, quantization)
+    is_plain = bool(quantization) or not stored_quantization(module.config)  # or its stored tensors are packed
     unpacked = dequantize(module) if is_four_bit(stored_quantization(module.config)) else []
+    unloaded = _restore_from_files(module, base_model) if is_plain else {}
     if weights.lora is None:
         for name, parameter in module.named_parameters():
             parameter.copy_(weights.tensors[name])
@@ -44,10 +48,36 @@ def write_merged(base_model: str, quantization: str | None, weights: Weights, fo
     for layer in unpacked:
         layer.to(dtype)
     with _saving(folder):
-        module.save_pretrained(folder)
+        module.save_pretrained(folder, state_dict=module.state_dict() | unloaded)
     tokenizer.save_pretrained(folder)
     if getattr(module.config, "sub_configs", None):
         _copy_processor_files(base_model, folder)
+
+
+def _restore_from_files(module: Any, name: str) -> dict[str, Tensor]:
+    """Undoes what loading loses. Parameters that are stored in fp32 beside half-precision ones get that back.
+
+    Returns the tensors that the class skips on purpose, such as Qwen3.5's head for speculative decoding.
+    """
+    rounded = {key: x for key, x in module.named_parameters() if x.dtype != torch.float32}
+    skipped, own, unloaded = module._keys_to_ignore_on_load_unexpected or (), module.state_dict(), {}  # noqa: SLF001
+    for path in _weight_files(name):
+        with safe_open(path, "pt") as file:
+            for key in file.keys():  # noqa: SIM118 (it is no dict)
+                if key in rounded and file.get_slice(key).get_dtype() == "F32":
+                    rounded[key].data = file.get_tensor(key)
+                elif key not in own and any(re.search(pattern, key) for pattern in skipped):
+                    unloaded[key] = file.get_tensor(key)
+    return unloaded
+
+
+def _weight_files(name: str) -> list[str]:
+    with loading(name) as source:
+        find = partial(cached_file, source, _raise_exceptions_for_missing_entries=False)
+        if whole := find(SAFE_WEIGHTS_NAME):
+            return [whole]
+        index = find(SAFE_WEIGHTS_INDEX_NAME)
+        return [find(file) for file in {*json.loads(Path(index).read_bytes())["weight_map"].values()}] if index else []
 
 
 def _merge_adapter(module: Any, weights: Weights) -> None:

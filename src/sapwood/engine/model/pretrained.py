@@ -1,5 +1,6 @@
 """Reads a pretrained `transformers` model, as the class that its checkpoint names."""
 
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -25,6 +26,11 @@ def is_vision_language(config: Any) -> bool:
     text = transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(config), None)
     whole = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING.get(type(config), None)
     return text in (None, whole) or (whole is not None and text.__name__ not in (config.architectures or ()))
+
+
+def has_text_class(config: Any) -> bool:
+    """Whether a checkpoint with a tower also loads as a causal language model."""
+    return is_vision_language(config) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
 
 
 def text_decoder(module: Any) -> Any:
@@ -56,6 +62,17 @@ def checkpoint_dtype(name: str) -> torch.dtype:
     return dtype
 
 
+def _read(kind: Any, source: str, dtype: torch.dtype, options: dict[str, Any]) -> tuple[Any, list[str]]:
+    """The model, and the names of the weights that its files lack."""
+    try:
+        module, report = kind.from_pretrained(
+            source, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
+        )
+    except torch.OutOfMemoryError:  # only a 4-bit model is read straight to the device
+        raise ValueError("even in 4 bits, its weights take more than the GPU has free") from None
+    return module, report["missing_keys"]
+
+
 def load_pretrained(
     name: str, device: torch.device, dtype: torch.dtype, quantization: str | None = None
 ) -> tuple[Any, Any]:
@@ -72,13 +89,10 @@ def load_pretrained(
             with device:
                 module, missing = kind.from_config(config, dtype=dtype, trust_remote_code=False), []
         else:
-            try:
-                module, report = kind.from_pretrained(
-                    source, dtype=dtype, trust_remote_code=False, output_loading_info=True, **options
-                )
-            except torch.OutOfMemoryError:  # only a 4-bit model is read straight to the device
-                raise ValueError(f"even in 4 bits, its weights take more than {device} has free") from None
-            missing = report["missing_keys"]
+            module, missing = _read(kind, source, dtype, options)
+            if missing and has_text_class(config) and not any(re.search("language_model|lm_head", x) for x in missing):
+                del module  # its tower's weights were stripped, which leaves a whole text model
+                module, missing = _read(AutoModelForCausalLM, source, dtype, options)
         tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if missing:
         raise InputError(f"{name} is not a whole causal language model: it has no weights for {min(missing)}")

@@ -21,7 +21,12 @@ class TextClass:
     def of(cls, module: Any) -> "TextClass":
         if transformers.MODEL_FOR_CAUSAL_LM_MAPPING.get(type(module.config), type(module)) is type(module):
             return cls({})
-        parts = {text_decoder(module): "model.", module.get_output_embeddings(): "lm_head."}
+        return cls.under("", module)
+
+    @classmethod
+    def under(cls, parent: str, module: Any) -> "TextClass":
+        """The names that the text model would have as a causal LM at the path `parent`."""
+        parts = {text_decoder(module): f"{parent}model.", module.get_output_embeddings(): f"{parent}lm_head."}
         return cls({f"{name}.": parts[part] for name, part in module.named_modules() if part in parts})
 
     def has(self, name: str) -> bool:

@@ -13,6 +13,7 @@ from sapwood.core.records import Ints
 from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.grammars import Grammars
 from sapwood.engine.model.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.pretrained import has_text_class, is_vision_language
 from sapwood.engine.model.processor import processor_template
 from sapwood.system.hub import loading
 
@@ -25,7 +26,8 @@ class Vocabulary:
     ) -> None:
         self.name, self.tokenizer, self.config, self.vocab_size = name, tokenizer, config, vocab_size
         self.context: int = min(_context(config.get_text_config()), max_seq_length or 2**31)
-        if getattr(config, "vision_config", None) is not None:
+        # A model that is also used for text alone has its tokenizer's template kept up to date.
+        if is_vision_language(config) and not (has_text_class(config) and tokenizer.chat_template):
             tokenizer.chat_template = processor_template(name) or tokenizer.chat_template
         listed = (getattr(source, "eos_token_id", None) for source in (tokenizer, generation, config.get_text_config()))
         self.eos_ids = tuple(dict.fromkeys(int(id) for ids in listed if ids is not None for id in np.atleast_1d(ids)))

@@ -130,7 +130,8 @@ class RemoteEngine:
         if weights.lora and weights.lora.parameters:
             raise InputError(
                 f"{self._server.name} can't be sent an adapter on {weights.lora.parameters[0][1]}, which it might drop "
-                "in silence. Set model.lora_experts and model.lora_routers to false, or drop the engine section."
+                "in silence. Set model.lora_experts and model.lora_routers to false, and merge any such adapter "
+                "that the run starts from. Or drop the engine section."
             )
         name = f"sapwood-{weights.version}-{uuid.uuid4().hex[:12]}"
         self._files = self._folder / name

@@ -17,6 +17,7 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model.adapted_parameters import layer_names
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.lora_targets import LoraTargets
+from sapwood.engine.model.text_class import TextClass
 from sapwood.engine.model.weights import PEFT_PREFIX, Lora, lora_names
 
 log = logging.getLogger(__name__)
@@ -33,8 +34,11 @@ class Pair:
 
 def read_pairs(folder: Path, model: Model) -> dict[str, Pair]:
     """By the model's own layer names."""
-    config, tensors, text = read_peft_config(folder), _read_tensors(folder), model.text_class
-    their_name, our_name = (text.text_name, text.whole_name) if text.is_source_of(tensors) else (str, str)
+    config, tensors = read_peft_config(folder), _read_tensors(folder)
+    # It may have been made on the text model alone, or when `transformers` kept that whole under `language_model`.
+    layouts = (TextClass.under(x, model.module) for x in ("language_model.", "") if model.is_vision_language)
+    text = next((layout for layout in layouts if layout.is_source_of(tensors)), TextClass({}))
+    their_name, our_name = text.text_name, text.whole_name
     pairs = {}
     for layer, (key, target) in _their_layers(config, model, their_name).items():
         if all(name in tensors for name in lora_names(key)):

@@ -2,6 +2,7 @@
 
 import gc
 import weakref
+from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
 
@@ -15,6 +16,7 @@ from sapwood.engine.tree.tensors import to_device
 
 MAX_GRAPHS = 48
 MAX_ADAPTER_SHAPES = 4
+MAX_FAILURES = 3
 CAPTURE_BYTES = 2 * 10**9
 
 
@@ -39,6 +41,8 @@ class GraphCache:
     def __init__(self, model: Model) -> None:
         self._model = model
         self._has_wider_parameters = any(x.dtype != model.dtype for x in model.module.parameters())
+        self._failures = Counter[int]()
+        """By the length of a step's inputs, how many captures in a row have run out of memory."""
         self.clear()
 
     def clear(self) -> None:
@@ -61,12 +65,15 @@ class GraphCache:
         given, was_seen, self._seen = to_device(inputs, self._model.device), self._seen == key, key
         result = step(given)  # kernels compile and libraries start up in their first call, which can't be captured
         is_cast_each_step = self._has_wider_parameters and weights.tensors and not weights.lora
-        if was_seen and not is_cast_each_step:  # a capture costs several steps, so a size must come twice in a row
+        # A capture costs several steps, so a size must come twice in a row.
+        if was_seen and not is_cast_each_step and self._failures[len(inputs)] < MAX_FAILURES:
             self._capture = self._capture or Capture()
             try:
                 with self._model.using(weights):
                     self._graphs[key] = _Graph(weakref.ref(weights), given, self._capture(lambda: step(given)))
+                self._failures[len(inputs)] = 0
             except torch.OutOfMemoryError:
+                self._failures[len(inputs)] += 1
                 self.clear()
         return result
 
