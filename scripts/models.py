@@ -65,7 +65,8 @@ def format_rows(results):
 
 def weight_rows(results):
     for family in sorted({family for test in WEIGHTS.values() for family in results.outcomes[test]}):
-        yield [f"`{family}`", *(results.cell(test, [family]) for test in WEIGHTS.values())]
+        if any(cells := [results.cell(test, [family]) for test in WEIGHTS.values()]):
+            yield [f"`{family}`", *cells]
 
 
 if __name__ == "__main__":

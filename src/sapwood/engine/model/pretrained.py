@@ -87,7 +87,7 @@ def load_pretrained(
         kind = AutoModelForImageTextToText if is_vision_language(config) else AutoModelForCausalLM
         if device.type == "meta":
             with device:
-                module, missing = kind.from_config(config, dtype=dtype, trust_remote_code=False), []
+                module, missing = kind.from_config(config, dtype=dtype, trust_remote_code=False), list[str]()
         else:
             module, missing = _read(kind, source, dtype, options)
             if missing and has_text_class(config) and not any(re.search("language_model|lm_head", x) for x in missing):
