@@ -190,6 +190,10 @@ def export(
     print(f"Exported {saved.checkpoint.name}. Load it with {export(saved, out, merge=merge, keep_dtype=keep_dtype)}")
     if (trained := saved.prompting).system:
         print(f"It was trained with the system message {json.dumps(trained.system)}.")
+    if options := trained.chat.template_options:
+        print(f'It was trained with "chat_template_kwargs": {json.dumps(options)}.')
+    if trained.thinking_budget is not None:
+        print(f'It was trained with "thinking_budget": {trained.thinking_budget}.')
     if trained.choices:
         print(f'It was trained with "choices": {json.dumps(trained.choices)}. Send those, or it replies freely.')
 

@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.padding import Padding
 
 from sapwood.chat.calls import FALLBACK
+from sapwood.core.completion import answer_of
 from sapwood.core.records import Message
 
 if TYPE_CHECKING:
@@ -36,7 +37,8 @@ def shown_prompt(messages: Sequence[Message]) -> str:
 
 
 def shown_reply(text: str) -> str:
-    """A short excerpt of a reply. For a tool call, only the arguments are shown, since the rest is boilerplate."""
+    """A short excerpt of a reply's answer. For a tool call, only the arguments are shown: the rest is boilerplate."""
+    text = answer_of(text) or text
     return excerpt(" ".join(made.arguments for made in FALLBACK.read(text)[1]) or text, 80)
 
 
