@@ -178,7 +178,7 @@ def test_a_role_is_read_whatever_its_case_and_an_unknown_one_is_refused(read):
         return json.dumps({"messages": [{"role": role, "content": "Hi"}], "answer": 1})
 
     assert read(line(" USER "), "rows.jsonl")[0].messages == [{"role": "user", "content": "Hi"}]
-    with pytest.raises(InputError, match="line 1: messages has the unknown role 'human'"):
+    with pytest.raises(InputError, match="line 1: turn 1 of messages has the unknown role 'human'"):
         read(line("human"), "rows.jsonl")
 
 
