@@ -24,6 +24,7 @@ QWEN3_8B = {"vocab_size": 151_936, "hidden_size": 4096, "intermediate_size": 12_
 QWEN3_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128, "max_position_embeddings": 40_960}
 
 
+@pytest.mark.slow
 def test_the_long_job_is_planned_well_for_80_gb_and_a_4b_model_fits_24():
     pytest.importorskip("triton")
     environment = os.environ | {"TRITON_INTERPRET": "0"}
@@ -52,7 +53,7 @@ def outline(tmp_path_factory):
     [
         ([], 6, []),
         ([], 16, ["model.quantization=nf4"]),
-        (["model.lora_rank=0"], 80, ["model.lora_rank=16"]),
+        pytest.param(["model.lora_rank=0"], 80, ["model.lora_rank=16"], marks=pytest.mark.slow),
         (["model.dtype=float32", "model.kv_cache_gb=0.1"], 24, ["model.kv_cache_gb=auto", "model.dtype=bfloat16"]),
         (["sampling.max_new_tokens=30000"], 24, ["model.gradient_checkpointing=true", "model.max_seq_length"]),
     ],
@@ -63,10 +64,8 @@ def test_a_job_that_does_not_fit_is_told_what_would(config_of, outline, override
     assert not remedies or fit_on_card(config_of(*outline, *overrides, *fit.remedies()), card).fits
 
 
-def test_a_supervised_job_is_estimated_by_its_answers(config_of, outline, tmp_path):
-    rows = [
-        {"messages": [{"role": "user", "content": "Q"}, {"role": "assistant", "content": "x" * n}]} for n in (9, 12_000)
-    ]
+def test_a_supervised_job_is_estimated_by_its_answers_and_their_reasoning(config_of, outline, tmp_path):
+    rows = [{"prompt": "Q", "completion": "x" * n, "reasoning_content": "y" * 2 * n} for n in (9, 4_000)]
     (tmp_path / "chats.json").write_text(json.dumps(rows))
     config = sapwood.load_config({"env": {"name": "supervised", "path": str(tmp_path / "chats.json")}}, outline[:2])
     fit = fit_on_card(config, 24)

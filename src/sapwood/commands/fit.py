@@ -13,6 +13,7 @@ from typing import Any
 from sapwood.config.model import ModelConfig
 from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import InputError
+from sapwood.core.records import REASONING_KEYS, Message
 from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model import device
 from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit, refuse_untrainable
@@ -215,11 +216,18 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     return Fit(job, free, model.context, is_whole or is_bounded)
 
 
+def _text_of(message: Message) -> str:
+    return "".join(str(message.get(key) or "") for key in (*REASONING_KEYS, "content", "tool_calls"))
+
+
 def _lengths(tasks: Sequence[Task], tokenizer: Any, with_answers: bool) -> Iterator[tuple[int, int]]:
     """The tokens in the prompt and in any answer to imitate, for the tasks with the most characters."""
 
     def texts(task: Task) -> tuple[list[str], list[str]]:
-        return [str(message.get("content") or "") for message in task.messages], [str(task.answer)] * with_answers
+        if not with_answers:
+            return list(map(_text_of, task.messages)), []
+        tools, reply = task.row.get("tools", ()), {"content": task.answer, **task.row.get("reply", {})}
+        return [*map(str, tools), *map(_text_of, task.messages)], [_text_of(reply)]
 
     def tokens(messages: list[str]) -> int:
         return sum(len(tokenizer.encode(text, verbose=False)) + TEMPLATE_TOKENS for text in messages)
