@@ -58,13 +58,12 @@ def learn_dialect(renderer: Renderer, tokens: Collection[str], eos: Collection[s
     dialect = replace(dialect, reply_ends=tuple(dict.fromkeys(x for x in ends if x and x != thinking.close)))
 
     is_listed = _TOOL.name in renderer.probe([QUESTION], [_TOOL], opens_turn=True)
-    written = _learn_calls(renderer, tokens, replace(dialect, lists_tools=is_listed))
+    listing = replace(dialect, lists_tools=is_listed)
+    written = _learn_calls(renderer, tokens, listing)
     if json_only:
         is_json = written and is_listed and isinstance(written.calls.syntax, Json)
         return replace(written, keeps_sampled_calls=True) if written and is_json else dialect
-    if written := written or _learn_calls(
-        renderer, tokens, replace(dialect, lists_tools=is_listed, wants_json_text=True)
-    ):
+    if written := written or _learn_calls(renderer, tokens, replace(listing, wants_json_text=True)):
         dialect = written
     elif is_listed:
         is_dropped = _TOOL.name not in renderer.probe([QUESTION, _calling(dialect)])

@@ -45,7 +45,7 @@ def with_thought_apart(message: Message, dialect: Dialect, opened: str) -> Messa
     text, marks = message["content"], dialect.thinking
     if not isinstance(text, str) or reasoning_of(message):
         return message
-    text = opened + text if opened and marks.close in text and not marks.begins(text) else text
+    text = opened + text if marks.lacks_opening(text) else text
     if not marks.begins(text):
         return message
     thought, rest = marks.split(text)
@@ -56,7 +56,7 @@ def with_thought_placed(message: Message, dialect: Dialect, opened: str) -> Mess
     """Puts a reply's thought where the template looks for one. The template decides whether the model sees it again."""
     marks, key = dialect.thinking, dialect.reasoning_key
     if not (key or marks.answer_head or reasoning_of(message)):
-        is_headless = isinstance(text := message["content"], str) and marks.close in text and not marks.begins(text)
+        is_headless = isinstance(text := message["content"], str) and marks.lacks_opening(text)
         return {**message, "content": opened + text} if is_headless else message
     message = with_thought_apart(message, dialect, opened)
     thought, rest = reasoning_of(message), without_reasoning(message)

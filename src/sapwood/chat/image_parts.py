@@ -24,6 +24,10 @@ def images_of(messages: Sequence[Message]) -> list[Image]:
     return images
 
 
+def without_images(messages: Sequence[Message]) -> list[Message]:
+    return [{key: value for key, value in message.items() if key != "images"} for message in messages]
+
+
 def as_parts(message: Message) -> Message:
     """Converts content to the parts that a vision-language template takes. With no markers, images come first."""
     text, count = str(message.get("content") or ""), len(message.get("images") or ())

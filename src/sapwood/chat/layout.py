@@ -47,13 +47,13 @@ class Layout:
         if len(reply.get("tool_calls") or ()) > 1 and self.dialect.calls.joint is None:
             raise InputError("a turn has several tool calls, and this model's template writes one in a turn")
         whole = self._through(asked, messages, reply, tools, options)
-        start = asked if marks.answer_head else re.sub(rf"{marks.empty}\Z", "", asked)
+        start = asked if marks.answer_head else marks.before_empty(asked)
         start = start[: shared_length(start, whole)]
         apart = with_thought_apart({**reply, "content": reply.get("content") or ""}, self.dialect, self.opened)
         if (thought := reasoning_of(apart).strip()) and not marks.split(whole[len(start) :])[0]:
             plain = self._through(asked, messages, without_reasoning(apart), tools, options)
             if "".join(plain.split()) == "".join(whole.split()):  # the template drops even this turn's thought
-                whole = start + marks.write(thought) + re.sub(rf"\A{marks.empty}", "", plain[len(start) :])
+                whole = start + marks.write(thought) + marks.after_empty(plain[len(start) :])
         if options.get(THINKING_SWITCH) is False and not marks.answer_head:
             asked += marks.closing if marks.opened_by(asked) else ""
             if thought:
@@ -61,7 +61,7 @@ class Layout:
                     "enable_thinking is false, and a turn has reasoning. It is trained as the template writes it."
                 )
             elif not whole.startswith(asked):  # the template leaves out the empty thought that its prompts end in
-                whole = asked + re.sub(rf"\A{marks.empty}", "", whole[len(start) :])
+                whole = asked + marks.after_empty(whole[len(start) :])
         return asked if whole.startswith(asked) else start, whole
 
     def continuing(self, messages: Sequence[Message], tools: Sequence[ToolSpec], options: Options) -> tuple[str, str]:
@@ -74,7 +74,7 @@ class Layout:
             text = marks.open + marks.lead + thought
         if not text or (text.lstrip().startswith(marks.open) and marks.close not in text):
             asked = self.asking(before, tools, options)
-            asked = re.sub(rf"{marks.empty}\Z", "", asked) + text.lstrip() if text else asked
+            asked = marks.before_empty(asked) + text.lstrip() if text else asked
             return asked, marks.open + marks.lead if text else marks.opened_by(asked)
         _, whole = self.answering(before, {**prefill, "content": text + _MARK}, tools, options)
         if _MARK not in whole:

@@ -35,8 +35,20 @@ class Thinking:
         thought, ended, rest = text.lstrip().removeprefix(self.open).partition(self.close)
         return (thought if whole or ended else before_any(thought, [self.close])).strip(), rest.lstrip()
 
+    def before_empty(self, prompt: str) -> str:
+        """The prompt without the marks of a thought that it ends in."""
+        return re.sub(rf"{self._empty}\Z", "", prompt)
+
+    def after_empty(self, reply: str) -> str:
+        """The reply without the empty thought that it begins with."""
+        return re.sub(rf"\A{self._empty}", "", reply)
+
+    def lacks_opening(self, text: str) -> bool:
+        """Whether the text closes a thought that its prompt opened."""
+        return self.close in text and not self.begins(text)
+
     @property
-    def empty(self) -> str:
+    def _empty(self) -> str:
         """A pattern for the marks of a thought with nothing in it. Either may be missing."""
         return rf"(?:{re.escape(self.open)}\s*)?(?:{re.escape(self.close)}\s*)?"
 

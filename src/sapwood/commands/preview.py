@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from sapwood.chat.image_parts import without_images
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import ToolSpec
 from sapwood.config.schema import Config
@@ -39,18 +40,14 @@ def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
 
 def _turns(task: Task, template: ChatTemplate, is_supervised: bool) -> Iterator[Line]:
     if not is_supervised:
-        prompt = template.prepare(template.turn(_without_images(task.messages))).tokens
+        prompt = template.prepare(template.turn(without_images(task.messages))).tokens
         yield {"prompt": template.decode(prompt), "prompt_tokens": len(prompt)}
         return
     tools = [ToolSpec.of(tool) for tool in task.row.get("tools", ())]
     for messages, reply in turns_to_learn(task):
         prompt, target = template.demonstration(
-            _without_images(messages), reply, tools, task.row.get("template_options")
+            without_images(messages), reply, tools, task.row.get("template_options")
         )
         pieces = [template.piece(token) for token in target]
         text = {"prompt": template.decode(prompt), "trained": template.piece(*target)}
         yield text | {"prompt_tokens": len(prompt), "trained_tokens": pieces}
-
-
-def _without_images(messages: list[Any]) -> list[Any]:
-    return [{key: value for key, value in message.items() if key != "images"} for message in messages]

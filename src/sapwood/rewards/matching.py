@@ -47,10 +47,11 @@ def number_match(
 
     `last_number_correct` ignores the format. It earns nothing, and shows how much of a gain is only format.
     """
-    answer, given = as_number(row["answer"]), as_number(answer_of(completion))
+    text = answer_of(completion)
+    answer, given = as_number(row["answer"]), as_number(text)
     if answer is None:
         raise InputError(f"number_match needs a number as the answer, not {row['answer']!r}")
-    numbers = _NUMBER.findall(answer_of(completion))
+    numbers = _NUMBER.findall(text)
     return {
         "reward": 1.0 if given == answer else 0.0 if given is None else format_reward,
         "correct": float(given == answer),

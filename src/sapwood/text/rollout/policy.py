@@ -10,6 +10,7 @@ from dataclasses import replace
 from typing import Any
 
 from sapwood.chat.history import calls_of, parsed, reasoning_of
+from sapwood.chat.image_parts import without_images
 from sapwood.chat.prompt import Prompt
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.tools import Handler, Tool, Transcript, run_tool_loop
@@ -220,10 +221,8 @@ class _TextOnlyTemplate(ChatTemplate):
 
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
         """Leaves images out of the tokens. They stay in `messages`, for the scripted `player`."""
-        words = [{key: value for key, value in message.items() if key != "images"} for message in turn.messages]
-        return replace(
-            super().prepare(replace(turn, messages=words, options={}), previous), messages=tuple(turn.messages)
-        )
+        words = replace(turn, messages=without_images(turn.messages), options={})
+        return replace(super().prepare(words, previous), messages=tuple(turn.messages))
 
 
 class ScriptedPolicy(Policy):
