@@ -165,3 +165,10 @@ def test_a_row_may_have_its_own_system_prompt_and_template_options(qwen, rows):
     row = {"messages": [ASKED, {"role": "assistant", "content": "4"}], "system": "Add."}
     (line,) = preview(qwen, rows(row | {"chat_template_kwargs": {"enable_thinking": False}}))
     assert line["prompt"].startswith("<|im_start|>system\nAdd.") and line["trained"] == "4<|im_end|>"
+
+
+def test_preview_shows_the_prompt_of_a_budget_that_switches_thinking_on(config_of, tmp_path):
+    model = templates.save_model("qwen3_5_nothink", tmp_path / "model")
+    config = config_of(f"model.name={model}", "sampling.thinking_budget=2")
+    line = next(token_lines(sapwood.EnvGroupBuilder.from_config(config), config))
+    assert line["prompt"].endswith("assistant\n<think>\n")

@@ -3,7 +3,7 @@
 import logging
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import cache, cached_property
+from functools import cached_property, lru_cache
 from typing import Any
 
 from sapwood.chat.dialect import Dialect, learn_dialect
@@ -25,7 +25,7 @@ Options = Mapping[str, Any]
 _MARK = "a_mark_that_no_template_rewrites"
 
 
-@cache
+@lru_cache(maxsize=256)  # a message may name an option that a client made up
 def warn_once(message: str) -> None:
     log.warning("%s", message)
 

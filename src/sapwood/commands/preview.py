@@ -28,7 +28,8 @@ def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
     from sapwood.engine.model.vocabulary import load_vocabulary
 
     vocabulary = load_vocabulary(config.model.name, config.model.max_seq_length)
-    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, config=config.chat)
+    budget = config.sampling.thinking_budget
+    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, config=config.chat, thinking_budget=budget)
     held_out = set(builder.held_out)
     for index, task in enumerate(builder.tasks):
         try:
