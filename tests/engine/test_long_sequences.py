@@ -45,19 +45,20 @@ def test_a_long_group_trains_each_distinct_token_once_within_the_budget(model_of
 def test_what_backward_keeps_beyond_the_states_does_not_grow_with_the_length(model_of, architecture):
     client, peaks = TrainingClient(model_of(architecture, token_budget=64)), []
     for length in (128, 512):
-        passes = [{}]
+        passes = [set()]  # Holding each storage keeps a later one from taking its address and going uncounted.
 
         def record(x, passes=passes):
-            passes[-1][x.untyped_storage().data_ptr()] = x.untyped_storage().nbytes()
+            passes[-1].add(x.untyped_storage())
             return x
 
-        hook = client.model.decoder.register_forward_pre_hook(lambda *_, passes=passes: passes.append({}))
+        hook = client.model.decoder.register_forward_pre_hook(lambda *_, passes=passes: passes.append(set()))
         with torch.autograd.graph.saved_tensors_hooks(record, lambda x: x):
             client.forward_backward(group(1, length, 1), "cross_entropy")
         hook.remove()
-        peaks.append(max(sum(saved.values()) for saved in passes))
+        peaks.append(max(sum(storage.nbytes() for storage in saved) for saved in passes))
     keys_and_values = 2 * 2 * 16 * 4  # bytes a token: two layers of 16 each, or one of 32
-    assert peaks[1] - peaks[0] == pytest.approx((512 - 128) * keys_and_values, rel=0.15)
+    index = 8  # one int64 a token
+    assert peaks[1] - peaks[0] == (512 - 128) * (keys_and_values + index)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss", "gemma2"])
