@@ -57,8 +57,8 @@ def test_what_backward_keeps_beyond_the_states_does_not_grow_with_the_length(mod
         hook.remove()
         peaks.append(max(sum(storage.nbytes() for storage in saved) for saved in passes))
     keys_and_values = 2 * 2 * 16 * 4  # bytes a token: two layers of 16 each, or one of 32
-    index = 8  # one int64 a token
-    assert peaks[1] - peaks[0] == (512 - 128) * (keys_and_values + index)
+    for_the_loss = 2 * 4  # two numbers a token
+    assert peaks[1] - peaks[0] == (512 - 128) * (keys_and_values + for_the_loss)
 
 
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss", "gemma2"])

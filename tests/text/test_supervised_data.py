@@ -172,3 +172,18 @@ def test_preview_shows_the_prompt_of_a_budget_that_switches_thinking_on(config_o
     config = config_of(f"model.name={model}", "sampling.thinking_budget=2")
     line = next(token_lines(sapwood.EnvGroupBuilder.from_config(config), config))
     assert line["prompt"].endswith("assistant\n<think>\n")
+
+
+def test_preview_shows_the_prompt_that_a_run_with_choices_samples_from(qwen, rows, config_of, monkeypatch):
+    path = rows({"prompt": "2+2?", "answer": "4"})
+    keys = (f"model.name={qwen}", f"env.path={path}", "env.holdout=0", "env.choices=[3,4]", "loop.iterations=1")
+    config, sampled, sample = config_of(*keys), set(), sapwood.Policy.sample
+
+    async def record(policy, prompt, params):
+        sampled.add(policy.template.decode(prompt.tokens))
+        return await sample(policy, prompt, params)
+
+    monkeypatch.setattr(sapwood.Policy, "sample", record)
+    sapwood.train(config)
+    (line,) = token_lines(sapwood.EnvGroupBuilder.from_config(config), config)
+    assert sampled == {line["prompt"]} and line["prompt"].endswith("assistant\n<think>\n\n</think>\n\n")

@@ -8,7 +8,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import ToolSpec
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
-from sapwood.text.envs.env import Task
+from sapwood.text.envs.env import Env, SingleTurnEnv, Task
 from sapwood.text.envs.supervised import turns_to_learn
 from sapwood.text.groups import EnvGroupBuilder
 
@@ -33,15 +33,16 @@ def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
     held_out = set(builder.held_out)
     for index, task in enumerate(builder.tasks):
         try:
-            turns = list(_turns(task, template, config.env.traits.is_supervised))
+            turns = list(_turns(builder.env, task, template, config.env.traits.is_supervised))
         except InputError as error:
             raise InputError(f"task {index + 1}: {error}") from None
         yield from ({"task": index + 1, **turn, "held_out": index in held_out} for turn in turns)
 
 
-def _turns(task: Task, template: ChatTemplate, is_supervised: bool) -> Iterator[Line]:
+def _turns(env: Env, task: Task, template: ChatTemplate, is_supervised: bool) -> Iterator[Line]:
     if not is_supervised:
-        prompt = template.prepare(template.turn(without_images(task.messages))).tokens
+        turn = template.turn(without_images(task.messages))
+        prompt = template.prepare(env.with_constraints(turn) if isinstance(env, SingleTurnEnv) else turn).tokens
         yield {"prompt": template.decode(prompt), "prompt_tokens": len(prompt)}
         return
     tools = [ToolSpec.of(tool) for tool in task.row.get("tools", ())]

@@ -4,13 +4,14 @@ import asyncio
 import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from random import Random
 from statistics import fmean
 from typing import Annotated, Any
 
 from pydantic import Field
 
+from sapwood.chat.turn import Turn
 from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.protocols import Scoring
@@ -91,6 +92,10 @@ class SingleTurnEnv(Env):
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
         reply = await policy.chat(task.messages, choices=self._choices, regex=self._regex)
         return await self._score(reply.text, task)
+
+    def with_constraints(self, turn: Turn) -> Turn:
+        """`turn` as an episode asks for it. A constraint can change the prompt, by switching thinking off."""
+        return replace(turn, choices=self._choices, pattern=self._regex)
 
     async def best_constant_reward(self, tasks: Sequence[Task]) -> float | None:
         means = []
