@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
-from sapwood.chat.schemas import json_type, properties_of, types_of
+from sapwood.chat.schemas import EVERY_TYPE, json_type, properties_of, types_of
 
 Read = tuple[str, int] | None
 """The arguments as JSON and where they end, or None if they are cut off or malformed."""
@@ -73,9 +73,10 @@ class Tags:
         arguments, properties = {}, properties_of(schema)
         while (opened := head.match(text, start)) and (closed := tail.search(text, opened.end())):
             key, value = opened[1].strip(), text[opened.end() : closed.start()].removeprefix(lead).removesuffix(trail)
-            types = types_of(properties.get(key, {}), schema)
             if self.between_other:
-                types = {"string"} if opened[2] else types_of({}, {})
+                types = {"string"} if opened[2] else set(EVERY_TYPE)
+            else:
+                types = types_of(properties.get(key, {}), schema)
             arguments[key], start = _typed(value, types), closed.end()
         return _ended(arguments, text, start, follows)
 

@@ -57,15 +57,14 @@ class CallFormat:
         calls, rest, schemas = list[ToolCall](), "", {tool.name: tool.parameters.body for tool in tools}
         odd = "".join(f"{re.escape(name)}|" for name in sorted(schemas, reverse=True) if re.search(r"[^\w.-]", name))
         named = rf"\s*({odd}[\w.-]++)\s*{_pattern(self.middle)}\s*"
-        joint = _pattern(self.joint or self.close + self.open)
+        joined, close = _pattern(self.joint or self.close + self.open) + named, _pattern(self.close)
         start = re.compile(f"(?:{'|'.join(map(_pattern, self._openings))}){named}")
-        further, closing = re.compile(rf"\s*{joint}{named}"), re.compile(rf"\s*{_pattern(self.close)}")
+        further, closing = re.compile(rf"\s*{joined}"), re.compile(rf"\s*{close}")
         while head := start.search(text):
             end = None
             cursor: re.Match[str] | None = head
             while cursor:
-                schema, follows = schemas.get(cursor[1], {}), f"{joint}{named}|{_pattern(self.close)}"
-                if not (found := self.syntax.read(text, cursor.end(), schema, follows)):
+                if not (found := self.syntax.read(text, cursor.end(), schemas.get(cursor[1], {}), f"{joined}|{close}")):
                     break
                 calls.append(ToolCall(cursor[1], found[0]))
                 end = found[1] + (len(own_id[0]) if (own_id := re.match(ID_FIELD, text[found[1] :])) else 0)

@@ -26,10 +26,9 @@ def task_lines(builder: EnvGroupBuilder, is_supervised: bool) -> Iterator[Line]:
 def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
     """A line for each turn, as the model's template writes it. An image is shown by its mark alone."""
     from sapwood.engine.model.vocabulary import load_vocabulary
+    from sapwood.text.factories import new_template
 
-    vocabulary = load_vocabulary(config.model.name, config.model.max_seq_length)
-    budget = config.sampling.thinking_budget
-    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, config=config.chat, thinking_budget=budget)
+    template = new_template(load_vocabulary(config.model.name, config.model.max_seq_length), config)
     held_out = set(builder.held_out)
     for index, task in enumerate(builder.tasks):
         try:

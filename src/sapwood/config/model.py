@@ -11,6 +11,10 @@ from sapwood.config.peft_adapter import is_adapter, is_foreign_adapter, read_pef
 from sapwood.config.permissions import is_offered_model
 
 
+def _is_written_like_a_path(name: str) -> bool:
+    return name.startswith((".", "/", "~")) or name.count("/") > 1
+
+
 def _model_name(name: Any) -> Any:
     """A folder becomes absolute. Anything else that isn't written like a path is left for the hub."""
     if not isinstance(name, str):
@@ -19,7 +23,7 @@ def _model_name(name: Any) -> Any:
         return str(name)
     if locate(name).is_dir():
         return str(locate(name))
-    if name.startswith((".", "/", "~")) or name.count("/") > 1 or not name:
+    if _is_written_like_a_path(name) or not name:
         raise ValueError(f"there is no model folder {locate(name)}")
     return name
 
@@ -114,7 +118,7 @@ def with_adapter_keys(section: dict[str, Any]) -> dict[str, Any]:
     keys["lora_head"] = "lm_head" in str(adapter.target_modules)
     if "name" not in section:
         base = adapter.base_model_name_or_path or ""
-        if not base or ((base.startswith((".", "/", "~")) or base.count("/") > 1) and not locate(base).is_dir()):
+        if not base or (_is_written_like_a_path(base) and not locate(base).is_dir()):
             found = f"was made for {base}, which is not here" if base else "doesn't name its base model"
             raise ValueError(f"{start} {found}. Give that model as model.name, and the adapter as model.init_from.")
         keys["name"] = base

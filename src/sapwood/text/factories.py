@@ -71,10 +71,13 @@ def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) 
     return TextLearner(client, config.loop, config.sampling.max_new_tokens, config.seed, elsewhere, offloads)
 
 
-def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
+def new_template(vocabulary: Vocabulary, config: Config) -> ChatTemplate:
     budget = config.sampling.thinking_budget
-    template = ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer, config.chat, budget)
-    return TextCollector(builder, template, config, share)
+    return ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer, config.chat, budget)
+
+
+def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
+    return TextCollector(builder, new_template(vocabulary, config), config, share)
 
 
 def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:

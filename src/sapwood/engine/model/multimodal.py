@@ -39,7 +39,7 @@ class Multimodal(Vocabulary):
         self._image_size = size
         self.no_vision_reason = "" if self.is_vision_language else "it is not a vision-language model"
         if size and self.no_vision_reason:
-            raise InputError(f"image_size would be ignored. {self.name} can't be given images: {self.no_vision_reason}")
+            raise InputError(f"image_size would be ignored. {self._refusal(self.no_vision_reason)}")
         if size:
             self.image_tokenizer()
 
