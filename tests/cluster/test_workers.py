@@ -147,7 +147,7 @@ def test_a_launch_that_cannot_work_says_why(cluster, pair):
 
 
 def assert_trains_as_one_process(
-    group, folder, tmp_path, lora_rank, fsdp, tensor_parallel, adapter=(), **model_settings
+    group, folder, tmp_path, lora_rank, fsdp, tensor_parallel, adapter=(), most_held=0.9, **model_settings
 ):
     rng = random.Random(0)
     prompts = [[rng.randrange(3, tiny.VOCAB) for _ in range(length)] for length in (20, 3, 7)]
@@ -170,7 +170,7 @@ def assert_trains_as_one_process(
     arguments = (config, fsdp, tensor_parallel, settings, tmp_path / "start", batches, tmp_path / "many")
     for outputs, own_norm, held in group.run(train_spread, *arguments).wait():
         assert own_norm == pytest.approx(norm, rel=1e-5)
-        assert (held < 0.95 * model.module.num_parameters()) == (fsdp or tensor_parallel > 1)
+        assert (held < most_held * model.module.num_parameters()) == (fsdp or tensor_parallel > 1)
         for output, alone in zip(outputs, expected, strict=True):
             for name in ("logprobs", "entropy", "values", "loss", "metrics"):
                 torch.testing.assert_close(getattr(output, name), getattr(alone, name), atol=1e-4, rtol=1e-5)
@@ -198,14 +198,20 @@ def test_so_do_other_architectures_with_recomputed_layers(pair, folder_of, tmp_p
 
 @pytest.mark.parametrize(("architecture", "lora_rank", "fsdp"), [("qwen3_5", 0, True), ("qwen3_5", 4, False)])
 def test_so_do_hybrid_models(pair, folder_of, tmp_path, architecture, lora_rank, fsdp):
-    assert_trains_as_one_process(pair, folder_of(architecture), tmp_path, lora_rank, fsdp, 2 - fsdp)
+    most_held = 0.9 if fsdp else 0.95  # tensor parallelism leaves the vision tower whole
+    assert_trains_as_one_process(
+        pair, folder_of(architecture), tmp_path, lora_rank, fsdp, 2 - fsdp, most_held=most_held
+    )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(("architecture", "fsdp"), [("qwen3_moe", True), ("qwen3_moe", False), ("gpt_oss", True)])
 def test_so_do_adapted_experts_and_routers(pair, folder_of, tmp_path, architecture, fsdp):
     folder, adapter = folder_of(architecture), {"lora_routers": True}
-    assert_trains_as_one_process(pair, folder, tmp_path, 4, fsdp, 2 - fsdp, adapter, gradient_checkpointing=fsdp)
+    most_held = 0.9 if fsdp else 0.95  # tensor parallelism leaves the experts whole
+    assert_trains_as_one_process(
+        pair, folder, tmp_path, 4, fsdp, 2 - fsdp, adapter, most_held, gradient_checkpointing=fsdp
+    )
 
 
 def test_so_do_frozen_recurrent_layers_under_fsdp(pair, folder_of, tmp_path):
