@@ -12,7 +12,7 @@ import yaml
 from hypothesis import given, settings, strategies as st
 
 from sapwood import InputError, PlacementStrategy, load_config
-from sapwood.chat.calls import FALLBACK
+from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.config.schema import Config
 from sapwood.system.files import write_table

@@ -9,7 +9,7 @@ import tiny
 from templates import EVERY_TEMPLATE, tokenizer_for
 
 from sapwood import InputError, SamplingParams
-from sapwood.chat.arguments import Python
+from sapwood.chat.calls.arguments import Python
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Schema, ToolSpec, Turn
 from sapwood.engine.model.grammars import Grammars

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from sapwood import Model, SamplingClient
-from sapwood.chat.calls import FALLBACK
+from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.chat.families import THINK
 from sapwood.chat.reader import ReplyReader
 from sapwood.chat.template import ChatTemplate

@@ -19,7 +19,7 @@ from sapwood.chat.image_parts import as_parts, blanked
 from sapwood.chat.template import ChatTemplate
 from sapwood.core.records import Call
 from sapwood.engine.backends.generic import blocks
-from sapwood.engine.model.processor import load_image_processor
+from sapwood.engine.model.vision.processor import load_image_processor
 from sapwood.engine.model.vocabulary import load_vocabulary
 
 WIDE, TALL, OTHER = (Image(tiny.picture(*own)) for own in ((0, 24, 48), (1, 40, 16), (2, 24, 48)))

@@ -12,7 +12,7 @@ import pytest
 from fastapi import FastAPI
 
 from sapwood import EnvGroupBuilder, InProcessTaskApp, InputError, SapwoodError, ScriptedPolicy
-from sapwood.chat.calls import FALLBACK
+from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.records import Score

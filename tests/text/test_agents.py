@@ -10,7 +10,7 @@ from pydantic import PositiveInt
 
 import sapwood
 from sapwood import Env, InputError, ScriptedPolicy, Task
-from sapwood.chat.calls import FALLBACK
+from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.core.records import Episode, Score
 from sapwood.training.step import collect_batch

@@ -6,8 +6,8 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from sapwood.chat.arguments import Json, Python, Syntax
-from sapwood.chat.calls import FALLBACK, ID_FIELD, PROBE_ID, CallFormat
+from sapwood.chat.calls.arguments import Json, Python, Syntax
+from sapwood.chat.calls.call_format import FALLBACK, ID_FIELD, PROBE_ID, CallFormat
 from sapwood.chat.families import SYNTAXES, THINK, THINKING, UNWRITTEN_CALLS
 from sapwood.chat.renderer import QUESTION, Renderer, shared_length
 from sapwood.chat.thinking import Thinking

@@ -3,8 +3,8 @@
 To support a new family, add the entry that it lacks. One with JSON calls and `<think>` tags needs none.
 """
 
-from sapwood.chat.arguments import BareKeys, Json, Python, Syntax, Tags
-from sapwood.chat.calls import FALLBACK, CallFormat
+from sapwood.chat.calls.arguments import BareKeys, Json, Python, Syntax, Tags
+from sapwood.chat.calls.call_format import FALLBACK, CallFormat
 from sapwood.chat.thinking import Channels, Thinking
 
 SYNTAXES: tuple[Syntax, ...] = (

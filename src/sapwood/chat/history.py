@@ -4,8 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from sapwood.chat.arguments import Json
-from sapwood.chat.calls import FALLBACK
+from sapwood.chat.calls.arguments import Json
+from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.chat.dialect import Dialect
 from sapwood.chat.turn import ToolCall, ToolSpec
 from sapwood.core.errors import InputError

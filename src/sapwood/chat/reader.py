@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from sapwood.chat.calls import CallFormat
+from sapwood.chat.calls.call_format import CallFormat
 from sapwood.chat.thinking import Thinking
 from sapwood.chat.turn import Reply, ToolSpec
 from sapwood.core.completion import Completion

@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import Any
 
 from sapwood.chat.dialect import Dialect
+from sapwood.chat.grammar.turn_grammar import turn_grammar
 from sapwood.chat.image_parts import ImageTokens, images_of
 from sapwood.chat.layout import Layout, warn_once
 from sapwood.chat.prompt import Prompt
@@ -12,7 +13,6 @@ from sapwood.chat.reader import ReplyReader
 from sapwood.chat.renderer import QUESTION, THINKING_SWITCH, Renderer, shared_length
 from sapwood.chat.tokens import TokenCodec
 from sapwood.chat.turn import ToolSpec, Turn
-from sapwood.chat.turn_grammar import turn_grammar
 from sapwood.config.sections import ChatConfig
 from sapwood.core.completion import Completion, Thought
 from sapwood.core.errors import InputError

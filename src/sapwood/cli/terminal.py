@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 from rich.console import Console
 from rich.padding import Padding
 
-from sapwood.chat.calls import FALLBACK
+from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.core.completion import answer_of
 from sapwood.core.records import Message
 

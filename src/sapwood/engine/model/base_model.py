@@ -20,7 +20,6 @@ from sapwood.engine.model.device import choose_device, choose_dtype
 from sapwood.engine.model.fingerprint import fingerprint
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.lora_targets import LoraTargets, Routers
-from sapwood.engine.model.multimodal import Multimodal
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, text_decoder
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.quantization import (
@@ -30,6 +29,7 @@ from sapwood.engine.model.quantization import (
     stored_quantization,
 )
 from sapwood.engine.model.text_class import TextClass
+from sapwood.engine.model.vision.multimodal import Multimodal
 from sapwood.engine.model.weights import BASE, Adapter, Weights
 from sapwood.system.memory import bound_kernel_caches
 

@@ -12,9 +12,9 @@ from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken
 from sapwood.core.records import Ints
 from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.grammars import Grammars
-from sapwood.engine.model.image_tokenizer import ImageTokenizer
 from sapwood.engine.model.pretrained import has_text_class, is_vision_language
-from sapwood.engine.model.processor import processor_template
+from sapwood.engine.model.vision.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.vision.processor import processor_template
 from sapwood.system.hub import loading
 
 

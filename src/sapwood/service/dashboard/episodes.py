@@ -7,7 +7,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel
 
-from sapwood.chat.calls import FALLBACK
+from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.core.errors import NotFoundError
 from sapwood.core.records import Message
 from sapwood.runs.rollouts import Kind

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from sapwood.chat.arguments import Json, Python, Syntax, loose
+from sapwood.chat.calls.arguments import Json, Python, Syntax, loose
 from sapwood.chat.turn import ToolCall, ToolSpec
 
 PROBE_ID = "probe0id0"  # Mistral's template wants nine letters and digits

@@ -12,7 +12,7 @@ from torch import Tensor
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, Image, ImageToken
 from sapwood.core.records import Ints
-from sapwood.engine.model.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.vision.image_tokenizer import ImageTokenizer
 from sapwood.engine.tree.tensors import to_device
 
 CACHE_BYTES = 500_000_000

@@ -13,10 +13,10 @@ from torch import Tensor
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID, ImageToken, image_tokens_in
 from sapwood.core.records import Ints
-from sapwood.engine.model.image_tokenizer import ImageTokenizer
-from sapwood.engine.model.processor import load_image_processor
-from sapwood.engine.model.vision import Vision
-from sapwood.engine.model.vision_trial import UnsupportedError, layer_windows, try_an_image
+from sapwood.engine.model.vision.encoder import Vision
+from sapwood.engine.model.vision.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.vision.processor import load_image_processor
+from sapwood.engine.model.vision.trial import UnsupportedError, layer_windows, try_an_image
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.tree.image_layout import image_spans, visible_keys
 from sapwood.engine.tree.tensors import to_device

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
-from sapwood.chat.schemas import EVERY_TYPE, json_type, properties_of, types_of
+from sapwood.chat.calls.schemas import EVERY_TYPE, json_type, properties_of, types_of
 
 Read = tuple[str, int] | None
 """The arguments as JSON and where they end, or None if they are cut off or malformed."""

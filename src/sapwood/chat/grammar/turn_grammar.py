@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
-from sapwood.chat.argument_grammar import arguments_rule
-from sapwood.chat.calls import CallFormat
-from sapwood.chat.lark_rules import Rules
+from sapwood.chat.calls.call_format import CallFormat
+from sapwood.chat.grammar.argument_grammar import arguments_rule
+from sapwood.chat.grammar.lark_rules import Rules
 from sapwood.chat.turn import Turn
 
 

@@ -14,9 +14,9 @@ from torch import Tensor, nn
 
 from sapwood.core.images import Image, image_tokens_in
 from sapwood.core.records import Ints
-from sapwood.engine.model.image_tokenizer import ImageTokenizer
 from sapwood.engine.model.probe import agree
-from sapwood.engine.model.vision import Vision
+from sapwood.engine.model.vision.encoder import Vision
+from sapwood.engine.model.vision.image_tokenizer import ImageTokenizer
 from sapwood.engine.tree.image_layout import grid_positions, visible_keys
 
 _TEXT = 3

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from sapwood.chat.arguments import JSON_CONSTANTS, BareKeys, Json, Python, Syntax, Tags
-from sapwood.chat.lark_rules import Rules, quoted
-from sapwood.chat.schemas import alternatives
+from sapwood.chat.calls.arguments import JSON_CONSTANTS, BareKeys, Json, Python, Syntax, Tags
+from sapwood.chat.calls.schemas import alternatives
+from sapwood.chat.grammar.lark_rules import Rules, quoted
 from sapwood.chat.turn import Schema, ToolSpec
 from sapwood.core.errors import InputError
 

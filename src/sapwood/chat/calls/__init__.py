@@ -1,0 +1,1 @@
+"""How models write tool calls, and how those are read out of a reply."""
