@@ -9,6 +9,7 @@ from sapwood.config.base import FilePath, Section
 from sapwood.config.choice import EnvChoice, PolicyChoice, env_traits
 from sapwood.config.cluster import ClusterConfig, EngineConfig
 from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
+from sapwood.config.data import DataConfig
 from sapwood.config.model import ModelConfig, with_adapter_keys
 
 
@@ -22,7 +23,7 @@ class Domain(NamedTuple):
 
 
 _MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
-_TEXT_KEYS = (*_MODEL_KEYS, "chat", "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
+_TEXT_KEYS = (*_MODEL_KEYS, "data", "chat", "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
 TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
 CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
 
@@ -40,6 +41,7 @@ class Config(Section):
     [simulator](control.md), which changes some defaults and has no `sampling` or `scoring`."""
     loop: sections.LoopConfig = Field(default_factory=sections.LoopConfig)
     control: ControlConfig = ControlConfig()
+    data: DataConfig = DataConfig()
     chat: sections.ChatConfig = sections.ChatConfig()
     sampling: sections.SamplingConfig = sections.SamplingConfig()
     scoring: sections.ScoringConfig = sections.ScoringConfig()

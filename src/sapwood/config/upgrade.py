@@ -17,6 +17,7 @@ def values_before_keys(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         experts, routers = (False, "linear") if model["lora_rank"] and model.get("lora_mlp", True) else ("auto", False)
         before["model"] = {"lora_experts": experts, "lora_routers": routers}
         before["chat"] = {"version": 1}
+        before["data"] = {"version": 1}
     return {
         section: lacking
         for section, values in before.items()

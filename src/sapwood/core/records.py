@@ -257,6 +257,8 @@ class Episode:
     gif: bytes | None = None
     staleness: int = 0
     """How many steps the weights that sampled this episode are behind those that train on it."""
+    answer: Any = None
+    """The task's expected answer, for the rollout log."""
 
     @property
     def is_trained(self) -> bool:

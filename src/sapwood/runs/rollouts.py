@@ -70,6 +70,7 @@ def _record(step: int, group: int, episode: Episode) -> dict[str, Any]:
         "step": step,
         "group": group,
         "task": episode.task,
+        "answer": episode.answer,
         "role": episode.role,
         "reward": episode.score.reward,
         "metrics": dict(episode.score.metrics),

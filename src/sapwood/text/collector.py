@@ -59,7 +59,7 @@ class TextCollector:
             if score.failure:
                 failures.append(score)
                 limit_failures(failures, total, env.max_failure_rate)
-            return _episodes_by_role(group.index, score, policy)
+            return _episodes_by_role(group, score, policy)
 
         episodes = [partial(run_episode, group, seed) for group in groups for seed in group.sampling_seeds]
         try:
@@ -98,16 +98,17 @@ def limit_failures(scores: Sequence[Score], total: int, rate: float) -> None:
         )
 
 
-def _episodes_by_role(task: int, score: Score, policy: Policy) -> list[Episode]:
+def _episodes_by_role(group: EnvGroup, score: Score, policy: Policy) -> list[Episode]:
     """The main policy's episode, followed by one for each extra role that took a turn."""
+    task, answer = group.index, group.task.answer
 
     def calls(player: Policy) -> tuple[Call, ...]:
         return tuple(replace(call, widths=player.template.widths(call.sample.tokens)) for call in player.calls)
 
     if score.reward is None:
-        return [Episode(task, score, calls(policy))]
+        return [Episode(task, score, calls(policy), answer=answer)]
     players = {name: other for name, other in policy.roles.items() if other.calls}
     others = [Episode(task, Score(sum(c.reward for c in x.calls)), calls(x), role=name) for name, x in players.items()]
     metrics = {**score.metrics, **{f"reward_{other.role}": other.score.reward or 0.0 for other in others}}
     total = score.reward + sum(call.reward for call in policy.calls)
-    return [Episode(task, replace(score, reward=total, metrics=metrics), calls(policy)), *others]
+    return [Episode(task, replace(score, reward=total, metrics=metrics), calls(policy), answer=answer), *others]
