@@ -1,6 +1,7 @@
 """`ClusterSetup`: runs rollouts and updates on Ray workers. This process keeps the loop and the run folder."""
 
 import asyncio
+from collections.abc import Set
 from contextlib import ExitStack
 
 from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner, PublishedWeights
@@ -29,8 +30,10 @@ class ClusterSetup:
         assert config.cluster is not None
         require_extra("ray", "ray")
         self._config, self._settings, self._local = config, config.cluster, local
-        self.held_out_tasks = local.held_out_tasks
-        self.fingerprint, self.scoring_settings = local.fingerprint, local.scoring_settings
+        self.held_out_tasks, self.reward_bounds = local.held_out_tasks, local.reward_bounds
+        self.fingerprint, self.held_out_fingerprint = local.fingerprint, local.held_out_fingerprint
+        self.task_hashes = local.task_hashes
+        self._trained: Set[int] = frozenset()
         self._strategies = {name: self._strategy(name, own) for name, own in config.cluster.placements.items()}
         self._reward = None
         if "reward" in self._strategies:
@@ -39,6 +42,11 @@ class ClusterSetup:
             self._reward = env.reward_choice
         self._exits = ExitStack()
         self._ahead: RunAhead[PublishedWeights] | None = None
+
+    def leave_out(self, trained: Set[int]) -> int:
+        count, self._trained = self._local.leave_out(trained), trained
+        self.held_out_tasks = self._local.held_out_tasks
+        return count
 
     def _strategy(self, component: str, own: PlacementConfig) -> PlacementStrategy:
         holds_model = component == "actor" or (component == "rollout" and not self._config.engine)

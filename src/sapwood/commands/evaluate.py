@@ -1,15 +1,19 @@
 """`OfflineEvaluator`: scores a run's checkpoints after the fact."""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from sapwood.commands.launch import extra_scores, resumed_config, setup_of
+from sapwood.commands.lineage import provenance_from
 from sapwood.core.errors import InputError
-from sapwood.core.records import Group
-from sapwood.runs.checkpoints import Checkpoint, examine_all
-from sapwood.runs.metrics import paired_gain, summarise
+from sapwood.core.figures import listed
+from sapwood.runs.checkpoints import Checkpoint, PruneGuard, all_checkpoints, examine
+from sapwood.runs.conditions import Conditions
+from sapwood.runs.held_out import OfflineScore, OfflineScores, add_offline_scores
+from sapwood.runs.intervals import paired_gain
+from sapwood.runs.metrics import RewardsByTask, summarise
 from sapwood.runs.run_folder import Run
 from sapwood.system.files import require_writable, write_table
 from sapwood.system.signals import run_until_signalled
@@ -22,18 +26,26 @@ _IN_THIS_PROCESS = ("cluster=null", "engine=null", "loop.max_staleness=0")
 
 
 class OfflineEvaluator:
-    """The overrides apply to this evaluation alone. It writes only under `eval/`, so the run may be training."""
+    """The overrides apply to this evaluation alone. It changes nothing that training wrote, so the run may be going."""
 
     def __init__(self, run: str | Path, overrides: Sequence[str] = ()) -> None:
         self._run = Run(run)
-        self._config = resumed_config(run, [*_IN_THIS_PROCESS, *overrides])
-        self._setup = setup_of(self._config)
-        if not self._setup.held_out_tasks and not self._config.eval.inspect:
+        self._config = config = resumed_config(run, [*_IN_THIS_PROCESS, *overrides])
+        self._setup = setup_of(config)
+        if not self._setup.held_out_tasks and not config.eval.inspect:
             raise InputError(f"{run} held out no task, so there is nothing to score it on")
-        if self._setup.fingerprint() != self._run.identity().tasks:
-            log.warning("The tasks are not those that %s was trained with, so some may have been trained on.", run)
+        conditions = Conditions.of(config, tasks := self._setup.fingerprint())
+        step = len(self._run.metrics())
+        self.provenance = provenance_from(max(step, 1), self._run, config, self._setup, tasks, conditions)
+        changed = self._run.provenance().latest.conditions.differences(conditions)
+        if changed:
+            log.warning("These scores can't be compared with those of %s's training: %s changed.", run, listed(changed))
+        if self.provenance.leak:
+            log.warning("%s", self.provenance.leak)
         self.csv_path = self._run.folder / "eval" / "offline_eval.csv"
         self.plot_path = self.csv_path.with_suffix(".png")
+        is_apart = changed or self._run.saved_config()["eval"].get("gifs")
+        self.gifs_folder = self._run.offline_folder / "gifs" if is_apart else self._run.gifs_folder
         self.damaged: list[Checkpoint] = []
 
     def evaluate(self, on_row: Callable[[Row], None] | None = None) -> list[Row]:
@@ -53,35 +65,37 @@ class OfflineEvaluator:
         try:
             collector, further = await setup.open(), extra_scores(self._config, self._run)
             constant = await setup.best_constant_reward()
-            start: list[Group] | None = None
+            start: RewardsByTask | None = None
             for step, path in self._weights_to_score():
                 learner = setup.new_learner()
-                try:
-                    if path:
-                        learner.load(path)
-                except (InputError, FileNotFoundError):
-                    if path is None or path.exists():
-                        raise
-                    continue  # the run is still training, and has pruned it
+                if path:
+                    learner.load(path)
                 policy = learner.snapshot()
                 groups = health.check(await collector.evaluate(policy), step, training=False)
-                self._run.record_gifs(step, groups)
-                start = groups if step == 0 else start
-                row = {"checkpoint": path.name if path else "base", **summarise(step, groups)}
-                row |= await further(policy) if further else {}
-                row |= {} if start is None else paired_gain(start, groups)
+                self._run.record_gifs(step, groups, self.gifs_folder)
+                scores = summarise(step, groups, await further(policy) if further else {}, setup.reward_bounds)
+                by_task = RewardsByTask.of(groups)
+                start = by_task if step == 0 else start
+                scored = {step: OfflineScore(dict(scores), by_task)}
+                add_offline_scores(self._run, OfflineScores(self.provenance.latest.conditions, scored))
+                row = {"checkpoint": path.name if path else "base", **scores}
+                if start is not None:
+                    gain = paired_gain(start.rewards, by_task.rewards, setup.reward_bounds)
+                    row |= {"gain": gain and gain.mean, "gain_low": gain and gain.low, "gain_high": gain and gain.high}
                 rows.append(row if constant is None else row | {"constant_reward": constant})
                 on_row(rows[-1])
         finally:
             await setup.close()
 
-    def _weights_to_score(self) -> list[tuple[int, Path | None]]:
+    def _weights_to_score(self) -> Iterator[tuple[int, Path | None]]:
         """(step, checkpoint) pairs, where None is the base model. A run with `init_from` has its own step 0."""
-        whole: list[tuple[int, Path | None]] = [] if self._config.model.init_from else [(0, None)]
-        for checkpoint in examine_all(self._run.checkpoints_folder):
-            if checkpoint.damage is None:
-                whole.append((checkpoint.step or 0, checkpoint.path))
-            else:
+        guards = {path: PruneGuard(path) for path in all_checkpoints(self._run.checkpoints_folder)}
+        if not self._config.model.init_from:
+            yield 0, None
+        for path, guard in guards.items():
+            if (checkpoint := examine(path)).damage is None:
+                yield checkpoint.step or 0, path
+            elif path.exists():  # or else the trainer pruned it as it was listed
                 self.damaged.append(checkpoint)
-                log.warning("%s is damaged, and is not scored: %s.", checkpoint.path, checkpoint.damage)
-        return whole
+                log.warning("%s is damaged, and is not scored: %s.", path, checkpoint.damage)
+            guard.release()

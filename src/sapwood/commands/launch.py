@@ -1,29 +1,33 @@
 """`train` and `resume`: check all that can be checked quickly, then hand a collector and a learner to the loop."""
 
 import asyncio
-import hashlib
-import json
 import logging
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sapwood.cluster.setup import ClusterSetup
+from sapwood.commands.lineage import has_same_tasks, inherited_tasks, provenance_from
 from sapwood.config.loading import load_config, load_continued_config, unused_run_folder
 from sapwood.config.model import ADAPTER_KEYS, MIXTURE_KEYS
 from sapwood.config.peft_adapter import is_foreign_adapter, read_peft_config
 from sapwood.config.schema import TEXT, Config
+from sapwood.config.upgrade import read_saved_config
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, LearnerLostError
+from sapwood.core.figures import listed
 from sapwood.core.protocols import Setup
 from sapwood.core.records import Metrics
-from sapwood.runs.checkpoints import CheckpointManager
+from sapwood.runs.checkpoints import CheckpointManager, PruneGuard
+from sapwood.runs.conditions import Conditions
+from sapwood.runs.provenance import Period, Provenance
+from sapwood.runs.relocation import moved_paths
 from sapwood.runs.reports import StepMetrics
-from sapwood.runs.run_folder import Identity, Run
+from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel, find_checkpoint
 from sapwood.runs.sinks import copying_to_sinks
+from sapwood.runs.status import recording_status
 from sapwood.system.signals import run_until_signalled
 from sapwood.text.setup import TextSetup
 from sapwood.training.evaluation import InlineEvaluator
@@ -41,16 +45,19 @@ def setup_of(config: Config) -> Setup:
 
 
 def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | None = None) -> Run:
-    """Trains into a new run folder. On Ctrl-C or SIGTERM it saves, and then raises `KeyboardInterrupt`."""
+    """Trains into a new run folder. On Ctrl-C, SIGTERM or a hang-up it saves, and then raises `KeyboardInterrupt`."""
     if not isinstance(config, Config):
         config = load_config(config)
     config = pin_start(config)
     folder = config.output_dir or unused_run_folder("run").resolve()
     config = config.model_copy(update={"output_dir": folder})
+    guard = PruneGuard(config.model.init_from)  # until this run has its own copy
     setup, run = setup_of(config), Run(folder, config.rollouts.max_mb)
-    identity = _identity(config, setup)
-    with run.created(config, identity):
-        run_until_signalled(_train(config, setup, run, identity, on_step))
+    tasks, (inherited, is_known) = setup.fingerprint(), inherited_tasks(config)
+    conditions = Conditions.of(config, tasks)
+    provenance = Provenance((Period(conditions),), knows_training=is_known)
+    with run.created(config, tasks, provenance, inherited), recording_status(run):
+        run_until_signalled(_train(config, setup, run, tasks, conditions, on_step, guard.release))
     return run
 
 
@@ -69,15 +76,15 @@ def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | No
     assert config.output_dir is not None
     setup = setup_of(config)
     run = Run(config.output_dir, config.rollouts.max_mb)
-    identity = _identity(config, setup)
-    if identity.tasks != run.identity().tasks and not allow_changed_tasks:
+    conditions = Conditions.of(config, tasks := setup.fingerprint())
+    if not allow_changed_tasks and not has_same_tasks(run, tasks, conditions):
         source = config.env.options.get("path", f"the environment {config.env.name}")
         raise InputError(
             f"the tasks from {source} have changed since this run began, so it can't continue exactly and its held-out "
             "scores would not be comparable. Put them back, or pass --allow-changed-tasks."
         )
-    with run.locked():
-        run_until_signalled(_train(config, setup, run, identity, on_step))
+    with run.locked(), recording_status(run):
+        run_until_signalled(_train(config, setup, run, tasks, conditions, on_step))
     return run
 
 
@@ -86,7 +93,8 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
     run.identity()
     if any(override.startswith("output_dir=") for override in overrides):
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
-    config = load_continued_config(run.config_path, overrides, run.config_path)
+    moved = moved_paths(read_saved_config(run.config_path), run.folder)
+    config = load_continued_config(run.config_path, [moved, *overrides], run.config_path)
     saved, given = run.saved_config(), config.model_dump(mode="json")
     for key in sorted(ADAPTER_KEYS | {"image_size", "init_from", "quantization"}):
         if given["model"].get(key) != saved["model"].get(key):
@@ -129,25 +137,25 @@ def extra_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metrics]
     return partial(inspect_scores, config, run.folder / "eval" / "inspect")
 
 
-def _identity(config: Config, setup: Setup) -> Identity:
-    tasks = setup.fingerprint()
-    evaluation = config.eval.max_tasks, config.eval.temperature, config.eval.samples
-    settings = json.dumps([setup.scoring_settings(), evaluation], sort_keys=True)
-    return Identity(tasks, hashlib.sha256((tasks + settings).encode()).hexdigest())
-
-
-def _resumed_identity(old: Identity, new: Identity, start: int) -> Identity:
-    if not start:
-        return new
-    unchanged = new.evaluation == old.evaluation
-    return replace(new, comparable_from=min(old.comparable_from, start + 1) if unchanged else start + 1)
-
-
-async def _train(config: Config, setup: Setup, run: Run, identity: Identity, on_step: OnStep | None) -> None:
+async def _train(
+    config: Config,
+    setup: Setup,
+    run: Run,
+    tasks: str,
+    conditions: Conditions,
+    on_step: OnStep | None,
+    on_start_copied: Callable[[], object] = lambda: None,
+) -> None:
     checkpoints = CheckpointManager(config.checkpoint, run)
     start = checkpoints.newest_whole_step()
     if start > config.loop.iterations:
         raise InputError(f"loop.iterations is {config.loop.iterations}, and the run is already at step {start}")
+    provenance = provenance_from(start, run, config, setup, tasks, conditions)
+    if start and provenance.latest.trained_from > start:
+        changed = listed(provenance.latest.changed)
+        log.warning("Since step %d, %s changed. Later scores are not compared with earlier ones.", start, changed)
+    if provenance.leak:
+        log.warning("%s", provenance.leak)
     if config.eval.every_steps and not setup.held_out_tasks and not config.eval.inspect:
         log.warning("No task is held out, so there is no evaluation. That takes env.holdout and two distinct prompts.")
     if config.checkpoint.keep_best and not setup.held_out_tasks:
@@ -161,15 +169,14 @@ async def _train(config: Config, setup: Setup, run: Run, identity: Identity, on_
             learner.start_from(source if has_copy or is_foreign_adapter(source) else find_checkpoint(source))
             if not has_copy:
                 checkpoints.publish(learner, 0)
+            on_start_copied()
         if start:
             learner.load(checkpoints.path(start))
         run.forget_after(start or -1)  # with no checkpoint, the first evaluation is redone too
-        with (
-            run.reconfigured(config, _resumed_identity(run.identity(), identity, start)),
-            copying_to_sinks(config, run, start),
-        ):
+        with run.reconfigured(config, tasks, provenance), copying_to_sinks(config, run, start):
             evaluator = InlineEvaluator(config.eval, run, extra_scores(config, run))
-            await run_loop(config.loop, collector, learner, evaluator, checkpoints, run, start, on_step)
+            hashes = setup.task_hashes
+            await run_loop(config.loop, collector, learner, evaluator, checkpoints, run, hashes, start, on_step)
 
     try:
         collector = await setup.open()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import hashlib
 import json
+from collections.abc import Sequence, Set
 from typing import TYPE_CHECKING
 
 from sapwood.config.saving import saved_form
@@ -11,7 +12,8 @@ from sapwood.config.schema import Config
 from sapwood.control.envs.batched_env import BatchedEnv
 from sapwood.control.envs.vector_env import VectorEnv
 from sapwood.core.errors import InputError
-from sapwood.core.records import WHOLE, Share
+from sapwood.core.records import WHOLE, Group, Share
+from sapwood.core.traits import Bounds
 
 if TYPE_CHECKING:
     from sapwood.control.collector import ControlCollector
@@ -26,6 +28,7 @@ class ControlSetup:
 
     held_out_tasks = 2**30
     """Every odd seed below 2**31 is a held-out task."""
+    reward_bounds: Bounds | None = None
 
     def __init__(self, config: Config, share: Share = WHOLE, env: BatchedEnv | None = None) -> None:
         self.env: BatchedEnv = env or config.env.bind()()
@@ -47,8 +50,14 @@ class ControlSetup:
                 raise InputError(f"can't read {path}: {error.strerror}") from None
         return digest.hexdigest()
 
-    def scoring_settings(self) -> list[object]:
-        return [self._config.control.reward, self._config.control.max_episode_steps]
+    def held_out_fingerprint(self) -> str:
+        return ""
+
+    def task_hashes(self, groups: Sequence[Group]) -> list[int]:
+        return []  # no run trains on an odd seed
+
+    def leave_out(self, trained: Set[int]) -> int:
+        return 0
 
     async def open(self) -> ControlCollector:
         loop, control = self._config.loop, self._config.control

@@ -1,11 +1,12 @@
 """The interfaces between layers: collector and learner for the loop, sampler and scoring for an episode."""
 
 import asyncio
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Set
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from sapwood.core.records import Group, Metrics, Sample, SamplingParams, Score, Watcher
+from sapwood.core.traits import Bounds
 
 Snapshot_co = TypeVar("Snapshot_co", covariant=True)
 Snapshot_contra = TypeVar("Snapshot_contra", contravariant=True)
@@ -73,12 +74,19 @@ class Setup(Protocol):
     """Builds the collector and learner for a config's environment and model. The constructor loads no model."""
 
     held_out_tasks: int
+    reward_bounds: Bounds | None
 
     def fingerprint(self) -> str:
         """A hash that changes when the tasks do."""
 
-    def scoring_settings(self) -> list[object]:
-        """The config's values that a held-out score depends on, besides the tasks and the `eval` section."""
+    def held_out_fingerprint(self) -> str:
+        """A hash of the tasks that an evaluation scores, to tell whether two runs scored the same ones."""
+
+    def task_hashes(self, groups: Sequence[Group]) -> Iterable[int]:
+        """Hashes by which any run can recognise these groups' tasks."""
+
+    def leave_out(self, trained: Set[int]) -> int:
+        """Counts the held-out tasks with these hashes, and stops scoring them unless that would leave none."""
 
     async def open(self) -> Collector[Any]:
         """Starts the environment and loads the model."""

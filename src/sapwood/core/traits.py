@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from typing import Any, Literal, TypeVar
 
 Entry = TypeVar("Entry", bound=Callable[..., Any])
+Bounds = tuple[float, float]
+"""The lowest and the highest possible reward."""
 _ATTRIBUTES = ("needs_extra", "runs_code", "needs_values", "is_control")
 """These traits may also be plain attributes of an entry, which subclasses and wrappers then inherit."""
 
@@ -25,6 +27,7 @@ class Traits:
     per_sequence: bool = False
     # For rewards.
     answer: Literal["text", "number", "any"] | None = None
+    bounds: Bounds | None = None
     is_match: bool = False
     is_inline: bool = False
     loads_model: bool = False

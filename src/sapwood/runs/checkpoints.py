@@ -1,13 +1,16 @@
 """Checkpoints are written atomically, and are checked against their `metadata.json` before use."""
 
+import fcntl
 import hashlib
 import json
 import logging
 import shutil
 import time
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -68,11 +71,41 @@ def examine(folder: Path) -> Checkpoint:
     return Checkpoint(folder, step, None)
 
 
-def examine_all(checkpoints_folder: Path) -> list[Checkpoint]:
-    """Verifies each checkpoint, and sorts them by step. Those already renamed to `damaged_*` are left out."""
+def step_of(folder: Path) -> int | None:
+    """The step in a checkpoint's metadata, with no check of its other files."""
+    try:
+        return int(json.loads((folder / "metadata.json").read_bytes())["global_step"])
+    except (FileNotFoundError, ValueError, KeyError, TypeError):
+        return None
+
+
+def all_checkpoints(checkpoints_folder: Path) -> list[Path]:
+    """In order of step, unverified. Those already renamed to `damaged_*` are left out."""
     folders = (path for path in sorted(checkpoints_folder.glob("[!.]*")) if path.is_dir())
-    found = (examine(path) for path in folders if not path.name.startswith("damaged_"))
-    return sorted(found, key=lambda checkpoint: checkpoint.step or 0)
+    return sorted((path for path in folders if not path.name.startswith("damaged_")), key=lambda x: step_of(x) or 0)
+
+
+class PruneGuard:
+    """A reader's shared lock, which keeps a running trainer from pruning a checkpoint until `release` or collection."""
+
+    def __init__(self, folder: Path | None) -> None:
+        exits = ExitStack()
+        self.release = weakref.finalize(self, exits.close)
+        with suppress(OSError):  # the checkpoint is gone or damaged, which `examine` reports
+            if folder:
+                fcntl.flock(exits.enter_context((folder / "metadata.json").open("rb")), fcntl.LOCK_SH)
+
+
+def _prune(folder: Path) -> None:
+    """Deletes a checkpoint, unless a `PruneGuard` holds it. The next save tries again."""
+    with ExitStack() as exits:
+        try:
+            fcntl.flock(exits.enter_context((folder / "metadata.json").open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError as error:
+            if isinstance(error, BlockingIOError):
+                return
+        aside = folder.rename(folder.with_name(".partial"))  # so that a kill can't leave a half-deleted checkpoint
+    shutil.rmtree(aside)
 
 
 def _checksum(path: Path) -> str:
@@ -100,14 +133,14 @@ class CheckpointManager:
         return last or bool(every and step % every == 0) or step in self._best([*self.steps(), step])
 
     def _best(self, steps: Sequence[int]) -> set[int]:
-        """With `keep_best`, the steps of highest held-out reward before and after the scoring last changed."""
+        """With `keep_best`, the step of highest held-out reward in each period whose scores can be compared."""
         if not self._config.keep_best:
             return set()
-        since = self._run.identity().comparable_from
+        known = self._run.provenance()
         rows = {row["global_step"]: row["reward_mean"] for row in self._run.evaluations()}
         scores = {step: score for step in steps if step and (score := rows.get(step)) is not None}
-        periods = ([step for step in scores if (step < since) == earlier] for earlier in (True, False))
-        return {max(period, key=scores.__getitem__) for period in periods if period}
+        periods = groupby(sorted(scores), lambda step: known.period_of(step, evaluation=True))
+        return {max(period, key=scores.__getitem__) for _, period in periods}
 
     def save(self, learner: Learner[Any], step: int, prune: bool = True) -> None:
         """Saves, and only then prunes old checkpoints. Step 0 is the starting model, which needs neither."""
@@ -116,8 +149,7 @@ class CheckpointManager:
         self.publish(learner, step)
         kept = {0, *self._best(self.steps()), *self.steps()[-self._config.keep_last :]}
         for old in set(self.steps()) - kept if prune else ():
-            # Renamed first, so that a kill can't leave a half-deleted checkpoint.
-            shutil.rmtree(self.path(old).rename(self._folder / ".partial"))
+            _prune(self.path(old))
 
     def publish(self, learner: Learner[Any], step: int) -> None:
         publish(self.path(step), step, learner.save)

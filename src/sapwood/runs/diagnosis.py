@@ -1,14 +1,14 @@
 """The rules that diagnose a run. Each reads the recent metrics, and names a setting to change."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
 from statistics import fmean, pvariance
-from typing import cast, get_args
+from typing import Any, cast, get_args
 
 from sapwood.core.records import Failure
 from sapwood.core.registry import ADVANTAGES
-from sapwood.core.traits import Traits
+from sapwood.core.traits import Bounds, Traits
 from sapwood.runs.reports import HeldOutScores, SavedConfig, SavedLoop, StepMetrics
 from sapwood.runs.run_folder import Run
 
@@ -39,10 +39,14 @@ class History:
     evaluations: list[HeldOutScores]
     since: int = 0
     """The first step with the current tasks, sampling and scoring."""
+    declared: Mapping[str, Any] = field(default_factory=dict)
+    """The advantage's traits. A run of an early release has none recorded, so only a built-in's are known."""
+    bounds: Bounds | None = None
 
     @classmethod
     def of(cls, run: Run) -> "History":
-        return cls(run.saved_config(), run.metrics(), run.comparable_evaluations(), run.identity().comparable_from)
+        known, logged = run.provenance(), (run.metrics(), run.comparable_evaluations())
+        return cls(run.saved_config(), *logged, known.latest.trained_from, known.advantage, known.bounds)
 
     @property
     def loop(self) -> SavedLoop:
@@ -54,7 +58,7 @@ class History:
 
     @property
     def advantage(self) -> Traits:
-        return ADVANTAGES.builtin_traits(self.loop["advantage"]["name"])
+        return replace(ADVANTAGES.builtin_traits(self.loop["advantage"]["name"]), **self.declared)
 
     @property
     def window(self) -> int:
@@ -67,12 +71,13 @@ class History:
     @property
     def span(self) -> str:
         last = len(self.lines)
-        return f"steps {max(1, last - self.window + 1)} to {last}" if min(last, self.window) > 1 else f"step {last}"
+        first = max(1, self.since, last - self.window + 1)
+        return f"steps {first} to {last}" if first < last else f"step {last}"
 
     def values(self, name: str, end: int | None = None) -> list[float]:
-        """A metric's values in the window that ends at step `end`, by default the latest."""
-        end = len(self.lines) if end is None else end
-        found = (line.get(name) for line in self.lines[max(0, end - self.window) : end])
+        """A metric's values in the window that ends at step `end`. The latest window never reaches before `since`."""
+        start = max(self.since - 1, len(self.lines) - self.window) if end is None else end - self.window
+        found = (line.get(name) for line in self.lines[max(0, start) : end])
         return [cast(float, value) for value in found if value is not None]
 
     def mean(self, name: str) -> float:
@@ -83,8 +88,18 @@ Verdict = tuple[str, str] | None
 """The evidence and the advice."""
 
 
+def solved(run: History) -> Verdict:
+    """Then groups have equal rewards, which is no fault."""
+    if not run.bounds or not (rewards := run.values("reward")) or run.advantage.imitates:
+        return None
+    if run.bounds[1] - fmean(rewards) > 0.02 * (run.bounds[1] - run.bounds[0]):
+        return None
+    evidence = f"In {run.span}, the mean reward was {fmean(rewards):.3g}, of at most {run.bounds[1]:.3g}."
+    return evidence, "Little is left to learn from them. Stop here, or add harder tasks."
+
+
 def no_signal(run: History) -> Verdict:
-    if run.advantage.imitates or not (rewards := run.values("reward")):
+    if run.advantage.imitates or solved(run) or not (rewards := run.values("reward")):
         return None
     explore = "the policy's noise (policy.std)" if run.is_control else "sampling.temperature"
     if run.loop["group_size"] == 1 or run.advantage.compares_group is False:
@@ -113,7 +128,9 @@ def one_answer(run: History) -> Verdict:
 def entropy_collapse(run: History) -> Verdict:
     name = "action_noise" if run.values("action_noise") else "entropy"  # differential entropy has no lower bound
     start = max(run.values(name, run.window), default=0.0)
-    if run.advantage.imitates or not run.values(name) or (now := run.mean(name)) >= min(0.05, start / 10):
+    if run.advantage.imitates or solved(run) or not run.values(name):
+        return None
+    if (now := run.mean(name)) >= min(0.05, start / 10):
         return None
     return (
         f"{name} fell from {start:.3g} to {now:z.2g} in {run.span}, so little is being explored.",
@@ -208,6 +225,7 @@ RULES: dict[Callable[[History], Verdict], str] = {
     logprob_gap: "Sampler and trainer disagree",
     cut_off: "Most samples are cut off",
     one_answer: "The model gives one answer",
+    solved: "The training tasks are solved",
     no_signal: "There is no learning signal",
     entropy_collapse: "Entropy has collapsed",
     runaway_kl: "KL has run away",

@@ -1,15 +1,18 @@
-"""Episodes as numbers: a step's metrics, and held-out means with their intervals, pass@k and paired gains."""
+"""Episodes as numbers: a step's metrics, and held-out means with their intervals and pass@k."""
 
 import math
 from collections import Counter
 from collections.abc import Sequence
-from statistics import NormalDist, fmean, pstdev, stdev
-from typing import cast, get_args
+from dataclasses import dataclass
+from statistics import fmean, pstdev
+from typing import Self, cast, get_args
 
 import numpy as np
 
 from sapwood.algorithms.advantages import is_constant
 from sapwood.core.records import Episode, Failure, Group, Metrics, Score
+from sapwood.core.traits import Bounds
+from sapwood.runs.intervals import mean_interval
 from sapwood.runs.reports import HeldOutScores, StepMetrics
 
 
@@ -66,14 +69,13 @@ def with_env_metrics(own: Metrics, groups: Sequence[Group]) -> Metrics:
     return own | means
 
 
-_Z = NormalDist().inv_cdf(0.975)
-
-
-def summarise(step: int, groups: Sequence[Group], extra: Metrics | None = None) -> HeldOutScores:
-    """Held-out scores. Tasks have equal weight, and the interval treats tasks, not samples, as independent."""
+def summarise(
+    step: int, groups: Sequence[Group], extra: Metrics | None = None, bounds: Bounds | None = None
+) -> HeldOutScores:
+    """Held-out scores. Tasks have equal weight."""
     rewards = group_rewards(groups)
     means = [fmean(values) for values in rewards]
-    low, high = _wilson(means) if means and set(means) <= {0.0, 1.0} else _normal(means)
+    low, high = mean_interval(means, bounds)
     row: Metrics = {
         "global_step": step,
         "episodes": sum(map(len, rewards)),
@@ -85,15 +87,19 @@ def summarise(step: int, groups: Sequence[Group], extra: Metrics | None = None) 
     return cast(HeldOutScores, with_env_metrics(row, groups) | _pass_at_k(groups) | (extra or {}))
 
 
-def paired_gain(before: Sequence[Group], after: Sequence[Group]) -> Metrics:
-    """The mean change in reward over the tasks that both scored. Pairing removes the spread between tasks."""
-    pairs = (group_rewards(pair) for pair in zip(before, after, strict=True))
-    return mean_gain([fmean(pair[1]) - fmean(pair[0]) for pair in pairs if len(pair) == 2])
+@dataclass(frozen=True)
+class RewardsByTask:
+    """One evaluation, as a paired gain needs it."""
 
+    rewards: dict[int, float]
+    """The mean reward of each task that got any."""
+    episodes: int
+    """How many were run, including those that got no reward."""
 
-def mean_gain(gains: Sequence[float]) -> Metrics:
-    low, high = _normal(gains)
-    return {"gain": fmean(gains) if gains else None, "gain_low": low, "gain_high": high}
+    @classmethod
+    def of(cls, groups: Sequence[Group]) -> Self:
+        rewards = {group[0].task: fmean(values) for group in groups for values in group_rewards([group])}
+        return cls(rewards, sum(map(len, groups)))
 
 
 def _pass_at_k(groups: Sequence[Group]) -> Metrics:
@@ -109,19 +115,3 @@ def _pass_at_k(groups: Sequence[Group]) -> Metrics:
 
 def _passed(score: Score) -> bool:
     return score.metrics.get("correct", score.metrics.get("success", score.reward or 0.0)) >= 1
-
-
-def _wilson(values: Sequence[float]) -> tuple[float, float]:
-    """The 95% Wilson interval for scores of 0 and 1. Unlike the normal interval, it is valid near 0 and 1."""
-    n, mean = len(values), fmean(values)
-    shrink = 1 + _Z**2 / n
-    centre = (mean + _Z**2 / (2 * n)) / shrink
-    half = _Z * math.sqrt(mean * (1 - mean) / n + _Z**2 / (4 * n**2)) / shrink
-    return max(0.0, min(mean, centre - half)), min(1.0, max(mean, centre + half))
-
-
-def _normal(values: Sequence[float]) -> tuple[float, float] | tuple[None, None]:
-    if len(values) < 2:
-        return None, None
-    half = _Z * stdev(values) / math.sqrt(len(values))
-    return fmean(values) - half, fmean(values) + half

@@ -3,6 +3,7 @@
 import io
 import math
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator
 
+from sapwood.runs.account import Account
 from sapwood.runs.run_folder import Run
 from sapwood.system.files import write_atomically
 
@@ -18,11 +20,16 @@ Rows = Sequence[Mapping[str, Any]]
 
 def plot_rewards(run: Run) -> None:
     figure, axes = _new_figure(run.folder.resolve().name)
-    steps, rewards = _columns([line for line in run.metrics() if line["reward"] is not None], "step", "reward")
-    if len(steps):
+    account = Account.of(run)
+    period_of = account.provenance.period_of
+    rewarded = (line for line in account.history.lines if line["reward"] is not None)
+    for _, lines in groupby(rewarded, lambda line: period_of(line["step"], evaluation=False)):
+        steps, rewards = _columns(list(lines), "step", "reward")
         axes.plot(steps, rewards, ".-", color="#b08d57", linewidth=1.2, markersize=3, label="training batch")
-    if run.evaluations():
-        _draw_held_out(axes, run.evaluations(), "held out, with 95% interval", "#23654a")
+    for _, rows in groupby(run.evaluations(), lambda row: period_of(row["global_step"], evaluation=True)):
+        _draw_held_out(axes, list(rows), "held out, with 95% interval", "#23654a")
+    for change in account.breaks:
+        axes.axvline(change.after_step + 0.5, color="grey", linestyle=":", label="the tasks or their scoring changed")
     _save(figure, axes, run.plot_path)
 
 
@@ -56,11 +63,12 @@ def _draw_held_out(axes: Any, rows: Rows, label: str, colour: str | None, nudge:
 
 
 def _save(figure: Figure, axes: Any, path: Path) -> None:
-    labels = axes.get_legend_handles_labels()[1]
+    labels = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     columns = max(1, 72 // (max(map(len, labels), default=1) + 8))
     figure.set_figheight(4 + 0.22 * math.ceil(len(labels) / columns))
     if labels:
-        for text in figure.legend(loc="outside lower center", ncols=columns, frameon=False).get_texts():
+        legend = figure.legend(labels.values(), labels, loc="outside lower center", ncols=columns, frameon=False)
+        for text in legend.get_texts():
             text.set_parse_math(False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png")

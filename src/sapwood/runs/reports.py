@@ -18,6 +18,7 @@ class SavedConfig(TypedDict):
     model: dict[str, Any]
     env: dict[str, Any]
     loop: SavedLoop
+    eval: dict[str, Any]
     chat: NotRequired[dict[str, Any]]
     sampling: NotRequired[dict[str, Any]]
     policy: NotRequired[dict[str, Any]]
@@ -52,6 +53,31 @@ class HeldOutScores(TypedDict):
     reward_high: float | None
 
 
+class Figure(TypedDict):
+    """A held-out score or a gain, with its 95% interval."""
+
+    step: int
+    mean: float | None
+    low: float | None
+    high: float | None
+    text: str
+    offline: bool
+    """Whether `sapwood eval` scored that step."""
+
+
+class RunResult(TypedDict):
+    """A run's `Account`, for a page or a client. `gain` is from `first` to `latest`."""
+
+    state: str
+    headline: str
+    error: str | None
+    first: Figure | None
+    latest: Figure | None
+    gain: Figure | None
+    breaks: list[dict[str, Any]]
+    notes: list[str]
+
+
 class JobStatus(TypedDict):
     job_id: str
     status: str
@@ -62,6 +88,7 @@ class JobStatus(TypedDict):
     loss: float
     progress: dict[str, int]
     held_out: HeldOutScores | None
+    result: RunResult | None
     findings: list[dict[str, str]]
     final_reward: float | None
     model_id: str | None

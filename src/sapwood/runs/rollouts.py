@@ -25,7 +25,7 @@ class RolloutLog:
         self._max_bytes = max_bytes
         self._sizes: dict[Path, int] | None = None
 
-    def _path(self, step: int, kind: Kind) -> Path:
+    def path(self, step: int, kind: Kind) -> Path:
         return self._folder / f"step_{step:06d}_{kind}.jsonl.gz"
 
     def write(self, step: int, kind: Kind, groups: Sequence[Group]) -> None:
@@ -37,8 +37,8 @@ class RolloutLog:
         records = (_record(step, number, e) for number, group in enumerate(groups) for e in group if e.is_reported)
         text = hide_secrets("".join(json.dumps(record, default=str) + "\n" for record in records))
         content = gzip.compress(text.encode(), compresslevel=6, mtime=0)
-        write_atomically(self._path(step, kind), content)
-        self._sizes[self._path(step, kind)] = len(content)
+        write_atomically(self.path(step, kind), content)
+        self._sizes[self.path(step, kind)] = len(content)
         total = sum(self._sizes.values())
         while total > self._max_bytes:
             oldest = next(iter(self._sizes))
@@ -52,7 +52,7 @@ class RolloutLog:
     def lines(self, step: int, kind: Kind) -> list[bytes]:
         """A batch's complete lines. Empty if the batch was never written, was deleted or is damaged."""
         try:
-            return zlib.decompressobj(_GZIP).decompress(self._path(step, kind).read_bytes()).split(b"\n")[:-1]
+            return zlib.decompressobj(_GZIP).decompress(self.path(step, kind).read_bytes()).split(b"\n")[:-1]
         except (FileNotFoundError, zlib.error):
             return []
 

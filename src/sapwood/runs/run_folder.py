@@ -7,25 +7,31 @@ import json
 import os
 import re
 import shutil
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, cast
 
 from pydantic_core import from_json
 
+from sapwood.config.loading import map_text
 from sapwood.config.saving import config_to_yaml
 from sapwood.config.schema import Config
 from sapwood.config.upgrade import read_saved_config
 from sapwood.core.errors import InputError
 from sapwood.core.records import Group
+from sapwood.runs.metrics import RewardsByTask
+from sapwood.runs.provenance import Provenance
+from sapwood.runs.relocation import moved_paths
 from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
 from sapwood.runs.rollouts import RolloutLog
+from sapwood.runs.stored import read_record, write_record
+from sapwood.runs.trained_tasks import TrainedTasks
 from sapwood.system.files import try_lock, write_atomically, write_table, writing
-from sapwood.system.format_version import current_fields, with_version
 
-_BEFORE_CONFIG = {".lock", "run.json", ".run.json.partial", ".config.yaml.partial"}
+_FIRST_FILES = ("trained_tasks.jsonl", "provenance.json", "run.json")
+_BEFORE_CONFIG = {".lock", *_FIRST_FILES, *(f".{name}.partial" for name in (*_FIRST_FILES, "config.yaml"))}
 """What a run that was killed before it wrote its config can leave behind."""
 
 
@@ -48,10 +54,14 @@ class Run:
         self.checkpoints_folder = self.folder / "checkpoints"
         self.plot_path = self.folder / "reward.png"
         self.gifs_folder = self.folder / "eval" / "gifs"
+        self.offline_folder = self.folder / "eval" / "offline"
+        self.status_path = self.folder / "status.json"
+        self.trained = TrainedTasks(self.folder / "trained_tasks.jsonl")
         self.rollouts = RolloutLog(self.folder / "rollouts", rollout_mb * 1e6)
         self.sinks: list[Callable[[int, dict[str, float]], None]] = []
         self._lock_path = self.folder / ".lock"
         self._identity_path = self.folder / "run.json"
+        self._provenance_path = self.folder / "provenance.json"
         self._metrics_path = self.folder / "metrics.jsonl"
         self._evaluations_path = self.folder / "eval" / "inline_eval.csv"
 
@@ -59,7 +69,10 @@ class Run:
         return self.config_path.is_file() and self._identity_path.is_file()
 
     def saved_config(self) -> SavedConfig:
-        return cast(SavedConfig, read_saved_config(self.config_path))
+        """With the paths of a project that has moved made right."""
+        saved = read_saved_config(self.config_path)
+        moved = moved_paths(saved, self.folder)
+        return cast(SavedConfig, map_text(saved, moved.get) if moved else saved)
 
     def metrics(self) -> list[StepMetrics]:
         """A line per step. A last line that is still being written is left out."""
@@ -76,7 +89,7 @@ class Run:
 
     def comparable_evaluations(self) -> list[HeldOutScores]:
         """The evaluations since the tasks or their scoring last changed."""
-        since = self.identity().comparable_from
+        since = self.provenance().latest.evaluated_from
         return [row for row in self.evaluations() if row["global_step"] >= since]
 
     def checkpoint_path(self, step: int) -> Path:
@@ -86,6 +99,9 @@ class Run:
         """The steps that have a checkpoint, oldest first, including damaged ones."""
         names = (re.fullmatch(r"step_(\d{6,})", path.name) for path in self.checkpoints_folder.glob("step_*"))
         return sorted(int(name[1]) for name in names if name)
+
+    def task_rewards_path(self, step: int) -> Path:
+        return self.folder / "eval" / "tasks" / f"step_{step:06d}.json"
 
     def gif_path(self, step: int, number: int) -> Path:
         return self.gifs_folder / f"step_{step:06d}_{number}.gif"
@@ -99,9 +115,9 @@ class Run:
         return found
 
     def changed_at(self) -> tuple[int, ...]:
-        """The newest mtime (ns) of the config, metrics and evaluations files, followed by their sizes."""
-        paths = (self.config_path, self._metrics_path, self._evaluations_path)
-        found = [path.stat() for path in paths if path.exists()]
+        """The newest mtime (ns) of all that a run's account is read from, followed by the sizes."""
+        files = (self.config_path, self._provenance_path, self.status_path, self._metrics_path, self._evaluations_path)
+        found = [path.stat() for path in (*files, self.offline_folder, self.checkpoints_folder) if path.exists()]
         return max(each.st_mtime_ns for each in found), *(each.st_size for each in found)
 
     def is_being_written(self) -> bool:
@@ -116,11 +132,11 @@ class Run:
         """Reads `run.json`. Also used to check that the folder is a run, since it raises otherwise."""
         if not self.exists():
             raise InputError(f"{self.folder} is not a run folder: it needs both config.yaml and run.json")
-        fields = _parse(self._identity_path.read_text(), str(self._identity_path))
-        try:
-            return Identity(**current_fields(fields, self.folder))
-        except (AttributeError, KeyError, TypeError):
-            raise InputError(f"{self._identity_path} is damaged: its fields are not those of a run") from None
+        return cast(Identity, read_record(self._identity_path, Identity))
+
+    def provenance(self) -> Provenance:
+        identity, stored = self.identity(), read_record(self._provenance_path, Provenance)
+        return stored or Provenance.of_early_release(identity.evaluation, identity.comparable_from)
 
     @contextmanager
     def locked(self) -> Iterator[None]:
@@ -134,7 +150,7 @@ class Run:
             yield
 
     @contextmanager
-    def created(self, config: Config, identity: Identity) -> Iterator[None]:
+    def created(self, config: Config, tasks: str, provenance: Provenance, inherited: Set[int]) -> Iterator[None]:
         """Locks a new run. If it fails before its first step, it is removed, so that the command can be run again."""
         existed = self.folder.exists()
         if not self._lock_path.exists():
@@ -142,7 +158,9 @@ class Run:
         with self.locked():
             self.require_empty()
             try:
-                self._write_config(config_to_yaml(config), identity)
+                self.trained.forget_after(-1)
+                self.trained.add(0, inherited)
+                self._write_config(config_to_yaml(config), tasks, provenance)
                 yield
             except Exception:
                 if not self._metrics_path.exists():
@@ -159,7 +177,7 @@ class Run:
             raise InputError(f"{self.folder} is not empty. Choose another output_dir.")
 
     def _remove(self, keep_folder: bool) -> None:
-        for name in ("config.yaml", *_BEFORE_CONFIG):
+        for name in ("config.yaml", self.status_path.name, *_BEFORE_CONFIG):
             (self.folder / name).unlink(missing_ok=True)
         for name in ("eval", "rollouts", "checkpoints", "tensorboard", "wandb"):
             shutil.rmtree(self.folder / name, ignore_errors=True)
@@ -167,19 +185,22 @@ class Run:
             self.folder.rmdir()
 
     @contextmanager
-    def reconfigured(self, config: Config, identity: Identity) -> Iterator[None]:
-        """Stores a config with its overrides. If it fails before it has taken a step, the old one is put back."""
-        previous, steps = (self.config_path.read_text("utf-8"), self.identity()), len(self.metrics())
-        self._write_config(config_to_yaml(config), identity)
+    def reconfigured(self, config: Config, tasks: str, provenance: Provenance) -> Iterator[None]:
+        """Stores a config with its overrides. If it fails before it has logged anything, the old one is put back."""
+        previous = self.config_path.read_text("utf-8"), self.identity().tasks, self.provenance()
+        logged = len(self.metrics()), len(self.evaluations())
+        self._write_config(config_to_yaml(config), tasks, provenance)
         try:
             yield
         except Exception:
-            if len(self.metrics()) == steps:
+            if (len(self.metrics()), len(self.evaluations())) == logged:
                 self._write_config(*previous)
             raise
 
-    def _write_config(self, config: str, identity: Identity) -> None:
-        write_atomically(self._identity_path, json.dumps(with_version(asdict(identity)), indent=2) + "\n")
+    def _write_config(self, config: str, tasks: str, provenance: Provenance) -> None:
+        latest = provenance.latest
+        write_record(self._provenance_path, provenance)
+        write_record(self._identity_path, Identity(tasks, latest.conditions.digest, latest.evaluated_from))
         write_atomically(self.config_path, config)
 
     def record_step(self, step: int, metrics: StepMetrics, groups: Sequence[Group]) -> None:
@@ -192,13 +213,14 @@ class Run:
 
     def record_evaluation(self, step: int, row: HeldOutScores, groups: Sequence[Group]) -> None:
         self.rollouts.write(step, "eval", groups)
-        self.record_gifs(step, groups)
+        write_record(self.task_rewards_path(step), RewardsByTask.of(groups))
+        self.record_gifs(step, groups, self.gifs_folder)
         write_table(self._evaluations_path, [*self.evaluations(), row])
         self._copy_to_sinks(step, "eval/", row)
 
-    def record_gifs(self, step: int, groups: Sequence[Group]) -> None:
+    def record_gifs(self, step: int, groups: Sequence[Group], folder: Path) -> None:
         for number, gif in enumerate(episode.gif for group in groups for episode in group if episode.gif):
-            write_atomically(self.gif_path(step, number), gif)
+            write_atomically(folder / self.gif_path(step, number).name, gif)
 
     def forget_after(self, step: int) -> None:
         """Drops what was logged after a checkpoint, since those steps will be taken again."""
@@ -208,6 +230,7 @@ class Run:
         if self._evaluations_path.exists():
             write_table(self._evaluations_path, [row for row in self.evaluations() if row["global_step"] <= step])
         self.rollouts.forget_after(step)
+        self.trained.forget_after(max(step, 0))
 
     def _copy_to_sinks(self, step: int, prefix: str, row: Mapping[str, Any]) -> None:
         values = {prefix + name: x for name, x in row.items() if x is not None and name not in ("step", "global_step")}

@@ -12,7 +12,7 @@ from sapwood.config.model import ModelConfig
 from sapwood.config.schema import CONTROL, TEXT, Domain
 from sapwood.config.sections import ChatConfig
 from sapwood.core.errors import InputError
-from sapwood.runs.checkpoints import examine, examine_all
+from sapwood.runs.checkpoints import PruneGuard, all_checkpoints, examine, step_of
 from sapwood.runs.run_folder import Run
 
 if TYPE_CHECKING:
@@ -24,21 +24,32 @@ log = logging.getLogger(__name__)
 
 def find_checkpoint(path: Path, step: int | None = None) -> Path:
     """`path` if it is a checkpoint. For a run folder, the checkpoint at `step`, or else the newest intact one."""
+    return _guarded_checkpoint(path, step)[0]
+
+
+def _guarded_checkpoint(path: Path, step: int | None) -> tuple[Path, PruneGuard]:
     if (path / "trainer_state.pt").exists() or (path / "metadata.json").exists():
-        found = [examine(path)]
+        found = [path]
     else:
         run = Run(path)
         run.identity()
-        found = examine_all(run.checkpoints_folder)
-    wanted = [checkpoint for checkpoint in found if step in (None, checkpoint.step)]
-    for checkpoint in reversed(wanted):
-        if checkpoint.damage is None:
-            return checkpoint.path
+        found = all_checkpoints(run.checkpoints_folder)
+    wanted = [folder for folder in found if step in (None, step_of(folder))]
+    for folder in reversed(wanted):
+        guard = PruneGuard(folder)
+        if (damage := examine(folder).damage) is None:
+            return folder, guard
+        if not folder.exists():  # the run is still training, and has just pruned it
+            return _guarded_checkpoint(path, step)
         if len(wanted) == 1:
-            raise InputError(f"{checkpoint.path} is damaged: {checkpoint.damage}")
-        log.warning("%s is damaged, so an earlier one is used: %s.", checkpoint.path, checkpoint.damage)
-    whole = ", ".join(str(checkpoint.step) for checkpoint in found if checkpoint.damage is None) or "none"
+            raise InputError(f"{folder} is damaged: {damage}")
+        log.warning("%s is damaged, so an earlier one is used: %s.", folder, damage)
+    whole = ", ".join(str(each.step) for each in map(examine, found) if each.damage is None) or "none"
     raise InputError(f"{path} has no whole checkpoint{'' if step is None else f' of step {step}'}. Its steps: {whole}.")
+
+
+def _is_lost(model_name: str) -> bool:
+    return Path(model_name).is_absolute() and not Path(model_name).is_dir()
 
 
 @dataclass(frozen=True)
@@ -65,6 +76,7 @@ class SavedModel:
     config: ModelConfig
     policy: Mapping[str, Any] | None = None
     """The `policy` section as it was saved, where the run trained an action policy."""
+    guard: PruneGuard | None = field(default=None, compare=False, repr=False)
 
     @property
     def domain(self) -> Domain:
@@ -82,13 +94,25 @@ class SavedModel:
 
     @classmethod
     def find(cls, path: str | Path, step: int | None = None) -> "SavedModel":
-        checkpoint = find_checkpoint(Path(path).resolve(), step)
+        checkpoint, guard = _guarded_checkpoint(Path(path).resolve(), step)
         run = Run(checkpoint.parent.parent)
         run.identity()
         # The machine that opens a model need not be the one that trained it.
         saved = run.saved_config()
         section = saved["model"] | {"device": "auto", "dtype": "auto"}
-        return cls(run, checkpoint, ModelConfig.parse(section), saved.get("policy"))
+        lost = {"name": section.pop("name")} if _is_lost(section.get("name", "")) else {}  # an adapter needs no base
+        config = ModelConfig.parse(section, lambda _: str(run.config_path)).model_copy(update=lost)
+        return cls(run, checkpoint, config, saved.get("policy"), guard)
+
+    @property
+    def base(self) -> ModelConfig:
+        """The config to load the base model with."""
+        if _is_lost(self.config.name):
+            raise InputError(
+                f"{self.run.config_path}: there is no model folder {self.config.name}. If it has moved, set model.name "
+                "in that file."
+            )
+        return self.config
 
     def sampler(self, base: "Model | None" = None) -> "SamplingClient":
         """A sampler with the checkpoint's weights. Pass `base` to reuse a base model that is already loaded."""
@@ -96,7 +120,7 @@ class SavedModel:
             raise InputError(f"{self.run.folder} holds an action policy, which can't chat")
         from sapwood.text.factories import load_model, new_client
 
-        client = new_client(base or load_model(self.config), self.config)
+        client = new_client(base or load_model(self.base), self.config)
         client.load_state(self.checkpoint)
         sampler = client.save_weights_and_get_sampling_client()
         sampler.image_size = self.config.image_size

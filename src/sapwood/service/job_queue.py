@@ -16,11 +16,12 @@ from sapwood.config.permissions import permit_url, restricted_to
 from sapwood.config.schema import TEXT
 from sapwood.core.errors import InputError
 from sapwood.net.server import ApiError
-from sapwood.runs.diagnosis import History, diagnose
+from sapwood.runs.account import Account
 from sapwood.runs.reports import JobStatus
 from sapwood.runs.run_folder import Run
 from sapwood.service.job_folder import JobFolder
-from sapwood.service.runner import GRACE_SECONDS, Runner
+from sapwood.service.job_process import GRACE_SECONDS
+from sapwood.service.runner import Runner
 from sapwood.service.settings import Settings
 from sapwood.service.store import ACTION_POLICY, UNFINISHED, Job, Store
 from sapwood.service.submission import Submission, accept, check_app
@@ -185,10 +186,10 @@ class JobQueue:
     def describe(self, job: Job) -> JobStatus:
         run = self.run(job)
         try:
-            history, evaluations = History.of(run), run.evaluations()
-            lines, findings = history.lines, diagnose(history)
+            account = Account.of(run)
         except (InputError, OSError):  # the run has not begun, is removing its folder, or is damaged
-            lines, evaluations, findings = [], [], []
+            account = None
+        lines = account.history.lines if account else []
         step = len(lines)
         reward = next((x["reward"] for x in reversed(lines) if x["reward"] is not None), 0.0)
         loss = next((x["loss"] for x in reversed(lines) if x["loss"] is not None), 0.0)
@@ -206,8 +207,9 @@ class JobQueue:
                 "total_rollouts": job.steps * job.episodes_per_step,
                 "total_steps": job.steps,
             },
-            "held_out": evaluations[-1] if evaluations else None,
-            "findings": list(map(asdict, findings)),
+            "held_out": account.latest if account else None,
+            "result": account.result() if account else None,
+            "findings": list(map(asdict, account.findings if account else ())),
             "final_reward": reward if job.is_finished and lines else None,
             "model_id": model_id(job) if has_succeeded and can_chat else None,
             "checkpoints": [

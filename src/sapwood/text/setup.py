@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Sequence, Set
 from contextlib import AsyncExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from sapwood.config.saving import saved_form
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.protocols import Collector
-from sapwood.core.records import WHOLE, Share
+from sapwood.core.records import WHOLE, Group, Share
+from sapwood.rewards.bounds import bounds_of
 from sapwood.text.collector import WeightsCollector
+from sapwood.text.envs.env import SingleTurnEnv
 from sapwood.text.groups import EnvGroupBuilder
+from sapwood.text.split import split_hash
 
 if TYPE_CHECKING:
     from sapwood.engine.model.base_model import Model
@@ -28,14 +34,31 @@ class TextSetup:
         self._exits = AsyncExitStack()
         self.env = self.builder.env
         self.held_out_tasks = len(self.builder.held_out)
+        self.reward_bounds = bounds_of(self.env.reward_choice) if isinstance(self.env, SingleTurnEnv) else None
 
     def fingerprint(self) -> str:
         return self.builder.fingerprint()
 
-    def scoring_settings(self) -> list[object]:
-        saved = saved_form(self._config, defaults=False)  # secrets are masked, so a new API key is no change
-        options = self._config.chat.template_options
-        return [saved["env"], saved.get("sampling"), *([options] if options else [])]
+    def held_out_fingerprint(self) -> str:
+        scored = self.builder.held_out[: self._config.eval.max_tasks]
+        answers = [(int(self.builder.split_hashes[i]), self.builder.tasks[i].answer) for i in scored]
+        return hashlib.sha256(json.dumps(answers, default=lambda value: type(value).__name__).encode()).hexdigest()
+
+    def task_hashes(self, groups: Sequence[Group]) -> list[int]:
+        return [found for index in {group[0].task for group in groups} for found in self._hashes(index)]
+
+    def _hashes(self, index: int) -> tuple[int, int]:
+        """Of a task's split key, and of its chat without the system message, which another run may word otherwise."""
+        chat = [message for message in self.builder.tasks[index].messages if message["role"] != "system"]
+        return int(self.builder.split_hashes[index]), split_hash(json.dumps(chat, sort_keys=True, default=str))
+
+    def leave_out(self, trained: Set[int]) -> int:
+        held_out = list(map(self._hashes, self.builder.held_out))
+        sharers = Counter(chat for _, chat in set(held_out))  # a chat that many tasks open with identifies none
+        leaked = [key for key, chat in held_out if key in trained or (chat in trained and sharers[chat] == 1)]
+        if len(leaked) < len(held_out):
+            self.held_out_tasks -= self.builder.leave_out_of_evaluation(leaked)
+        return len(leaked)
 
     @cached_property
     def _model(self) -> Model:

@@ -28,4 +28,4 @@ class InlineEvaluator:
     async def record(self, step: int, groups: Sequence[Group], policy: object) -> None:
         further = await self._extra_scores(policy) if self._extra_scores else {}
         if groups or further:
-            self._run.record_evaluation(step, summarise(step, groups, further), groups)
+            self._run.record_evaluation(step, summarise(step, groups, further, self._run.provenance().bounds), groups)

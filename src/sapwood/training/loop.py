@@ -2,12 +2,13 @@
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.config.sections import LoopConfig
 from sapwood.core.protocols import Collector, Learner
+from sapwood.core.records import Group
 from sapwood.runs.checkpoints import CheckpointManager
 from sapwood.runs.diagnosis import History
 from sapwood.runs.metrics import step_metrics
@@ -27,6 +28,7 @@ async def run_loop(
     evaluator: InlineEvaluator,
     checkpoints: CheckpointManager,
     run: Run,
+    task_hashes: Callable[[Sequence[Group]], Iterable[int]],
     start: int,
     on_step: Callable[[StepMetrics], None] | None,
 ) -> None:
@@ -56,6 +58,7 @@ async def run_loop(
         update = learner.update(groups, step, rate, beta_kl) | {"learning_rate": rate, "beta_kl": beta_kl}
 
         metrics = step_metrics(step, groups, update, time.perf_counter() - began)
+        run.trained.add(step, task_hashes(groups))
         run.record_step(step, metrics, groups)
         history.lines.append(metrics)
         if on_step:

@@ -1,0 +1,106 @@
+"""`Conditions`: all that a held-out score depends on besides the weights. Scores compare only where these agree."""
+
+import hashlib
+import json
+import os
+import re
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+from sapwood.config.choice import Choice
+from sapwood.config.saving import saved_form
+from sapwood.config.schema import TEXT, Config
+from sapwood.core.registry import ENVS
+from sapwood.system.user_code import file_digest, source_digest
+
+TASKS, UNKNOWN = "the tasks", "the tasks or their scoring"
+_EVAL_KEYS = ("eval.max_tasks", "eval.temperature", "eval.samples")
+_TEXT_KEYS = ("env", "sampling", "chat", "model.max_seq_length", "model.image_size", *_EVAL_KEYS)
+_CONTROL_KEYS = ("env", "control.reward", "control.max_episode_steps", *_EVAL_KEYS)
+_DEPLOYMENT_KEYS = ("env.workers", "env.address", "env.timeout_seconds")
+"""How a simulator is reached, which changes no score."""
+
+
+@dataclass(frozen=True)
+class Conditions:
+    digest: str
+    """One hash of the tasks and the settings, which is all that a run of an early release has."""
+    parts: dict[str, str] | None = None
+    """A hash for each thing that can change, under its name in a message. Moving the files changes none."""
+
+    @classmethod
+    def of(cls, config: Config, tasks: str) -> Self:
+        """`tasks` is the setup's fingerprint."""
+        saved, parts, code = saved_form(config, defaults=False), {}, {}  # secrets are masked, so a new key is no change
+        for key, value in _flattened(saved):
+            if _affects_scores(key, config):
+                parts[key] = _hashed(_without_location(value, by_content=key.startswith("env.reward.")))
+                if reference := re.fullmatch(r"(/.+\.py):\w+", str(value)):  # such as a simulator's id, or a tool
+                    code[key.removesuffix(".name")] = file_digest(Path(reference[1]))
+        code |= {key: found for key, choice in _choices("env", config.env) if (found := source_digest(choice.entry))}
+        portable = tasks
+        if config.domain is not TEXT:  # a simulator's fingerprint holds its paths
+            demonstrations = _without_location(str(config.control.demonstrations), by_content=True)
+            portable = _hashed([sorted(x for x in parts.items() if x[0].startswith("env.")), demonstrations])
+        parts = {TASKS: portable} | parts | {f"the code of {key}": found for key, found in code.items()}
+        return cls(settings_digest(config, tasks), parts)
+
+    def differences(self, other: "Conditions") -> list[str]:
+        """The names of what differs. Empty if scores under both can be compared."""
+        if self.parts is None or other.parts is None:
+            return [] if self.digest == other.digest else [UNKNOWN]
+        return [name for name in self.parts | other.parts if self.parts.get(name) != other.parts.get(name)]
+
+
+def settings_digest(config: Config, tasks: str) -> str:
+    """`evaluation` in run.json. Stored runs hold it, so what goes into it must never change."""
+    saved, options = saved_form(config, defaults=False), config.chat.template_options
+    scoring: list[object] = [config.control.reward, config.control.max_episode_steps]
+    if config.domain is TEXT:
+        scoring = [saved["env"], saved.get("sampling"), *([options] if options else [])]
+    evaluation = config.eval.max_tasks, config.eval.temperature, config.eval.samples
+    return hashlib.sha256((tasks + json.dumps([scoring, evaluation], sort_keys=True)).encode()).hexdigest()
+
+
+def _affects_scores(key: str, config: Config) -> bool:
+    if key == "env.path" and config.env.name in ENVS.builtins:
+        return False  # the tasks stand for the file, whatever it is called
+    if config.domain is not TEXT and key in _DEPLOYMENT_KEYS:
+        return False
+    return any(f"{key}.".startswith(f"{known}.") for known in (_TEXT_KEYS if config.domain is TEXT else _CONTROL_KEYS))
+
+
+def _flattened(value: Any, key: str = "") -> Iterator[tuple[str, Any]]:
+    if isinstance(value, Mapping) or (isinstance(value, list) and any(isinstance(x, Mapping) for x in value)):
+        for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _flattened(inner, f"{key}.{name}" if key else name)
+    else:
+        yield key, value
+
+
+def _choices(key: str, value: Any) -> Iterator[tuple[str, Choice]]:
+    if isinstance(value, Choice):
+        yield key, value
+        value = value.options
+    if isinstance(value, Mapping | list | tuple):
+        for name, inner in value.items() if isinstance(value, Mapping) else enumerate(value):
+            yield from _choices(f"{key}.{name}", inner)
+
+
+def _without_location(value: Any, by_content: bool) -> Any:
+    """A path becomes its last part. With `by_content` a file, such as a reward's answer key, becomes its hash."""
+    if isinstance(value, list):
+        return [_without_location(item, by_content) for item in value]
+    if not isinstance(value, str) or not os.path.isabs(value):
+        return value
+    if by_content and os.path.isfile(value):
+        with open(value, "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    is_path = os.path.exists(value) or os.path.exists(value.rpartition(":")[0])
+    return os.path.basename(value) if is_path else value
+
+
+def _hashed(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:16]

@@ -1,0 +1,76 @@
+"""Calls user code in this process so that an exit becomes an error, and a fork never runs on into Sapwood's code."""
+
+import os
+import threading
+import traceback
+from asyncio import CancelledError
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn
+
+from sapwood.core.errors import SapwoodError
+
+exit_now: Callable[[int], NoReturn] = os._exit
+"""`os._exit`, even while `trapping_os_exit` has replaced it."""
+
+
+class UserExitError(SapwoodError):
+    """User code tried to end the process, or raised something else that `except Exception` doesn't catch."""
+
+
+@contextmanager
+def user_code(
+    name: str, passes: tuple[type[BaseException], ...] = (KeyboardInterrupt, CancelledError)
+) -> Iterator[None]:
+    """Turns `SystemExit`, and any other non-`Exception` but those in `passes`, into a `UserExitError`.
+
+    A process that was forked within the block exits at its end. Otherwise it would go on as a second trainer.
+    """
+    process, status = os.getpid(), 0
+    try:
+        yield
+    except BaseException as error:
+        code = error.code if isinstance(error, SystemExit) else 1
+        status = code if isinstance(code, int) else int(code is not None)
+        if isinstance(error, (Exception, GeneratorExit, *passes)):
+            raise
+        verb = "tried to exit with" if isinstance(error, SystemExit) else "raised"
+        raise UserExitError(f"{name} {verb} {error!r}{place_of(error)}") from error
+    finally:
+        if os.getpid() != process:
+            exit_now(status)
+
+
+def place_of(error: BaseException) -> str:
+    """Where it was raised, such as " (tools.py, line 7)". The frames of Sapwood's own guards are passed over."""
+    hidden = (os.path.dirname(__file__), "<frozen")
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(hidden)]
+    return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+
+
+class UserThread(threading.Thread):
+    """A thread whose owner reports its `SystemExit`."""
+
+
+@contextmanager
+def trapping_os_exit() -> Iterator[None]:
+    """Makes `os._exit` raise `SystemExit` in this thread and in a `UserThread`. Forks keep the real one.
+
+    In another thread nothing would report that exception, so there it ends the process, though never with status 0.
+    """
+    process, owner, previous = os.getpid(), threading.current_thread(), os._exit
+
+    def trapped(status: int) -> NoReturn:
+        if os.getpid() != process:
+            exit_now(status)
+        if (thread := threading.current_thread()) is owner or isinstance(thread, UserThread):
+            raise SystemExit(status)
+        if not status:
+            os.write(2, f"error: the thread {thread.name} ended the process with os._exit(0)\n".encode())
+        exit_now(status or 1)
+
+    os._exit = trapped
+    try:
+        yield
+    finally:
+        os._exit = previous
