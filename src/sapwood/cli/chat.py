@@ -5,7 +5,7 @@ import sys
 from dataclasses import replace
 
 from sapwood.chat.turn import Turn
-from sapwood.cli.terminal import err, out, plain, short_path
+from sapwood.cli.terminal import err, out, short_path
 from sapwood.core.errors import PromptTooLongError
 from sapwood.core.records import Message, SamplingParams
 from sapwood.runs.saved_model import SavedModel
@@ -35,5 +35,5 @@ def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bo
                 err.print(f"error: {error}. Type /new to start over.")
                 continue
             text = prompt.reader.completion(reply.text)
-            out.print(plain(text), soft_wrap=True)
+            out.print(text, soft_wrap=True)
             messages = [*asked, {"role": "assistant", "content": text}]

@@ -25,7 +25,7 @@ Server = Annotated[
 @app.command("list")
 def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, help="Jobs to list.")] = 50) -> None:
     """List the newest jobs."""
-    from sapwood.cli.terminal import number, plain
+    from sapwood.cli.terminal import number
     from sapwood.sdk.clients import JOBS_ROUTE
     from sapwood.sdk.connection import Connection
 
@@ -35,7 +35,7 @@ def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, h
     for job in jobs:
         step, reward = f"{job['step']}/{job['progress']['total_steps']}", number(job["reward"] if job["step"] else None)
         submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(job["created"]))
-        print(plain(layout.format(job["job_id"], job["status"], step, reward, submitted, job["model"])))
+        print(layout.format(job["job_id"], job["status"], step, reward, submitted, job["model"]))
 
 
 @app.command()
@@ -47,9 +47,7 @@ def show(job: JobId, server: Server = None) -> None:
 @app.command()
 def logs(job: JobId, server: Server = None) -> None:
     """Print a job's output."""
-    from sapwood.cli.terminal import plain
-
-    print(plain(sapwood.RLJob.from_job_id(job, server).get_logs().replace("\r", "\n")), end="")
+    print(sapwood.RLJob.from_job_id(job, server).get_logs().replace("\r", "\n"), end="")
 
 
 @app.command()
@@ -78,7 +76,7 @@ def submit(config: Path, overrides: Sequence[str], server: str, poll: bool) -> N
 
 
 def _follow(job: "sapwood.RLJob") -> None:
-    from sapwood.cli.terminal import err, number, plain
+    from sapwood.cli.terminal import err, number
 
     shown, warned = [""], set[str]()
 
@@ -86,18 +84,18 @@ def _follow(job: "sapwood.RLJob") -> None:
         progress = f"  step {status['step']}/{status['progress']['total_steps']}  reward {number(status['reward'])}"
         if (line := status["status"] + (progress if status["step"] else "")) != shown[0]:
             shown[0] = line
-            err.print(plain(line))
+            err.print(line)
         for finding in status["findings"]:
             if finding["rule"] not in warned:
                 warned.add(finding["rule"])
-                err.print(plain("warning: {title}. {evidence} {advice}".format(**finding)), style="yellow")
+                err.print("warning: {title}. {evidence} {advice}".format(**finding), style="yellow")
 
     try:
         result = job.poll_until_complete(interval=1.0, on_status=show_change)
     except KeyboardInterrupt:
         raise SapwoodError(f"stopped watching {job.job_id}. It has not been cancelled.") from None
     if result["status"] != "succeeded":
-        raise SapwoodError(plain(f"{job.job_id} {result['status']}. {result['error'] or ''}".strip()))
+        raise SapwoodError(f"{job.job_id} {result['status']}. {result['error'] or ''}".strip())
     if held_out := result["held_out"]:
         print(f"Held-out reward  {number(held_out['reward_mean'], held_out['reward_low'], held_out['reward_high'])}")
-    print(plain(f"Model id         {result['model_id']}"))
+    print(f"Model id         {result['model_id']}")

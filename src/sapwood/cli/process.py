@@ -11,16 +11,18 @@ import typer
 
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.net.keys import load_env_file
+from sapwood.system.secrets import remember_secrets_in
+from sapwood.system.streams import guard_streams
 
 
 class _TerminalHandler(logging.Handler):
     """Prints above any progress bar."""
 
     def emit(self, record: logging.LogRecord) -> None:
-        from sapwood.cli.terminal import err, plain  # not at the top: `--help` needs no rich
+        from sapwood.cli.terminal import err  # not at the top: `--help` needs no rich
 
         label, style = ("note", "dim") if record.levelno == logging.INFO else ("warning", "yellow")
-        err.print(f"{getattr(record, 'label', label)}: {plain(self.format(record))}", style=style)
+        err.print(f"{getattr(record, 'label', label)}: {self.format(record)}", style=style)
 
 
 @contextmanager
@@ -32,7 +34,11 @@ def as_command() -> Iterator[None]:
     logging.getLogger("sapwood").addHandler(_TerminalHandler())
     logging.getLogger("sapwood").setLevel(logging.INFO)
     try:
-        load_env_file()
+        try:
+            load_env_file()
+        finally:  # the guard needs the secrets of .env, and an error about that file needs the guard
+            remember_secrets_in(sys.argv)
+            guard_streams()
         yield
     except typer.Exit as stop:
         sys.exit(stop.exit_code)

@@ -1,34 +1,57 @@
-"""Output shared by the commands: consoles that don't interpret markup, and formats for numbers, paths and commands."""
+"""Output shared by the commands: consoles that show text as text, and formats for numbers, paths and commands."""
 
-import re
 import shlex
 import shutil
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, Any
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.padding import Padding
+from rich.segment import Segment
+from rich.text import Text
 
-from sapwood.chat.calls.call_format import FALLBACK
+from sapwood.chat.calls.any_format import calls_in
 from sapwood.core.completion import answer_of
 from sapwood.core.records import Message
+from sapwood.system.secrets import hide_secrets
+from sapwood.system.streams import plain, unguarded
 
 if TYPE_CHECKING:
     from sapwood.runs.diagnosis import Finding
 
-out = Console(markup=False, highlight=False, emoji=False)
-err = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
+
+class _PlainConsole(Console):
+    """Styles are the only escape codes that it writes. Text is cleaned before layout, which could split a secret."""
+
+    def __init__(self, stderr: bool) -> None:
+        super().__init__(stderr=stderr, markup=False, highlight=False, emoji=False, soft_wrap=stderr)
+
+    @property
+    def file(self) -> IO[str]:
+        return unguarded(super().file)
+
+    @file.setter
+    def file(self, file: IO[str]) -> None:
+        self._file = file
+
+    def render_str(self, text: str, **options: Any) -> Text:
+        return super().render_str(plain(hide_secrets(text)), **options)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        if isinstance(renderable, Text):  # such as what other code prints while a progress bar is up
+            renderable = renderable.copy()
+            renderable.plain = plain(hide_secrets(renderable.plain))
+            renderable.spans = [span for span in renderable.spans if not getattr(span.style, "link", None)]
+        return super().render(renderable, options)
 
 
-def plain(text: str) -> str:
-    """Replaces the control characters through which a model's or a file's text could drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+out, err = _PlainConsole(stderr=False), _PlainConsole(stderr=True)
 
 
 def excerpt(text: str, length: int) -> str:
-    text = plain(" ".join(text.split()))
+    text = " ".join(hide_secrets(text).split())
     return text if len(text) <= length else text[:length] + "…"
 
 
@@ -39,7 +62,7 @@ def shown_prompt(messages: Sequence[Message]) -> str:
 def shown_reply(text: str) -> str:
     """A short excerpt of a reply's answer. For a tool call, only the arguments are shown: the rest is boilerplate."""
     text = answer_of(text) or text
-    return excerpt(" ".join(made.arguments for made in FALLBACK.read(text)[1]) or text, 80)
+    return excerpt(" ".join(made.arguments for made in calls_in(text)) or text, 80)
 
 
 def print_findings(findings: Sequence["Finding"]) -> None:

@@ -1,6 +1,5 @@
 """Writes a config so that it loads again as the same one, from anywhere, with no secret in it."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -8,23 +7,18 @@ from typing import Any
 from sapwood.config.loading import map_text
 from sapwood.config.schema import Config
 from sapwood.config.syntax import to_yaml
+from sapwood.system.secrets import SECRET_VARIABLE as SECRET_VARIABLE, hide_secrets as hide_secrets, secret_variables
 
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|access_key|private_key|secret|secret_key|password|authorization)$", re.I)
 _SECRET_TOKEN = re.compile(r"(^|(hf|api|auth|access|bearer)_)token$", re.I)
-SECRET_VARIABLE = re.compile(r"(^|_)(API_?KEY|KEY|TOKEN|SECRET|PASSWORD)$", re.I)
 _URL_SECRET = re.compile(
     r"://(?![^/\s@]*\$\{)[^/\s@]+@|://\S*[?&](api[-_]?key|key|token|access_token|sig|password)=(?!\$\{)", re.I
 )
 
 
-def hide_secrets(text: str) -> str:
-    """Puts `${oc.env:NAME}` in place of the value of any environment variable that is named like a secret."""
-    return "".join(piece + reference for piece, reference in _split_at_secrets(text))
-
-
 def _split_at_secrets(text: str) -> list[tuple[str, str]]:
     """Splits text into (plain text, reference to the secret that follows it) pairs."""
-    names = {x: name for name, x in os.environ.items() if len(x) >= 8 and x in text and SECRET_VARIABLE.search(name)}
+    names = {secret: name for secret, name in secret_variables().items() if secret in text}
     if not names:
         return [(text, "")]
     parts = re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", text)

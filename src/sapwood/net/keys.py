@@ -6,10 +6,11 @@ import re
 from io import StringIO
 from pathlib import Path
 
-from dotenv import load_dotenv
+from dotenv import dotenv_values, load_dotenv
 
 from sapwood.core.errors import InputError
 from sapwood.system.files import read_text
+from sapwood.system.secrets import HIDDEN, hide_secrets, remember_secrets_in
 
 APP_KEY_VARIABLE = "ENVIRONMENT_API_KEY"
 _KEY_FRAGMENT = 4
@@ -19,7 +20,9 @@ _KEY_FRAGMENT = 4
 def load_env_file() -> None:
     """Loads `.env`, keeping variables already set. Called as a command starts, or when a script first needs a key."""
     if Path(".env").is_file():
-        load_dotenv(stream=StringIO(read_text(Path(".env"))))
+        text = read_text(Path(".env"))
+        load_dotenv(stream=StringIO(text))
+        remember_secrets_in(dotenv_values(stream=StringIO(text)))
 
 
 def setting(name: str) -> str | None:
@@ -49,4 +52,4 @@ def scrub(text: str, *secrets: str | None) -> str:
             if text[start : start + width] in secret:
                 hidden[start : start + width] = [True] * width
     masked = "".join("\0" if hide else character for character, hide in zip(text, hidden, strict=True))
-    return re.sub(r"\0+|\bsk[-_][\w*.\0-]{4,}", "[hidden]", masked)[:500]
+    return hide_secrets(re.sub(r"\0+|\bsk[-_][\w*.\0-]{4,}", HIDDEN, masked))[:500]
