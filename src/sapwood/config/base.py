@@ -1,6 +1,8 @@
 """What every config section has in common, and how a failed check becomes a message."""
 
 import difflib
+import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
@@ -10,6 +12,10 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from sapwood.config.permissions import permit_files
 from sapwood.core.errors import InputError, suggest
+from sapwood.system.secrets import hide_secrets, is_secret_option, remember_secrets_in
+
+MAX_PATH_LENGTH = 4096
+MAX_ERRORS_SHOWN = 20
 
 
 class Written(str):
@@ -17,13 +23,21 @@ class Written(str):
 
     folder: Path
 
+    @classmethod
+    def at(cls, text: object, folder: Path) -> Self:
+        written = cls(text)
+        written.folder = folder
+        return written
+
 
 def locate(path: Any) -> Any:
     """Makes a path absolute, relative to its config file's folder or else the working directory."""
     if not isinstance(path, str | Path):
         return path
     permit_files(f"use the server's files ({path})", Path(path))
-    return (getattr(path, "folder", Path()) / Path(path).expanduser()).resolve()
+    if len(str(path)) > MAX_PATH_LENGTH:
+        raise InputError(f"a path can have at most {MAX_PATH_LENGTH:,} characters")
+    return Path(os.path.realpath(getattr(path, "folder", Path()) / os.path.expanduser(path)))
 
 
 def _as_text(value: Any) -> Any:
@@ -68,6 +82,18 @@ class Section(BaseModel):
                     raise ValueError(f"{key} must be a number, not {str(value).lower()}")
         return data
 
+    @classmethod
+    def spelt_out(cls, data: Any) -> Any:
+        """The keys that a short form stands for, if the section has one."""
+        return data
+
+    @classmethod
+    def all_spelt_out(cls, data: Any) -> Any:
+        """A copy with the short form of each of its sections spelt out, for code that reads it before validation."""
+        if not isinstance(data := cls.spelt_out(data), dict):
+            return data
+        return data | {key: kind.all_spelt_out(data[key]) for key, kind in cls.sections().items() if key in data}
+
     def refuse_changed(self, keys: tuple[str, ...], reason: str) -> None:
         for key in keys:
             if getattr(self, key) != type(self).model_fields[key].default:
@@ -76,20 +102,34 @@ class Section(BaseModel):
     @classmethod
     def parse(cls, data: Any, source_of: Callable[[str], str] | None = None) -> Self:
         """Validates, or raises an `InputError` with a line per error. `source_of` names the file that set a key."""
+        remember_secrets_in(data)
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            faults = (_describe(fault, list(cls.key_paths())) for fault in error.errors())
-            lines = (f"{source_of(path)}: {text}" if source_of else text for path, text in faults)
-            raise InputError("\n".join(lines)) from None
+            faults = (_describe(x, list(cls.key_paths())) for x in error.errors(include_url=False)[:MAX_ERRORS_SHOWN])
+            lines = [f"{source_of(path)}: {text}" if source_of else text for path, text in faults]
+            lines += [f"and {more:,} more errors"] if (more := error.error_count() - len(lines)) else []
+            raise InputError(hide_secrets("\n".join(lines))) from None
+        except OSError as error:  # a path that can't be looked at
+            raise InputError(f"can't read {error.filename!s:.200}: {error.strerror}") from None
+
+    @classmethod
+    def sections(cls) -> dict[str, type["Section"]]:
+        """The keys whose values are sections, including those that are off by default."""
+        return {
+            name: kind
+            for name, field in cls.model_fields.items()
+            for kind in (get_args(field.annotation) if field.default is None else [field.annotation])
+            if isinstance(kind, type) and issubclass(kind, Section)
+        }
 
     @classmethod
     def key_paths(cls) -> Iterator[str]:
-        for name, field in cls.model_fields.items():
+        sections = cls.sections()
+        for name in cls.model_fields:
             yield name
-            for kind in get_args(field.annotation) if field.default is None else [field.annotation]:
-                if isinstance(kind, type) and issubclass(kind, Section):
-                    yield from (f"{name}.{path}" for path in kind.key_paths())
+            if name in sections:
+                yield from (f"{name}.{path}" for path in sections[name].key_paths())
 
 
 def _describe(fault: ErrorDetails, schema: list[str]) -> tuple[str, str]:
@@ -106,7 +146,17 @@ def _describe(fault: ErrorDetails, schema: list[str]) -> tuple[str, str]:
     if fault["type"] == "string_type" and isinstance(fault["input"], dict):
         return path, f"{path} should be text. If it is a template that starts with a brace, put it in quotes."
     wanted = "should be a section of keys and values" if fault["type"] == "model_type" else fault["msg"]
-    return path, f"{path} {wanted.removeprefix('Input ')}, not {fault['input']!r}"
+    return path, f"{path} {wanted.removeprefix('Input ')}{_instead(path, fault['input'])}"
+
+
+def _instead(path: str, given: Any) -> str:
+    """Quotes a wrong value, unless it may hold a secret, however short."""
+    if any(map(is_secret_option, path.split("."))):
+        return ""
+    if isinstance(given, Mapping | list | tuple) and re.search(r"[{:]", repr(given)):
+        return f", not {'a section' if isinstance(given, Mapping) else 'a list'}"
+    shown = hide_secrets(repr(given))
+    return f", not {shown:.200}{'…' * (len(shown) > 200)}"
 
 
 def _hint(key: str, prefix: str, known: list[str], schema: list[str]) -> str:

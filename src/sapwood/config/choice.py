@@ -1,17 +1,27 @@
 """A config's pick from a registry: a name, with options that are checked against the entry's signature."""
 
 import inspect
+import os
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import ConfigDict, Field, SerializationInfo, ValidationError, create_model, model_serializer
+from pydantic import (
+    ConfigDict,
+    Field,
+    PydanticUserError,
+    SerializationInfo,
+    ValidationError,
+    create_model,
+    model_serializer,
+)
 from pydantic.functional_validators import BeforeValidator, model_validator
 
 from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code
+from sapwood.core.errors import InputError
 from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
 from sapwood.core.traits import Traits, traits_of
 from sapwood.system.extras import require_extra
@@ -29,27 +39,35 @@ class Choice(Section):
 
     name: str
 
-    @model_validator(mode="before")
     @classmethod
-    def _check_options(cls, data: Any) -> Any:
-        if isinstance(data, str):
-            data = {"name": data}
-        if isinstance(data, list) and cls.registry is REWARDS:
-            data = {"name": "weighted", "parts": data}
-        if not isinstance(data, Mapping) or not isinstance(name := data.get("name", cls.default), str):
-            raise ValueError(f"name the {cls.registry.kind}, as NAME or as {{name: NAME, option: value}}")
+    def spelt_out(cls, data: Any) -> Any:
+        return {"name": data} if isinstance(data, str) else data
+
+    @classmethod
+    def options_schema(cls, name: str) -> type[Section]:
+        """Imports the entry, if that is permitted."""
         if ":" in name:
             permit_code(name)
-        name = locate_file(name)
-        own = {key: value for key, value in data.items() if key in cls.model_fields}
-        given = {key: value for key, value in data.items() if key not in own}
-        entry = cls.registry.get(name)
+        entry = cls.registry.get(locate_file(name))
         if (traits := traits_of(entry)).runs_code:
             permit_code(name)
         if traits.needs_extra:
             require_extra(*traits.needs_extra)
-        options = _options_schema(entry, len(cls.arguments)).model_validate(given)
-        cls._check_call(name, entry)
+        try:
+            return _options_schema(entry, len(cls.arguments))
+        except (NameError, TypeError, AttributeError, PydanticUserError) as error:
+            raise InputError(f"can't read the options of {name} from its signature: {error}") from None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _check_options(cls, data: Any) -> Any:
+        data = cls.spelt_out(data)
+        if not isinstance(data, Mapping) or not isinstance(name := data.get("name", cls.default), str):
+            raise ValueError(f"name the {cls.registry.kind}, as NAME or as {{name: NAME, option: value}}")
+        own = {key: value for key, value in data.items() if key in cls.model_fields}
+        options = cls.options_schema(name).model_validate({key: x for key, x in data.items() if key not in own})
+        name = locate_file(name)
+        cls._check_call(name, cls.registry.get(name))
         return {**own, "name": name, **{key.removeprefix("option_"): value for key, value in options}}
 
     @classmethod
@@ -102,6 +120,15 @@ class RewardChoice(Choice):
     registry = REWARDS
     arguments = ("completion", "row")
 
+    @classmethod
+    def spelt_out(cls, data: Any) -> Any:
+        """A list is short for the parts of a weighted sum, so an override may also set its items by number."""
+        if isinstance(data, list):
+            return {"name": "weighted", "parts": data}
+        if isinstance(data, Mapping) and data and all(str(key).isdecimal() for key in data):
+            return {"parts": data}
+        return super().spelt_out(data)
+
 
 class EnvChoice(Choice):
     registry = ENVS
@@ -117,7 +144,7 @@ def locate_file(reference: str) -> str:
     source, _, name = reference.rpartition(":")
     if not source.endswith(".py"):
         return reference
-    return f"{locate(getattr(reference, 'folder', Path()) / Path(source).expanduser())}:{name}"
+    return f"{locate(getattr(reference, 'folder', Path()) / os.path.expanduser(source))}:{name}"
 
 
 @cache

@@ -18,10 +18,14 @@ class PlacementConfig(Section):
     node_group: str | None = None
     resource: Literal["gpu", "cpu"] | None = None
 
+    @classmethod
+    def spelt_out(cls, data: Any) -> Any:
+        return {"placement": data} if isinstance(data, str | int) else data
+
     @model_validator(mode="before")
     @classmethod
     def _take_text(cls, data: Any) -> Any:
-        return {"placement": data} if isinstance(data, str | int) else data
+        return cls.spelt_out(data)
 
 
 class ClusterConfig(Section):

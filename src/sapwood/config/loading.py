@@ -1,28 +1,29 @@
 """Composes a config from a file, the files that it extends and `key=value` overrides, and then validates it."""
 
+import os
+import re
 import time
-from collections.abc import Callable, Mapping, Sequence
-from copy import deepcopy
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from omegaconf import OmegaConf
-from omegaconf.errors import MissingMandatoryValue, OmegaConfBaseException
-
 from sapwood.config.base import Written
-from sapwood.config.permissions import permit_files, permit_interpolations
+from sapwood.config.budget import MAX_DIGITS, Budget, check_config_size
+from sapwood.config.interpolation import FillError, interpolate
+from sapwood.config.merging import Layer, Origin, merge
+from sapwood.config.permissions import permit_files
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, read_value
-from sapwood.config.synth import translate_synth
+from sapwood.config.synth import SynthTables, translate_synth
 from sapwood.config.upgrade import values_before_keys
 from sapwood.core.errors import InputError
-from sapwood.core.limits import check_size
+from sapwood.core.limits import MAX_DEPTH, too_deep
+from sapwood.system.secrets import remember_secrets_in
 
-MAX_CONFIG_SIZE = 1_500_000
-"""Small enough that a run's own copy, at up to four bytes a character, is within the limit on a file."""
+MAX_PATH = 500
+"""The longest dotted path of a key. Every key below it repeats it, in messages and in lists of secrets."""
 _SUFFIXES = (".yaml", ".yml", ".toml")
-_CHOICES = ("env", "env.reward", "loop.advantage", "loop.loss")
+_TOO_LARGE = 10**MAX_DIGITS
 
 
 def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
@@ -45,20 +46,29 @@ def compose(
 ) -> tuple[dict[str, Any], Callable[[str], str]]:
     """The keys as they will be validated, and a function that names the file that set one."""
     path = None if isinstance(source, Mapping) else Path(source)
-    builder = _ConfigBuilder(_Origin(str(path or "config"), path.parent if path else Path()))
-    builder.add_layer(defaults or {}, builder.main)
-    builder.add_layer(source if isinstance(source, Mapping) else read_config_file(Path(source)), builder.main)
+    reader = _LayerReader(Origin(str(path or "config"), path.parent if path else Path()))
+    reader.add_file(source if isinstance(source, Mapping) else Path(source))
     for override in overrides:
         if isinstance(override, str):
-            builder.override(override)
+            reader.add_override(override)
         else:
-            for key, value in override.items():
-                builder.set(key, value, _Origin("overrides", Path()))
+            reader.add_keys(override)
+    merged, origins = merge([Layer(defaults or {}, reader.main), *reader.files, *reader.overrides])
+    if len(reader.files) + len(reader.overrides) > 1:
+        check_config_size(merged, reader.main.name)
 
     def source_of(key: str) -> str:
-        return builder.origin_of(key).name
+        keys = tuple(key.split(".")[:MAX_DEPTH])
+        return next((origins[keys[:n]] for n in range(len(keys), 0, -1) if keys[:n] in origins), reader.main).name
 
-    return translate_synth(builder.resolve(), source_of), source_of
+    try:
+        data = interpolate(merged)
+    except FillError as error:
+        raise InputError(f"{source_of(error.key)}: {error.key:.{MAX_PATH}} {error}") from None
+    check_config_size(data, reader.main.name)
+    remember_secrets_in(data)
+    data = Config.all_spelt_out(_anchored(data, origins, reader.main))
+    return translate_synth(data, source_of), source_of
 
 
 def unused_run_folder(name: str) -> Path:
@@ -70,101 +80,101 @@ def unused_run_folder(name: str) -> Path:
     return folder
 
 
-@dataclass(frozen=True)
-class _Origin:
-    name: str
-    folder: Path
+class _LayerReader:
+    """Collects the layers of a config, within one budget. Overrides go on top of all files, config groups included."""
 
+    def __init__(self, main: Origin) -> None:
+        self.main = main
+        self.files: list[Layer] = []
+        self.overrides: list[Layer] = []
+        self._budget = Budget()
 
-@dataclass
-class _ConfigBuilder:
-    """The merged keys so far, and where each was set: for messages, and to anchor relative paths."""
+    def add_file(self, source: Path | Mapping[str, Any]) -> None:
+        self.files += self._layers_of(source, ())
 
-    main: _Origin
-    data: dict[str, Any] = field(default_factory=dict)
-    origins: dict[str, _Origin] = field(default_factory=dict)
-
-    def add_layer(
-        self, layer: Mapping[str, Any], origin: _Origin, section: str = "", chain: tuple[Path, ...] = ()
-    ) -> None:
-        check_size(layer, MAX_CONFIG_SIZE, origin.name)
-        parents = layer.get("extends") or []
+    def _layers_of(self, source: Path | Mapping[str, Any], chain: tuple[str, ...]) -> Iterator[Layer]:
+        """Those of the files that `source` extends, and then its own."""
+        if isinstance(source, Mapping):
+            content, origin = source, self.main
+        else:
+            content, origin = read_config_file(source, self._budget), Origin(str(source), source.parent)
+        check_config_size(content, origin.name)
+        parents = content.get("extends") or []
         for parent in parents if isinstance(parents, list) else [parents]:
             permit_files("extend a file of the server's")
-            path = origin.folder / str(parent)
-            if path.resolve() in chain:
+            if not isinstance(parent, str | Path) or not str(parent).isprintable():
+                raise InputError(f"{origin.name}: extends should be a file's name, or a list of them")
+            if (real := os.path.realpath(path := origin.folder / parent)) in chain:
                 raise InputError(f"{origin.name}: extends goes round in a circle through {path}")
-            self.add_layer(read_config_file(path), _Origin(str(path), path.parent), section, (*chain, path.resolve()))
-        own = {key: value for key, value in layer.items() if key != "extends"}
-        self._merge(self.data, {section: own} if section else own, origin)
+            yield from self._layers_of(path, (*chain, real))
+        yield Layer({key: value for key, value in content.items() if key != "extends"}, origin)
 
-    def override(self, text: str) -> None:
+    def add_override(self, text: str) -> None:
         key, equals, raw = text.partition("=")
         if not equals or not all(key.split(".")):
-            raise InputError(f"an override is written key=value, such as loop.iterations=10, not {text!r}")
-        groups = [self.main.folder / key / f"{raw}{suffix}" for suffix in _SUFFIXES]
-        if path := next((path for path in groups if _is_file(path)), None):
-            self.data.pop(key, None)
-            self.add_layer(read_config_file(path), _Origin(str(path), path.parent), section=key)
-            return
-        value = read_value(raw)
+            start = re.sub(r"(?s)(?<=[^A-Za-z_.]).+", "…", text[:100])  # the rest may be a secret
+            raise InputError(f"an override is written key=value, such as loop.iterations=10, not {start!r}")
+        is_section = key in Config.sections() or key in SynthTables.sections()
+        groups = [self.main.folder / key / f"{raw}{suffix}" for suffix in _SUFFIXES] if is_section else []
+        if path := next(filter(os.path.isfile, groups), None):
+            return self._add_group(key, path)
+        value = read_value(raw, self._budget)
         if key == "model" and isinstance(value, str):
             raise InputError(f"command line: there is no {groups[0]}. For a hub id or folder, write model.name={raw}")
-        self.set(key, value, _Origin("command line", Path()))
+        self.overrides.append(_nested(key, value, Origin("command line", Path(), is_override=True)))
+        return None
 
-    def set(self, key: str, value: Any, origin: _Origin) -> None:
-        for part in reversed(key.split(".")):
-            value = {part: value}
-        check_size(value, MAX_CONFIG_SIZE, f"{origin.name}: {key:.60}")
-        self._merge(self.data, value, origin)
+    def _add_group(self, section: str, path: Path) -> None:
+        """It replaces what the files give for the section, and an earlier `section=NAME` or `section=null`."""
+        self.files = [_without(layer, section) for layer in self.files]
+        self.files += (Layer({section: layer.value}, layer.origin) for layer in self._layers_of(path, ()))
+        self.overrides = [
+            layer if isinstance(layer.value.get(section), Mapping) else _without(layer, section)
+            for layer in self.overrides
+        ]
 
-    def _merge(self, old: dict[str, Any], new: Mapping[str, Any], origin: _Origin, prefix: str = "") -> None:
-        for key, value in new.items():
-            path = f"{prefix}{key}"
-            if path in _CHOICES:
-                value = {"name": value} if isinstance(value, str) else value
-                # Options belong to their entry, so picking another entry drops them.
-                if isinstance(value, Mapping) and isinstance(previous := old.get(key), dict):
-                    names = {side["name"] for side in (previous, value) if isinstance(side.get("name"), str)}
-                    old[key] = previous if len(names) < 2 else {}
-            if isinstance(value, Mapping) and isinstance(items := old.get(key), list) and _are_indices(value, items):
-                by_index = {str(index): item for index, item in enumerate(items)}
-                self._merge(by_index, value, origin, f"{path}.")
-                old[key] = list(by_index.values())
-            elif isinstance(value, Mapping):
-                if not isinstance(old.get(key), dict):
-                    old[key] = {}
-                    self.origins[path] = origin
-                self._merge(old[key], value, origin, f"{path}.")
-            # An empty heading adds nothing, but it turns off a section that is off by default.
-            elif value is not None or prefix or not isinstance(old.get(key), dict) or key in ("cluster", "engine"):
-                old[key] = deepcopy(value) if isinstance(value, list) else value  # an override may reach into it
-                self.origins[path] = origin
+    def add_keys(self, values: Mapping[str, Any]) -> None:
+        """Dotted keys and their values."""
+        origin = Origin("overrides", Path(), is_override=True)
+        self.overrides += (_nested(key, value, origin) for key, value in values.items())
 
-    def origin_of(self, path: str) -> _Origin:
-        while path and path not in self.origins:
-            path = path.rpartition(".")[0]
-        return self.origins.get(path, self.main)
 
-    def resolve(self) -> dict[str, Any]:
-        map_text(self.data, lambda _, text: permit_interpolations(text))
-        try:
-            tree = OmegaConf.create(self.data, flags={"allow_objects": True})
-            resolved = OmegaConf.to_container(tree, resolve=True, throw_on_missing=True)
-        except OmegaConfBaseException as error:
-            key = str(error.full_key).replace("[", ".").replace("]", "")
-            if isinstance(error, MissingMandatoryValue):
-                problem = f"has no value. Give it as {key}=VALUE."
-            else:
-                problem = rf"can't be filled in: {str(error).splitlines()[0]}. For a plain ${{, write \${{."
-            raise InputError(f"{self.origin_of(key).name}: {key} {problem}") from None
-        check_size(resolved, MAX_CONFIG_SIZE, self.main.name)
-        return map_text(resolved, self._with_folder)
+def _without(layer: Layer, section: str) -> Layer:
+    return Layer({key: value for key, value in layer.value.items() if key != section}, layer.origin)
 
-    def _with_folder(self, path: str, text: str) -> Written:
-        written = Written(text)
-        written.folder = self.origin_of(path).folder
-        return written
+
+def _nested(key: str, value: Any, origin: Origin) -> Layer:
+    if not isinstance(key, str) or not all(parts := key.split(".")):
+        raise InputError(f"{origin.name}: a key is written like loop.iterations, not {key!r:.100}")
+    if len(parts) > MAX_DEPTH:
+        raise InputError(too_deep(f"{origin.name}: {key:.60}"))
+    for part in reversed(parts):
+        value = {part: value}
+    check_config_size(value, f"{origin.name}: {key:.60}")
+    return Layer(value, origin)
+
+
+def _anchored(
+    value: Any, origins: Mapping[tuple[str, ...], Origin], origin: Origin, keys: tuple[str, ...] = (), length: int = 0
+) -> Any:
+    """A copy in which each string knows its folder. It refuses what could not be saved or shown."""
+    origin = origins.get(keys, origin)
+    problem = None
+    if length > MAX_PATH:
+        problem = f"is a key of over {MAX_PATH} characters"
+    elif isinstance(value, dict):
+        return {k: _anchored(x, origins, origin, (*keys, str(k)), length + len(str(k)) + 1) for k, x in value.items()}
+    elif isinstance(value, list):
+        return [_anchored(x, origins, origin, (*keys, str(index)), length + 1) for index, x in enumerate(value)]
+    elif isinstance(value, str):
+        if value.isascii() or not re.search(r"[\ud800-\udfff]", value):
+            return Written.at(value, origin.folder)
+        problem = "is not valid Unicode"
+    elif isinstance(value, int) and abs(value) >= _TOO_LARGE:
+        problem = f"has over {MAX_DIGITS:,} digits"
+    if problem:
+        raise InputError(f"{origin.name}: {'.'.join(keys):.100} {problem}")
+    return value
 
 
 def map_text(value: Any, change: Callable[[str, str], str], path: str = "") -> Any:
@@ -175,14 +185,3 @@ def map_text(value: Any, change: Callable[[str, str], str], path: str = "") -> A
     if isinstance(value, list | tuple):
         return [map_text(item, change, f"{prefix}{index}") for index, item in enumerate(value)]
     return change(path, value) if isinstance(value, str) else value
-
-
-def _are_indices(keys: Mapping[str, Any], items: list[Any]) -> bool:
-    return bool(keys) and all(str(key).isdecimal() and int(key) < len(items) for key in keys)
-
-
-def _is_file(path: Path) -> bool:
-    try:
-        return path.is_file()
-    except OSError:  # a long value is too long to be a file's name
-        return False

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from sapwood.config.interpolation import escaped as escaped
 from sapwood.config.loading import map_text
 from sapwood.config.schema import Config
 from sapwood.config.syntax import to_yaml
@@ -35,11 +36,6 @@ def saved_form(config: Config, defaults: bool = True) -> dict[str, Any]:
     With `defaults=False` the result stays the same when a later version adds a key, as a fingerprint must.
     """
     return map_text(config.model_dump(mode="json", exclude_defaults=not defaults), _redact)
-
-
-def escaped(text: str) -> str:
-    """Escapes `${`, so that interpolation leaves the text as it is."""
-    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
 
 
 def _redact(path: str, text: str) -> str:

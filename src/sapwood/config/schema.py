@@ -11,6 +11,7 @@ from sapwood.config.cluster import ClusterConfig, EngineConfig
 from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
 from sapwood.config.data import DataConfig
 from sapwood.config.model import ModelConfig, with_adapter_keys
+from sapwood.system.secrets import remember_secrets_in
 
 
 class Domain(NamedTuple):
@@ -57,6 +58,7 @@ class Config(Section):
     def _defaults_of_the_environment(cls, data: Any) -> Any:
         if not isinstance(data, dict):
             return data
+        remember_secrets_in(data)
         traits = env_traits(data)
         if isinstance(data.get("model"), dict) and not traits.is_control:
             data = data | {"model": with_adapter_keys(data["model"])}
@@ -78,7 +80,7 @@ class Config(Section):
         fields = dump(self)
         for section, key in self._unused:
             (fields.get(section, {}) if key else fields).pop(key or section, None)
-        return {name: value for name, value in fields.items() if value is not None or name not in ("cluster", "engine")}
+        return {name: value for name, value in fields.items() if value is not None or name not in self.sections()}
 
     @model_validator(mode="after")
     def _check_together(self) -> Self:

@@ -7,93 +7,78 @@ from typing import Any
 
 import yaml
 
+from sapwood.config.budget import Budget, LimitError
+from sapwood.config.yaml_reader import PLAIN_VALUE, PLAIN_VALUES, TAG_PREFIX, TypedFloat, YamlReader
 from sapwood.core.errors import InputError
-from sapwood.core.limits import too_deep
-from sapwood.system.files import read_text
+from sapwood.core.limits import MAX_DEPTH, too_deep
+from sapwood.system.files import MAX_TEXT_BYTES, read_text
 
-_PLAIN_VALUES = {
-    "null": r"~|null|Null|NULL|",
-    "bool": r"true|True|TRUE|false|False|FALSE",
-    "int": r"-?(0|[1-9][0-9]*)",  # 007 stays text, and +1 is a float, which keeps its sign as text
-    "float": r"[-+]?(((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?)",
-    "merge": r"<<",
-}
-_UNREADABLE = (yaml.YAMLError, ValueError, LookupError, AttributeError, TypeError, RecursionError)
-"""PyYAML lets Python's own errors through, as for `!!int x`."""
-
-
-class _Float(float):
-    """Remembers how it was typed, for a key that turns out to be text: an answer of 3.10 is not 3.1."""
-
-    def __init__(self, text: str) -> None:
-        self._text = text
-
-    def __str__(self) -> str:
-        return self._text
-
-
-class _Loader(yaml.SafeLoader):
-    yaml_implicit_resolvers: dict[Any, Any] = {}  # noqa: RUF012 (PyYAML's own attribute)
-
-    def construct_scalar(self, node: Any) -> Any:
-        """Joins surrogate pairs: JSON writes an emoji as two escapes, which YAML leaves separate."""
-        try:
-            return super().construct_scalar(node).encode("utf-16", "surrogatepass").decode("utf-16")
-        except UnicodeDecodeError:
-            raise yaml.MarkedYAMLError(problem="this is half of a character", problem_mark=node.start_mark) from None
-
-    def construct_mapping(self, node: Any, deep: bool = False) -> Any:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    raise yaml.MarkedYAMLError(problem=f"the key {key.value} is set twice", problem_mark=key.start_mark)
-                seen.add(key.value)
-            else:
-                problem = "a key must be plain text. If this is a template, put it in quotes"
-                raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-        return super().construct_mapping(node, deep)
+MAX_TOML_CHARACTERS = 250_000
+"""Python's TOML parser is slow, and can't be stopped part of the way."""
+_DEEP_TOML_KEY = re.compile(rf"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){{{MAX_DEPTH}}}""")
+"""The parser's time and memory grow with the square of a dotted key's length."""
+_UNREADABLE = (yaml.YAMLError, ValueError, OverflowError)
 
 
 class _Dumper(yaml.SafeDumper):
     """Quotes any text that either version of YAML would read as something else."""
 
 
-_Loader.add_constructor("tag:yaml.org,2002:float", lambda loader, node: _Float(node.value))
-for _tag, _pattern in _PLAIN_VALUES.items():
-    for _side in (_Loader, _Dumper):
-        _side.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
+for _tag, _pattern in PLAIN_VALUES.items():
+    _Dumper.add_implicit_resolver(f"{TAG_PREFIX}{_tag}", re.compile(rf"(?:{_pattern})\Z"), None)
 
 
-def read_config_file(path: Path) -> dict[str, Any]:
+def read_config_file(path: Path, budget: Budget | None = None) -> dict[str, Any]:
+    """`budget` is shared by the files of one config. With none, as for a run's saved config, the content may be large."""
+    budget = budget or Budget(max_size=2 * MAX_TEXT_BYTES)
     text = read_text(path)
+    budget.add_file(str(path), len(text))
     hint = ". It has a no-break space, as text from a web page may: use plain ones." if "\xa0" in text else ""
     try:
-        data = tomllib.loads(text, parse_float=_Float) if path.suffix.lower() == ".toml" else yaml.load(text, _Loader)
+        is_toml = path.suffix.lower() == ".toml"
+        data = _read_toml(text, str(path), budget) if is_toml else YamlReader(text, str(path), budget).read()
+    except LimitError:
+        raise
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else "?"
         advice = ". Indent with spaces, not tabs." if r"'\t'" in str(error.problem) else hint
-        raise InputError(f"{path}, line {line}: {error.problem}{advice}") from None
+        raise InputError(f"{path}, line {line}: {error.problem!s:.300}{advice}") from None
     except RecursionError:
         raise InputError(too_deep(str(path))) from None
     except _UNREADABLE as error:
-        raise InputError(f"{path}: {error}{hint}") from None
+        raise InputError(f"{path}: {error!s:.300}{hint}") from None
     if data is not None and not isinstance(data, dict):
         raise InputError(f"{path}: a config is a set of keys and values, such as `env: arithmetic`")
     return data or {}
 
 
-def read_value(text: str) -> Any:
-    """A value from the command line. It is text unless it is a number, a YAML keyword, quoted or in brackets."""
+def _read_toml(text: str, name: str, budget: Budget) -> dict[str, Any]:
+    if len(text) > MAX_TOML_CHARACTERS:
+        raise LimitError(f"{name} is over the limit of {MAX_TOML_CHARACTERS:,} characters for TOML. Write it as YAML.")
+    budget.add_size(name, len(text) * (budget.max_size // MAX_TOML_CHARACTERS - 1))  # its share, by the time it takes
+    if _DEEP_TOML_KEY.search(text):
+        raise LimitError(too_deep(name))
+    return tomllib.loads(text, parse_float=TypedFloat)
+
+
+def read_value(text: str, budget: Budget | None = None) -> Any:
+    """A value from the command line. It is text unless all of it is a number, a YAML keyword, quoted or in brackets."""
+    if not (text.startswith(("{", "[", "'", '"')) or PLAIN_VALUE.fullmatch(text)):
+        return text
+    budget = budget or Budget()
+    budget.characters += len(text)
     try:
-        value = yaml.load(text, _Loader)
+        value = (reader := YamlReader(text, "command line", budget)).read()
+    except LimitError:
+        raise
     except _UNREADABLE:
         return text
-    if isinstance(value, dict):  # `{question}` is a template, and `Q: why` a sentence
-        return value if text.startswith("{") and (not value or any(x is not None for x in value.values())) else text
-    if text.startswith(("[", "'", '"')) or any(re.fullmatch(pattern, text) for pattern in _PLAIN_VALUES.values()):
-        return value
-    return text
+    if text[reader.end :].strip():  # `[Q] # 1` has no comment
+        return text
+    if isinstance(value, dict) and value:  # `{question}` is a template, and `"Q": why` a sentence
+        is_mapping = any(item is not None for item in value.values()) or re.search(r":\s*(null|~)", text, re.I)
+        return value if text.startswith("{") and is_mapping else text
+    return value
 
 
 def to_yaml(data: Any) -> str:

@@ -56,7 +56,7 @@ class _Compute(Section):
     gpu_count: NonNegativeInt | None = None
 
 
-class _Synth(Section):
+class SynthTables(Section):
     algorithm: _Algorithm = _Algorithm()
     policy: _Policy = _Policy()
     task_app: _TaskApp = _TaskApp()
@@ -67,11 +67,11 @@ class _Synth(Section):
 
 def translate_synth(data: dict[str, Any], source_of: Callable[[str], str]) -> dict[str, Any]:
     """It logs the plan that it derives. A config that names its own `env` and has no `algorithm` is not Synth's."""
-    tables = {name: data[name] for name in _Synth.model_fields if name in data}
+    tables = {name: data[name] for name in SynthTables.model_fields if name in data}
     names_env = isinstance(data.get("env"), dict) and "name" in data["env"]
     if not tables or (names_env and tables.keys().isdisjoint({"algorithm", "hyperparameters", "task_app"})):
         return data
-    synth = _Synth.parse(tables, source_of)
+    synth = SynthTables.parse(tables, source_of)
     given, variety = synth.hyperparameters, synth.algorithm.variety
     prompts = given.batch_size * given.gradient_accumulation_steps
     loop = _VARIETIES[variety] | {

@@ -109,7 +109,9 @@ def _find(data: Any) -> Iterator[str]:
         elif isinstance(value, list | tuple | Mapping) and (id(value), name) not in seen:
             seen.add((id(value), name))
             if isinstance(value, Mapping):
-                is_named = _SECRET_PARAMETER.search if name.lower().endswith(("headers", "params")) else is_secret_option
+                is_named = (
+                    _SECRET_PARAMETER.search if name.lower().endswith(("headers", "params")) else is_secret_option
+                )
                 stack += ((x, key[-40:], bool(is_named(key[-40:]))) for key, x in value.items() if isinstance(key, str))
             else:
                 stack += ((item, name, is_secret) for item in value)

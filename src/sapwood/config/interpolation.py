@@ -1,0 +1,210 @@
+"""Fills in `${...}`. OmegaConf's grammar reads each expression, and the values are looked up here, within limits.
+
+OmegaConf's own resolution repeats a key's work at each use and builds text of any length, so it can't be bounded.
+"""
+
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from sapwood.config.budget import MAX_CONFIG_SIZE, MAX_DIGITS, VALUE_SIZE, Budget
+from sapwood.config.permissions import permit_interpolations
+from sapwood.config.yaml_reader import YamlReader
+from sapwood.core.errors import InputError
+from sapwood.core.limits import MAX_DEPTH
+
+MAX_EXPRESSION = 2000
+MAX_EXPRESSIONS = 20_000
+"""The characters of all of a config's expressions, each of which also counts `VALUE_SIZE`."""
+_OPENING = re.compile(r"(?<!\\)(\\*+)\$\{")
+_ABSENT: Any = object()
+
+Keys = tuple[Any, ...]
+
+
+class FillError(InputError):
+    """The message continues a sentence that begins with the key's name."""
+
+    def __init__(self, keys: Keys, problem: str) -> None:
+        self.key = ".".join(map(str, keys))
+        super().__init__(problem)
+
+
+def interpolate(data: Any) -> Any:
+    """A copy of nested data, with every expression filled in."""
+    return _Interpolator(data).filled(data, ())
+
+
+class _Interpolator:
+    def __init__(self, root: Any) -> None:
+        self._root = root
+        self._results: dict[Keys, Any] = {}
+        self._pending: list[Keys] = []
+        self._parsed = 0
+        self._copied = Budget(max_size=2 * MAX_CONFIG_SIZE)
+        """All that expressions have looked up or given, so that no use of a value is free."""
+
+    def filled(self, value: Any, keys: Keys) -> Any:
+        if isinstance(value, str):
+            if "${" in value:
+                return self._result(value, keys)
+            if value == "???":
+                raise FillError(keys, f"has no value. Give it as {'.'.join(map(str, keys))}=VALUE.")
+            return value[1:] if value.endswith("\\???") and not value[:-3].strip("\\") else value
+        if isinstance(value, list | tuple):
+            return [self.filled(item, (*keys, index)) for index, item in enumerate(value)]
+        if isinstance(value, Mapping):
+            return {key: self.filled(item, (*keys, key)) for key, item in value.items()}
+        return value
+
+    def _result(self, text: str, keys: Keys) -> Any:
+        if keys not in self._results:
+            permit_interpolations(text)
+            if keys in self._pending:
+                raise FillError(keys, "can't be filled in: it refers to itself")
+            if len(self._pending) >= MAX_DEPTH:
+                raise FillError(self._pending[0], f"can't be filled in: it needs a chain of over {MAX_DEPTH} keys")
+            self._pending.append(keys)
+            try:
+                self._results[keys] = self._fill_text(text, keys)
+            except FillError:
+                raise
+            except RecursionError:
+                raise FillError(keys, "can't be filled in: it is nested too deeply") from None
+            except InputError as error:
+                raise FillError(keys, f"can't be filled in: {error}") from None
+            except Exception as error:  # a resolver may raise anything
+                problem = str(error).partition("\n")[0]
+                raise FillError(keys, rf"can't be filled in: {problem:.200}. For a plain ${{, write \${{.") from None
+            self._pending.pop()
+        return self._results[keys]
+
+    def _fill_text(self, text: str, keys: Keys) -> Any:
+        pieces, end = [], 0
+        while found := _OPENING.search(text, end):
+            pairs, is_escaped = divmod(len(found[1]), 2)
+            pieces.append(text[end : found.start()] + "\\" * pairs)
+            if is_escaped:
+                value, end = "${", found.end()
+            else:
+                start = found.end() - 2
+                value, length = self._evaluate(text[start : start + MAX_EXPRESSION], "interpolation", keys)
+                if length == len(text):
+                    return value
+                end = start + length
+            pieces.append(str(value))
+        return "".join(pieces) + text[end:]
+
+    def _evaluate(self, text: str, rule: str, keys: Keys) -> tuple[Any, int]:
+        """The value and the length of the expression that `text` begins with."""
+        from omegaconf.errors import GrammarParseError  # not at the top: most configs have no expression
+        from omegaconf.grammar_parser import parse
+        from omegaconf.grammar_visitor import GrammarVisitor
+
+        try:
+            tree: Any = parse(text, rule, "DEFAULT_MODE" if rule == "interpolation" else "VALUE_MODE")
+        except GrammarParseError as error:
+            cause = f"a ${{...}} is malformed or over {MAX_EXPRESSION:,} characters"
+            raise ValueError(cause if len(text) >= MAX_EXPRESSION else "a ${...} is malformed") from error
+        self._parsed += VALUE_SIZE + (length := tree.stop.stop + 1)
+        if self._parsed > MAX_EXPRESSIONS:
+            raise InputError(f"the config's ${{...}} are together over the limit of {MAX_EXPRESSIONS:,} characters")
+
+        def look_up(key: Any, memo: object) -> Any:
+            if (value := self._select(key.relative_dots, key.parts, keys)) is _ABSENT:
+                raise LookupError(f"there is no key {key.raw}")
+            return value
+
+        def call(name: str, args: tuple[Any, ...], args_str: object) -> Any:
+            return self._charged(self._resolver(name, keys)(*args))
+
+        return GrammarVisitor(look_up, call, None).visit(tree), length
+
+    def _charged(self, value: Any) -> Any:
+        stack = [value]
+        while stack:
+            part = stack.pop()
+            parts = [*part, *part.values()] if isinstance(part, dict) else part if isinstance(part, list) else ()
+            size = len(part) if isinstance(part, str | bytes) else part.bit_length() if isinstance(part, int) else 0
+            self._copied.add_size("what the config's ${...} give", size + 4 * VALUE_SIZE * len(parts))
+            stack += parts
+        return value
+
+    def _select(self, dots: int, parts: tuple[str, ...], origin: Keys) -> Any:
+        """The value at a path, or `_ABSENT`. Each leading dot goes up one level from the key at `origin`."""
+        if dots > len(origin):
+            return _ABSENT
+        value, keys, is_filled = self._root, (), False
+        for part in (*(origin[:-dots] if dots else ()), *parts):
+            if isinstance(value, str) and not is_filled:
+                value, is_filled = self.filled(value, keys), True
+            if isinstance(value, str) and part == "name":  # `env: NAME` is short for `env: {name: NAME}`
+                continue
+            if (key := _key_in(value, part)) is _ABSENT:
+                return _ABSENT
+            value, keys = value[key], (*keys, key)
+        return self._charged(value if is_filled else self.filled(value, keys))
+
+    def _resolver(self, name: str, keys: Keys) -> Callable[..., Any]:
+        """The resolvers that read other keys or parse text are bounded here. OmegaConf calls any other."""
+
+        def select(path: str, default: Any = None) -> Any:
+            parts = re.findall(r"[^.\[\]]+", _short(path))
+            value = self._select(len(path) - len(path.lstrip(".")), tuple(parts), keys)
+            return default if value is _ABSENT else value
+
+        def required(path: str, message: str = "") -> Any:
+            if (value := select(path, _ABSENT)) is _ABSENT:
+                raise LookupError(f"there is no key {path}")
+            return value
+
+        def create(value: Any) -> Any:
+            if not isinstance(value, str):
+                return value
+            self._copied.characters += len(value)
+            return YamlReader(value, "what oc.create reads", self._copied).read()
+
+        bounded: dict[str, Callable[..., Any]] = {
+            "oc.select": select,
+            "oc.deprecated": required,
+            "oc.dict.keys": lambda path: list(required(path).keys()),
+            "oc.dict.values": lambda path: list(required(path).values()),
+            "oc.decode": lambda text: text and self._evaluate(_short(text), "singleElement", keys)[0],
+            "oc.create": create,
+        }
+        return bounded.get(name) or (lambda *args: _call_omegaconf(name, args))
+
+
+def _call_omegaconf(name: str, args: tuple[Any, ...]) -> Any:
+    """Calls `oc.env` or a resolver that the user's program has registered."""
+    from omegaconf import OmegaConf
+
+    if not OmegaConf.has_resolver(name):
+        raise LookupError(f"there is no resolver {name}")
+    _short(repr(args))
+    references = ",".join(f"${{args.{index}}}" for index in range(len(args)))
+    given = [escaped(arg) if isinstance(arg, str) else arg for arg in args]
+    if any("${" in repr(arg) for arg in args if not isinstance(arg, str)):
+        raise ValueError(f"a list or a mapping that is given to {name} can't hold ${{")
+    tree = OmegaConf.create({"args": given, "result": f"${{{name}:{references}}}"}, flags={"allow_objects": True})
+    return OmegaConf.to_container(result) if OmegaConf.is_config(result := tree.result) else result
+
+
+def escaped(text: str) -> str:
+    """Escapes `${`, so that interpolation leaves the text as it is."""
+    return _OPENING.sub(r"\1\1\\${", text)
+
+
+def _short(text: str) -> str:
+    if len(text) > MAX_EXPRESSION:
+        raise InputError(f"a resolver's arguments are over the limit of {MAX_EXPRESSION:,} characters")
+    return text
+
+
+def _key_in(container: Any, part: Any) -> Any:
+    number = int(part) if re.fullmatch(rf"-?[0-9]{{1,{MAX_DIGITS}}}", str(part)) else None
+    if isinstance(container, Mapping):
+        return part if part in container else number if number is not None and number in container else _ABSENT
+    if isinstance(container, list | tuple) and number is not None and -len(container) <= number < len(container):
+        return number % len(container)
+    return _ABSENT
