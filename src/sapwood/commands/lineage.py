@@ -35,7 +35,7 @@ def provenance_from(
     is_evaluated = any(row["global_step"] == step for row in run.evaluations())
     same_tasks = has_same_tasks(run, tasks, conditions)
     provenance = run.provenance().continued(conditions, step, is_evaluated=is_evaluated, same_tasks=same_tasks)
-    until, advantage = provenance.latest.other_tasks_until, config.loop.advantage.traits
+    until = provenance.latest.other_tasks_until
     leak = _leave_out(setup, run.trained.until(until))
     if not provenance.knows_training and (config.model.init_from or until) and config.domain is TEXT:
         earlier = "model.init_from" if config.model.init_from else f"this run, up to step {until},"
@@ -43,7 +43,7 @@ def provenance_from(
     return replace(
         provenance,
         bounds=setup.reward_bounds,
-        advantage={"compares_group": advantage.compares_group, "imitates": advantage.imitates},
+        advantage=config.loop.advantage.traits.for_diagnosis,
         held_out=setup.held_out_fingerprint(),
         leak=leak if setup.held_out_tasks else None,
     )

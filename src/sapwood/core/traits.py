@@ -42,6 +42,11 @@ class Traits:
     fixed_entropy: bool = False
     is_small: bool = False
 
+    @property
+    def for_diagnosis(self) -> dict[str, bool | None]:
+        """The traits of an advantage that a run records, since its readers import none of the user's code."""
+        return {"compares_group": self.compares_group, "imitates": self.imitates}
+
     def __call__(self, entry: Entry) -> Entry:
         entry.sapwood_traits = entry, self  # type: ignore[attr-defined]
         return entry

@@ -13,7 +13,7 @@ from sapwood.config.choice import Choice
 from sapwood.config.saving import saved_form
 from sapwood.config.schema import TEXT, Config
 from sapwood.core.registry import ENVS
-from sapwood.system.user_code import file_digest, source_digest
+from sapwood.system.source_digest import file_digest, source_digest
 
 TASKS, UNKNOWN = "the tasks", "the tasks or their scoring"
 _EVAL_KEYS = ("eval.max_tasks", "eval.temperature", "eval.samples")
