@@ -21,7 +21,8 @@ from sapwood.commands import launch
 from sapwood.config.saving import config_to_yaml
 from sapwood.core.records import Episode, Score
 from sapwood.engine.tree.prefix_tree import build_tree
-from sapwood.runs.metrics import paired_gain, summarise
+from sapwood.runs.intervals import paired_gain
+from sapwood.runs.metrics import RewardsByTask, summarise
 from sapwood.runs.run_folder import Run
 
 LEARNED = ("loop={iterations: 12, learning_rate: 3e-3}", "checkpoint.every_steps=4", "eval.every_steps=4")
@@ -88,12 +89,13 @@ def test_offline_scores_equal_inline_ones_and_the_base_model_is_read_once(config
 
 def test_pass_at_k_and_the_paired_gain_by_hand():
     def groups(*rewards):
-        return [[Episode(0, Score.of(reward)) for reward in task] for task in rewards]
+        return [[Episode(i, Score.of(reward)) for reward in task] for i, task in enumerate(rewards)]
 
     row = summarise(0, groups([1, 0, 0, 0], [0, 0, 0, 0]))
     assert (row["pass@1"], row["pass@2"], row["pass@4"]) == (0.125, 0.25, 0.5)
-    gain = paired_gain(groups([0], [10], [20], [None]), groups([1], [12], [23], [99]))
-    assert list(gain.values()) == pytest.approx([2, 2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5], abs=1e-3)
+    ends = groups([0], [10], [20], [None]), groups([1], [12], [23], [99])
+    gain = paired_gain(*(RewardsByTask.of(end).rewards for end in ends))
+    assert (gain.mean, gain.low, gain.high) == pytest.approx([2, 2 - 1.96 / 3**0.5, 2 + 1.96 / 3**0.5], abs=1e-3)
 
 
 def test_eval_overlays_runs_and_reports_a_damaged_checkpoint_but_scores_the_rest(config_of, tmp_path, caplog):

@@ -15,11 +15,10 @@ from typer.testing import CliRunner
 
 import sapwood
 from sapwood.cli.main import app
-from sapwood.commands.launch import _identity
 from sapwood.config.saving import saved_form
+from sapwood.runs.conditions import settings_digest
 from sapwood.runs.run_folder import Run
 from sapwood.text.envs.arithmetic import ArithmeticEnv
-from sapwood.text.setup import TextSetup
 
 
 @pytest.fixture(params=sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name)
@@ -89,6 +88,4 @@ def test_an_option_that_a_later_version_adds_changes_no_fingerprint():
 def test_a_text_runs_scores_stay_comparable(request):
     (run,) = map(Run, request.path.with_name("format_1").glob("service/jobs/*/run"))
     config = sapwood.load_config(run.config_path, ["model.name=owner/name"])  # its paths are as they were
-    setup = TextSetup.__new__(TextSetup)  # without its data file, which is not stored
-    setup._config, setup.fingerprint = config, lambda: run.identity().tasks
-    assert _identity(config, setup) == run.identity()
+    assert settings_digest(config, run.identity().tasks) == run.identity().evaluation

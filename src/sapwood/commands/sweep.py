@@ -14,9 +14,10 @@ from sapwood.config.loading import load_config, load_continued_config
 from sapwood.config.saving import escaped, hide_secrets, saved_form, secrets_of
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_value
-from sapwood.config.upgrade import read_saved_config
 from sapwood.core.errors import InputError
+from sapwood.runs.account import Account
 from sapwood.runs.run_folder import Run
+from sapwood.runs.status import status_of
 
 
 @dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Point:
 
     @property
     def is_finished(self) -> bool:
-        return self.run.checkpoint_path(self.config.loop.iterations).exists() and self.run.plot_path.exists()
+        return self.run.exists() and status_of(self.run).state == "finished"
 
     def train(self, on_step: launch.OnStep) -> Run:
         if self.run.config_path.exists():
@@ -40,12 +41,15 @@ class Point:
         return launch.train(self.config, on_step=on_step)
 
     def result(self) -> dict[str, Any]:
-        """The settings, then the last held-out scores, or with no evaluation the last batch's reward."""
-        evaluations, metrics = self.run.evaluations(), self.run.metrics()
+        """The settings, then the last batch's reward and the latest held-out scores."""
         row: dict[str, Any] = {key: _number_or_text(value) for key, value in self.settings.items()}
-        row |= {"run": self.run.folder.name, "finished": self.is_finished}
-        row |= {"training_reward": metrics[-1]["reward"] if metrics else None}
-        return row | ({"reward_before": evaluations[0]["reward_mean"], **evaluations[-1]} if evaluations else {})
+        row |= {"run": self.run.folder.name, "finished": self.is_finished, "training_reward": None}
+        if not self.run.exists():
+            return row
+        account = Account.of(self.run)
+        if account.step:
+            row["training_reward"] = account.history.lines[-1]["reward"]
+        return row | ({"reward_before": account.scores[0]["reward_mean"], **account.latest} if account.latest else {})
 
 
 def plan_sweep(config_file: Path, arguments: Sequence[str], folder: Path) -> list[Point]:
@@ -69,7 +73,7 @@ def plan_sweep(config_file: Path, arguments: Sequence[str], folder: Path) -> lis
         config = load(config_file, overrides).model_copy(update={"output_dir": run.folder})
         if secret := next((key for key, value in settings.items() if _shows_a_secret(value, config)), None):
             raise InputError(f"the values of {secret} would name folders, so they can't hold a secret")
-        if run.config_path.exists() and not _is_same(read_saved_config(run.config_path), config):
+        if run.config_path.exists() and not _is_same(dict(run.saved_config()), config):
             raise InputError(f"{run.folder} holds a run with other settings. Choose another --output-dir.")
         points.append(Point(settings, config, run))
     return points
