@@ -3,7 +3,6 @@
 import asyncio
 import inspect
 import json
-import threading
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
@@ -13,6 +12,8 @@ from pydantic import BaseModel, ValidationError, create_model
 
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import Message
+from sapwood.system.deadline import own_timeout
+from sapwood.system.exits import UserThread, user_code
 
 Handler = Callable[..., Any]
 _JSON_TYPES = {"string": str, "integer": int, "number": int | float, "boolean": bool, "array": list, "object": dict}
@@ -99,11 +100,15 @@ async def call(function: Handler, /, *arguments: Any, **keywords: Any) -> Any:
     def work() -> None:
         if outcome.set_running_or_notify_cancel():
             try:
-                outcome.set_result(function(*arguments, **keywords))
+                with user_code("the tool", passes=()):
+                    result = function(*arguments, **keywords)
+                outcome.set_result(result)
+            except StopIteration as error:  # an asyncio future refuses it, and would never be done
+                outcome.set_exception(RuntimeError(f"the tool raised {error!r}"))
             except Exception as error:
                 outcome.set_exception(error)
 
-    threading.Thread(target=work, name="tool", daemon=True).start()
+    UserThread(target=work, name="tool", daemon=True).start()
     result = await asyncio.wrap_future(outcome)
     return await result if inspect.isawaitable(result) else result
 
@@ -182,7 +187,8 @@ async def _run(function: Mapping[str, str], tools: Mapping[str, Tool], context: 
     except ValueError as error:
         return _Failure(f"bad arguments: {error}")
     try:
-        return await asyncio.wait_for(call(chosen.handler, **keywords), seconds)
+        with own_timeout(seconds):
+            return await asyncio.wait_for(call(chosen.handler, **keywords), seconds)
     except TimeoutError:
         return _Failure(f"{chosen.name} took too long")
     except InputError as error:

@@ -18,6 +18,7 @@ from sapwood.control.envs.vector_env import RowsInfo, RowsStep, VectorEnv
 from sapwood.core.errors import WorkerLostError
 from sapwood.core.records import Score, Share
 from sapwood.rewards.scorer import Scorer
+from sapwood.system.deadline import own_timeout
 from sapwood.system.progress import note_progress
 
 
@@ -67,6 +68,8 @@ def _arrays(observations: Observations) -> Arrays:
 
 class ClusterEnv(VectorEnv):
     """A vector env over env workers. If one is replaced, the caller updates `members` and must reset every env."""
+
+    has_own_timeout = True
 
     def __init__(self, members: Sequence[Member]) -> None:
         super().__init__()
@@ -134,7 +137,8 @@ class RemoteScorer:
         member = min(self._members, key=lambda member: self._busy[member.info.id])
         self._busy[member.info.id] += 1
         try:
-            return (await Handle([member], "score", completion, row))[0]
+            with own_timeout():
+                return (await Handle([member], "score", completion, row))[0]
         finally:
             self._busy[member.info.id] -= 1
 

@@ -1,7 +1,7 @@
 """The `rollout` component: each rank runs the run's collector on its share of a batch's groups."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence
+from collections.abc import Coroutine, Sequence, Set
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -18,6 +18,7 @@ from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, WorkerLostError
 from sapwood.core.protocols import Collector
 from sapwood.core.records import Group, Share
+from sapwood.system.watchdog import watching
 from sapwood.text.collector import limit_failures
 from sapwood.text.envs.env import SingleTurnEnv
 from sapwood.text.setup import TextSetup
@@ -28,7 +29,9 @@ CANCEL_SECONDS = 0.05
 class RolloutWorker(Worker):
     """Collects one rank's rollouts. Each call passes the current env or reward workers, as they may be replaced."""
 
-    def __init__(self, sent: WorkerConfig, fingerprint: str, helper: str | None) -> None:
+    def __init__(
+        self, sent: WorkerConfig, fingerprint: str, helper: str | None, trained: Set[int] = frozenset()
+    ) -> None:
         self._config = config = sent.config(self.code_root)
         self._share, self._loop = Share(self.rank, self.world_size), asyncio.Runner()
         self._helpers: list[Member] = []
@@ -38,6 +41,8 @@ class RolloutWorker(Worker):
             if self._setup.fingerprint() != fingerprint:
                 label = self.worker_info.label
                 raise InputError(f"{label} built different tasks. An environment must always give the same ones.")
+            if trained:
+                self._setup.leave_out(trained)
             if helper and isinstance(self._setup.env, SingleTurnEnv):
                 self._setup.env.configured_scorer = RemoteScorer(self._helpers)
         else:
@@ -61,7 +66,8 @@ class RolloutWorker(Worker):
             self._weights = None  # so that two versions are never in memory at once
             device = "cpu" if self._config.engine else choose_device(self._config.model.device).type
             self._weights = weights, weights.fetch(device, self.worker_info.timeout / 2)
-        groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(self._weights[1], *arguments)))
+        with watching():
+            groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(self._weights[1], *arguments)))
         release_cached_memory()
         return groups
 

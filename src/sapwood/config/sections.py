@@ -186,6 +186,9 @@ class CheckpointConfig(Section):
 class RolloutsConfig(Section):
     max_mb: NonNegativeFloat = 200.0
     """The size limit of the rollout log, over which its oldest files are deleted. 0 keeps none."""
+    timeout_seconds: PositiveFloat = 3600.0
+    """How long an episode may [hang](failures.md#hangs), and one call of a simulator may take. Waiting for the model,
+    a reward, a tool or a task app doesn't count."""
 
 
 class LogConfig(Section):

@@ -16,7 +16,9 @@ from sapwood.control.policies.base_policy import BasePolicy, Prediction, new_pol
 from sapwood.control.rollout.rollout_runner import RolloutRunner, start_seed, unfinished_of
 from sapwood.control.world_model.ensemble import ImaginedEnv, LearntDynamics
 from sapwood.core.records import Episode, Group, Share, UnfinishedEpisode, derive_seed
+from sapwood.core.registry import POLICIES
 from sapwood.engine.model.device import choose_device
+from sapwood.system.watchdog import call_with_limit
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +81,7 @@ class ControlCollector:
         env.open(len(tasks) * self._config.loop.group_size, renders=False)
         # The model has learnt the rewards and terminations that `control.reward` produced.
         rules = control.model_copy(update={"reward": "environment", "max_episode_steps": dynamics.episode_steps})
-        runner = RolloutRunner(env, rules, self._device)
+        runner = RolloutRunner(env, rules, self._device, timeout=None)
         if control.horizon:
             episodes = await runner.run(decide, self._endless_starts(seed), training=True, horizon=control.horizon)
         else:
@@ -98,7 +100,10 @@ class ControlCollector:
 
     def _action_fn(self, snapshot: Snapshot, temperature: float, seed: int) -> partial[Prediction]:
         generator = torch.Generator(self._device).manual_seed(seed + self._share.index)
-        return partial(self._policy_of(snapshot).predict_action_batch, temperature=temperature, generator=generator)
+        decide = partial(self._policy_of(snapshot).predict_action_batch, temperature=temperature, generator=generator)
+        if self._config.policy.name in POLICIES.builtins:
+            return decide
+        return partial(call_with_limit, "the policy", self._config.rollouts.timeout_seconds, decide)
 
     def _policy_of(self, snapshot: Snapshot) -> BasePolicy:
         if not isinstance(snapshot.policy, BasePolicy):
@@ -128,7 +133,7 @@ def _by_task(episodes: Sequence[Episode]) -> list[Group]:
 
 async def new_collector(env: BatchedEnv, config: Config, share: Share) -> ControlCollector:
     device, control = choose_device(config.model.device), config.control
-    runner = RolloutRunner(env, control, device)
+    runner = RolloutRunner(env, control, device, config.rollouts.timeout_seconds)
     demos = read_demonstrations(control.demonstrations, env.spaces) if control.demonstrations else []
     if control.expert_episodes:
         demos += await scripted(runner, env, control, config.seed)

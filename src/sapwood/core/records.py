@@ -1,11 +1,11 @@
-"""The records that every layer shares: sampling parameters, samples, scores and episodes."""
+"""The records that every layer shares: sampling parameters, samples and episodes."""
 
 from __future__ import annotations
 
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from sapwood.core.completion import Thought, answer_of
 from sapwood.core.errors import InputError
+from sapwood.core.score import Failure as Failure, Score as Score
 from sapwood.core.token_set import TokenSet
 
 if TYPE_CHECKING:
@@ -23,7 +24,6 @@ Ints = NDArray[np.int64]
 Items = TypeVar("Items", bound=Sequence[Any])
 Message = Mapping[str, Any]
 Metrics = dict[str, float | None]
-Failure = Literal["unscored", "timeout", "too_long", "error", "floored"]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """The names that servers, data sets and templates have for a message's reasoning."""
@@ -156,42 +156,6 @@ class Call:
     def free(self) -> list[int]:
         """The positions in the sample where more than one token was allowed. Forced tokens carry no loss."""
         return [i for i, allowed in enumerate(self.sample.allowed) if allowed is None or len(allowed) > 1]
-
-
-@dataclass(frozen=True)
-class Score:
-    """An episode's outcome. With no `reward` it is left out of training; `failure` and `detail` then say why.
-
-    A "floored" episode failed because of what the model said, and is trained on with a low reward.
-    """
-
-    reward: float | None
-    metrics: Mapping[str, float] = field(default_factory=dict)
-    failure: Failure | None = None
-    detail: str = ""
-
-    @classmethod
-    def of(cls, result: object) -> Score:
-        """Converts the return value of a reward function or an episode: a number, None, a dict or a `Score`."""
-        if isinstance(result, Score):
-            return result
-        if not isinstance(result, Mapping):
-            result = {"reward": result}
-        if "reward" not in result:
-            raise TypeError(f"a reward given as a dict needs the key 'reward', and this has {list(result)}")
-        numbers = {str(name): _finite(name, value) for name, value in result.items()}
-        reward = numbers.pop("reward")
-        if reward is None:
-            return cls(None, failure="unscored", detail=f"the reward was {result['reward']}")
-        return cls(reward, {name: value for name, value in numbers.items() if value is not None})
-
-
-def _finite(name: object, value: Any) -> float | None:
-    if value is None:
-        return None
-    if not hasattr(value, "__float__"):
-        raise TypeError(f"{name} must be a number or None, not {value!r}")
-    return float(value) if math.isfinite(value) else None
 
 
 @dataclass(frozen=True)

@@ -60,9 +60,9 @@ def import_source(source: str) -> ModuleType:
     """Imports `package.module` or `file.py`."""
     try:
         return _import_file(Path(source).resolve()) if source.endswith(".py") else importlib.import_module(source)
-    except InputError:
+    except (InputError, KeyboardInterrupt):
         raise
-    except Exception as error:
+    except BaseException as error:  # such as the `SystemExit` of a script that parses its arguments at import
         frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.name == "<module>"]
         place = f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
         raise InputError(f"importing {source} failed with {type(error).__name__}: {error}{place}") from error

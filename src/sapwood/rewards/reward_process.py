@@ -3,13 +3,13 @@
 import asyncio
 import inspect
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
 from sapwood.core.records import Score
 from sapwood.core.registry import import_reference
+from sapwood.system.exits import report_of, user_code
 
 
 @contextmanager
@@ -20,10 +20,11 @@ def timed_reward(function: Any, options: Mapping[str, Any]) -> Iterator[Callable
     def score(completion: str, row: Mapping[str, Any]) -> tuple[Score, float]:
         began = time.perf_counter()
         try:
-            result = reward(completion, row, **options)
-            found = Score.of(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
-        except Exception:
-            found = Score(None, failure="error", detail=traceback.format_exc())
+            with user_code("the reward", passes=()):
+                result = reward(completion, row, **options)
+                found = Score.of(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+        except Exception as error:
+            found = Score(None, failure="error", detail=report_of(error))
         return found, time.perf_counter() - began
 
     with asyncio.Runner() as runner:

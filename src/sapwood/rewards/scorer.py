@@ -16,6 +16,8 @@ from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Score
 from sapwood.rewards.reward_process import timed_reward
 from sapwood.rewards.weighted import combine, parts_of
+from sapwood.system.deadline import own_timeout
+from sapwood.system.source_digest import source_digest
 from sapwood.system.worker_process import ChildExitedError, WorkerProcess
 
 START_SECONDS = 300.0
@@ -29,7 +31,8 @@ class Scorer:
 
     def __init__(self, reward: RewardChoice, config: ScoringConfig) -> None:
         self._function, traits = reward.bind(), reward.traits
-        self._slots = asyncio.Semaphore(1)
+        self._reward, self._digest = reward, source_digest(reward.entry)
+        self._slots, self._busy = asyncio.Semaphore(1), 0
         self._spare_slots = 0 if traits.loads_model else config.workers - 1
         self._idle: list[WorkerProcess] = []
         self._parts = parts_of(reward)
@@ -45,32 +48,58 @@ class Scorer:
             return combine(self._parts, scores)
         if self._pickled_reward is None:
             return Score.of(self._function(completion, row))
-        async with self._slots:
-            process = self._idle.pop() if self._idle else None
-            healthy, seconds = False, self._seconds + (0 if process else self._first_call_seconds)
-            timer = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._use_all_workers)
+        with own_timeout():
+            process = await self._take_slot()
             try:
-                if process is None:
-                    process = WorkerProcess("the reward's process", self._pickled_reward)
-                    await process.call(None, START_SECONDS)
-                score, taken = await process.call((completion, row), seconds)
-                healthy, is_quick = True, taken < QUICK_SECONDS
-                return score
-            except TimeoutError:
-                detail = f"the reward took over {self._seconds:g} s (scoring.timeout_seconds)"
-                return Score(None, failure="timeout", detail=detail)
-            except ChildExitedError:
-                return Score(None, failure="error", detail="the reward's process exited or crashed")
-            except SapwoodError as error:  # the worker couldn't import the reward
-                return Score(None, failure="error", detail=str(error))
+                return await self._call(process, self._pickled_reward, completion, row)
             finally:
-                timer.cancel()
-                if not (healthy and is_quick):
-                    self._use_all_workers()
-                if process and healthy:
-                    self._idle.append(process)
-                elif process:
-                    process.close()
+                self._busy -= 1
+                self._slots.release()
+
+    async def _take_slot(self) -> WorkerProcess | None:
+        """Waits for a turn. Returns an idle worker, or None if one is to be started."""
+        while True:
+            await self._slots.acquire()
+            while self._idle and self._idle[-1].has_exited():  # no fault of the episode that comes next
+                self._idle.pop().close()
+            if self._idle or source_digest(self._reward.entry) == self._digest:
+                self._busy += 1
+                return self._idle.pop() if self._idle else None
+            # A new worker would import the edited file. While others have the old code, this slot is given up.
+            if not self._busy:
+                self._slots.release()
+                raise InputError(
+                    f"the code of the reward {self._reward.name} was edited while the run trained. Resume to go on "
+                    "with the new code."
+                )
+
+    async def _call(
+        self, process: WorkerProcess | None, recipe: bytes, completion: str, row: Mapping[str, Any]
+    ) -> Score:
+        healthy, seconds = False, self._seconds + (0 if process else self._first_call_seconds)
+        timer = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._use_all_workers)
+        try:
+            if process is None:
+                process = WorkerProcess("the reward's process", recipe)
+                await process.call(None, START_SECONDS)
+            score, taken = await process.call((completion, row), seconds)
+            healthy, is_quick = True, taken < QUICK_SECONDS
+            return score
+        except TimeoutError:
+            detail = f"the reward took over {self._seconds:g} s (scoring.timeout_seconds)"
+            return Score(None, failure="timeout", detail=detail)
+        except ChildExitedError:
+            return Score(None, failure="error", detail="the reward's process exited or crashed")
+        except SapwoodError as error:  # the worker couldn't import the reward
+            return Score(None, failure="error", detail=str(error))
+        finally:
+            timer.cancel()
+            if not (healthy and is_quick):
+                self._use_all_workers()
+            if process and healthy:
+                self._idle.append(process)
+            elif process:
+                process.close()
 
     def _use_all_workers(self) -> None:
         for _ in range(self._spare_slots):

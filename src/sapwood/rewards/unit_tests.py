@@ -23,7 +23,7 @@ from sapwood.rewards.sandbox import bubblewrap, sandboxed
 _CHILD = Path(__file__).with_name("unit_test_child.py").read_text()
 
 
-@Traits(timeout_option="timeout_seconds")
+@Traits(timeout_option="timeout_seconds", bounds=(0, 1))
 def unit_tests(
     completion: str,
     row: Mapping[str, Any],

@@ -1,49 +1,122 @@
-"""Runs a coroutine so that Ctrl-C or SIGTERM cancels it at its next `await`, and never in the middle of an update."""
+"""Ctrl-C, SIGTERM and a hang-up all stop a command. A run stops at an `await`, and never in the middle of an update."""
 
 import asyncio
 import os
 import signal
 import threading
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from typing import Any
 
-_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+from sapwood.system import watchdog
+from sapwood.system.exits import UserExitError, place_of, trapping_os_exit, user_code
+
+LEFTOVER_SECONDS = 5.0
+"""How long tasks that are still running when a run ends have to finish, once they are cancelled."""
+
+
+def stop_signals() -> list[signal.Signals]:
+    """The signals that stop a command. Under `nohup`, SIGHUP is ignored and is not among them."""
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+
+
+@contextmanager
+def interruptible() -> Iterator[None]:
+    """Makes SIGTERM and SIGHUP raise `KeyboardInterrupt`, as Ctrl-C does. Outside the main thread it is a no-op."""
+
+    def interrupt() -> None:
+        raise KeyboardInterrupt
+
+    with _handling([n for n in stop_signals() if signal.getsignal(n) == signal.SIG_DFL], interrupt):
+        yield
+
+
+@contextmanager
+def _handling(numbers: Iterable[signal.Signals], on_first: Callable[[], None]) -> Iterator[None]:
+    """Calls `on_first` at the first signal. After that Ctrl-C raises, SIGTERM kills, and SIGHUP is ignored.
+
+    A closing terminal sends SIGHUP twice, through the kernel and the shell, so a second one is no call to hurry.
+    """
+    in_main_thread = threading.current_thread() is threading.main_thread()
+    previous = {number: signal.getsignal(number) for number in numbers if in_main_thread}
+    process, is_signalled = os.getpid(), False
+    afterwards: dict[int, Any] = {signal.SIGINT: signal.default_int_handler, signal.SIGHUP: signal.SIG_IGN}
+
+    def handle(number: int, frame: object) -> None:
+        nonlocal is_signalled
+        if os.getpid() != process:  # a fork inherits the handler, and `Pool.terminate` expects it to die
+            signal.signal(number, signal.SIG_DFL)
+            return signal.raise_signal(number)
+        is_signalled = True
+        for other in previous:
+            signal.signal(other, afterwards.get(other, signal.SIG_DFL))
+        return on_first()
+
+    for number in previous:
+        signal.signal(number, handle)
+    try:
+        yield
+    finally:
+        for number, handler in previous.items():
+            is_nested = getattr(handler, "__code__", None) is handle.__code__
+            if not (is_signalled and is_nested):  # the outer block is stopping too, and restores its own
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
 def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
-    """Raises `KeyboardInterrupt` once a signalled `main` has cleaned up. A second signal acts as it usually does."""
+    """Raises `KeyboardInterrupt` once a signalled `main` has cleaned up. A second Ctrl-C or SIGTERM doesn't wait.
+
+    If user code exits, `main` cleans up in the same way, and this raises `UserExitError`.
+    """
     loop = asyncio.new_event_loop()
-    task = loop.create_task(main)
-    in_main_thread = threading.current_thread() is threading.main_thread()
-    previous = {number: signal.getsignal(number) for number in _SIGNALS if in_main_thread}
 
-    def restore() -> None:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+    async def guarded() -> None:
+        with user_code("your code"):
+            await main
 
-    def stop(number: int, frame: object) -> None:
-        restore()
-        os.write(2, b"\nStopping at the next whole step. Signal again to quit at once.\n")  # unlike print, lock-free
+    task = loop.create_task(guarded())
+
+    def stop() -> None:
+        watchdog.state.is_stopping = True
         if not loop.is_closed():
             loop.call_soon_threadsafe(task.cancel)
+        with suppress(OSError):  # the terminal may have gone. Unlike print, this takes no lock.
+            os.write(2, b"\nStopping at the next whole step. Signal again to quit at once.\n")
 
     def drive() -> None:
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.get_loop().run_until_complete(task)
+        try:
+            asyncio.set_event_loop(loop)
+            with trapping_os_exit(), user_code("your code"):
+                _run_to_the_end(loop, task)
+        finally:
+            asyncio.set_event_loop(None)
+            loop.close()  # unlike `asyncio.run`, this doesn't wait for a thread that hangs in `asyncio.to_thread`
 
-    for number in previous:
-        signal.signal(number, stop)
+    with watchdog.watching(), _handling(stop_signals(), stop):
+        try:
+            if _has_running_loop():  # as in a notebook
+                with ThreadPoolExecutor(1) as pool:
+                    pool.submit(drive).result()
+            else:
+                drive()
+        except asyncio.CancelledError as error:
+            if task.cancelling() or watchdog.state.is_stopping:
+                raise KeyboardInterrupt from None
+            raise UserExitError(f"your code raised {error!r}{place_of(error)}") from error
+
+
+def _run_to_the_end(loop: asyncio.AbstractEventLoop, main: asyncio.Task[None]) -> None:
     try:
-        if _has_running_loop():  # as in a notebook
-            with ThreadPoolExecutor(1) as pool:
-                pool.submit(drive).result()
-        else:
-            drive()
-    except asyncio.CancelledError:
-        raise KeyboardInterrupt from None
+        loop.run_until_complete(main)
     finally:
-        restore()
+        if main.cancel():  # another task or a callback has raised out of the loop, and `main` has yet to save
+            loop.run_until_complete(asyncio.wait([main]))
+        if leftovers := asyncio.all_tasks(loop):
+            for task in leftovers:
+                task.cancel()
+            loop.run_until_complete(asyncio.wait(leftovers, timeout=LEFTOVER_SECONDS))
+        loop.run_until_complete(loop.shutdown_asyncgens())
 
 
 def _has_running_loop() -> bool:

@@ -1,19 +1,24 @@
 """`WorkerProcess`: user code in a child process, the only way to stop it whatever it is doing."""
 
 import asyncio
+import atexit
 import os
 import pickle
 import signal
 import subprocess
 import sys
+import threading
 import time
-import traceback
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.system.durable_streams import protect_streams
+from sapwood.system.exits import report_of, user_code
+from sapwood.system.secrets import remember_secrets, remembered_secrets
+from sapwood.system.streams import guard_streams
 
 ORPHAN_SECONDS = 2.0
 """The parent kills a child whose request is overdue. If the parent has died, the child ends itself this much later."""
@@ -41,7 +46,7 @@ class WorkerProcess:
                 start_new_session=True,  # it gets no Ctrl-C from the terminal, and can be killed as a group
             )
         self._name, self._number = f"{name} (process {self._process.pid})", 0
-        _send(self._pipe, sys.path, recipe, name)
+        _send(self._pipe, sys.path, recipe, name, os.getpid(), remembered_secrets())
 
     def send(self, arguments: tuple[Any, ...] | None, seconds: float) -> None:
         """Sends a request. With `arguments=None` it is a ping, whose reply shows that the child has started."""
@@ -65,6 +70,9 @@ class WorkerProcess:
                 while not (self._pipe.poll() and (reply := self._read())):
                     readable.clear()
                     await readable.wait()
+        except TimeoutError:  # the reply may have come in time, while something else blocked the event loop
+            if not (self._pipe.poll() and (reply := self._read())):
+                raise
         finally:
             loop.remove_reader(descriptor)
         return reply[0]
@@ -81,6 +89,9 @@ class WorkerProcess:
             raise error
         return [result] * (number == self._number)
 
+    def has_exited(self) -> bool:
+        return self._process.poll() is not None
+
     def close(self, grace_seconds: float = 0.0) -> None:
         """The child exits when its socket closes. After `grace_seconds`, its whole process group is killed."""
         self._pipe.close()
@@ -96,19 +107,43 @@ def _send(pipe: Connection, *message: Any) -> None:
         pipe.send_bytes(pickle.dumps(message))  # `pipe.send` would put tensors in shared memory
 
 
+def _end_with(parent: int) -> None:
+    """Once `parent` has died, kills this process's group, with any threads and children that user code has left."""
+    group = os.getpid()
+
+    def kill_if_orphaned() -> None:
+        if os.getpid() == group and os.getppid() != parent:
+            os.killpg(group, signal.SIGKILL)
+
+    def watch() -> None:
+        while os.getppid() == parent:
+            time.sleep(0.5)
+        time.sleep(ORPHAN_SECONDS)  # for a simulator to close
+        kill_if_orphaned()
+
+    atexit.register(kill_if_orphaned)
+    threading.Thread(target=watch, name="parent", daemon=True).start()
+
+
 def _serve(pipe: Connection) -> None:
     os.set_inheritable(pipe.fileno(), False)
+    os.register_at_fork(after_in_child=pipe.close)  # a fork that held it open would hide this process's death
     with suppress(EOFError, OSError), ExitStack() as exits:
-        (sys.path[:], recipe, name), handler = pipe.recv(), None
+        (sys.path[:], recipe, name, parent, secrets), handler = pipe.recv(), None
+        _end_with(parent)
+        remember_secrets(secrets)
+        protect_streams()
+        guard_streams()
         while True:
             number, arguments, seconds = pipe.recv()
             result, error = None, None
             signal.setitimer(signal.ITIMER_REAL, seconds + ORPHAN_SECONDS)  # SIGALRM kills even inside C code
             try:
-                handler = handler or exits.enter_context(pickle.loads(recipe)())
-                result = None if arguments is None else handler(*arguments)
+                with user_code("your code", passes=()):
+                    handler = handler or exits.enter_context(pickle.loads(recipe)())
+                    result = None if arguments is None else handler(*arguments)
             except Exception as failure:  # as text, since the parent may lack its class
-                error = SapwoodError(f"{name} failed:\n{traceback.format_exc()}")
+                error = SapwoodError(f"{name} failed:\n{report_of(failure)}")
                 error = InputError(str(failure)) if isinstance(failure, InputError) else error
             signal.setitimer(signal.ITIMER_REAL, 0)
             _send(pipe, number, result, error)

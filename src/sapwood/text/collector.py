@@ -1,28 +1,36 @@
 """Rolls out an environment's episodes with a sampler."""
 
-import traceback
+import asyncio
+import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractAsyncContextManager
+from contextlib import AbstractAsyncContextManager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from random import Random
 from typing import Any
 
 from sapwood.chat.template import ChatTemplate
-from sapwood.config.saving import hide_secrets
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError, PromptTooLongError, SapwoodError, WorkerLostError
 from sapwood.core.protocols import Sampler
-from sapwood.core.records import WHOLE, Call, Episode, Group, SamplingParams, Score, Share
+from sapwood.core.records import WHOLE, Call, Episode, Group, Sample, SamplingParams, Score, Share, Watcher
+from sapwood.system.deadline import Deadline, HungError
+from sapwood.system.exits import report_of
 from sapwood.system.progress import note_progress
+from sapwood.system.secrets import hide_secrets
+from sapwood.system.watchdog import BlockedError
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
 from sapwood.text.rollout.lockstep import Complete, run_freely, run_in_lockstep
 from sapwood.text.rollout.policy import Policy
+from sapwood.text.rollout.untimed_sampler import UntimedSampler
+
+MAX_CALLS = 10_000
+"""An episode that calls the model more often is taken to be in an endless loop, such as a retry of a greedy reply."""
 
 
 class TextCollector:
     def __init__(self, builder: EnvGroupBuilder, template: ChatTemplate, config: Config, share: Share = WHOLE) -> None:
-        self._builder, self._share = builder, share
+        self._builder, self._share, self._timeout = builder, share, config.rollouts.timeout_seconds
         self._template, self._evaluation, sampling = template, config.eval, config.sampling
         self._params = SamplingParams(
             max_tokens=sampling.max_new_tokens,
@@ -44,17 +52,25 @@ class TextCollector:
         total = sum(len(group.sampling_seeds) for group in groups)
         groups = self._share.of(groups)  # whole groups, so that a group's episodes share their prompt's KV cache
         env, failures = self._builder.env, list[Score]()
+        sampler = UntimedSampler(sampler, deadline := Deadline(self._timeout))
 
         async def run_episode(group: EnvGroup, seed: int, complete: Complete) -> list[Episode]:
-            policy = Policy(complete, self._template, params, seed, sampler)
+            calls = _Calls(complete)
+            policy = Policy(calls.complete, self._template, params, seed, sampler)
             try:
-                score = Score.of(await env.episode(group.task, policy, Random(group.start_seed)))
+                score = Score.of(
+                    await deadline.run(env.episode(group.task, policy, Random(group.start_seed)), calls.open)
+                )
+            except (HungError, BlockedError) as error:
+                score = Score(None, failure="timeout", detail=str(error))
             except PromptTooLongError as error:
                 score = Score(None, failure="too_long", detail=str(error))
             except (InputError, WorkerLostError):
                 raise
-            except Exception:  # one failed episode is only counted; the loop stops if they all fail
-                score = Score(None, failure="error", detail=hide_secrets(traceback.format_exc()))
+            except Exception as error:  # one failed episode is only counted; the loop stops if they all fail
+                score = Score(None, failure="error", detail=hide_secrets(report_of(error)))
+            finally:
+                calls.is_over = True
             note_progress()
             if score.failure:
                 failures.append(score)
@@ -63,7 +79,10 @@ class TextCollector:
 
         episodes = [partial(run_episode, group, seed) for group in groups for seed in group.sampling_seeds]
         try:
-            results = iter(await (run_in_lockstep if env.in_lockstep else run_freely)(sampler, episodes))
+            # Episodes that each redirect the output across an await restore each other's streams, and not ours.
+            with redirect_stdout(sys.stdout), redirect_stderr(sys.stderr):
+                async with deadline.enforced():
+                    results = iter(await (run_in_lockstep if env.in_lockstep else run_freely)(sampler, episodes))
         finally:
             # A KV cache left by one batch would change the next one's shapes and rounding. A resumed run has none.
             sampler.clear_cache()
@@ -72,6 +91,29 @@ class TextCollector:
             for episode in (part for _ in group.sampling_seeds for part in next(results)):
                 by_role.setdefault((number, episode.role), []).append(episode)
         return [tuple(members) for members in by_role.values()]
+
+
+class _Calls:
+    """One episode's calls to the sampler."""
+
+    def __init__(self, complete: Complete) -> None:
+        self._complete, self._count = complete, 0
+        self.open: set[object] = set()
+        """The calls that have no reply yet."""
+        self.is_over = False
+
+    async def complete(self, prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
+        self._count += 1
+        if self.is_over or self._count > MAX_CALLS:
+            await asyncio.sleep(0)  # or a loop that catches the error would block the others
+            if self.is_over:  # a task that the episode left behind: its calls would change the others' batches
+                raise asyncio.CancelledError
+            raise HungError(f"the episode called the model over {MAX_CALLS:,} times, which is the limit")
+        self.open.add(number := self._count)
+        try:
+            return await self._complete(prompt, params, watcher)
+        finally:
+            self.open.remove(number)
 
 
 class WeightsCollector:

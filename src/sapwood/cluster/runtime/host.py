@@ -13,6 +13,7 @@ from sapwood.cluster.runtime.code_bundle import CodeBundle
 from sapwood.cluster.runtime.serialization import Packed, pack
 from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.system.exits import user_code
 from sapwood.system.progress import on_progress
 
 STORE_SECONDS = 30.0
@@ -74,7 +75,8 @@ class _ActorHost:
             self._worker = worker = kind.__new__(kind)
             worker.worker_info, worker.code_root, worker.device = info, root, info.device
             worker.rank, worker.world_size, worker.group_name = info.rank, info.world_size, info.group_name
-            worker.__init__(*args, **kwargs)
+            with user_code("your code"):
+                worker.__init__(*args, **kwargs)
         except Exception as error:
             self._failure = self._as_failure(error)
 
@@ -83,7 +85,8 @@ class _ActorHost:
         if method is None:
             return None
         args, kwargs = arguments.open(self._worker.device)
-        return getattr(self._worker, method)(*args, **kwargs)
+        with user_code("your code"):  # Ray would take a `SystemExit` for the worker's death, and it would be retried
+            return getattr(self._worker, method)(*args, **kwargs)
 
     def _as_failure(self, error: Exception) -> Failure:
         """Sapwood's errors and `OSError`s are sent as they are. Others go as text: the caller may lack their class."""

@@ -45,6 +45,8 @@ class BatchedEnv(ABC):
     is_control = True
     is_repeatable = True
     """The same seed and actions give the same episode, so an unfinished one can be restored by replaying it."""
+    has_own_timeout = False
+    """Its calls time out by themselves, so they are never interrupted."""
 
     spaces: Spaces
     count: int

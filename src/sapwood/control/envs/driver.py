@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from sapwood.control.envs.contract import CheckedEnv
 from sapwood.control.envs.spaces import Spaces
 from sapwood.core.errors import InputError
 
@@ -36,7 +37,7 @@ class Driver:
     ) -> None:
         from gymnasium import spaces
 
-        self._env, self._pixels, self._flatten = env, pixels, spaces.flatten
+        self._env, self._checked, self._pixels, self._flatten = env, CheckedEnv(env), pixels, spaces.flatten
         obs, act = env.observation_space, env.action_space
         parts: dict[str | None, Any] = dict(obs.spaces.items()) if isinstance(obs, spaces.Dict) else {None: obs}
         images = [key for key, part in parts.items() if part.dtype == np.uint8 and len(part.shape or ()) == 3]
@@ -79,7 +80,7 @@ class Driver:
 
     def reset(self, seed: int) -> Arrays:
         self._has_begun = True
-        return self._observe(self._env.reset(seed=seed)[0])
+        return self._observe(self._checked.reset(seed))
 
     def expert_action(self) -> NDArray[np.float32]:
         try:
@@ -95,14 +96,14 @@ class Driver:
             if before_each:
                 before_each()
             shaped = action.reshape(self._shape) if self._shape else action.item()
-            raw, reward, terminated, truncated, info = self._env.step(shaped)
-            total, steps = total + float(reward), steps + 1
+            raw, reward, terminated, truncated, info = self._checked.step(shaped)
+            total, steps = total + reward, steps + 1
             now = info.get("success", info.get("is_success"))
             if now is not None:
                 success = bool(success or now)
             if terminated or truncated:
                 break
-        return Outcome(self._observe(raw), total, steps, bool(terminated), bool(truncated), success, bool(now))
+        return Outcome(self._observe(raw), total, steps, terminated, truncated, success, bool(now))
 
     def render(self, size: int, square: bool = False) -> NDArray[np.uint8]:
         if viewer := getattr(getattr(self._env.unwrapped, "mujoco_renderer", None), "viewer", None):
@@ -113,7 +114,8 @@ class Driver:
         return resized(frame, size, square)
 
     def close(self) -> None:
-        self._env.close()
+        if hasattr(self._env, "close"):  # or this error would hide the one that a class without it is refused with
+            self._env.close()
 
     def _observe(self, raw: Any) -> Arrays:
         """Always a copy, since an environment may reuse its arrays."""
@@ -124,7 +126,7 @@ class Driver:
 
     def _parts(self, raw: Any) -> Arrays:
         if self._is_flat:
-            return {"state": np.array(raw, np.float32)}
+            return {"state": np.array(raw, np.float32).reshape(-1)}
         flat: list[Any] = [self._flatten(part, raw if key is None else raw[key]) for key, part in self._state.items()]
         observation: Arrays = {"state": np.concatenate(flat, dtype=np.float32)} if flat else {}
         for key in self._image:

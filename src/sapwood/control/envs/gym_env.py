@@ -2,6 +2,7 @@
 
 import os
 import signal
+import sys
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing, contextmanager, suppress
 from functools import partial
@@ -155,6 +156,9 @@ def make_gymnasium(id: str, kwargs: dict[str, Any], renders: bool) -> Any:
     import gymnasium
 
     kwargs = ({"render_mode": "rgb_array"} if renders else {}) | kwargs
+    has_display = sys.platform != "linux" or os.environ.get("DISPLAY") or os.environ.get("WAYLAND_DISPLAY")
+    if kwargs.get("render_mode") == "rgb_array" and not has_display:
+        os.environ.setdefault("SDL_VIDEODRIVER", "offscreen")  # or pygame tries Wayland first, which prints an error
     try:
         return import_reference(id)(**kwargs) if ".py:" in id else gymnasium.make(id, **kwargs)
     except (gymnasium.error.Error, ImportError, TypeError) as error:

@@ -55,6 +55,7 @@ Addresses = Annotated[
 @Traits(single_process_option="address")
 class RemoteEnv(VectorEnv):
     is_repeatable = False
+    has_own_timeout = True
 
     def __init__(self, *, address: Addresses, timeout_seconds: PositiveFloat = 60.0) -> None:
         super().__init__()

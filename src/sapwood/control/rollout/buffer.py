@@ -23,7 +23,7 @@ class RolloutBuffer:
         self._ticks: list[dict[str, Tensor]] = []
 
     def add(self, observations: Observations, prediction: Prediction, steps: Steps) -> None:
-        self._ticks.append({**observations, **prediction._asdict(), "steps": steps.steps.long()})
+        self._ticks.append({**observations, **prediction._asdict(), "steps": steps.steps.to(torch.long, copy=True)})
 
     @cached_property
     def _columns(self) -> dict[str, Tensor]:

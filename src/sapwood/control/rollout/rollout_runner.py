@@ -2,8 +2,9 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import count
+from typing import Any, TypeVar
 
 import torch
 
@@ -14,13 +15,17 @@ from sapwood.control.rollout.buffer import FRAME_SIZE, EpisodeState, GifRecorder
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Episode, UnfinishedEpisode, derive_seed
 from sapwood.system.progress import note_progress
+from sapwood.system.watchdog import call_with_limit
 
 Decide = Callable[[Observations], Prediction]
+Result = TypeVar("Result")
 
 
 class RolloutRunner:
-    def __init__(self, env: BatchedEnv, config: ControlConfig, device: torch.device) -> None:
+    def __init__(self, env: BatchedEnv, config: ControlConfig, device: torch.device, timeout: float | None) -> None:
+        """`timeout` is for each call of the simulator, in seconds."""
         self.env, self._config, self.device = env, config, device
+        self._timeout = None if env.has_own_timeout else timeout
         self._in_progress: list[UnfinishedEpisode] = []
         """The episodes that the rows are in the middle of. This is only a cache, which saves replaying them."""
 
@@ -46,7 +51,7 @@ class RolloutRunner:
                     state.recorder = GifRecorder() if len(states) < gifs else None
                     states.append(live.setdefault(state.row, state))
                 if new:
-                    self._set_observations(self.env.reset({state.row: state.seed for state in new}))
+                    self._set_observations(self._call(self.env.reset, {state.row: state.seed for state in new}))
                 if not live:
                     break
                 reports_success |= self._tick(decide, live, buffer).success is not None
@@ -70,7 +75,7 @@ class RolloutRunner:
         for row, state in live.items():
             lengths[row] = min(prediction.actions.shape[1], limit - state.steps)
             if state.recorder and state.recorder.wants(len(state.rewards)):
-                state.recorder.add(self.env.render(row, FRAME_SIZE))
+                state.recorder.add(self._call(self.env.render, row, FRAME_SIZE))
         steps = self._step(prediction.actions, lengths)
         self._set_observations(steps.observations)
         if buffer:
@@ -80,13 +85,24 @@ class RolloutRunner:
 
     def _step(self, actions: torch.Tensor, lengths: list[int]) -> Steps:
         note_progress()
-        return self.env.step(actions[..., : self.env.spaces.action_size], lengths)  # drop the policy's extra columns
+        # Without the policy's extra columns, and a copy, since a simulator may clip them in place.
+        steps = self._call(self.env.step, actions[..., : self.env.spaces.action_size].clone(), lengths)
+        if not isinstance(steps, Steps):
+            raise InputError(f"{type(self.env).__name__} must give a sapwood.Steps, not {type(steps).__name__}")
+        return steps
+
+    def _call(self, method: Callable[..., Result], *arguments: Any) -> Result:
+        if self._timeout is None:
+            return method(*arguments)
+        return call_with_limit("the simulator", self._timeout, method, *arguments)
 
     def _update_episodes(self, steps: Steps, live: dict[int, EpisodeState], training: bool) -> None:
         columns = (steps.rewards, steps.steps, steps.terminated, steps.truncated, steps.success, steps.success_now)
         table = list(zip(*([0] * self.env.count if c is None else c.tolist() for c in columns), strict=True))
         for row, state in live.items():
             reward, taken, terminated, truncated, success, success_now = table[row]
+            if taken < 1 and not (terminated or truncated):
+                raise InputError(f"{type(self.env).__name__} took no step in row {row}, so its episode can never end")
             if self._config.reward == "success":  # evaluation continues, to see whether the success lasts
                 reward, terminated = float(success and not state.success), terminated or (success and training)
             state.rewards.append(reward)
@@ -98,6 +114,8 @@ class RolloutRunner:
                 state.final = self._row(row)
 
     def _set_observations(self, observations: Observations) -> None:
+        if not (isinstance(observations, Mapping) and all(map(torch.is_tensor, observations.values()))):
+            raise InputError(f"{type(self.env).__name__} must give its observations as a dict of tensors")
         expected = {name: (self.env.count, *shape) for name, shape in self.env.spaces.observations.items()}
         if (found := {name: tuple(part.shape) for name, part in observations.items()}) != expected:
             raise InputError(f"{type(self.env).__name__} gave observations of shape {found}, not {expected}")
@@ -116,7 +134,7 @@ class RolloutRunner:
         kept = {e.row: e for e in unfinished if self.env.is_repeatable and e.row < self.env.count and e.steps < limit}
         if not kept:
             return []
-        self._set_observations(self.env.reset({row: episode.seed for row, episode in kept.items()}))
+        self._set_observations(self._call(self.env.reset, {row: episode.seed for row, episode in kept.items()}))
         actions = torch.zeros(self.env.count, *next(iter(kept.values())).actions.shape[1:], device=self.device)
         for tick in count():
             rows = {row for row, episode in kept.items() if tick < len(episode.actions)}

@@ -42,10 +42,22 @@ def user_code(
 
 
 def place_of(error: BaseException) -> str:
-    """Where it was raised, such as " (tools.py, line 7)". The frames of Sapwood's own guards are passed over."""
-    hidden = (os.path.dirname(__file__), "<frozen")
-    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(hidden)]
+    """Where it was raised, such as " (tools.py, line 7)"."""
+    frames = _without_guards(traceback.extract_tb(error.__traceback__))
     return f" ({frames[-1].filename}, line {frames[-1].lineno})" if frames else ""
+
+
+def report_of(error: BaseException) -> str:
+    """The traceback of an error in user code. An exit needs none, since its message has the place."""
+    if isinstance(error, UserExitError):
+        return str(error)
+    report = traceback.TracebackException.from_exception(error)
+    report.stack[:] = _without_guards(report.stack)
+    return "".join(report.format())
+
+
+def _without_guards(frames: traceback.StackSummary) -> list[traceback.FrameSummary]:
+    return [frame for frame in frames if not frame.filename.startswith((os.path.dirname(__file__) + os.sep, "<frozen"))]
 
 
 class UserThread(threading.Thread):
