@@ -15,7 +15,7 @@ import tiny
 from fastapi import FastAPI
 from servers import is_gone, wait_for
 
-from sapwood import InProcessTaskApp, InputError, TaskApp, tool
+from sapwood import InProcessTaskApp, InputError, RLJob, TaskApp, tool
 
 ROOT = Path(__file__).parents[2]
 
@@ -82,6 +82,13 @@ def test_a_bad_call_runs_no_tool_and_the_model_is_told(app):
     told = [asked["messages"][-1]["content"] for asked in model.asked[1:7]]
     for text, expected in zip(told, ["bad arg", "object", "mean guess", "'n'", "integer", "not a whole"], strict=True):
         assert expected in text
+
+
+def test_synths_name_for_the_task_apps_url_replaces_the_configs():
+    config, url = {"task_app": {"url": "http://localhost:1"}, "algorithm": {"variety": "grpo"}}, "http://127.0.0.1:2"
+    assert RLJob.from_config(config_path=config, task_url_override=url)._submission["config"]["env"]["url"] == url
+    with pytest.raises(InputError, match="Give only one"):
+        RLJob.from_config(config, task_url_override=url, task_app_url="http://localhost:3")
 
 
 def test_an_app_finds_its_size_and_checks_the_key(app, monkeypatch):

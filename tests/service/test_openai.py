@@ -147,6 +147,7 @@ def test_completions_take_text_or_ids_and_models_are_listed(client, folder_of):
         ({"n": 17}, 400, "n: .* 16"),
         ({"messages": []}, 400, "messages"),
         ({"messages": [{"role": "user", "content": "x" * 460}]}, 400, "limit is 450"),
+        ({"messages": [{"role": "user", "content": "xy " * 200_000}]}, 400, "characters, .* 450 tokens"),
         ({"messages": [{"role": "user", "content": "x" * 1_100_000}]}, 413, "1 MB"),
         ({"messages": [{"role": "user", "content": [{"type": "file"}]}]}, 400, "only parts of the types text"),
         ({"tool_choice": "required"}, 400, "no tools"),
@@ -164,6 +165,26 @@ def test_errors_have_openais_shape(chat, request_, status, message, stream):
 @pytest.mark.parametrize("body", [b"{", b'{"messages": [{"role": "user", "content": "\\ud800"}]}', b"[" * 5000, b"NaN"])
 def test_a_body_that_is_not_strict_json_is_refused(served, body):
     assert served.client.post("/v1/chat/completions", content=body).status_code == 400
+
+
+def test_a_model_is_found_under_every_name_that_chat_takes(client, folder_of):
+    for name in (str(folder_of("llama")), folder_of("llama").name):
+        assert client.models.retrieve(name).id == name
+    for name in ("other", "rl:job_0", "tinker://run/weights/none"):
+        with pytest.raises(openai.NotFoundError):
+            client.models.retrieve(name)
+
+
+def test_an_unsupported_route_says_which_are_supported(client, served):
+    for call in (
+        lambda: client.responses.create(model="any", input="Hello"),
+        lambda: client.embeddings.create(model="any", input="Hello"),
+        lambda: client.files.create(file=b"not JSON", purpose="batch"),
+        client.batches.list,
+    ):
+        with pytest.raises(openai.NotFoundError, match=r"doesn't support /v1/\w+\. .* POST /v1/chat/completions"):
+            call()
+    assert served.client.get("/v1/chat/completions").status_code == 405
 
 
 def test_64_clients_at_once_all_get_their_own_reply(served, chat):

@@ -481,6 +481,9 @@ def test_a_bad_request_fails_its_own_future_and_nothing_else(client, trainer, ba
         "temperature must be": sample(temperature=-1),
         "temperature must be from": sample(temperature=1e39, top_k=2),
         "times max_tokens": sample(max_tokens=10**5, options={"topk_sample_logprobs": 200}),
+        "stop may have 256 entries": sample(stop=list(map(str, range(300)))),
+        "each of up to 1,000 characters": sample(stop="x" * 1001),
+        "rank from 1 to 512": client.create_lora_training_client(base, rank=10**9),
         "prompt_alt_tokens_k": sample(options={"prompt_alt_tokens_k": 2}),
     }
     for message, future in failures.items():
@@ -490,6 +493,7 @@ def test_a_bad_request_fails_its_own_future_and_nothing_else(client, trainer, ba
     assert trainer.optim_step(ADAM).result().metrics == {"unclipped_grad_l2:mean": 0}
     assert torch.equal(scores(trainer), before)
     assert len(sample(max_tokens=2, stop=[], temperature=1e-40).result().sequences[0].tokens) == 2
+    assert sample(max_tokens=10**30, top_k=10**30, seed=10**30, stop=list(range(200))).result().sequences[0].tokens
     with pytest.raises(tinker.NotFoundError, match="doesn't support"):
         client.create_rest_client().list_sessions().result()
 

@@ -1,9 +1,10 @@
 """Samples a request's choices concurrently, and yields each one's deltas as it grows."""
 
 import asyncio
-from collections.abc import AsyncGenerator, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Protocol
+from typing import Any, Protocol, TypeVar
 
 from sapwood.api.openai_requests import SamplingRequest
 from sapwood.chat.prompt import Prompt
@@ -11,6 +12,14 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.chat.thinking import before_any
 from sapwood.chat.turn import Reply, Turn
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
+
+Result = TypeVar("Result")
+_PROMPT_THREADS = ThreadPoolExecutor(2, "prompts")
+
+
+async def in_prompt_thread(function: Callable[..., Result], *arguments: Any) -> Result:
+    """For tokenizing and for decoding images. They take far more memory than their input, so few run at once."""
+    return await asyncio.get_running_loop().run_in_executor(_PROMPT_THREADS, function, *arguments)
 
 
 class Responder(Protocol):

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import secrets
 import time
 from collections.abc import AsyncGenerator, Sequence
@@ -12,7 +13,7 @@ from typing import Any, Protocol
 from fastapi import APIRouter, Request, Response
 from starlette.types import Receive, Scope, Send
 
-from sapwood.api.generation import Delta, Responder, generate
+from sapwood.api.generation import Delta, Responder, generate, in_prompt_thread
 from sapwood.api.openai_requests import MAX_N, ChatRequest, CompletionRequest
 from sapwood.chat.prompt import Prompt
 from sapwood.chat.template import ChatTemplate
@@ -21,10 +22,14 @@ from sapwood.core.records import Token
 from sapwood.net.server import ApiError
 
 Json = dict[str, Any]
+_ROUTES = re.compile(r"/v1/(chat/completions/?|completions/?|models(/.*)?)")
 
 
 class ModelHost(Protocol):
     def model_names(self, request: Request) -> Sequence[str]: ...
+
+    def require_model(self, request: Request, name: str) -> None:
+        """Raises unless `responder` takes this name, as it may take one that isn't listed. It loads no model."""
 
     def responder(self, request: Request, model: str | None, samples: int) -> AbstractAsyncContextManager[Responder]:
         """A context that lasts as long as the request. If the client disconnects, the task inside is cancelled."""
@@ -47,11 +52,19 @@ def openai_routes(host: ModelHost) -> APIRouter:
 
     @router.get("/v1/models/{name:path}")
     def get_model(name: str, request: Request) -> Json:
-        if name not in host.model_names(request):
-            raise ApiError(404, f"there is no model {name!r}", "model_not_found")
+        host.require_model(request, name)
         return _model(name)
 
     return router
+
+
+def refuse_other_routes(path: str) -> None:
+    """For a server's guard, which runs before a body is read: the routes for files and audio aren't sent JSON."""
+    if path.startswith("/v1/") and not _ROUTES.fullmatch(path):
+        supported = "POST /v1/chat/completions, POST /v1/completions and GET /v1/models"
+        raise ApiError(
+            404, f"Sapwood doesn't support {path[:100]}. Of OpenAI's API, it has {supported}.", "unknown_url"
+        )
 
 
 def _model(name: str) -> Json:
@@ -95,10 +108,11 @@ async def _replies(host: ModelHost, request: Request, body: ChatRequest | Comple
 async def _prompts(responder: Responder, body: ChatRequest | CompletionRequest) -> tuple[list[Prompt], int | None]:
     """The request's prompts, and how many top log-probs to return for each token, or None for no log-probs."""
     if isinstance(body, ChatRequest):
-        return [await responder.prepare(body.turn())], body.top_logprobs if body.logprobs else None
+        turn = await in_prompt_thread(body.turn)
+        return [await responder.prepare(turn)], body.top_logprobs if body.logprobs else None
     prompts = []
     for given in body.prompts():
-        tokens = await asyncio.to_thread(responder.template.encode_text, given) if isinstance(given, str) else given
+        tokens = await in_prompt_thread(responder.template.encode_text, given) if isinstance(given, str) else given
         prompts.append(Prompt(({"role": "user", "content": str(given)},), tokens, is_chat=False))
     return prompts, body.logprobs
 

@@ -30,6 +30,14 @@ def serve(
     workers: Annotated[int, typer.Option(min=1, help="How many jobs run at once.")] = 1,
     max_queued_jobs: Annotated[int, typer.Option(min=0, help="How many jobs may wait in the queue.")] = 64,
     max_upload_mb: Annotated[float, typer.Option(min=0, max=1e4, help="The largest data file of a job.")] = 64.0,
+    max_job_hours: Annotated[float, typer.Option(min=0, help="How long a job may run before it is stopped.")] = 168.0,
+    max_job_memory_gb: Annotated[
+        float | None, typer.Option(min=0, help="The memory of a job's processes. By default 90% of the machine's.")
+    ] = None,
+    max_job_size: Annotated[
+        list[str] | None, typer.Option(metavar="KEY=N", help="Changes the limit on one of a job's sizes.")
+    ] = None,
+    max_connections: Annotated[int, typer.Option(min=1, help="How many connections may be open.")] = 4096,
     max_samples: Annotated[int, typer.Option(min=1, help="How many completions may run or wait.")] = 256,
     max_prompt_tokens: Annotated[int, typer.Option(min=1, help="The longest prompt.")] = 8192,
     kv_cache_gb: Annotated[
@@ -48,11 +56,16 @@ def serve(
     from sapwood.net.keys import checked_key, setting
     from sapwood.sdk import connection
     from sapwood.service import app
+    from sapwood.service.job_sizes import parse_limits
     from sapwood.service.settings import Settings
+    from sapwood.system.memory import machine_bytes
 
     folder = (data_dir or connection.default_data_dir()).resolve()
     models = [ModelConfig.parse({"name": name}).name for name in model or [ModelConfig().name]]
     hosts = [name.lower() for name in allow_host or ()]
+    permissions = Permissions(models, allow_code, allow_files, allow_env or (), hosts, parse_limits(max_job_size or ()))
+    if 0 in (max_job_hours, max_job_memory_gb):
+        raise InputError("--max-job-hours and --max-job-memory-gb must be above 0. For no limit, give inf.")
     try:
         folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     except OSError as error:
@@ -61,10 +74,13 @@ def serve(
     settings = Settings(
         data_dir=folder,
         key=given_key or str(connection.stored_key(folder, create=True)),
-        permissions=Permissions(models, allow_code, allow_files, allow_env or (), hosts) if embedded is None else None,
+        permissions=permissions if embedded is None else None,
         workers=workers,
         max_queued_jobs=max_queued_jobs,
         max_upload_mb=max_upload_mb,
+        max_job_hours=max_job_hours,
+        max_job_memory_gb=max_job_memory_gb or 0.9 * machine_bytes() / 1e9,
+        max_connections=max_connections,
         max_samples=max_samples,
         max_prompt_tokens=max_prompt_tokens,
         kv_cache_gb=ModelConfig.parse({"kv_cache_gb": kv_cache_gb}).kv_cache_gb,

@@ -4,10 +4,10 @@ Each check sits where a value becomes a path, an import, a model or a URL, so a 
 """
 
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated
 
@@ -26,6 +26,8 @@ class Permissions:
     variables: Collection[str] = ()
     hosts: Collection[str] = ()
     """The hosts allowed besides loopback. `*` allows any."""
+    sizes: Mapping[str, int] = field(default_factory=dict)
+    """The limits on a job's sizes that the operator has changed."""
     upload: Path | None = None
 
 

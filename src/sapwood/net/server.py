@@ -9,6 +9,7 @@ import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import pydantic_core
@@ -20,11 +21,13 @@ from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
 
 from sapwood.core.errors import InputError, NotFoundError, PromptTooLongError, SapwoodError
+from sapwood.net.connections import ConnectionLimits, LimitedConnection
 from sapwood.net.keys import same_key
 
 MAX_BODY_BYTES = 4_000_000
 MAX_IMAGE_BYTES = 16_000_000
 """How much a chat request's images, as data URLs, may add to its body size limit."""
+_USUAL_LIMITS = ConnectionLimits()
 _IMAGE_URL = re.compile(rb'"url"\s*:\s*"data:[^"]*"')
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
@@ -132,7 +135,8 @@ async def _read(receive: Receive, headers: Headers, limit: int) -> bytes:
     body, more = bytearray(), True
     while more:
         if int(headers.get("content-length", 0)) <= limit:
-            message = await receive()
+            if (message := await receive())["type"] == "http.disconnect":  # a part of a body must not be acted on
+                raise ApiError(400, "the connection closed before the body's end")
             body += message.get("body", b"")
             more = message.get("more_body", False)
             if len(body) <= limit:
@@ -156,10 +160,13 @@ class _Server(uvicorn.Server):
 
 
 @asynccontextmanager
-async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
+async def serving(
+    app: ASGIApp, listener: socket.socket, limits: ConnectionLimits = _USUAL_LIMITS
+) -> AsyncIterator[None]:
     """Serves on the running loop. It logs no request, since a path may hold an episode's token."""
     config = uvicorn.Config(
         app,
+        http=partial(LimitedConnection, limits),  # type: ignore[arg-type]
         log_config=None,
         log_level="error",
         access_log=False,
@@ -177,13 +184,15 @@ async def serving(app: ASGIApp, listener: socket.socket) -> AsyncIterator[None]:
         await task
 
 
-async def serve_until_signalled(app: ASGIApp, listener: socket.socket) -> None:
+async def serve_until_signalled(
+    app: ASGIApp, listener: socket.socket, limits: ConnectionLimits = _USUAL_LIMITS
+) -> None:
     """Serves until Ctrl-C or SIGTERM."""
     stop = asyncio.Event()
     if threading.current_thread() is threading.main_thread():
         for number in (signal.SIGINT, signal.SIGTERM):
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
-    async with serving(app, listener):
+    async with serving(app, listener, limits):
         await stop.wait()
 
 

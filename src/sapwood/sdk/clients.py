@@ -44,8 +44,16 @@ class RLJob:
         task_app_url: str | None = None,
         task_app_api_key: str | None = None,
         overrides: Mapping[str, Any] | Sequence[str] | None = None,
+        task_url_override: str | None = None,
     ) -> Self:
-        """`overrides` maps dotted keys to values, or lists `key=value` as on the command line."""
+        """`overrides` maps dotted keys to values, or lists `key=value` as on the command line.
+
+        `task_url_override` is the name that Synth's scripts use for `task_app_url`.
+        """
+        if task_app_url is None:
+            task_app_url = task_url_override
+        elif task_url_override not in (None, task_app_url):
+            raise InputError("task_app_url and task_url_override both set the task app's URL. Give only one.")
         connection = Connection.to(backend_url, api_key)
         app = {"env.url": task_app_url, "env.api_key": task_app_api_key}
         changes = [overrides] if isinstance(overrides, Mapping | str) else list(overrides or ())

@@ -101,7 +101,7 @@ class TaskApp:
             given = headers.get("x-api-key")
             if key and not same_key(given or "", key) and (given or path != "/health"):
                 raise ApiError(401, "X-API-Key is missing or wrong", "invalid_api_key")
-            return MAX_BODY_BYTES
+            return 0 if path == "/health" else MAX_BODY_BYTES
 
         pool, sizes = ConnectionPool(idle_seconds=5), dict[str, int]()
 

@@ -10,7 +10,8 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
 
-from sapwood.api.openai_routes import openai_routes
+from sapwood.api.openai_routes import openai_routes, refuse_other_routes
+from sapwood.net.connections import ConnectionLimits
 from sapwood.net.server import new_app, require_key, serve_until_signalled
 from sapwood.service import job_routes
 from sapwood.service.dashboard import routes as dashboard
@@ -21,31 +22,38 @@ from sapwood.service.models import Models
 from sapwood.service.settings import Settings
 from sapwood.service.tinker import routes as tinker
 from sapwood.service.tinker.checkpoint_store import CheckpointStore
+from sapwood.system.secrets import remember_secrets
 
 MAX_BODY_BYTES = 1_000_000
-OPEN_FILES = 8192
-"""Each long poll holds a socket, and the usual limit is 1,024 or less."""
+SPARE_FILES = 1024
 _PAGES = ("/", "/ui", "/docs", "/openapi.json")
 
 
 def serve(settings: Settings, listener: socket.socket, greeting: str | None) -> None:
     """Serves until Ctrl-C or SIGTERM, and then waits for running jobs to save."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # usually 1,024 or less, and each long poll holds a socket
+    files, limits = (
+        2 * settings.max_connections + SPARE_FILES,
+        ConnectionLimits(max_connections=settings.max_connections),
+    )
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(OPEN_FILES, hard)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(files, hard)), hard))
+    remember_secrets([settings.key])
     engine = EngineThread(settings)
     jobs = JobQueue(settings, before_each=engine.clear_caches)
     with jobs.running(), engine.running():
         if greeting:
             print(greeting, flush=True)
-        asyncio.run(serve_until_signalled(build_app(settings, jobs, engine), listener))
+        asyncio.run(serve_until_signalled(build_app(settings, jobs, engine), listener, limits))
 
 
 def build_app(settings: Settings, jobs: JobQueue, engine: EngineThread) -> FastAPI:
     def guard(path: str, headers: Headers) -> int:
-        if path != "/health":
-            how = "TINKER_API_KEY" if path.startswith(tinker.PREFIX) else "`Authorization: Bearer KEY`"
-            require_key(settings.key, headers, path in _PAGES or path.startswith(dashboard.PREFIX), how)
+        if path == "/health":
+            return 0
+        how = "TINKER_API_KEY" if path.startswith(tinker.PREFIX) else "`Authorization: Bearer KEY`"
+        require_key(settings.key, headers, path in _PAGES or path.startswith(dashboard.PREFIX), how)
+        refuse_other_routes(path)
         in_base64 = int(settings.max_upload_mb * 1e6 * 4 / 3)
         return tinker.BODY_LIMITS.get(path, MAX_BODY_BYTES) + (in_base64 if path == job_routes.PREFIX else 0)
 

@@ -86,11 +86,14 @@ class EngineThread:
 
     def _base(self, name: str, quantization: str | None) -> SamplingClient:
         if (name, quantization) not in self._bases:
-            from sapwood.engine.sampler.sampling_client import SamplingClient  # torch is first imported here
+            from sapwood.engine.model.isolated_grammars import IsolatedGrammars  # torch is first imported here
+            from sapwood.engine.sampler.sampling_client import SamplingClient
             from sapwood.text.factories import load_model
 
             section = {"name": name, "quantization": quantization, "kv_cache_gb": self._settings.kv_cache_gb}
-            self._bases[name, quantization] = SamplingClient(load_model(ModelConfig.parse(section)))
+            model = load_model(ModelConfig.parse(section))
+            model.grammars = IsolatedGrammars(model.tokenizer, model.vocab_size, model.eos_ids)
+            self._bases[name, quantization] = SamplingClient(model)
         return self._bases[name, quantization]
 
     def _load_trained(self, source: ModelSource) -> SamplingClient:

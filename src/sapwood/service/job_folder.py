@@ -1,6 +1,7 @@
 """A job's own files: its config, its uploaded data, its secrets and its log. Its run folder is usually here too."""
 
 import json
+import mmap
 from collections.abc import Collection
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from sapwood.core.errors import InputError
 from sapwood.core.registry import ENVS
 from sapwood.runs.run_folder import Run
 from sapwood.system.files import flush_to_disk, write_atomically
+from sapwood.system.secrets import MAX_LENGTH, MIN_LENGTH, secret_variables
 
 
 class JobFolder:
@@ -51,6 +53,29 @@ class JobFolder:
 
     def delete_secrets(self) -> None:
         self._secrets_path.unlink(missing_ok=True)
+
+    def read_log(self, offset: int, size: int) -> bytes:
+        """A part of the log, with its secrets masked, even one that the part's edge cuts through."""
+        if not self.log_path.exists() or offset >= self.log_path.stat().st_size:
+            return b""
+        with self.log_path.open("rb") as file:
+            file.seek(offset - (margin := min(offset, MAX_LENGTH)))
+            self._mask(part := bytearray(file.read(margin + size + MAX_LENGTH)))
+        return bytes(part[margin : margin + size])
+
+    def mask_log(self) -> None:
+        """For when the job's process has ended. It masks what it prints, but not what native code or a child does."""
+        if self.log_path.exists() and self.log_path.stat().st_size:
+            with self.log_path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as content:
+                self._mask(content)
+
+    def _mask(self, content: bytearray | mmap.mmap) -> None:
+        """Keeps the length, since clients read the log by offset."""
+        secrets = {x.encode(errors="replace") for x in (*self.secrets().values(), *secret_variables())}
+        for secret in sorted(secrets, key=len, reverse=True):
+            start = -1
+            while len(secret) >= MIN_LENGTH and (start := content.find(secret, start + 1)) >= 0:
+                content[start : start + len(secret)] = b"*" * len(secret)
 
     def prepare_command(self, run: Run) -> list[str]:
         """The arguments of `sapwood` that start or continue the job."""

@@ -1,9 +1,11 @@
 """The routes under `/api/rl/jobs`."""
 
+import asyncio
 from collections.abc import Mapping
 from typing import Annotated, Any
 
 from fastapi import APIRouter, Depends, Header, Query
+from fastapi.concurrency import run_in_threadpool
 from fastapi.responses import PlainTextResponse
 from pydantic import BaseModel, ConfigDict
 
@@ -13,6 +15,8 @@ from sapwood.service.submission import Submission
 
 PREFIX = "/api/rl/jobs"
 MAX_LOG_BYTES = 1_000_000
+MAX_SUBMISSIONS = 4
+"""How many are checked at once. Each may take a process, and a thread that the other routes need."""
 Position = Annotated[int, Query(ge=0, lt=2**53)]
 
 
@@ -24,14 +28,15 @@ class Resumption(BaseModel):
 
 def job_routes(jobs: JobQueue) -> APIRouter:
     router = APIRouter(prefix=PREFIX, tags=["jobs"])
-    found = Depends(jobs.get)
+    found, checking = Depends(jobs.get), asyncio.Semaphore(MAX_SUBMISSIONS)
 
     @router.post("")
-    def submit_job(
+    async def submit_job(
         body: Submission, idempotency_key: Annotated[str | None, Header(max_length=255)] = None
     ) -> Mapping[str, Any]:
         """Queues a job. The same `Idempotency-Key` with the same body gives the same job."""
-        return jobs.describe(jobs.submit(body, idempotency_key or None))
+        async with checking:
+            return await run_in_threadpool(lambda: jobs.describe(jobs.submit(body, idempotency_key or None)))
 
     @router.get("")
     def list_jobs(limit: Position = 100) -> dict[str, Any]:
@@ -55,12 +60,8 @@ def job_routes(jobs: JobQueue) -> APIRouter:
     @router.get("/{job_id}/logs", response_class=PlainTextResponse)
     def get_logs(job: Job = found, offset: Position = 0) -> PlainTextResponse:
         """Up to 1 MB of the job's output, from the byte `offset`."""
-        path = jobs.folder(job.id).log_path
-        if not path.exists() or offset >= path.stat().st_size:
-            return PlainTextResponse()
-        with path.open("rb") as file:
-            file.seek(offset)
-            return PlainTextResponse(file.read(MAX_LOG_BYTES), headers={"X-Content-Type-Options": "nosniff"})
+        content = jobs.folder(job.id).read_log(offset, MAX_LOG_BYTES)
+        return PlainTextResponse(content, headers={"X-Content-Type-Options": "nosniff"})
 
     @router.post("/{job_id}/cancel")
     def cancel_job(job: Job = found) -> Mapping[str, Any]:

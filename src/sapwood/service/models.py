@@ -10,9 +10,11 @@ from typing import TYPE_CHECKING
 
 from fastapi import Request
 
+from sapwood.api.generation import in_prompt_thread
 from sapwood.api.openai_requests import ChatRequest, SamplingRequest
 from sapwood.chat.prompt import Prompt
 from sapwood.chat.template import ChatTemplate
+from sapwood.chat.token_limit import TokenLimit
 from sapwood.chat.turn import Turn
 from sapwood.config.model import ModelConfig
 from sapwood.core.errors import suggest
@@ -52,10 +54,11 @@ class _ServedModel:
         )
 
     async def prepare(self, turn: Turn) -> Prompt:
-        return await asyncio.to_thread(self.template.prepare, turn)
+        return await in_prompt_thread(self.template.prepare, turn)
 
     async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None) -> Sample:
         self.engine.check_length("the prompt", len(prompt.tokens))
+        await self.sampler.model.grammars.prepare(params)  # a new grammar is tried off the engine thread
 
         async def submit() -> Sample:
             return await self.sampler.submit(prompt.tokens, params, watcher)
@@ -76,6 +79,10 @@ class Models:
 
     def model_names(self, request: Request) -> list[str]:
         return [*(self._offered or ()), *(name for name in self._job_models() if name.startswith("rl:"))]
+
+    def require_model(self, request: Request, name: str) -> None:
+        if name not in self._bases:
+            self._find(name)
 
     @asynccontextmanager
     async def responder(self, request: Request, model: str | None, samples: int) -> AsyncIterator[_ServedModel]:
@@ -120,7 +127,8 @@ class Models:
         model, size = sampler.model, sampler.image_size if source.find else self._settings.image_size
         if (key := (source.base, source.key, size)) not in self._templates:
             prompting = source.find().prompting if source.find else Prompting()
-            self._templates[key] = prompting.template(model, size)
+            self._templates[key] = template = prompting.template(model, size)
+            template.token_limit = TokenLimit(self._settings.max_prompt_tokens, "--max-prompt-tokens")
             if len(self._templates) > MAX_TEMPLATES:
                 del self._templates[next(iter(self._templates))]
         return _ServedModel(name, self._templates[key], sampler, self._engine)

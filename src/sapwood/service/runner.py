@@ -1,8 +1,6 @@
 """Runs a service's jobs as child processes, and picks up those that a crash left behind."""
 
 import os
-import signal
-import subprocess
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -10,42 +8,30 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from sapwood.config.permissions import Permissions
-from sapwood.config.saving import SECRET_VARIABLE
+from sapwood.core.errors import SapwoodError
 from sapwood.runs.run_folder import Run
+from sapwood.runs.status import Status as RunStatus, status_of
+from sapwood.runs.stored import write_record
 from sapwood.service.job_folder import JobFolder
+from sapwood.service.job_process import JobLimits, JobProcess
 from sapwood.service.settings import Settings
 from sapwood.service.store import Job, Status, Store
 from sapwood.system.children import STOPPED_STATUS, start_sapwood
 from sapwood.system.files import try_lock
+from sapwood.system.secrets import SECRET_VARIABLE
 
-GRACE_SECONDS = 10.0
-"""How long a job that is told to stop has to save its step."""
 MAX_KILLS = 5
 """A job fails once it has been killed this many times with no new checkpoint, as when it runs out of memory."""
+LOG_TAIL_BYTES = 20_000
 
 
 @dataclass
 class _Child:
-    process: subprocess.Popen[bytes]
+    process: JobProcess
     log_start: int
     saved_step: int
-    kill_at: float | None = None
-
-    def stop(self) -> None:
-        if self.kill_at is None:
-            self.process.terminate()
-            self.kill_at = time.monotonic() + GRACE_SECONDS
-        elif time.monotonic() > self.kill_at:
-            self.process.kill()
-
-    def has_ended(self) -> bool:
-        if self.process.poll() is None:
-            return False
-        with suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.process.pid, signal.SIGKILL)  # kill any subprocesses that it left behind
-        assert self.process.stdin is not None
-        self.process.stdin.close()
-        return True
+    status_time: int | None
+    """When the run's status was last written before this process began."""
 
 
 class Runner:
@@ -73,8 +59,8 @@ class Runner:
         """Stops every job's process. Each saves its last completed step, and stays unfinished in the database."""
         while self._children:
             for job_id, child in list(self._children.items()):
-                child.stop()
-                if child.has_ended():
+                child.process.stop()
+                if child.process.poll() is not None:
                     del self._children[job_id]
                     self._store.change(job_id, "interrupted", "the service stopped")
             time.sleep(0.05)
@@ -87,35 +73,43 @@ class Runner:
                 return self._finish(job, "cancelled")
             arguments = folder.prepare_command(run)
             environment = _environment(job, self._settings.permissions) | folder.secrets()
-            step, log_start = _newest_step(run), output.tell()
+            step, log_start, status_time = _newest_step(run), output.tell(), _status_time(run)
             event = ("resumed", f"from step {step}") if run.exists() else ("started", "")
             self._store.change(job.id, *event, status="running")
             self._before_each()
             process = start_sapwood(arguments, environment, output, keep_open=lock.fileno())
-        self._children[job.id] = _Child(process, log_start, step)
+        limits = (
+            JobLimits() if job.trusted else JobLimits(self._settings.max_job_hours, self._settings.max_job_memory_gb)
+        )
+        self._children[job.id] = _Child(JobProcess(process, limits), log_start, step, status_time)
         return None
 
     def _watch(self, job: Job, folder: JobFolder, run: Run) -> None:
         child = self._children[job.id]
         if job.cancelling:
-            child.stop()
-        has_ended = child.has_ended()
+            child.process.stop()
+        child.process.enforce_limits()
+        code = child.process.poll()
         if (step := _newest_step(run)) > child.saved_step:
             child.saved_step = step
             self._store.change(job.id, "checkpoint", f"step {step}")
-        if not has_ended:
+        if code is None:
             return
+        with suppress(OSError):  # a full disk must not keep the job from ending
+            folder.mask_log()
         del self._children[job.id]
-        code = child.process.returncode
-        if code == 0:
+        recorded = _recorded_end(run, child)
+        if code == 0 or (child.process.exceeded and recorded == RunStatus("finished")):
             folder.delete_secrets()
             self._finish(job, "succeeded")
         elif job.cancelling:
             self._finish(job, "cancelled")
+        elif child.process.exceeded:
+            saved = f"Step {step} is saved, and the job can be resumed." if step else "No step is saved."
+            _record_failure(run, error := f"{child.process.exceeded}. {saved}")
+            self._finish(job, "failed", error)
         elif 0 < code != STOPPED_STATUS:
-            output = folder.log_path.read_bytes()[child.log_start :][-20_000:].decode(errors="replace")
-            _, found, message = f"\n{output}".rpartition("\nerror: ")
-            self._finish(job, "failed", (message if found else "\n".join(output.splitlines()[-20:])).strip())
+            self._finish(job, "failed", (recorded and recorded.error) or _logged_error(folder, child.log_start))
         else:
             self._kills[job.id, step] += 1
             cause = "its process was " + (f"killed by signal {-code}" if code < 0 else "told to stop")
@@ -140,3 +134,29 @@ def _environment(job: Job, permissions: Permissions | None) -> dict[str, str]:
 
 def _newest_step(run: Run) -> int:
     return max(run.checkpoint_steps(), default=0)
+
+
+def _status_time(run: Run) -> int | None:
+    return run.status_path.stat().st_mtime_ns if run.status_path.exists() else None
+
+
+def _recorded_end(run: Run, child: _Child) -> RunStatus | None:
+    """How the run folder says that this process ended. An earlier process's record would name the wrong cause."""
+    with suppress(SapwoodError, OSError):
+        return status_of(run) if _status_time(run) not in (None, child.status_time) else None
+    return None
+
+
+def _record_failure(run: Run, error: str) -> None:
+    """The job's process knows only that it was told to stop, so the service tells the run folder why."""
+    if run.exists():
+        with suppress(SapwoodError, OSError), run.locked():
+            write_record(run.status_path, RunStatus("failed", error))
+
+
+def _logged_error(folder: JobFolder, start: int) -> str:
+    """The error of a process that failed before its run could record it."""
+    start = max(start, folder.log_path.stat().st_size - LOG_TAIL_BYTES)
+    output = folder.read_log(start, LOG_TAIL_BYTES).decode(errors="replace")
+    _, found, message = f"\n{output}".rpartition("\nerror: ")
+    return (message if found else "\n".join(output.splitlines()[-20:])).strip()

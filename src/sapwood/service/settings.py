@@ -16,6 +16,9 @@ class Settings:
     workers: int
     max_queued_jobs: int
     max_upload_mb: float
+    max_job_hours: float
+    max_job_memory_gb: float
+    max_connections: int
     max_samples: int
     max_prompt_tokens: int
     kv_cache_gb: float | Literal["auto"]

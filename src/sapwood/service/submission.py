@@ -17,8 +17,10 @@ from sapwood.config.saving import escaped
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.net.server import ApiError
+from sapwood.service.data_check import check_data
+from sapwood.service.job_sizes import check_sizes
 from sapwood.system.files import write_atomically
-from sapwood.text.data.readers import SUFFIXES
+from sapwood.text.data.readers import HUB_PREFIX, SUFFIXES
 from sapwood.text.envs.task_app import TaskAppEnv
 
 MAX_EPISODES = 2**53
@@ -39,7 +41,7 @@ class Submission(BaseModel):
 
 
 def accept(submission: Submission, folder: Path, permissions: Permissions | None, max_upload_bytes: int) -> Config:
-    """Validates a submission, saves any upload in `folder`, and checks any task app. No `permissions` means trusted."""
+    """Validates a submission, saves any upload in `folder`, and checks its data or app. No `permissions` trusts it."""
     upload = _save(submission.data, folder, max_upload_bytes) if submission.data else None
     permissions = permissions and replace(permissions, upload=upload)
     with restricted_to(permissions):
@@ -53,10 +55,23 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
         data["env"]["api_key"] = ""  # not the default, which would be the operator's own key
     with restricted_to(permissions):
         config = Config.parse(data)
+    if permissions:
+        check_sizes(config, permissions.sizes)
     if config.loop.iterations * config.loop.batch_size * config.loop.group_size > MAX_EPISODES:
         raise InputError("loop.iterations, loop.batch_size and loop.group_size ask for too many episodes")
+    if permissions and _reads_a_file(config):
+        try:
+            check_data(config)
+        except InputError as error:  # the submitter knows an upload by their own name for it
+            message = str(error).replace(str(upload), submission.data.name) if submission.data else str(error)
+            raise InputError(message) from None
     check_app(config)
     return pin_start(config)
+
+
+def _reads_a_file(config: Config) -> bool:
+    path = config.env.options.get("path") if config.env.name in config.env.registry.builtins else None
+    return path is not None and not path.startswith(HUB_PREFIX)
 
 
 def check_app(config: Config) -> None:

@@ -1,13 +1,22 @@
-"""Process-wide settings of the memory allocator and of kernel caches."""
+"""The machine's memory, and process-wide settings of the memory allocator and of kernel caches."""
 
 import ctypes
 import os
 import platform
+from pathlib import Path
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_BYTES = 2**31 - 1
 MMAP_BYTES = 2**30
 LEAN_MMAP_BYTES = 2**17
+_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+
+
+def machine_bytes() -> int:
+    """The machine's memory, or its container's limit if that is lower."""
+    limits = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
+    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    return min([physical, *(int(limit) for limit in limits if limit != "max")])
 
 
 def keep_freed_memory() -> None:

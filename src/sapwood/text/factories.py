@@ -6,6 +6,7 @@ from contextlib import nullcontext
 import torch
 
 from sapwood.chat.template import ChatTemplate
+from sapwood.chat.token_limit import TokenLimit
 from sapwood.config.cluster import ClusterConfig
 from sapwood.config.model import ADAPTER_KEYS, ModelConfig
 from sapwood.config.schema import Config
@@ -77,7 +78,9 @@ def new_template(vocabulary: Vocabulary, config: Config) -> ChatTemplate:
 
 
 def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
-    return TextCollector(builder, new_template(vocabulary, config), config, share)
+    template = new_template(vocabulary, config)
+    template.token_limit = TokenLimit(vocabulary.context, "the model's context")
+    return TextCollector(builder, template, config, share)
 
 
 def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:

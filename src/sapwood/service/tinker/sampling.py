@@ -11,6 +11,8 @@ from sapwood.service.tinker.sessions import SamplerEntry, Sessions
 
 MAX_TOP = 256
 MAX_RANKED = 2**22
+MAX_STOPS = 256
+MAX_STOP_LENGTH = 1000
 
 
 def sampler_id(session_or_model: str, number: int) -> str:
@@ -38,6 +40,9 @@ def _check(body: bodies.SampleRequest) -> None:
         raise InputError("only text is supported, and the prompt has an image or audio")
     if not all(0 <= top <= MAX_TOP for top in (body.topk_prompt_logprobs, body.topk_sample_logprobs)):
         raise InputError(f"topk_prompt_logprobs and topk_sample_logprobs must be from 0 to {MAX_TOP}")
+    stops = [stop] if isinstance(stop := body.sampling_params.stop, str) else stop or []
+    if len(stops) > MAX_STOPS or any(len(str(each)) > MAX_STOP_LENGTH for each in stops):
+        raise InputError(f"stop may have {MAX_STOPS} entries, each of up to {MAX_STOP_LENGTH:,} characters")
 
 
 async def _sample(

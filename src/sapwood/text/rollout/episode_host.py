@@ -10,15 +10,19 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from fastapi import Request
+from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
 from sapwood.api.openai_requests import SamplingRequest
-from sapwood.api.openai_routes import openai_routes
+from sapwood.api.openai_routes import openai_routes, refuse_other_routes
 from sapwood.chat.prompt import Prompt
 from sapwood.chat.turn import Turn
 from sapwood.core.records import Sample, SamplingParams, Watcher
-from sapwood.net.server import ApiError, new_app
+from sapwood.net.server import MAX_BODY_BYTES, ApiError, new_app
 from sapwood.text.rollout.policy import Policy
+
+_TOKEN_PREFIX = re.compile(r"/r/([^/]+)")
+_ROUTE_IN_QUERY = re.compile(rb"(chat/completions|completions|models|responses|embeddings)$")
 
 
 async def _poll_sockets() -> None:
@@ -84,7 +88,7 @@ class EpisodeHost:
 
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
-        self._app = new_app("Sapwood rollouts")
+        self._app = new_app("Sapwood rollouts", self._guard)
         self._app.include_router(openai_routes(self), prefix="/r/{token}")
 
     @contextmanager
@@ -97,23 +101,33 @@ class EpisodeHost:
             self._sessions.pop(session.token).close()
 
     def model_names(self, request: Request) -> list[str]:
-        return [self._find(request).name]
+        return [self._find(request.path_params["token"]).name]
+
+    def require_model(self, request: Request, name: str) -> None:
+        """Any name means the episode's policy."""
 
     @asynccontextmanager
     async def responder(self, request: Request, model: str | None, samples: int) -> AsyncIterator[Session]:
-        yield self._find(request)
+        yield self._find(request.path_params["token"])
 
-    def _find(self, request: Request) -> Session:
-        if (session := self._sessions.get(request.path_params["token"])) is None:
+    def _guard(self, path: str, headers: Headers) -> int:
+        if (found := _TOKEN_PREFIX.match(path)) is None:
+            raise ApiError(404, "this port serves only the routes below an episode's inference_url")
+        self._find(found[1])
+        refuse_other_routes(path[found.end() :])
+        return MAX_BODY_BYTES
+
+    def _find(self, token: str) -> Session:
+        if (session := self._sessions.get(token)) is None:
             raise ApiError(401, "no running episode has this token", "invalid_api_key")
         return session
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        found = re.match(r"/r/([^/]+)", scope.get("path", ""))
+        found = _TOKEN_PREFIX.match(scope.get("path", ""))
         if found is None or (session := self._sessions.get(found[1])) is None:
             return await self._app(scope, receive, send)
         # The openai client, like plain concatenation, puts the route after the query.
-        if route := re.search(rb"(chat/completions|completions|models)$", scope["query_string"].replace(b"%2F", b"/")):
+        if route := _ROUTE_IN_QUERY.search(scope["query_string"].replace(b"%2F", b"/")):
             scope = {**scope, "path": f"{found[0]}/v1/{route[1].decode()}", "query_string": b""}
         if scope["method"] != "POST":
             return await self._app(scope, receive, send)
