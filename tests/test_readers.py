@@ -16,7 +16,7 @@ from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.config.schema import Config
 from sapwood.system.files import write_table
-from sapwood.text.data import readers
+from sapwood.text.data import streams
 from sapwood.text.envs.dataset import DatasetEnv
 
 SCALARS = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False, allow_infinity=False) | st.text()
@@ -226,7 +226,7 @@ def test_a_refusal_names_its_cause(tmp_path, name, text, message):
 
 
 def test_parquet_is_measured_unpacked(tmp_path, monkeypatch):
-    monkeypatch.setattr(readers, "MAX_FILE_BYTES", 50_000)
+    monkeypatch.setattr(streams, "MAX_FILE_BYTES", 50_000)
     pyarrow.parquet.write_table(
         pyarrow.table({"prompt": ["a" * 1000] * 100, "answer": ["b"] * 100}), tmp_path / "rows.parquet"
     )

@@ -99,6 +99,46 @@ def test_math_rejects(completion, answer):
     assert get_reward("math")(completion, {"answer": answer})["reward"] == 0
 
 
+@pytest.mark.parametrize(
+    ("given", "answer", "is_right"),
+    [
+        (r"\frac{1}{3^{60}}", r"\frac{1}{3^{61}}", False),
+        (r"\frac{1}{5^{900}}", r"\frac{2}{5^{900}}", False),
+        (r"\frac{1}{40!}", r"\frac{1}{41!}", False),
+        (r"e^{-800}", r"e^{-801}", False),
+        (r"1 + 2^{-400}", r"1 + 2^{-401}", False),
+        (r"\frac{x}{2^{90}}", r"\frac{x}{2^{91}}", False),
+        (r"(1, 2^{-80})", r"(1, 2^{-81})", False),
+        (r"\begin{pmatrix}7^{-40} \\ 1\end{pmatrix}", r"\begin{pmatrix}7^{-41} \\ 1\end{pmatrix}", False),
+        (r"3.2 \times 10^{-19}", r"1.6 \times 10^{-19}", False),
+        ("0.0000002", r"\frac{1}{10^{7}}", False),
+        ("0.0", r"2^{-30}", False),
+        (r"\frac{1}{9999999}", "0.0000002", False),
+        (r"\frac{5000001}{10000000}", "0.5", False),
+        ("1048577.0", "2^{20}", False),
+        ("0.333", r"\frac{1}{3}", False),
+        ("(0.1234567, 1)", "(0.1234568, 1)", False),
+        (r"4^{-35}", r"\frac{1}{2^{70}}", True),
+        (r"\frac{\sqrt{2}}{2^{81}}", r"\frac{1}{2^{80}\sqrt{2}}", True),
+        (r"\sqrt{3 + 2\sqrt{2}}", r"1 + \sqrt{2}", True),
+        (r"16 \times 10^{-20}", r"1.6 \times 10^{-19}", True),
+        ("0.333333", r"\frac{1}{3}", True),
+        ("-0.6666667", r"-\frac{2}{3}", True),
+        ("333333.33", r"\frac{10^6}{3}", True),
+        (r"3.33333 \times 10^{-10}", r"\frac{1}{3 \cdot 10^9}", True),
+        ("(1.414214, 0.5)", r"(\sqrt{2}, \frac{1}{2})", True),
+        ("2.5, 1, 0.5", r"(\frac{5}{2}, 1, \frac{1}{2})", True),
+        ("y = 0.1x + 0.3", r"y = \frac{x + 3}{10}", True),
+        (r"12.5\%", r"\frac{1}{8}", True),
+        (r"[0.5, \infty)", r"x \ge \frac{1}{2}", True),
+        (r"\begin{pmatrix}0.5 \\ 1\end{pmatrix}", r"\begin{pmatrix}\frac12 \\ 1\end{pmatrix}", True),
+        ("0.00000007", 7e-08, True),
+    ],
+)
+def test_math_compares_exact_values_exactly_and_decimals_by_their_significant_digits(given, answer, is_right):
+    assert get_reward("math")(rf"\boxed{{{given}}}", {"answer": answer})["reward"] == is_right
+
+
 def test_math_survives_a_tower_of_powers():
     assert not score("math", r"\boxed{9^{9^{9^{9}}}}", {"answer": r"\sqrt{2}"}, timeout_seconds=3).reward
 

@@ -111,7 +111,8 @@ def test_another_encoding_is_refused_until_it_is_named(read):
         ("a.jsonl", JSON_LINES + '{"subject": "a"}\n', "line 4: env.prompt needs {body text}"),
         ("a.json", "[1]", "row 1: a row must be an object"),
         ("a.parquet", "junk", "as Parquet"),
-        ("a.xlsx", "junk", "must be a .csv"),
+        ("a.xlsx", "junk", "as an Excel workbook"),
+        ("a.xls", "junk", "must be a .csv"),
     ],
     ids=lambda value: value[-30:],
 )

@@ -7,4 +7,4 @@ from sapwood.config.base import Section
 
 class DataConfig(Section):
     version: Literal[1, 2] = 2
-    """1 gives the tasks and the held-out split of the first release. A run made by that release has it."""
+    """1 reads rows and splits them as the first release did, so that its runs resume. See the guide to data files."""

@@ -2,6 +2,7 @@
 
 import json
 import re
+import unicodedata
 from collections import Counter
 from collections.abc import Mapping
 from decimal import Decimal
@@ -12,6 +13,7 @@ from pydantic import AfterValidator, Field
 from sapwood.core.completion import answer_of
 from sapwood.core.errors import InputError
 from sapwood.core.traits import Traits
+from sapwood.core.values import as_text
 from sapwood.system.extras import import_extra
 
 _NUMBER = re.compile(r"[-+]?\$?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
@@ -19,27 +21,27 @@ _THINKING_TAG = re.compile(r"think>|THINK]|channel\|>|<\|channel")
 
 
 def comparable(value: object) -> str:
-    return str(value).strip().casefold()
+    return unicodedata.normalize("NFC", as_text(value)).strip().casefold()
 
 
 def as_number(value: object) -> Decimal | None:
     """The value if it is one number and nothing else. A dollar sign, thousands commas and a full stop may come too."""
     if isinstance(value, float):
-        return Decimal(repr(value))
-    text = str(value).strip().removesuffix(".")
+        return Decimal(str(value))
+    text = as_text(value).strip().removesuffix(".")
     return Decimal(re.sub("[$,]", "", text)) if _NUMBER.fullmatch(text) else None
 
 
-@Traits(answer="text", is_match=True, is_inline=True)
+@Traits(answer="text", is_match=True, is_inline=True, bounds=(0, 1))
 def exact_match(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the completion is the answer, apart from case and surrounding space."""
     answer, given = row["answer"], answer_of(completion)
-    is_same_float = isinstance(answer, float) and as_number(given) == as_number(answer)  # exports write 1 as 1.0
+    is_same_float = isinstance(answer, float | Decimal) and as_number(given) == as_number(answer)  # 1 is 1.0
     correct = float(is_same_float or comparable(given) == comparable(answer))
     return {"reward": correct, "correct": correct}
 
 
-@Traits(answer="number", is_match=True, is_inline=True)
+@Traits(answer="number", is_match=True, is_inline=True, bounds=(0, 1))
 def number_match(
     completion: str, row: Mapping[str, Any], *, format_reward: Annotated[float, Field(ge=0, lt=1)] = 0.1
 ) -> dict[str, float]:
@@ -60,7 +62,7 @@ def number_match(
     }
 
 
-@Traits(answer="any", is_inline=True)
+@Traits(answer="any", is_inline=True, bounds=(0, 1))
 def token_f1(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """Word overlap as in SQuAD (Rajpurkar et al. 2016), with the best of the answers if the row lists several."""
     given = _words(answer_of(completion))
@@ -82,6 +84,7 @@ def _compiles(pattern: str) -> str:
     return pattern
 
 
+@Traits(bounds=(0, 1))
 def regex(
     completion: str, row: Mapping[str, Any], *, pattern: Annotated[str, AfterValidator(_compiles)], whole: bool = False
 ) -> float:
@@ -106,6 +109,7 @@ def _refuse(constant: str) -> NoReturn:
     raise ValueError(f"{constant} is not JSON")
 
 
+@Traits(bounds=(0, 1))
 def json_schema(
     completion: str, row: Mapping[str, Any], *, schema: Annotated[dict[str, Any], AfterValidator(_checked)]
 ) -> dict[str, float]:

@@ -1,15 +1,14 @@
 """A reward for a worked solution's final answer. Plain numbers are compared here, and the rest by math-verify."""
 
-import logging
 import re
-import threading
 from collections.abc import Mapping
 from typing import Any
 
 from sapwood.core.completion import answer_of
 from sapwood.core.traits import Traits
+from sapwood.core.values import as_text
 from sapwood.rewards.matching import as_number
-from sapwood.system.extras import import_extra
+from sapwood.rewards.math_equality import have_same_value
 
 _NOT_THE_ANSWER = re.compile(
     r"<(think|tool_response|tool_result|tool_output|output|information)>.*?(</\1>|\Z)|```output.*?(```|\Z)", re.DOTALL
@@ -86,16 +85,14 @@ def _leading_answer(line: str) -> list[str]:
     return formulas(re.sub(r" \([^()\\]*[A-Za-z]{2}[^()\\]*\)", "", sentence))[:1]
 
 
-VERIFY_SECONDS = 5
-
 _FRACTION = re.compile(r"-?(\\[dt]?frac\{-?[0-9]+\}\{[0-9]+\}|\\[dt]?frac[0-9]{2}|[0-9]+\s*/\s*[0-9]+)")
 _CLOCK = re.compile(r"[0-9]+:[0-9]{2}")
 
 
-@Traits(answer="text")
+@Traits(answer="text", bounds=(0, 1))
 def math(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the final answer equals the row's, which may be a worked solution that ends in `#### n` or a box."""
-    solution = str(row["answer"])
+    solution = as_text(row["answer"])
     gold = solution.rpartition("####")[2] if "####" in solution else (boxes(solution) or [solution])[-1]
     given = final_answers(completion)
     correct = float(bool(given) and all(_equal(gold, answer) for answer in given))
@@ -124,10 +121,4 @@ def _equal(gold: str, given: str) -> bool:
     # math-verify reads a time as a division, and can take one member of a set for the set.
     if _CLOCK.search(gold) or _CLOCK.search(given) or (r"\pm" in given and r"\pm" not in gold and "," not in gold):
         return gold.lstrip("0") == given.lstrip("0")
-    library = import_extra("math_verify", "rewards")
-    logging.getLogger("math_verify").setLevel(logging.CRITICAL)
-    seconds = VERIFY_SECONDS if threading.current_thread() is threading.main_thread() else None  # timeouts use signals
-    parsed = [
-        library.parse(f"${side}$", [library.LatexExtractionConfig()], parsing_timeout=seconds) for side in (gold, given)
-    ]
-    return bool(library.verify(*parsed, timeout_seconds=seconds))
+    return have_same_value(gold, given)

@@ -35,7 +35,7 @@ def read_text(
         require_size(path, len(raw), max_bytes)
     except OSError as error:
         raise InputError(f"can't read {path}: {error.strerror}") from None
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS if raw.startswith(mark)), encoding)
+    encoding = marked_encoding(raw) or encoding
     try:
         text = raw.decode(encoding)
     except LookupError:
@@ -46,6 +46,11 @@ def read_text(
     if "\0" in text:
         raise InputError(f"{path} holds NUL bytes, so it is not {encoding} text. {advice}")
     return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+
+
+def marked_encoding(start: bytes) -> str | None:
+    """The encoding that a byte-order mark at the start of a file declares."""
+    return next((name for mark, name in _BYTE_ORDER_MARKS if start.startswith(mark)), None)
 
 
 def require_size(path: Path, size: int, max_bytes: int) -> None:

@@ -3,6 +3,8 @@
 import hashlib
 import inspect
 import json
+from array import array
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import compress
@@ -15,8 +17,11 @@ from numpy.typing import ArrayLike
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.records import derive_seed
+from sapwood.text.data.version import reading_as
 from sapwood.text.envs.env import Env, Task
-from sapwood.text.split import split_hash
+from sapwood.text.envs.row_env import RowEnv
+from sapwood.text.split import chat_hash, split_hash
+from sapwood.text.task_file import TaskFile
 
 
 @dataclass(frozen=True)
@@ -38,18 +43,19 @@ class EnvGroupBuilder:
         if not inspect.iscoroutinefunction(env.episode):
             raise InputError(f"{type(env).__name__}.episode must be an `async def`")
         self.env = env
-        self.tasks = list(env.tasks())
-        if not self.tasks or not all(isinstance(task, Task) for task in self.tasks):
-            raise InputError(f"{type(env).__name__}.tasks() must return at least one sapwood.Task, and nothing else")
         self._batch_size, self._group_size, self._seed = batch_size, group_size, seed
+        keys = _SplitKeys(env, data_version)
+        with reading_as(data_version):
+            if isinstance(env, RowEnv) and env.can_stream:
+                self.tasks: Sequence[Task] = TaskFile(keys.record(env.stream_tasks()))
+            else:
+                self.tasks = list(keys.record(list(env.tasks())))
 
-        self.split_hashes = np.fromiter(map(split_hash, map(env.split_key, self.tasks)), np.uint64)
+        self.split_hashes = np.array(keys.hashes, np.uint64)
         """For each task, the hash of its normalised split key. It can be compared across runs of any `data.version`."""
-        ranks = self.split_hashes
-        if data_version == 1:
-            ranks = np.fromiter((derive_seed("split", env.split_key(task)) for task in self.tasks), np.uint64)
-        if any(task.held_out is not None for task in self.tasks):
-            self._is_held_out = np.fromiter((bool(task.held_out) for task in self.tasks), bool)
+        ranks = np.array(keys.unnormalized, np.uint64) if data_version == 1 else self.split_hashes
+        if any(side is not None for side in keys.declared):
+            self._is_held_out = np.array(list(map(bool, keys.declared)))
         else:
             distinct = np.unique(ranks)
             count = min(max(1, round(env.holdout * len(distinct))), len(distinct) - 1) if env.holdout else 0
@@ -64,7 +70,9 @@ class EnvGroupBuilder:
 
     @classmethod
     def from_config(cls, config: Config) -> Self:
-        env, loop, version = config.env.bind()(), config.loop, config.data.version
+        loop, version = config.loop, config.data.version
+        with reading_as(version):  # a constructor may read data too
+            env = config.env.bind()()
         return cls(env, batch_size=loop.batch_size, group_size=loop.group_size, seed=config.seed, data_version=version)
 
     def leave_out_of_evaluation(self, hashes: ArrayLike) -> int:
@@ -94,9 +102,34 @@ class EnvGroupBuilder:
     def fingerprint(self) -> str:
         """A hash that changes when any task, or the split, does."""
         digest = hashlib.sha256(repr(self._all_held_out.tolist()).encode())
+        encode = json.JSONEncoder(default=_stable).encode
         for task in self.tasks:
-            digest.update(json.dumps([task.messages, task.answer, dict(task.row)], default=_stable).encode())
+            digest.update(encode([task.messages, task.answer, dict(task.row)]).encode())
         return digest.hexdigest()
+
+
+class _SplitKeys:
+    """Notes what the split needs of each task as it passes, so that a large data set is gone through only once."""
+
+    def __init__(self, env: Env, data_version: int) -> None:
+        self._env, self._data_version = env, data_version
+        self.hashes, self.unnormalized = array("Q"), array("Q")
+        self.declared: list[bool | None] = []
+
+    def record(self, tasks: Iterable[Task]) -> Iterator[Task]:
+        env = self._env
+        is_default = getattr(env.split_key, "__func__", None) is Env.split_key
+        refusal = f"{type(env).__name__}.tasks() must return at least one sapwood.Task, and nothing else"
+        for task in tasks:
+            if not isinstance(task, Task):
+                raise InputError(refusal)
+            self.hashes.append(chat_hash(task.messages) if is_default else split_hash(env.split_key(task)))
+            if self._data_version == 1:
+                self.unnormalized.append(derive_seed("split", env.split_key(task)))
+            self.declared.append(task.held_out)
+            yield task
+        if not self.hashes:
+            raise InputError(refusal)
 
 
 def _stable(value: object) -> str:
@@ -107,5 +140,5 @@ def _stable(value: object) -> str:
 
 
 @lru_cache(maxsize=16)
-def _shuffled(count: int, seed: int) -> list[int]:
-    return Random(seed).sample(range(count), count)
+def _shuffled(count: int, seed: int) -> Sequence[int]:
+    return array("I", Random(seed).sample(range(count), count))

@@ -2,10 +2,22 @@
 
 import json
 import unicodedata
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from sapwood.core.records import derive_seed
+from sapwood.core.records import Message, derive_seed
+
+chat_key = json.JSONEncoder(sort_keys=True, default=str).encode
+"""The default split key of a task with these messages."""
+
+
+def chat_hash(messages: Sequence[Message]) -> int:
+    """`split_hash(chat_key(messages))`, without parsing the key again."""
+    key = chat_key(messages)
+    if ("\\u" in key or "\\r" in key) and (respelt := normalized(messages)) != messages:
+        key = chat_key(respelt)
+    return derive_seed("split", key)
 
 
 def split_hash(key: str) -> int:

@@ -11,7 +11,8 @@ from typing import Any
 from sapwood.core.errors import InputError
 from sapwood.system.files import read_text
 from sapwood.text.data.csv_reader import read_table
-from sapwood.text.data.readers import HUB_PREFIX, read_rows
+from sapwood.text.data.readers import read_rows
+from sapwood.text.data.sources import HUB_PREFIX, data_suffix
 
 HUB_DATA = f"{HUB_PREFIX}buio/heart-disease"
 TEST_SHARE = 0.25
@@ -78,14 +79,14 @@ def split(patients: list[Patient], seed: int) -> tuple[list[Patient], list[Patie
 
 def _rows(source: str) -> Iterable[tuple[str, Mapping[str, Any]]]:
     needed = [*([name] for name in _FEATURES), _LABELS]
-    if source.startswith(HUB_PREFIX) or Path(source).suffix.lower() in (".json", ".jsonl", ".parquet"):
+    if source.startswith(HUB_PREFIX) or data_suffix(source) not in (None, ".csv", ".tsv", ".txt"):
         try:
-            return read_rows(source, needed, "utf-8", "train")
+            return list(read_rows(source, needed, "utf-8", "train"))
         except InputError as error:
             raise InputError(f"{error}\nA copy of the table can be given with --data FILE.") from None
     text = read_text(Path(source))
     if "age" in text.casefold():
-        return read_table(text, source, needed)
+        return read_table([text], source, needed)
     numbered = enumerate(text.split("\n"), start=1)
     lines = [(number, re.split("[,;\t]", line.strip().removesuffix(","))) for number, line in numbered if line.strip()]
     for number, cells in lines:

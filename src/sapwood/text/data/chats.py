@@ -1,28 +1,45 @@
 """Reads a row's chat: OpenAI's messages, ShareGPT's conversations, a prompt and a completion, or Alpaca's fields."""
 
+import ast
 import json
+import re
 from contextlib import suppress
 from typing import Any
 
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.images import PLACE
-from sapwood.core.limits import check_size
+from sapwood.core.limits import MAX_ROW_SIZE, check_size
 from sapwood.core.records import REASONING_KEYS, Message
-from sapwood.text.data.readers import MAX_ROW_SIZE
-from sapwood.text.data.row import Row, column_key
+from sapwood.core.values import is_chat, plain
+from sapwood.text.data.row import Row, column_key, field_text
+from sapwood.text.data.version import is_version_1
 
 CHAT_COLUMNS = ("messages", "conversations", "completion", "output")
 """A row of supervised data has one of these, and the first that it has tells its shape."""
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _ARGUMENT_KEYS, _CALL_KEYS = ("arguments", "parameters", "args", "input"), ("name", "id", "type", "index")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "function_call": "assistant", "observation": "tool"}
+_WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*:.*\}\s*\]\s*""", re.DOTALL)
 
 
 def chat_of(value: Any, column: str) -> list[Message]:
     """A row's list of messages, which in a table is JSON in a cell."""
-    if not (isinstance(value := _from_cell(value, column), list) and value):
+    if not (isinstance(value := _from_cell(chat_in(value, column) or value, column), list) and value):
         raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
     return [_message(turn, f"turn {i} of {column}") for i, turn in enumerate(_from_sharegpt(value, column), start=1)]
+
+
+def chat_in(value: Any, column: str) -> list[Any] | None:
+    """The list of messages that a value is, or that it holds as JSON or as pandas writes a list into a CSV."""
+    if is_version_1():
+        return None
+    is_written = isinstance(value, str) and _WRITTEN_CHAT.fullmatch(value)
+    if is_written and isinstance(value := _from_cell(value, column), str):
+        try:
+            value = ast.literal_eval(value.strip())
+        except (ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
+            raise InputError(f"{column} looks like a list of messages, and is not JSON: {value!r:.60}") from None
+    return value if is_chat(value) else None
 
 
 def demonstrated_chat(row: Row) -> list[Message]:
@@ -49,7 +66,7 @@ def template_options_of(row: Row) -> dict[str, Any]:
     """The row's `chat_template_kwargs`, as TRL calls them."""
     if not isinstance(options := _from_cell(row.get("chat_template_kwargs") or {}, "chat_template_kwargs"), dict):
         raise InputError("chat_template_kwargs must be an object")
-    return {name: value for name, value in options.items() if value is not None}
+    return {name: value for name, value in _as_json(options).items() if value is not None}
 
 
 def tools_of(row: Row) -> list[Message]:
@@ -58,7 +75,7 @@ def tools_of(row: Row) -> list[Message]:
     if isinstance(tools, list):
         tools = [_from_cell(tool, "tools") for tool in tools]
         if all(isinstance(tool, dict) and _is_named(tool.get("function", tool)) for tool in tools):
-            return tools
+            return _as_json(tools)
     raise InputError("tools must be a list of functions' definitions, each with a name")
 
 
@@ -86,14 +103,21 @@ def _from_cell(value: Any, column: str) -> Any:
     return value
 
 
+def _as_json(value: Any) -> Any:
+    """For what a chat template will write, which would spell a date or bytes as Python does."""
+    return value if is_version_1() else plain(value)
+
+
 def _message(given: Any, column: str) -> Message:
+    if type(given) is dict and len(given) == 2 and given.get("role") in _ROLES and type(given.get("content")) is str:
+        return given  # the usual case, which needs nothing below
     message = dict(given) if isinstance(given, dict) else {}
     if isinstance(content := message.get("content"), list) and all(map(_is_part, content)):
         thoughts = [part.get(part["type"]) or part["text"] for part in content if part["type"] in REASONING_KEYS]
         said = (PLACE if x["type"] == "image" else x["text"] for x in content if x["type"] not in REASONING_KEYS)
         message |= {"content": "".join(said)} | ({"reasoning_content": "\n".join(thoughts)} if thoughts else {})
     elif isinstance(content, dict | list | int | float) and column_key(message.get("role")) == "tool":
-        message["content"] = json.dumps(content, ensure_ascii=False, default=str)
+        message["content"] = json.dumps(_as_json(content), ensure_ascii=False, default=str)
     if message.get("function_call"):
         raise InputError(f"{column} has a function_call, which OpenAI has replaced. Write it in tool_calls.")
     if calls := message.get("tool_calls"):
@@ -122,7 +146,7 @@ def _calls(calls: Any, column: str) -> list[Message]:
     calls = calls if isinstance(calls, list) else [calls]
     if not all(isinstance(call, dict) and _is_named(call.get("function", call)) for call in calls):
         raise InputError(f"each tool call in {column} must be an object with a function's name and arguments")
-    return [_call(call, column) for call in calls]
+    return [_call(call, column) for call in _as_json(calls)]
 
 
 def _call(call: dict[str, Any], column: str) -> Message:
@@ -177,12 +201,14 @@ def _from_alpaca(row: Row) -> list[Message]:
 
 def _turns(row: Row, column: str, role: str) -> list[Message]:
     """The column's messages, or its text as one. Text that is JSON is a chat only if it has roles."""
-    value = _from_cell(row.get(column), column)
-    is_chat = isinstance(value, list) and value and all(isinstance(m, dict) and "role" in m for m in value)
-    return chat_of(value, column) if is_chat else [_text(row, column, role)]
+    value = row.get(column)
+    if isinstance(value, str) and value.lstrip().startswith("["):
+        value = chat_in(value, column) or _from_cell(value, column)
+    has_roles = isinstance(value, list) and value and all(isinstance(m, dict) and "role" in m for m in value)
+    return chat_of(value, column) if has_roles or chat_in(value, column) else [_text(row, column, role)]
 
 
 def _text(row: Row, column: str, role: str) -> Message:
-    if not isinstance(value := row.get(column), str | int | float):
+    if (value := row.get(column)) is None or isinstance(value, list | dict):
         raise InputError(f"there is no {column}" if value is None else f"{column} must be text, not {value!r:.60}")
-    return {"role": role, "content": json.dumps(value) if isinstance(value, bool) else str(value)}
+    return {"role": role, "content": field_text(value)}

@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.core.errors import InputError
 from sapwood.text.data.readers import read_rows
-from sapwood.text.data.row import Row
+from sapwood.text.data.row import Row, column_text
 
 _PASSAGE_FIELDS = ("text", "contents", "context", "passage")
 _ANSWER_FIELDS = ("answer", "answers", "golden_answers")
@@ -44,10 +44,10 @@ def read_corpus(path: Path) -> Corpus:
                     raise InputError(f"a passage must be text, not a {type(passage).__name__}")
                 if passage is not None:
                     is_titled = row.get("title") and "context" not in row  # SQuAD's title is that of a whole article
-                    passages[f"{row['title']}: {passage}" if is_titled else str(passage)] = None
+                    passages[": ".join(map(column_text, [row["title"], passage] if is_titled else [passage]))] = None
                 if row.get("question") and (answers := _answers(row)):
                     topic = row.get("title") or passage or row["question"]
-                    questions.append(Question(str(row["question"]), answers, str(topic)))
+                    questions.append(Question(column_text(row["question"]), answers, column_text(topic)))
         except InputError as error:
             raise InputError(f"{path}, {place}: {error}") from None
         except (KeyError, TypeError, AttributeError) as error:
@@ -79,7 +79,7 @@ def _answers(row: Row) -> tuple[str, ...]:
             given = json.loads(given)
     given = given["text"] if isinstance(given, dict) else given
     items = given if isinstance(given, list) else [] if given is None else [given]
-    texts = (str(item["text"] if isinstance(item, dict) else item) for item in items if item is not None)
+    texts = (column_text(item["text"] if isinstance(item, dict) else item) for item in items if item is not None)
     return tuple(dict.fromkeys(text for text in texts if text.strip()))
 
 

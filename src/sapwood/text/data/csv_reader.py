@@ -1,96 +1,24 @@
 """Reads CSV and TSV as spreadsheets and people save them. Every cell stays text."""
 
 import csv
-import io
 import re
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from itertools import chain, islice
 from typing import NamedTuple
 
 from sapwood.core.errors import InputError, suggest
-from sapwood.text.data.row import Row, column_key
+from sapwood.core.limits import MAX_ROW_SIZE
+from sapwood.text.data.row import Columns, Row, column_key, missing_columns, refuse_repeated_columns
+from sapwood.text.data.streams import lines_of
+from sapwood.text.data.version import is_version_1
 
+HEADER_SEARCH_ROWS = 50
 _DELIMITERS = ",;\t|"
-_HEADER_SEARCH_ROWS = 50
-
-Columns = Sequence[Sequence[str]]
-"""The columns that must be there: one name out of each list."""
+_ESCAPED_QUOTE = re.compile(r'(?:^|\t)"(?:[^"\t]*"")+[^"\t]*"(?:\t|$)')
 
 
-def read_table(text: str, source: str, needed: Columns) -> Iterator[tuple[str, Row]]:
-    """Yields (location, row). The header is the first line with the needed columns."""
-    csv.field_size_limit(max(csv.field_size_limit(), len(text)))
-    delimiter, header_line = _find_header(text, source, needed)
-    records = _records(text, delimiter, source, header_line)
-    header = [name.strip() for name in next(records)[1]]
-    keys = [column_key(name) for name in header]
-    counts = Counter(keys)
-    for name, key in zip(header, keys, strict=True):
-        if key and counts[key] > 1:
-            raise InputError(f"{source}, line {header_line}: the header has the column {name!r} twice")
-    width = max(i for i, name in enumerate(header) if name) + 1
-
-    for line, cells in records:
-        if [column_key(cell) for cell in cells] == keys:  # the header again, as where two files were joined
-            continue
-        if len(cells) < width or any(cell.strip() for cell in cells[width:]):
-            advice = (
-                "Fill in the missing cells, or remove the line if it isn't data."
-                if len(cells) < width
-                else f"Put quotes around any cell that contains {delimiter!r}."
-            )
-            raise InputError(f"{source}, line {line}: {len(cells)} cells under a header of {width}. {advice}")
-        yield f"line {line}", Row((name, _trim(cell)) for name, cell in zip(header, cells, strict=False) if name)
-
-
-def _trim(cell: str) -> str:
-    """Strips a one-line cell, whose padding a spreadsheet hides. In a multi-line cell it may be indentation."""
-    return cell if "\n" in cell else cell.strip()
-
-
-def _records(text: str, delimiter: str, source: str, first_line: int = 1) -> Iterator[tuple[int, list[str]]]:
-    """Yields (first line number, cells) for each record that isn't blank."""
-    lines = islice(io.StringIO(text), first_line - 1, None)
-    reader = csv.reader(lines, delimiter=delimiter, skipinitialspace=True, strict=True)
-    line = first_line
-    try:
-        for cells in reader:
-            if any(cell.strip() for cell in cells):
-                yield line, cells
-            line = first_line + reader.line_num
-    except csv.Error as error:
-        raise InputError(
-            f"{source}, line {line}: a quote is not closed, or is followed by more text ({error}). "
-            'Inside a quoted cell, write a quote as "".'
-        ) from None
-
-
-def _find_header(text: str, source: str, needed: Columns) -> tuple[str, int]:
-    """Returns the delimiter and the header's line number."""
-    candidates = [found for delimiter in _DELIMITERS for found in _first_records(text, delimiter)]
-
-    def missing(names: list[str]) -> list[Sequence[str]]:
-        keys = set(map(column_key, names))
-        return [options for options in needed if keys.isdisjoint(map(column_key, options))]
-
-    matches = sorted((c for c in candidates if not missing(c.names)), key=lambda c: (c.line, -len(c.names)))
-    if not matches:
-        nearest = min(
-            candidates, key=lambda c: (len(missing(c.names)), -len(c.names)), default=_Candidate(",", 0, 1, [])
-        )
-        absent = missing(nearest.names)[0]
-        raise InputError(
-            f"{source} has no column {' or '.join(absent)} in its header (line {nearest.line}?). "
-            f"{suggest(absent[0], nearest.names)} The templates env.prompt and env.answer say which columns are used."
-        )
-    first = matches[0]
-    # A title may itself name the needed column. The header is then the wider match straight after it.
-    header = max((c for c in matches if c.number <= first.number + 1), key=lambda c: len(c.names))
-    return header.delimiter, header.line
-
-
-class _Candidate(NamedTuple):
+class _Header(NamedTuple):
     delimiter: str
     number: int
     """The index among the records that aren't blank."""
@@ -98,11 +26,123 @@ class _Candidate(NamedTuple):
     names: list[str]
 
 
-def _first_records(text: str, delimiter: str) -> Iterator[_Candidate]:
-    reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
+def read_table(blocks: Iterable[str], source: str, needed: Columns) -> Iterator[tuple[str, Row]]:
+    """Yields (location, row). The header is the first line with the needed columns. `blocks` hold whole lines."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
+    rest = iter(blocks)
+    start = list(islice(rest, 2))
+    found = _find_header(start, source, needed)
+    is_unquoted = found.delimiter == "\t" and not is_version_1() and _is_unquoted(blocks, source, found)
+    records = _records(chain(start, rest), source, found, is_unquoted)
+    header = [name.strip() for name in next(records)[2]]
+    refuse_repeated_columns(header, f"{source}, line {found.line}")
+    keys = [column_key(name) for name in header]
+    width = max(i for i, name in enumerate(header) if name) + 1
+
+    for line, last_line, cells in records:
+        if column_key(min(cells, key=len)) in keys and [column_key(cell) for cell in cells] == keys:
+            continue  # the header again, as where two files were joined
+        if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
+            advice = (
+                "Fill in the missing cells, or remove the line if it isn't data."
+                if len(cells) < width
+                else f"Put quotes around any cell that contains {found.delimiter!r}."
+            )
+            raise InputError(f"{source}, line {line}: {len(cells)} cells under a header of {width}. {advice}")
+        row = Row(zip(header, map(str.strip if line == last_line else trimmed, cells), strict=False))
+        row.pop("", None)
+        yield f"line {line}", row
+
+
+def trimmed(cell: str) -> str:
+    """Strips a one-line cell, whose padding a spreadsheet hides. In a multi-line cell it may be indentation."""
+    return cell if "\n" in cell else cell.strip()
+
+
+def _records(
+    blocks: Iterable[str], source: str, header: _Header, is_unquoted: bool = False
+) -> Iterator[tuple[int, int, list[str]]]:
+    """Yields (first line, last line, cells) for each record from the header on that isn't blank."""
+    lines = islice(lines_of(blocks), header.line - 1, None)
+    quote = None if is_unquoted else '"'
+    reader = csv.reader(lines, delimiter=header.delimiter, quotechar=quote, skipinitialspace=True, strict=True)
+    line = header.line
+    try:
+        for cells in reader:
+            following = header.line + reader.line_num
+            if any(map(str.strip, cells)):
+                yield line, following - 1, cells
+            line = following
+    except csv.Error as error:
+        raise InputError(
+            f"{source}, line {line}: a quote is not closed, or is followed by more text ({error}). "
+            'Inside a quoted cell, write a quote as "".'
+        ) from None
+
+
+def _is_unquoted(blocks: Iterable[str], source: str, header: _Header) -> bool:
+    """Whether a TSV's quotes are only text. Spreadsheets quote cells as in CSV, and most other programs never do."""
+    if not any('"' in block for block in blocks):
+        return False
+    lines = (line for line in islice(lines_of(blocks), header.line - 1, None) if line.strip())
+    names = next(lines)
+    tabs = names.count("\t")
+    could_be_unquoted = not names.startswith('"') and all(
+        line.count("\t") == tabs and not ('""' in line and _ESCAPED_QUOTE.search(line)) for line in lines
+    )
+    merged = None
+    try:
+        for line, last_line, cells in _records(blocks, source, header):
+            if could_be_unquoted and len(cells) != tabs + 1:
+                return True
+            if line < last_line and not merged and _are_whole_rows("\t".join(cells), tabs):
+                merged = line, last_line
+    except InputError:
+        return could_be_unquoted  # if not, the error is raised again in its turn
+    if merged:
+        raise InputError(
+            f"{source}, line {merged[0]}: a quote opens here and closes on line {merged[1]}, yet each of those lines "
+            'is a whole row. If the quotes are text, put each such cell in quotes and write its own as "". If it is '
+            "one cell, save the data as CSV or JSON Lines."
+        )
+    return False
+
+
+def _are_whole_rows(text: str, tabs: int) -> bool:
+    return all(line.count("\t") == tabs for line in text.split("\n") if line.strip())
+
+
+def _find_header(blocks: list[str], source: str, needed: Columns) -> _Header:
+    is_tsv = ".tsv" in source.lower()[-8:] and not is_version_1()  # this decides only for a single column
+    delimiters = sorted(_DELIMITERS, key=lambda delimiter: is_tsv and delimiter != "\t")
+    candidates = [found for delimiter in delimiters for found in _first_records(blocks, delimiter)]
+    matches = [c for c in candidates if not missing_columns(c.names, needed)]
+    if not matches:
+        nearest = min(
+            candidates,
+            key=lambda c: (len(missing_columns(c.names, needed)), -len(c.names)),
+            default=_Header(",", 0, 1, []),
+        )
+        raise no_header(source, f"line {nearest.line}", nearest.names, needed)
+    matches.sort(key=lambda c: (c.line, -len(c.names)))
+    # A title may itself name the needed column. The header is then the wider match straight after it.
+    return max((c for c in matches if c.number <= matches[0].number + 1), key=lambda c: len(c.names))
+
+
+def no_header(source: str, place: str, nearest: list[str], needed: Columns) -> InputError:
+    absent = missing_columns(nearest, needed)[0]
+    return InputError(
+        f"{source} has no column {' or '.join(absent)} in its header ({place}?). "
+        f"{suggest(absent[0], nearest)} The templates env.prompt and env.answer say which columns are used."
+    )
+
+
+def _first_records(blocks: list[str], delimiter: str) -> Iterator[_Header]:
+    reader = csv.reader(lines_of(blocks), delimiter=delimiter, skipinitialspace=True)
     number, line = 0, 1
-    for cells in islice(reader, _HEADER_SEARCH_ROWS):
-        if names := [cell.strip() for cell in cells if re.search(r"\w", cell)]:
-            yield _Candidate(delimiter, number, line, names)
-            number += 1
-        line = reader.line_num + 1
+    with suppress(csv.Error):  # a cell over the limit, which may be only because this is not the delimiter
+        for cells in islice(reader, HEADER_SEARCH_ROWS):
+            if names := [cell.strip() for cell in cells if re.search(r"\w", cell)]:
+                yield _Header(delimiter, number, line, names)
+                number += 1
+            line = reader.line_num + 1

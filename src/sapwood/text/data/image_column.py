@@ -11,8 +11,8 @@ from sapwood.chat.image_parts import as_parts
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.images import Image
 from sapwood.core.records import Message
-from sapwood.text.data.readers import HUB_PREFIX
 from sapwood.text.data.row import Row
+from sapwood.text.data.sources import HUB_PREFIX, folder_of
 
 
 class ImageColumn:
@@ -20,7 +20,9 @@ class ImageColumn:
 
     def __init__(self, name: str, folder: Path | None, source: str) -> None:
         self.name = name
-        self._folder = folder or (None if source.startswith(HUB_PREFIX) else Path(source).parent)
+        is_table = source.lower().endswith(".parquet")  # a folder of that name is one table, with its images beside it
+        own = None if source.startswith(HUB_PREFIX) else folder_of(str(Path(source).parent) if is_table else source)
+        self._folder = folder or own
         self._known: dict[Image, Image] = {}
         """Deduplicates images, so that rows with the same image share one copy."""
 

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.core.values import as_text
 from sapwood.net.addresses import shown_url
 from sapwood.net.client import HttpClient
 from sapwood.system.extras import import_extra
@@ -58,4 +59,4 @@ def _text(found: Any) -> str:
     if isinstance(found, str):
         return found
     document = found.get("document", found)
-    return str(document.get("contents") or document["text"])
+    return as_text(document.get("contents") or document["text"])

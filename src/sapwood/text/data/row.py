@@ -3,17 +3,42 @@
 import json
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from functools import lru_cache
 from string import Formatter
 from typing import Any
 
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import Message
+from sapwood.core.values import as_text
+from sapwood.text.data.version import is_version_1
+
+Columns = Sequence[Sequence[str]]
+"""The columns that must be there: one name out of each list."""
 
 
 def column_key(name: object) -> str:
     """A column's name, normalised for case and spacing."""
-    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", str(name)).strip().casefold())
+    text = unicodedata.normalize("NFKC", str(name)).strip().casefold()
+    return text if text.isalnum() else re.sub(r"[\s_]+", "_", text)
+
+
+def missing_columns(names: Iterable[object], needed: Columns) -> Columns:
+    keys = set(map(column_key, names))
+    return [options for options in needed if keys.isdisjoint(map(column_key, options))]
+
+
+def refuse_repeated_columns(header: Sequence[str], where: str) -> None:
+    counts = Counter(map(column_key, header))
+    if name := next((name for name in header if name and counts[column_key(name)] > 1), None):
+        raise InputError(f"{where}: the header has the column {name!r} twice")
+
+
+@lru_cache(maxsize=1024)
+def _matching_column(columns: tuple[str, ...], name: object) -> str | None:
+    key = column_key(name)
+    return next((column for column in columns if column_key(column) == key), None)
 
 
 class Row(dict[str, Any]):
@@ -23,9 +48,7 @@ class Row(dict[str, Any]):
     """The chat that the model replied to, for a reward that reads it."""
 
     def find(self, name: object) -> str | None:
-        if super().__contains__(name):
-            return str(name)
-        return next((key for key in self if column_key(key) == column_key(name)), None)
+        return str(name) if dict.__contains__(self, name) else _matching_column(tuple(self), name)
 
     def __missing__(self, name: str) -> Any:
         if (key := self.find(name)) is None:
@@ -38,7 +61,8 @@ class Row(dict[str, Any]):
         return self.find(name) is not None
 
     def get(self, name: str, default: Any = None, /) -> Any:
-        return self[name] if name in self else default  # noqa: SIM401 (this is get)
+        key = name if dict.__contains__(self, name) else _matching_column(tuple(self), name)
+        return default if key is None else self[key]
 
 
 class Template:
@@ -56,19 +80,28 @@ class Template:
                 raise InputError(f"{option}: can't read the field that starts {{{name}. {advice}")
         self._parts = [(literal, name) for literal, name, _, _ in parts]
         self.fields = [name for _, name in self._parts if name is not None]
+        self.only_field = self.fields[0] if len(parts) == 1 and self.fields and not parts[0][0] else None
 
     def value(self, row: Row) -> Any:
         """Fills in the template. A template that is a single field gives that value with its type, and not text."""
-        if len(self._parts) == 1 and self.fields and not self._parts[0][0]:
-            return self._look_up(row, self.fields[0])
-        return self.text(row)
+        return self._look_up(row, self.only_field) if self.only_field else self.text(row)
 
     def text(self, row: Row) -> str:
-        return "".join(literal + (_show(self._look_up(row, name)) if name else "") for literal, name in self._parts)
+        text = ""
+        for literal, name in self._parts:
+            value = self._look_up(row, name) if name else ""
+            try:
+                text += literal + (value if type(value) is str else field_text(value))
+            except InputError as error:
+                raise InputError(f"{self._option} can't show {{{name}}}: {error}") from None
+        return text
 
     def _look_up(self, row: Row, name: str) -> Any:
-        value: Any = row
-        for part in [name] if name in row else name.split("."):
+        try:
+            return row[name]
+        except KeyError:
+            value: Any = row
+        for part in name.split("."):
             scope = Row(value) if isinstance(value, Mapping) else Row()
             if part not in scope:
                 raise InputError(f"{self._option} needs {{{name}}}, and there is no {part}. {suggest(part, scope)}")
@@ -76,7 +109,13 @@ class Template:
         return value
 
 
-def _show(value: Any) -> str:
-    if isinstance(value, dict | list | bool):
+def column_text(value: Any) -> str:
+    """`as_text`, for a column that is used whole."""
+    return str(value) if is_version_1() else as_text(value)
+
+
+def field_text(value: Any) -> str:
+    """`as_text`, for a value that version 1 wrote as JSON if it was a list, an object or a boolean."""
+    if is_version_1() and isinstance(value, dict | list | bool):
         return json.dumps(value, ensure_ascii=False, default=str)
-    return "" if value is None else str(value)
+    return "" if value is None else column_text(value)

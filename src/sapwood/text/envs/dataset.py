@@ -2,9 +2,8 @@
 
 import json
 import logging
-import math
-import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,22 +14,26 @@ from sapwood.config.choice import RewardChoice
 from sapwood.core.errors import InputError
 from sapwood.core.limits import check_size
 from sapwood.core.records import Message
+from sapwood.core.values import as_text, plain
 from sapwood.rewards.matching import as_number, comparable
 from sapwood.rewards.weighted import needs_answer
-from sapwood.text.data.chats import chat_of
+from sapwood.text.data.chats import chat_in, chat_of
 from sapwood.text.data.image_column import ImageColumn
-from sapwood.text.data.readers import Source, read_rows
-from sapwood.text.data.row import Row, Template
+from sapwood.text.data.row import Columns, Row, Template, column_text
+from sapwood.text.data.sources import Source
+from sapwood.text.data.version import is_version_1
 from sapwood.text.envs.env import Holdout, SingleTurnEnv, Task
+from sapwood.text.envs.row_env import RowEnv, RowSource
 
 log = logging.getLogger(__name__)
 
 MAX_PROMPT_SIZE = 4_000_000
 """A longer prompt fits no model, and tokenizing it to find that out would take seconds for each episode."""
+_encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 _EXACT_MATCH = RewardChoice(name="exact_match")
 
 
-class DatasetEnv(SingleTurnEnv):
+class DatasetEnv(RowEnv, SingleTurnEnv):
     def __init__(
         self,
         *,
@@ -48,17 +51,19 @@ class DatasetEnv(SingleTurnEnv):
     ) -> None:
         super().__init__(reward, holdout, choices)
         self._labels = choices
-        self._source, self._encoding, self._split = str(path), encoding, split
+        self._good_answers = set[str]()
+        """Those found among the choices, which would be slow to find again for every row."""
         self._system, self._prompt, self._answer = (
             None if text is None else Template(text, f"env.{option}")
             for option, text in (("system", system), ("prompt", prompt), ("answer", answer))
         )
         self._needs_answer, self._reward_traits = needs_answer(reward), reward.traits
-        self._images = ImageColumn.of(image, image_folder, self._source)
+        self._images = ImageColumn.of(image, image_folder, str(path))
+        self._source = RowSource(str(path), encoding, split, self._needed_columns())
         if self._prompt and not self._prompt.fields and not image:
             raise InputError(f"env.prompt has no {{column}} in it, so every task would be {prompt!r}")
 
-    def tasks(self) -> list[Task]:
+    def _needed_columns(self) -> Columns:
         templates = [template for template in (self._system, self._prompt, self._answer) if template]
         needed: list[Sequence[str]] = [[name] for template in templates for name in template.fields]
         if not self._prompt:
@@ -67,55 +72,80 @@ class DatasetEnv(SingleTurnEnv):
             needed.append(["answer"])
         if self._images:
             needed.append([self._images.name])
-        tasks = []
-        for place, row in read_rows(self._source, needed, self._encoding, self._split):
-            try:
-                tasks.append(self._task(row))
-            except InputError as error:
-                raise InputError(f"{self._source}, {place}: {error}") from None
-        if not tasks:
-            raise InputError(f"{self._source} has no rows")
+        return needed
+
+    def stream_tasks(self) -> Iterator[Task]:
+        tasks = super().stream_tasks()
         if self._labels and self._answer and not self._needs_answer:
-            _warn_of_other_answers(tasks, self._labels)
+            return _warning_of_other_answers(tasks, self._labels)
         return tasks
 
-    def _task(self, row: Row) -> Task:
-        prompt = self._prompt.text(row) if self._prompt else _own_prompt(row)
-        if isinstance(prompt, str) and not prompt.strip():
-            raise InputError("the prompt is empty")
+    def _task(self, place: str, row: Row) -> Task:
+        prompt = _filled(self._prompt, row) if self._prompt else _own_prompt(row)
         system = self._system.text(row) if self._system else None
-        check_size([system, prompt], MAX_PROMPT_SIZE, "the prompt")
-        if re.search("[\\ud800-\\udfff]", json.dumps([system, prompt], ensure_ascii=False, default=str)):
-            raise InputError("the prompt holds half of a character (a lone surrogate), as text cut in mid-emoji does")
+        _check_prompt(system, prompt)
         if system is not None and not isinstance(prompt, str) and prompt[0]["role"] == "system":
             raise InputError("the messages have a system turn, and env.system would add a second")
         if self._answer:
             row[row.find("answer") or "answer"] = self._answer.value(row)
-        if self._needs_answer:
-            self._check_answer(row.get("answer"))
+        answer = row.get("answer")
+        if self._needs_answer and not (type(answer) is str and answer in self._good_answers):
+            self._check_answer(answer)
         if self._images:
             prompt = self._images.attach(Task(prompt).messages, row)
-        return Task(prompt, row.get("answer"), system, row)
+        if type(answer) is not str and not is_version_1():
+            with suppress(InputError):  # bytes that are not text, which a custom reward may read
+                answer = plain(answer)
+        return Task(prompt, answer, system, row)
 
     def _check_answer(self, answer: Any) -> None:
         """A task that no reply can get right would only waste samples and lower the score."""
         reward, traits = self.reward_choice, self._reward_traits
-        if answer is None or not comparable(answer) or (isinstance(answer, float) and math.isnan(answer)):
-            raise InputError(f"there is no answer, and {reward.name} needs one")
         if isinstance(answer, dict | list) and traits.answer in ("text", "number"):
             raise InputError(f"the answer {answer!r:.60} is not text or a number, as {reward.name} needs")
+        if not comparable(answer):
+            raise InputError(f"there is no answer, and {reward.name} needs one")
         if traits.answer == "number" and as_number(answer) is None:
             raise InputError(f"the answer {answer!r} is not a number")
         scores = (reward.bind()(label, {"answer": answer})["correct"] for label in self._labels or ())
         if traits.is_match and self._labels and not any(scores):
             raise InputError(f"the answer {answer!r} is not one of env.choices ({', '.join(self._labels)})")
+        if traits.is_match and self._labels and type(answer) is str:
+            self._good_answers.add(answer)
 
 
-def _warn_of_other_answers(tasks: Sequence[Task], choices: Sequence[str]) -> None:
+def _warning_of_other_answers(tasks: Iterator[Task], choices: Sequence[str]) -> Iterator[Task]:
     """Warns of answers outside `choices`. It is no error, since a custom reward may relate the two in any way."""
-    if others := [task.answer for task in tasks if str(task.answer) not in choices]:
+    total, others, example = 0, 0, None
+    for task in tasks:
+        total += 1
+        if isinstance(task.answer, list | bytes) or as_text(task.answer) not in choices:
+            others, example = others + 1, example if others else task.answer
+        yield task
+    if others:
         message = "%d of %d answers, such as %.60r, are not among env.choices as typed. Does your reward allow for it?"
-        log.warning(message, len(others), len(tasks), others[0])
+        log.warning(message, others, total, example)
+
+
+def _check_prompt(system: str | None, prompt: str | list[Message]) -> None:
+    if isinstance(prompt, str) and (not prompt or prompt.isspace()):
+        raise InputError("the prompt is empty")
+    text = (system or "") + (prompt if isinstance(prompt, str) else _encode(prompt))
+    if len(text) > MAX_PROMPT_SIZE // 8:  # or it is under the limit, however many values it has
+        check_size([system, prompt], MAX_PROMPT_SIZE, "the prompt")
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise InputError(
+            "the prompt holds half of a character (a lone surrogate), as text cut in mid-emoji does"
+        ) from None
+
+
+def _filled(template: Template, row: Row) -> str | list[Message]:
+    """A template that is a single field may name a list of messages."""
+    if template.only_field and (chat := chat_in(template.value(row), template.only_field)):
+        return _chat(chat, template.only_field)
+    return template.text(row)
 
 
 def _own_prompt(row: Row) -> str | list[Message]:
@@ -123,11 +153,14 @@ def _own_prompt(row: Row) -> str | list[Message]:
     value = row.get(column)
     if value is None:
         raise InputError(f"there is no prompt or messages among {', '.join(row)}. Set env.prompt to a template.")
-    if column == "prompt" and isinstance(value, str | int | float):
-        return str(value)
+    value = chat_in(value, column) or value
+    return _chat(value, column) if column == "messages" or isinstance(value, list | dict) else column_text(value)
+
+
+def _chat(value: Any, column: str) -> list[Message]:
     chat = chat_of(value, column)
     # In `prompt` it is the start of the reply. In `messages` it is a whole one, as in supervised data.
-    if chat[-1]["role"] == "assistant" and (column == "messages" or len(chat) == 1 or chat[-1].get("tool_calls")):
+    if chat[-1]["role"] == "assistant" and (column != "prompt" or len(chat) == 1 or chat[-1].get("tool_calls")):
         raise InputError(
             f"{column} ends with the assistant's turn, which is the one to sample. Move it to `answer`. To have its "
             "text continued, put the chat in `prompt`."

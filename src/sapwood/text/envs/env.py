@@ -1,7 +1,6 @@
 """`Env`: a list of tasks, and how one episode of a task is run."""
 
 import asyncio
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,6 +18,7 @@ from sapwood.core.records import Message, Score
 from sapwood.rewards.scorer import Scorer
 from sapwood.text.data.row import Row
 from sapwood.text.rollout.policy import Policy
+from sapwood.text.split import chat_key
 
 Holdout = Annotated[float, Field(ge=0, lt=1)]
 
@@ -60,7 +60,7 @@ class Env(ABC):
 
     def split_key(self, task: Task) -> str:
         """Tasks with the same key are all held out or all trained on, so a repeated prompt can't leak."""
-        return json.dumps(task.messages, sort_keys=True, default=str)
+        return chat_key(task.messages)
 
     async def best_constant_reward(self, tasks: Sequence[Task]) -> float | None:
         """The best mean reward of one fixed reply on `tasks`, or None if the replies can't be enumerated."""

@@ -12,14 +12,16 @@ from sapwood.core.records import REASONING_KEYS, Message
 from sapwood.core.traits import Traits
 from sapwood.text.data.chats import CHAT_COLUMNS, demonstrated_chat, template_options_of, tools_of, without_padding
 from sapwood.text.data.image_column import ImageColumn
-from sapwood.text.data.readers import Source, is_columnar, read_rows
+from sapwood.text.data.readers import is_columnar
 from sapwood.text.data.row import Row
-from sapwood.text.envs.env import Env, Holdout, Task
+from sapwood.text.data.sources import Source
+from sapwood.text.envs.env import Holdout, Task
+from sapwood.text.envs.row_env import RowEnv, RowSource
 from sapwood.text.rollout.policy import Policy
 
 
 @Traits(is_supervised=True, scores_itself=True)
-class SupervisedEnv(Env):
+class SupervisedEnv(RowEnv):
     """Every assistant turn of each row's chat is trained on. The reward is their mean log-prob per token."""
 
     def __init__(
@@ -33,21 +35,13 @@ class SupervisedEnv(Env):
         split: str = "train",
     ) -> None:
         self.holdout = holdout
-        self._source, self._encoding, self._split = str(path), encoding, split
-        self._images = ImageColumn.of(image, image_folder, self._source)
+        self._source = RowSource(str(path), encoding, split, [CHAT_COLUMNS])
+        self._images = ImageColumn.of(image, image_folder, str(path))
 
-    def tasks(self) -> list[Task]:
-        tasks = []
-        for place, row in read_rows(self._source, [CHAT_COLUMNS], self._encoding, self._split):
-            try:
-                row = without_padding(row) if is_columnar(self._source) else row
-                chat = demonstrated_chat(row)
-                tasks.append(_task(self._images.attach(chat, row) if self._images else chat, row))
-            except InputError as error:
-                raise InputError(f"{self._source}, {place}: {error}") from None
-        if not tasks:
-            raise InputError(f"{self._source} has no rows")
-        return tasks
+    def _task(self, place: str, row: Row) -> Task:
+        row = without_padding(row) if is_columnar(self._source.path, place) else row
+        chat = demonstrated_chat(row)
+        return _task(self._images.attach(chat, row) if self._images else chat, row)
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> float:
         tools, options = task.row.get("tools", ()), task.row.get("template_options")
@@ -70,7 +64,6 @@ def _task(chat: list[Message], given: Row) -> Task:
     reply = {key: chat[-1][key] for key in ("tool_calls", *REASONING_KEYS) if chat[-1].get(key)}
     row: dict[str, Any] = {"reply": reply | ({"weight": 0} if chat[-1].get("weight") == 0 else {})}
     row |= {"tools": tools_of(given), "template_options": template_options_of(given)}
-    task = Task(chat[:-1], chat[-1]["content"], row={key: value for key, value in row.items() if value})
-    if not turns_to_learn(task):
+    if all(message.get("weight") == 0 for message in chat if message["role"] == "assistant"):
         raise InputError("there is nothing to learn: every turn of the assistant's has a weight of 0")
-    return task
+    return Task(chat[:-1], chat[-1]["content"], row={key: value for key, value in row.items() if value})

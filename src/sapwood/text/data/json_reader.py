@@ -1,0 +1,131 @@
+"""Reads JSON and JSON Lines, whatever the file's extension: a series of objects, an array of them, or one table."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from itertools import chain, islice
+from typing import Any
+
+from sapwood.core.errors import InputError
+from sapwood.core.limits import too_deep
+from sapwood.core.values import is_chat
+from sapwood.text.data.row import Columns, Row, column_key, missing_columns, refuse_repeated_columns
+from sapwood.text.data.version import is_version_1
+
+_NOT_SPACE = re.compile(r"[^\s\ufeff]")
+
+
+def read_json(blocks: Iterable[str], source: str, needed: Columns, split: str) -> Iterator[tuple[str, Row]]:
+    """Yields (location, row). `split` picks among several arrays in one object."""
+    values = _values(iter(blocks), source)
+    start = list(islice(values, 2))
+    try:
+        table = _table(start[0][1], needed, split) if len(start) == 1 else None
+    except InputError as error:
+        raise InputError(f"{source}: {error}") from None
+    if split != "train" and (table is None or not isinstance(start[0][1], dict) or table is not start[0][1].get(split)):
+        raise InputError(f"env.split would be ignored, because {source} has no array named {split}")
+    unit, records = ("line", chain(start, values)) if table is None else ("row", enumerate(table, start=1))
+    for number, record in records:
+        if not isinstance(record, dict):
+            cause = f"a row must be an object with named fields, not {record!r:.60}"
+            raise InputError(f"{source}, {unit} {number}: {cause}")
+        yield f"{unit} {number}", Row(record)
+
+
+def _values(blocks: Iterator[str], source: str) -> Iterator[tuple[int, Any]]:
+    """Yields each top-level value after its line number. JSON Lines is never held whole."""
+    constant = float if is_version_1() else lambda name: None if name == "NaN" else float(name)
+    decode = json.JSONDecoder(object_pairs_hook=_refuse_repeats, parse_constant=constant).raw_decode
+    line = 1
+    for text in blocks:
+        position = 0
+        while found := _NOT_SPACE.search(text, position):
+            line += text.count("\n", position, start := found.start())
+            try:
+                value, position = decode(text, start)
+            except json.JSONDecodeError as error:
+                if error.pos == len(text) and (rest := "".join(blocks)):  # the value goes on in the next block
+                    text, position = text[start:] + rest, 0
+                    continue
+                broken = line + text.count("\n", start, error.pos)
+                opening = f", in the value that starts on line {line}" if broken != line else ""
+                raise InputError(f"{source}, line {broken}: this is not JSON: {error.msg}{opening}") from None
+            except RecursionError:
+                raise InputError(too_deep(f"{source}, line {line}: the value")) from None
+            except ValueError as error:
+                raise InputError(f"{source}, line {line}: {error}") from None
+            yield line, value
+            line += text.count("\n", start, position)
+        line += text.count("\n", position)
+
+
+def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        raise ValueError(f"an object has the field {Counter(name for name, _ in pairs).most_common(1)[0][0]!r} twice")
+    return record
+
+
+def _table(value: Any, needed: Columns, split: str) -> Iterable[Any] | None:
+    """The rows in a file's only value, or None if that value is itself the one row."""
+    if not isinstance(value, dict) or not value:
+        return value if isinstance(value, list) else None
+    if is_version_1():
+        (key, only), *others = value.items()
+        return only if isinstance(only, list) and not others and not _is_one_chat(key, only) else None
+    if isinstance(value.get("columns"), list) and _are_all(value.get("data"), list):
+        return _split_orient(value["columns"], value["data"])
+
+    def has_columns(record: Any) -> bool:  # {meta.level} needs the column meta
+        outermost = [[*options, *(name.partition(".")[0] for name in options)] for options in needed]
+        return isinstance(record, dict) and not missing_columns(record, outermost)
+
+    arrays = {key: x for key, x in value.items() if _are_all(x, dict) and not _is_one_chat(key, x)}
+    usable = [key for key, array in arrays.items() if has_columns(array[0])]
+    is_indexed = all(map(has_columns, value.values()))
+    if has_columns(value):
+        if usable or is_indexed:
+            raise InputError("the needed columns are both in the outer object and in those inside it. Keep only one.")
+        return _from_columns(value)
+    if is_indexed:
+        return value.values()
+    if len(names := usable or list(arrays)) > 1 and split not in names:
+        raise InputError(f"there are several arrays of rows ({', '.join(names)}). Name one in env.split.")
+    return arrays[split if split in names else names[0]] if names else _from_columns(value)
+
+
+def _are_all(values: Any, kind: type) -> bool:
+    return isinstance(values, list) and bool(values) and all(isinstance(value, kind) for value in values)
+
+
+def _is_one_chat(key: str, value: list[Any]) -> bool:
+    """Whether a field holds the turns of a single row's chat, and not the rows."""
+    first = value[0] if value and isinstance(value[0], dict) else {}
+    is_turn = "role" in first or "from" in first
+    return column_key(key) == "messages" or (is_turn and column_key(key) in ("conversations", "prompt"))
+
+
+def _split_orient(columns: list[Any], data: list[list[Any]]) -> Iterable[Any]:
+    refuse_repeated_columns(names := list(map(str, columns)), "columns")
+    for number, cells in enumerate(data, start=1):
+        if len(cells) != len(names):
+            raise InputError(f"row {number} has {len(cells)} values, and there are {len(names)} columns")
+    return (dict(zip(names, cells, strict=True)) for cells in data)
+
+
+def _from_columns(table: dict[str, Any]) -> Iterable[Any] | None:
+    """Each column is an array, or an object from a row's index to its value."""
+    columns = list(table.values())
+    if _are_all(columns, dict):
+        index: Iterable[Any] = columns[0]
+        uneven = [name for name, column in table.items() if column.keys() != columns[0].keys()]
+    elif _are_all(columns, list) and not any(map(is_chat, columns)):
+        index = range(len(columns[0]))
+        uneven = [name for name, column in table.items() if len(column) != len(columns[0])]
+    else:
+        return None
+    if uneven:
+        raise InputError(f"this looks like a table of columns, but {next(iter(table))} and {uneven[0]} differ in rows")
+    return ({name: column[i] for name, column in table.items()} for i in index)

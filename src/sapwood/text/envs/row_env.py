@@ -1,0 +1,46 @@
+"""`RowEnv`: what the environments that make a task of each row of `env.path` have in common."""
+
+from abc import abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from sapwood.core.errors import InputError
+from sapwood.text.data.image_column import ImageColumn
+from sapwood.text.data.readers import read_rows
+from sapwood.text.data.row import Columns, Row
+from sapwood.text.envs.env import Env, Task
+
+
+@dataclass(frozen=True)
+class RowSource:
+    path: str
+    encoding: str
+    split: str
+    needed: Columns
+
+
+class RowEnv(Env):
+    _source: RowSource
+    _images: ImageColumn | None
+
+    @abstractmethod
+    def _task(self, place: str, row: Row) -> Task:
+        """Raises an `InputError` if the row is unusable."""
+
+    def tasks(self) -> list[Task]:
+        return list(self.stream_tasks())
+
+    def stream_tasks(self) -> Iterator[Task]:
+        source, place = self._source, None
+        for place, row in read_rows(source.path, source.needed, source.encoding, source.split):
+            try:
+                yield self._task(place, row)
+            except InputError as error:
+                raise InputError(f"{source.path}, {place}: {error}") from None
+        if place is None:
+            raise InputError(f"{source.path} has no rows")
+
+    @property
+    def can_stream(self) -> bool:
+        """Not if a subclass has its own `tasks`, nor with images, which rows in memory share where they repeat."""
+        return type(self).tasks is RowEnv.tasks and not self._images
