@@ -15,7 +15,6 @@ from typer.core import TyperGroup
 from sapwood.system.children import STOPPED_STATUS, is_child
 from sapwood.system.durable_streams import protect_streams
 from sapwood.system.exits import exit_now, trapping_os_exit, user_code
-from sapwood.system.signals import interruptible
 
 LINGER_SECONDS = 3.0
 """How long a finished command waits for threads and processes that user code has left running."""
@@ -26,7 +25,7 @@ class ContainedGroup(TyperGroup):
 
     def invoke(self, ctx: Any) -> Any:
         try:
-            with interruptible(), trapping_os_exit(), user_code("your code"):
+            with trapping_os_exit(), user_code("your code"):
                 return super().invoke(ctx)
         except KeyboardInterrupt:
             print("Stopped.", file=sys.stderr)

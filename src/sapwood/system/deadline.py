@@ -142,7 +142,7 @@ def _step_by_step(coroutine: Coroutine[Any, Any, Result], seconds: float) -> Gen
             awaited = watchdog.call_with_limit("the episode", seconds, step, thrown)
         except StopIteration as end:
             return end.value
-        except KeyboardInterrupt as error:
+        except (KeyboardInterrupt, GeneratorExit) as error:
             if watchdog.state.is_stopping:  # a second Ctrl-C
                 raise
             raise UserExitError(f"the episode raised {error!r}{place_of(error)}") from error

@@ -20,7 +20,7 @@ class UserExitError(SapwoodError):
 
 @contextmanager
 def user_code(
-    name: str, passes: tuple[type[BaseException], ...] = (KeyboardInterrupt, CancelledError)
+    name: str, passes: tuple[type[BaseException], ...] = (KeyboardInterrupt, CancelledError, GeneratorExit)
 ) -> Iterator[None]:
     """Turns `SystemExit`, and any other non-`Exception` but those in `passes`, into a `UserExitError`.
 
@@ -32,7 +32,7 @@ def user_code(
     except BaseException as error:
         code = error.code if isinstance(error, SystemExit) else 1
         status = code if isinstance(code, int) else int(code is not None)
-        if isinstance(error, (Exception, GeneratorExit, *passes)):
+        if isinstance(error, (Exception, *passes)):
             raise
         verb = "tried to exit with" if isinstance(error, SystemExit) else "raised"
         raise UserExitError(f"{name} {verb} {error!r}{place_of(error)}") from error
@@ -52,7 +52,7 @@ def report_of(error: BaseException) -> str:
     if isinstance(error, UserExitError):
         return str(error)
     report = traceback.TracebackException.from_exception(error)
-    report.stack[:] = _without_guards(report.stack)
+    report.stack[:] = _without_guards(report.stack) or report.stack
     return "".join(report.format())
 
 
