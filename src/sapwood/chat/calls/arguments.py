@@ -9,19 +9,21 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, NoReturn, Self
 
-from sapwood.chat.calls.schemas import EVERY_TYPE, json_type, properties_of, types_of
+from sapwood.chat.calls.schemas import EVERY_TYPE, ArgumentTypes, json_type
+from sapwood.core.errors import InputError
+from sapwood.core.schema_limits import check_nesting
 
 Read = tuple[str, int] | None
 """The arguments as JSON and where they end, or None if they are cut off or malformed."""
 Constants = tuple[str, str, str]
 """How true, false and null are spelt."""
 JSON_CONSTANTS = ("true", "false", "null")
-_KEY = r"[^\s=,()<>\"']+(?: [^\s=,()<>\"']+)*"
+_KEY = r"[^\s=,()<>\"']++(?: [^\s=,()<>\"']++)*+"
 
 
 def loose(literal: str) -> str:
     """A pattern for `literal` with any spacing between its words and punctuation."""
-    return r"\s*".join(map(re.escape, re.findall(r"\w+|\S", literal)))
+    return r"\s*+".join(map(re.escape, re.findall(r"\w+|\S", literal)))
 
 
 @dataclass(frozen=True)
@@ -34,11 +36,12 @@ class Json:
         """This syntax as `text` spells it, and the span in which it has that one argument. None if it isn't there."""
         return _found(self, re.search(re.escape(json.dumps({key: value})), text))
 
-    def read(self, text: str, start: int, schema: Mapping[str, Any], follows: str) -> Read:
+    def read(self, text: str, start: int, types: ArgumentTypes, follows: str) -> Read:
         """`follows` is a pattern for what comes after a call's last argument."""
         try:
-            end = json.JSONDecoder().raw_decode(text, start)[1]
-        except (ValueError, RecursionError):
+            value, end = json.JSONDecoder().raw_decode(text, start)
+            check_nesting(value, "an argument")
+        except (InputError, ValueError, RecursionError):
             return None
         return text[start:end], end
 
@@ -64,20 +67,17 @@ class Tags:
         found = re.search(pattern, text)
         return found and _found(replace(self, between=found[1], after=found[2]), found)
 
-    def read(self, text: str, start: int, schema: Mapping[str, Any], follows: str) -> Read:
+    def read(self, text: str, start: int, types: ArgumentTypes, follows: str) -> Read:
         lead, trail = self.between[len(self.between.rstrip()) :], self.after[: -len(self.after.lstrip())]
         between = f"({loose(self.between)})" + (f"|{loose(self.between_other)}" if self.between_other else "")
-        head = re.compile(rf"\s*{loose(self.before)}([^<>\n]+?)(?:{between})")
+        head = re.compile(rf"\s*+{loose(self.before)}([^<>\n]+?)(?:{between})")
         # A value may hold its own closing tag, so the one that ends it is the one that the call goes on from.
-        tail = re.compile(rf"{loose(self.after)}(?=\s*(?:{loose(self.before)}|{follows}))")
-        arguments, properties = {}, properties_of(schema)
+        tail = re.compile(rf"{loose(self.after)}(?=\s*+(?:{loose(self.before)}|{follows}))")
+        arguments = {}
         while (opened := head.match(text, start)) and (closed := tail.search(text, opened.end())):
             key, value = opened[1].strip(), text[opened.end() : closed.start()].removeprefix(lead).removesuffix(trail)
-            if self.between_other:
-                types = {"string"} if opened[2] else set(EVERY_TYPE)
-            else:
-                types = types_of(properties.get(key, {}), schema)
-            arguments[key], start = _typed(value, types), closed.end()
+            own = ({"string"} if opened[2] else set(EVERY_TYPE)) if self.between_other else types.of(key)
+            arguments[key], start = _typed(value, own), closed.end()
         return _ended(arguments, text, start, follows)
 
 
@@ -95,11 +95,13 @@ class Python:
         found = re.search(rf"(?<=\(){key}=(['\"]){value}\1(?=\))", text)
         return found and _found(replace(self, quote=found[1]), found)
 
-    def read(self, text: str, start: int, schema: Mapping[str, Any], follows: str) -> Read:
-        head, arguments = re.compile(rf"\s*({_KEY})\s*=\s*"), {}
-        unescaped = re.compile(rf"(['\"])(.*?)\1(?=\s*(?:,\s*{_KEY}=|{follows}))", re.DOTALL)
+    def read(self, text: str, start: int, types: ArgumentTypes, follows: str) -> Read:
+        head, arguments = re.compile(rf"\s*+({_KEY})\s*+=\s*+"), {}
+        unescaped = re.compile(rf"(['\"])(.*?)\1(?=\s*+(?:,\s*+{_KEY}\s*+=|,?\s*+(?:{follows})))", re.DOTALL)
         while opened := head.match(text, start):
-            if not self.escapes and (string := unescaped.match(text, opened.end())):
+            if not self.escapes and text.startswith(("'", '"'), opened.end()):
+                if not (string := unescaped.match(text, opened.end())):
+                    return None
                 arguments[opened[1]], start = string[2], string.end()
             else:
                 start = _value_end(text, opened.end(), _QUOTED)
@@ -130,7 +132,7 @@ class BareKeys:
     def learn(self, text: str, key: str, value: str) -> tuple[Self, int, int] | None:
         return _found(self, re.search(re.escape(f"{{{key}:{self.quote}{value}{self.quote}}}"), text))
 
-    def read(self, text: str, start: int, schema: Mapping[str, Any], follows: str) -> Read:
+    def read(self, text: str, start: int, types: ArgumentTypes, follows: str) -> Read:
         string = "{0}(?s:(.*?)){0}".format(re.escape(self.quote))
         end = _value_end(text, start, string, one_group=True)
 
@@ -142,11 +144,12 @@ class BareKeys:
             arguments = _literal(re.sub(f"{string}|{key}", quoted, text[start:end]))
         except ValueError:
             return None
-        return (json.dumps(arguments, ensure_ascii=False), end) if isinstance(arguments, dict) else None
+        return (_as_json(arguments), end) if isinstance(arguments, dict) else None
 
 
 Syntax = Json | Tags | Python | BareKeys
-_QUOTED = r"""(?s:"{3}.*?"{3}|'{3}.*?'{3}|"(?:[^"\\]|\\.)*+"|'(?:[^'\\]|\\.)*+')"""
+_QUOTED = r"""(?s:"{3}.*?(?:"{3}|\Z)|'{3}.*?(?:'{3}|\Z)|"(?:[^"\\]|\\.)*+"?|'(?:[^'\\]|\\.)*+'?)"""
+"""A string that is never closed takes the rest of the text, which would otherwise be searched again from each quote."""
 
 
 def _found(syntax: Any, found: re.Match[str] | None) -> tuple[Any, int, int] | None:
@@ -155,9 +158,12 @@ def _found(syntax: Any, found: re.Match[str] | None) -> tuple[Any, int, int] | N
 
 def _ended(arguments: Mapping[str, Any], text: str, end: int, follows: str) -> Read:
     """With nothing to mark their end, a call that was cut off between two arguments would pass for whole."""
-    return (
-        (json.dumps(arguments, ensure_ascii=False), end) if re.compile(rf"\s*(?:{follows})").match(text, end) else None
-    )
+    return (_as_json(arguments), end) if re.compile(rf"\s*+(?:{follows})").match(text, end) else None
+
+
+def _as_json(arguments: Mapping[str, Any]) -> str:
+    """Half of a character, which a model can write as an escape, stays one: it has no UTF-8."""
+    return json.dumps(arguments, ensure_ascii=False).encode(errors="backslashreplace").decode()
 
 
 def _value_end(text: str, start: int, string: str, one_group: bool = False) -> int:
@@ -187,8 +193,9 @@ def _literal(text: str) -> Any:
             value = json.loads(text, strict=False, parse_constant=_refuse)
         except ValueError:
             value = ast.literal_eval(_JsonConstants().visit(ast.parse(_one_line(text.strip()), mode="eval")))
+        check_nesting(value, "an argument")
         return json.loads(json.dumps(value), parse_constant=lambda name: math.copysign(sys.float_info.max, float(name)))
-    except (SyntaxError, TypeError, RecursionError, MemoryError) as error:
+    except (InputError, SyntaxError, TypeError, OverflowError, RecursionError, MemoryError) as error:
         raise ValueError(error) from None
 
 

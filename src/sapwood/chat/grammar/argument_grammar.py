@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,7 @@ from sapwood.chat.calls.schemas import alternatives
 from sapwood.chat.grammar.lark_rules import Rules, quoted
 from sapwood.chat.turn import Schema, ToolSpec
 from sapwood.core.errors import InputError
+from sapwood.core.schema_limits import referred
 
 _ANY_TEXT = "/(?s:.*)/"
 _ANY_KEY = "/[A-Za-z_][A-Za-z0-9_]*/"
@@ -146,9 +147,8 @@ class _Arguments:
         return self._bare_object({"properties": {key: {"const": x} for key, x in value.items()}, "required": [*value]})
 
     def _json(self, schema: dict[str, Any]) -> str:
-        """A `$ref` may point anywhere in the tool's schema, so all of that comes along as a definition."""
         if '"$ref"' in json.dumps(schema):
-            schema = _rerooted({"$defs": {"root": self.root.body}} | schema)
+            schema = _with_definitions(schema, self.root.body)
         return self.rules.json(Schema(schema, self.root.strict))
 
     def _check(self, schema: dict[str, Any]) -> None:
@@ -159,14 +159,28 @@ class _Arguments:
                 )
 
 
-def _rerooted(schema: Any) -> Any:
-    if isinstance(schema, list):
-        return list(map(_rerooted, schema))
-    if not isinstance(schema, dict):
-        return schema
-    moved = {key: _rerooted(value) for key, value in schema.items() if key not in ("$id", "$schema")}
-    is_local = isinstance(reference := schema.get("$ref"), str) and reference.startswith("#")
-    return moved | ({"$ref": f"#/$defs/root{schema['$ref'][1:]}"} if is_local else {})
+def _with_definitions(schema: Mapping[str, Any], root: Mapping[str, Any]) -> dict[str, Any]:
+    """A part of `root` that stands alone: whatever its references lead to comes along, and nothing else."""
+    names, targets = dict[str, str](), [schema]
+
+    def moved(part: Any) -> Any:
+        if not isinstance(part, dict):
+            return list(map(moved, part)) if isinstance(part, list) else part
+        own = {key: moved(value) for key, value in part.items() if key not in ("$id", "$schema", "$defs")}
+        reference = part.get("$ref")
+        if (
+            isinstance(reference, str)
+            and reference.startswith("#")
+            and (target := referred(reference, root)) is not None
+        ):
+            if reference not in names:
+                names[reference] = f"d{len(names)}"
+                targets.append(target)
+            own["$ref"] = f"#/$defs/{names[reference]}"
+        return own
+
+    first, *definitions = (moved({key: x for key, x in part.items() if key != "definitions"}) for part in targets)
+    return first | {"$defs": dict(zip(names.values(), definitions, strict=True))}
 
 
 def _for_lark(found: re.Match[str]) -> str:

@@ -6,7 +6,9 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from sapwood.chat.turn import Schema
+from sapwood.core.errors import InputError
 from sapwood.core.records import JSON_LAYOUT
+from sapwood.core.schema_limits import MAX_GRAMMAR_LENGTH
 
 
 class Rules:
@@ -16,6 +18,7 @@ class Rules:
         self._added_tokens = added_tokens
         self._rules: list[str] = []
         self._names: dict[str, str] = {}
+        self._length = 0
 
     def grammar(self, start: str) -> str:
         return "\n".join([f"start: {start}", *self._rules])
@@ -29,6 +32,9 @@ class Rules:
         if key not in self._names:
             self._names[key] = name = f"{prefix}_{len(self._names)}"
             self._rules.append(f"{name}: {body()}")
+        self._length += len(key)  # a rule that is known has still been worked out again, so it counts
+        if self._length > MAX_GRAMMAR_LENGTH:
+            raise InputError(f"the schemas expand to a grammar of over {MAX_GRAMMAR_LENGTH:,} characters")
         return self._names[key]
 
     def pieces(self, text: str) -> list[str | int]:
