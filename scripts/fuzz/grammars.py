@@ -1,5 +1,6 @@
 """Schemas, tools, regexes and choices, taken as the service takes a request's, and then followed for some tokens."""
 
+import asyncio
 import json
 import random
 from dataclasses import replace
@@ -12,11 +13,12 @@ from schemas import NAMES as WORDS, REGEXES, SCHEMAS, SIZES, built
 
 from sapwood import InputError, SamplingParams
 from sapwood.api.openai_requests import ChatRequest
-from sapwood.engine.model.grammars import Grammars
+from sapwood.chat.token_limit import TokenLimit
+from sapwood.engine.model.isolated_grammars import IsolatedGrammars
+from sapwood.net.server import MAX_BODY_BYTES
 
 REFUSALS = (InputError, ValidationError)
 TOKENS = 150
-MAX_BODY_BYTES = 2**24
 
 _tools = {
     "tool": SCHEMAS,
@@ -43,11 +45,12 @@ INPUTS = st.builds(
 @cache
 def grammars_for(name):
     tokenizer = tokenizer_for(name)
-    return Grammars(tokenizer, len(tokenizer), (tokenizer.eos_token_id,))
+    return IsolatedGrammars(tokenizer, len(tokenizer), (tokenizer.eos_token_id,))
 
 
 def warm_up():
     for name in NAMES:
+        template_for(name).token_limit = TokenLimit(32_768, "--max-prompt-tokens")
         run({"response_format": {}, "template": name, "strict": False, "seed": 0})
 
 
@@ -69,12 +72,14 @@ def body_of(value):
 
 
 def run(value):
-    value = built(value)
+    if len(json.dumps(value := built(value))) > MAX_BODY_BYTES:
+        raise InputError("the body is too large")
     template, grammars = template_for(value["template"]), grammars_for(value["template"])
     turn = ChatRequest.model_validate(body_of(value)).turn()
     prompt = template.prepare(replace(turn, pattern=value.get("regex")))
     params = prompt.constrain(SamplingParams(regex=value.get("regex"), json_schema=value.get("json_schema")))
     tokens, rng = [], random.Random(value["seed"])
+    asyncio.run(grammars.prepare(params))
     constraint = grammars.start(params)
     while (
         constraint and len(tokens) < TOKENS and (token := int(rng.choice(constraint.allowed().ids()))) != constraint.eos

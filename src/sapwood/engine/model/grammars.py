@@ -1,86 +1,88 @@
 """Constrained decoding: which tokens a choice list, a regex, a JSON schema or a Lark grammar allows next."""
 
+import asyncio
 import json
 import re
-from functools import lru_cache
-from itertools import takewhile
-from typing import Any
+from copy import copy
+from functools import cached_property
+from typing import Any, Protocol
 
-import numpy as np
-from llguidance import LLMatcher, LLTokenizer
-from llguidance.hf import from_tokenizer
+from llguidance import LLMatcher
 
 from sapwood.core.errors import InputError
 from sapwood.core.records import JSON_LAYOUT, SamplingParams
+from sapwood.core.schema_limits import MAX_GRAMMAR_LENGTH, check_regex, check_schema
 from sapwood.core.token_set import TokenSet
+from sapwood.engine.model.matcher import Compiler
 
 
-class Constraint:
+class Constraint(Protocol):
     """One completion's state in its grammar. Once the text is complete, only `eos` is allowed."""
 
-    def __init__(self, matcher: LLMatcher, vocab_size: int, eos: int) -> None:
-        self._matcher = matcher
-        self._vocab_size = vocab_size
-        self.eos = eos
-        self._forced: list[int] = []
+    eos: int
 
-    def allowed(self) -> TokenSet:
-        self._forced = self._forced or self._matcher.compute_ff_tokens()  # fixed text is tokenized once, as a whole
-        if self._forced:
-            return only(self._forced[0])
-        mask = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
-        if self._matcher.is_error():
-            raise InputError(f"the constraint failed in mid-text: {self._matcher.get_error()}")
-        return TokenSet.of_bits(np.packbits(np.unpackbits(mask, count=self._vocab_size, bitorder="little")))
+    def allowed(self) -> TokenSet: ...
 
-    def consume(self, token: int) -> None:
-        self._matcher.consume_token(token)
-        del self._forced[:1]
-
-
-@lru_cache(maxsize=4096)
-def only(token: int) -> TokenSet:
-    return TokenSet.of([token])
+    def consume(self, token: int) -> None: ...
 
 
 class Grammars:
-    """Compiles constraints for one tokenizer."""
+    """Compiles constraints for one tokenizer, in this process."""
 
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: tuple[int, ...]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
-        self._compiled = lru_cache(maxsize=64)(self._compile)
-        self._vocabulary = lru_cache(maxsize=4)(self._read_vocabulary)
 
     def start(self, params: SamplingParams) -> Constraint | None:
-        grammar = _grammar(params)
-        if grammar is None:
-            return None
+        grammar = grammar_of(params)
+        return None if grammar is None else self._compiler.start(grammar, self._eos(params))
+
+    async def prepare(self, params: SamplingParams) -> None:
+        """Compiles the constraint, or refuses it, on another thread, so that `start` is then quick."""
+        await asyncio.to_thread(self.start, params)
+
+    def _eos(self, params: SamplingParams) -> int:
         if (eos := next(iter(self._eos_ids), None) if params.end_token is None else params.end_token) is None:
             raise InputError("constrained decoding needs a model with an EOS token")
         if not 0 <= eos < self._vocab_size:
             raise InputError(f"end_token is {eos}, and the vocabulary has {self._vocab_size} tokens")
-        return Constraint(self._compiled(grammar, eos).deep_copy(), self._vocab_size, eos)
+        return eos
 
-    def _compile(self, grammar: str, eos: int) -> LLMatcher:
-        matcher = LLMatcher(self._vocabulary(eos), grammar, log_level=0)
-        if matcher.is_error():
-            lines = takewhile(lambda line: not re.match(r"\s*\d+ \|", line), matcher.get_error().splitlines())
-            raise InputError(f"the constraint is not valid: {' '.join(lines)}")  # without the grammar that it quotes
-        return matcher
+    @cached_property
+    def _compiler(self) -> Compiler:
+        return Compiler(*self._vocabulary())
 
-    def _read_vocabulary(self, eos: int) -> LLTokenizer:
-        size = max(self._vocab_size, len(self._tokenizer))
-        return from_tokenizer(self._tokenizer, n_vocab=size, eos_token=eos)
+    def _vocabulary(self) -> tuple[str, int, int]:
+        """The arguments of a `Compiler`."""
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            raise InputError("constrained decoding needs a model that has a tokenizer.json")
+        backend = copy(self._tokenizer.backend_tokenizer)
+        backend.no_padding()
+        backend.no_truncation()
+        return backend.to_str(), len(self._tokenizer), self._vocab_size
 
 
-def _grammar(params: SamplingParams) -> str | None:
+def grammar_of(params: SamplingParams) -> str | None:
+    """The constraint as llguidance takes it, once it is known to be within the limits."""
     if params.choices is not None:
         literals = (json.dumps(choice, ensure_ascii=False) for choice in params.choices)
-        return LLMatcher.grammar_from_lark("start: " + " | ".join(literals))
+        return LLMatcher.grammar_from_lark(_checked("start: " + " | ".join(literals)))
     if params.regex is not None:
-        return LLMatcher.grammar_from_regex(params.regex)
+        check_regex(params.regex, "the regex")
+        return LLMatcher.grammar_from_regex(_checked(params.regex))
     if params.json_schema is not None:
-        return LLMatcher.grammar_from_json_schema(dict(params.json_schema), defaults=JSON_LAYOUT)  # type: ignore[arg-type]
-    return None if params.grammar is None else LLMatcher.grammar_from_lark(params.grammar)
+        check_schema(params.json_schema, "the schema")
+        try:
+            return LLMatcher.grammar_from_json_schema(json.dumps(dict(params.json_schema)), defaults=JSON_LAYOUT)  # type: ignore[arg-type]
+        except ValueError as error:
+            raise InputError(f"the constraint is not valid: {error}") from None
+    return None if params.grammar is None else LLMatcher.grammar_from_lark(_checked(params.grammar))
+
+
+def _checked(text: str) -> str:
+    if len(text) > MAX_GRAMMAR_LENGTH:
+        raise InputError(f"the constraint has {len(text):,} characters, and the limit is {MAX_GRAMMAR_LENGTH:,}")
+    if not text.isascii() and re.search("[\\ud800-\\udfff]", text):
+        raise InputError("the constraint holds half of a character (a lone surrogate)")
+    return text

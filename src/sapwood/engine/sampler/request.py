@@ -8,7 +8,7 @@ from sapwood.core.completion import Thought
 from sapwood.core.errors import InputError, PromptTooLongError
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher
 from sapwood.core.token_set import TokenSet
-from sapwood.engine.model.grammars import only
+from sapwood.engine.model.matcher import only
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
 
