@@ -3,7 +3,7 @@
 import json
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from typing import Any, TypeVar
 
 from sapwood.chat.calls.arguments import Json, Python, Syntax
@@ -70,6 +70,31 @@ def learn_dialect(renderer: Renderer, tokens: Collection[str], eos: Collection[s
         calls = _entry(UNWRITTEN_CALLS, renderer.source, tokens) if is_dropped else None
         dialect = replace(dialect, calls=calls, lists_tools=True) if calls else replace(dialect, is_unknown=True)
     return _learn_thinking(renderer, replace(dialect, thinking=thinking, has_thinking=marks is not None))
+
+
+def control_tokens(
+    renderer: Renderer, dialect: Dialect, tokens: Collection[str], special: Collection[str]
+) -> frozenset[str]:
+    """The special tokens, and the marks of a role or a turn's end, which DeepSeek's vocabulary doesn't call special.
+
+    A system prompt may name the marks of a thought, as Mistral's own does, so those are left out.
+    """
+    system, marks = {"role": "system", "content": _SAID}, dialect.thinking
+    chats = ([*first, QUESTION, _REPLY, QUESTION] for first in ([], [system]))
+    frame = "".join(renderer.probe(chat, opens_turn=True) for chat in chats) + (dialect.call_end or "")
+    roles = {token for token in tokens if re.fullmatch(r"<.+>|\[.+]", token) and token in frame}
+    if marks.answer_head:  # Harmony's marks begin and end every message
+        return frozenset({*special, *roles})
+    controls = {*special} | roles - reply_marks(dialect, roles)
+    return frozenset(token for token in controls if token not in marks.open + marks.close)
+
+
+def reply_marks(dialect: Dialect, tokens: Collection[str]) -> set[str]:
+    """Those of the `tokens` that the model writes around its thoughts and calls."""
+    calls, marks = dialect.calls, dialect.thinking
+    parts = [*calls.openings, calls.middle, calls.joint, calls.close, *astuple(calls.syntax), *astuple(marks)]
+    written = " ".join(map(str, parts)) + "<|constrain|>" * bool(marks.answer_head)
+    return {token for token in tokens if token in written}
 
 
 def _entry(entries: Mapping[str, Entry], source: str, tokens: Collection[str]) -> Entry | None:

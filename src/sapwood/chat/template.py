@@ -42,7 +42,11 @@ class ChatTemplate(TokenCodec):
     @cached_property
     def _layout(self) -> Layout:
         eos = [text for text, token in self._added_tokens.items() if token in self._own_eos_ids]
-        return Layout(self._renderer, self._added_tokens, eos, self.config.version)
+        return Layout(self._renderer, self._added_tokens, self._special_tokens, eos, self.config.version)
+
+    @property
+    def _controls(self) -> frozenset[str]:
+        return self._layout.controls
 
     @property
     def dialect(self) -> Dialect:
@@ -70,6 +74,7 @@ class ChatTemplate(TokenCodec):
     def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
         """Builds the prompt. A constrained turn thinks only if asked to, or its thought could take all its tokens."""
         marks, calls, chat = self.dialect.thinking, self.dialect.calls, self._without_stray_marks(turn.messages)
+        grammar = turn_grammar(turn, calls, self._added_tokens, marks.answer_head if turn.tools else "")
         budget = self.thinking_budget if turn.thinking_budget is None else turn.thinking_budget
         has_pattern = turn.pattern is not None and not self._spells_thought(turn.pattern)
         is_constrained = bool(turn.required or turn.schema or turn.choices or has_pattern)
@@ -96,7 +101,7 @@ class ChatTemplate(TokenCodec):
             ReplyReader(
                 marks, opened, calls if turn.tools else None, turn.tools, 1 if turn.parallel is False else None
             ),
-            turn_grammar(turn, calls, self._added_tokens, marks.answer_head if turn.tools else ""),
+            grammar,
             frame_tokens,
             choices=turn.choices and [gap + choice.removeprefix(gap) for choice in turn.choices],
             thought=thought,
@@ -152,6 +157,8 @@ class ChatTemplate(TokenCodec):
         *chat, reply = self._without_stray_marks([*messages, reply])
         if reply.get("images"):
             raise InputError("an assistant's turn to learn can't hold an image")
+        if isinstance(said := reply.get("content"), str) and self._layout.ends_in_spelt_eos(said):
+            warn_once("An answer ends by spelling the token that ends a turn. That is trained as text, so remove it.")
         texts = self._layout.answering(chat, reply, tools, {**self.config.template_options, **(options or {})})
         asked, whole = (self._prompt_tokens(text, images_of(chat), previous) for text in texts)
         # One token may hold the end of the prompt and the start of the reply. It is then the reply's.
