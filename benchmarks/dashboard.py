@@ -26,6 +26,8 @@ VIEWS = {
     "a run": ("run?id=a", ".chart:last-child canvas[width]"),
     "two runs compared": ("compare?id=a&id=b", ".chart:last-child canvas[width]"),
     "episodes": ("episodes?id=a", DONE),
+    "the worst episodes of a step": ("episodes?id=a&step=5000&sort=worst", DONE),
+    "the worst episodes of all": ("episodes?id=a&sort=worst", DONE),
     "a group": ("group?id=a&kind=train&step=5000&group=0", ".episode"),
     "one task across steps": ("task?id=a&task=7", DONE),
     "a search that finds nothing": ("episodes?id=a&q=zebra", DONE),

@@ -2,12 +2,12 @@
 
 import gzip
 import shutil
-from concurrent.futures import ThreadPoolExecutor
 
 import faults
 import httpx
+import numpy as np
 import pytest
-from browser import CHROMIUM, chromium
+from browser import CHROMIUM, apart, chromium, plotted, strict_page
 from playwright.sync_api import expect
 from servers import KEY, SAPWOOD, server, service, wait_for
 from typer.testing import CliRunner
@@ -15,17 +15,11 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood.cli.main import app
 from sapwood.runs.run_folder import Run
-from sapwood.service.dashboard import episodes, overview
+from sapwood.service.dashboard import episodes, overview, search
+from sapwood.service.dashboard.curves import downsampled
 from sapwood.service.dashboard.overview import Entry, runs_under
 
-expect.set_options(timeout=30_000)
 STEPS = 3
-
-
-def apart(function, *arguments):
-    """Playwright keeps an event loop running on its thread."""
-    with ThreadPoolExecutor(1) as pool:
-        return pool.submit(function, *arguments).result()
 
 
 @pytest.fixture(scope="module")
@@ -63,24 +57,8 @@ def browser(runs):
 
 @pytest.fixture
 def page(browser):
-    """Any error in the console fails the test, and so does a request to another machine."""
-    context, errors = browser.new_context(http_credentials={"username": "any", "password": KEY}), []
-    page = context.new_page()
-    page.on("console", lambda message: message.type == "error" and errors.append(message.text))
-    page.on("pageerror", lambda error: errors.append(error))
-    page.on(
-        "request",
-        lambda request: request.url.startswith(("http://127.0.0.1", "file:", "data:")) or errors.append(request),
-    )
-    yield page
-    context.close()
-    assert not errors
-
-
-def plotted(page, title):
-    """Each run's values on a chart."""
-    plot = page.locator(".chart", has=page.get_by_text(title, exact=True)).first.locator("canvas[width]")
-    return plot.evaluate("c => Chart.getChart(c).data.datasets.filter(d => !d.isEdge).map(d => d.data.map(p => p.y))")
+    with strict_page(browser) as page:
+        yield page
 
 
 def rewards(folder):
@@ -108,7 +86,7 @@ def test_a_run_is_opened_and_watched_as_it_trains(page, url, runs):
         expect(page.locator(".about")).to_contain_text("running")
 
 
-def test_a_chart_is_zoomed_by_dragging_and_restored_by_a_double_click(page, url):
+def test_a_chart_is_zoomed_by_dragging_and_restored_by_a_button(page, url):
     page.goto(f"{url}#/run?id=doors")
     canvas, steps = (
         page.locator("canvas[width]").first,
@@ -122,7 +100,7 @@ def test_a_chart_is_zoomed_by_dragging_and_restored_by_a_double_click(page, url)
             break
         page.wait_for_timeout(50)
     assert len(lines) == 1 and " at step " in lines[0]
-    canvas.dblclick()
+    page.get_by_role("button", name="Zoom out").click()
     assert canvas.evaluate(steps) == [0, STEPS]
 
 
@@ -146,8 +124,8 @@ def test_a_group_is_found_and_browsed(page, url, runs):
     page.set_viewport_size({"width": 375, "height": 700})
     page.goto(f"{url}#/episodes?id=doors")
     expect(page.locator("tbody tr")).to_have_count(50)
-    page.get_by_role("button", name="More").click()
-    expect(page.locator("tbody tr")).to_have_count(STEPS * 24)
+    page.get_by_role("link", name="Next").click()
+    expect(page.locator("tbody tr")).to_have_count(STEPS * 24 - 50)
     page.get_by_label("Search").fill("ONERROR")
     page.get_by_label("Step", exact=True).fill("2")
     page.keyboard.press("Enter")
@@ -224,27 +202,26 @@ def test_half_written_files_break_nothing_and_a_damaged_run_is_named(runs, tmp_p
     (newest.parent / "step_000004_train.jsonl.gz").write_bytes(newest.read_bytes()[:40])
     newest.write_bytes(gzip.compress(gzip.decompress(newest.read_bytes())[:-9]))
     assert overview.overview(Entry("run", run))["curves"] == whole["curves"]
-    assert len(episodes.search(run, episodes.Filter(id="", step=3))["episodes"]) == 23
+    assert len(search.search(run, search.Query(id="", step=3))["episodes"]) == 23
     (run.folder / "metrics.jsonl").write_text("junk\n")
     (shown,) = map(overview.summary, runs_under(tmp_path))
-    assert shown["status"] == "unreadable" and "line 1 is damaged" in shown["error"]
+    assert shown["state"] == "unreadable" and "line 1 is damaged" in shown["error"]
 
 
 def test_a_slow_search_goes_on_where_it_stopped(runs, monkeypatch):
-    monkeypatch.setattr(episodes, "SCAN_SECONDS", 0)
-    monkeypatch.setattr(episodes, "PAGE", 5)
-    run, found, onward = Run(runs / "doors"), [], {}
-    while onward is not None:
-        reply = episodes.search(run, episodes.Filter(id="", q="NÉ", max=0.5, only="below", **onward))
-        found, onward = found + reply["episodes"], reply["next"]
+    monkeypatch.setattr(search, "SCAN_SECONDS", 0)
+    run, query = Run(runs / "doors"), search.Query(id="", q="NÉ", max=0.5, only="below")
+    replies = [search.search(run, query) for _ in range(3)]
+    assert [reply["searching"] for reply in replies] == [2, 1, None]
     played = [episode for step in (3, 2, 1) for episode in run.rollouts.read(step, "train")]
-    assert [(e["step"], e["group"]) for e in found] == [(e["step"], e["group"]) for e in played if e["advantage"] < 0]
+    found = [(e["step"], e["group"]) for e in replies[-1]["episodes"]]
+    assert found == [(e["step"], e["group"]) for e in played if e["advantage"] < 0]
     reply = next(e for e in played if not e["reward"])["calls"][1]
     assert [text for text, _ in episodes._tokens(reply)] == ["n", "", "é", ""]
 
 
 def test_a_long_curve_keeps_its_spikes():
-    rows = [{"step": step, "x": 1000.0 if step == 7 else None if step > 975 else 0.0} for step in range(1, 1001)]
-    curve = overview._curves(rows, "step", ())["x"]
-    assert (curve["x"][2], curve["y"][2], curve["high"][2]) == (9, 333.33, 1000)
-    assert (len(curve["x"]), curve["x"][-1], curve["y"][-1]) == (334, 1000, None)
+    values = np.array([-1000.0 if step == 6 else np.nan if step > 975 else 0.0 for step in range(1, 1001)])
+    curve = downsampled(range(1, 1001), values, 3)
+    assert [curve[name][2] for name in ("x", "y", "low", "worst")] == [7, -333.33, -1000, 6]
+    assert (len(curve["x"]), curve["x"][-1], curve["y"][-1]) == (335, 1000, None)

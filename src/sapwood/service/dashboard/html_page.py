@@ -7,10 +7,12 @@ from collections.abc import Iterator
 from importlib.metadata import distribution
 from pathlib import Path
 
+from sapwood.config.loading import map_text
 from sapwood.core.errors import InputError
 from sapwood.runs.rollouts import Kind
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.episodes import Json, group
+from sapwood.service.dashboard.local_paths import PathShortener
 from sapwood.service.dashboard.overview import Entry, overview
 from sapwood.system.files import write_atomically
 
@@ -42,9 +44,9 @@ GROUPS = 4
 
 def write_report(folder: Path) -> Path:
     run = Run(folder)
-    since = run.identity().comparable_from
+    since = run.provenance().latest.evaluated_from
     shown = overview(Entry(folder.resolve().name, run))
-    if shown["error"]:
+    if shown["state"] == "unreadable":
         raise InputError(shown["error"])
     shown["gifs"] = {step: shown["gifs"][step][:2] for step in _ends(sorted(shown["gifs"]))}
     files = {f"{step}/{n}": run.gif_path(step, n) for step, numbers in shown["gifs"].items() for n in numbers}
@@ -52,6 +54,7 @@ def write_report(folder: Path) -> Path:
     evaluated = _ends([step for step in run.rollouts.steps("eval") if step >= since])
     trained = run.rollouts.steps("train")[-1:]
     samples = {"held_out": list(_groups(run, "eval", evaluated)), "training": list(_groups(run, "train", trained))}
+    _shorten_paths(shown, [each for tasks in samples.values() for groups in tasks for each in groups])
     data = json.dumps({"run": shown, "gifs": gifs, **samples}).replace("<", "\\u003c")  # so no text can end the tag
     scripts = [library_path().read_text("utf-8"), script("report")]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(x.encode()).digest()).decode()}'" for x in scripts)
@@ -62,12 +65,26 @@ def write_report(folder: Path) -> Path:
     return path
 
 
+def _shorten_paths(shown: Json, groups: list[Json]) -> None:
+    """In settings, errors and notes. What a task or a model said is left as it is."""
+    paths = PathShortener(shown["config"].get("output_dir", ""))
+    shown["config"] = {key: paths.in_setting(key, text) for key, text in shown["config"].items()}
+    for key in ("env", "model"):
+        shown[key] = paths.in_setting(key, shown[key])
+    for key in ("error", "headline", "notes", "breaks", "findings"):
+        shown[key] = map_text(shown[key], lambda _, text: paths.in_message(text))
+    for each in groups:
+        for episode in each["episodes"]:
+            said = [each["answer"], *(turn["text"] for turn in each["opening"] + episode["turns"])]
+            episode["detail"] = paths.in_message(episode["detail"], keep="\n".join(said))
+
+
 def _ends(steps: list[int]) -> list[int]:
     return sorted({*steps[:1], *steps[-1:]})
 
 
 def _groups(run: Run, kind: Kind, steps: list[int]) -> Iterator[list[Json]]:
-    """The first `GROUPS` groups that have model calls, whatever their scores, each at every one of `steps`."""
-    with_calls = {step: {e["group"] for e in run.rollouts.read(step, kind) if e["calls"]} for step in steps}
-    for number in sorted(set().union(*with_calls.values()))[:GROUPS]:
-        yield [group(run, kind, step, number) for step in steps if number in with_calls[step]]
+    """The first `GROUPS` groups that have model calls or errors, whatever their scores, each at all of `steps`."""
+    found = {step: {e["group"] for e in run.rollouts.read(step, kind) if e["calls"] or e["failure"]} for step in steps}
+    for number in sorted(set().union(*found.values()))[:GROUPS]:
+        yield [group(run, kind, step, number) for step in steps if number in found[step]]

@@ -17,8 +17,8 @@ from sapwood.core.errors import NotFoundError
 from sapwood.net.addresses import is_loopback
 from sapwood.net.server import ApiError, new_app, require_key, serve_until_signalled
 from sapwood.runs.rollouts import Kind
-from sapwood.service.dashboard import episodes, html_page
-from sapwood.service.dashboard.overview import Entry, overview, runs_under, summary
+from sapwood.service.dashboard import episodes, html_page, search
+from sapwood.service.dashboard.overview import Entry, incomparable, overview, runs_under, summary
 
 PREFIX = "/ui/"
 
@@ -54,15 +54,19 @@ def dashboard_routes(entries: Callable[[], list[Entry]]) -> APIRouter:
     @router.get(PREFIX + "api/runs")
     def list_runs() -> Response:
         runs = map(summary, entries())
-        return _json(sorted(runs, key=lambda run: (run["status"] not in ("running", "queued"), _age(run))))
+        return _json(sorted(runs, key=lambda run: (run["state"] not in ("running", "queued"), _age(run))))
+
+    @router.get(PREFIX + "api/incomparable")
+    def get_incomparable(id: Annotated[list[str], Query()]) -> Response:
+        return _json(incomparable(list(map(entry, id))))
 
     @router.get(PREFIX + "api/run")
     def get_run(id: str, every: bool = True) -> Response:
         return _json(overview(entry(id), every))
 
     @router.get(PREFIX + "api/episodes")
-    def find_episodes(wanted: Annotated[episodes.Filter, Query()]) -> Response:
-        return _json(episodes.search(entry(wanted.id).run, wanted))
+    def find_episodes(query: Annotated[search.Query, Query()]) -> Response:
+        return _json(search.search(entry(query.id).run, query))
 
     @router.get(PREFIX + "api/group")
     def get_group(id: str, kind: Kind, step: int, group: int) -> Response:
@@ -79,7 +83,7 @@ def dashboard_routes(entries: Callable[[], list[Entry]]) -> APIRouter:
 
 def _age(run: episodes.Json) -> float:
     """A sort key, newest first. Running runs all tie, or their rows would swap at every step."""
-    return 0 if run["status"] == "running" else -run.get("changed", 0)
+    return 0 if run["state"] == "running" else -run.get("changed", 0)
 
 
 def _json(content: object) -> Response:

@@ -14,35 +14,54 @@ async function api(route, query) {
 }
 
 async function reportErrors(view, work) {
-  const message = await work().then(() => "", (error) => error.message);
+  let message = "";
+  const result = await work().catch((error) => void (message = error.message));
   if (view.isConnected) byId("notice").textContent = message;
+  return result;
 }
 
-async function open() {
+/** What Back and Forward restore, for each entry of the browser's history: the scroll, the focus, and what a view adds. */
+const visits = new Map();
+let visit = {};
+
+function enterVisit(isNavigation) {
+  Object.assign(visit, { scroll: scrollY, focused: document.activeElement.id, unfolded: [...document.querySelectorAll("details")].map((part) => part.open) });
+  if (!isNavigation || !visits.has(history.state)) {
+    history.replaceState(Math.random(), "");
+    visits.set(history.state, { focused: visit.focused });
+  }
+  return (visit = visits.get(history.state));
+}
+
+async function open(navigation) {
   const [name, search] = location.hash.slice(2).split("?");
   const query = new URLSearchParams(search);
-  const [main, view, focused] = [byId("view"), h("div", { "aria-busy": "true" }), document.activeElement.id];
+  const [main, view, own] = [byId("view"), h("div", { "aria-busy": "true" }), enterVisit(navigation)];
   for (const drawn of Object.values(Chart.instances)) drawn.destroy();
   main.replaceChildren(view);
   scrollTo(0, 0);
   document.title = present([query.getAll("id").join(", "), name, "Sapwood"]).join(" · ");
   let refresh;
-  await reportErrors(view, async () => {
-    refresh = await (VIEWS.get(name) ?? runsView)(view, Object.fromEntries(query), query);
-    await refresh?.();
+  let state = await reportErrors(view, async () => {
+    refresh = await (VIEWS.get(name) ?? runsView)(view, Object.fromEntries(query), own, query);
+    const first = await refresh?.();
+    view.querySelectorAll("details").forEach((part, place) => (part.open = own.unfolded?.[place]));
+    return own.unfolded?.includes(true) ? refresh?.() : first;
   });
   view.ariaBusy = "false";
+  if (view.isConnected && own.scroll != null) scrollTo(0, own.scroll);
   if (view.isConnected && !view.contains(document.activeElement)) {
-    (view.querySelector(`[id="${CSS.escape(focused)}"]`) ?? main).focus({ preventScroll: true });
+    (view.querySelector(`[id="${CSS.escape(own.focused)}"]`) ?? main).focus({ preventScroll: true });
   }
   let wake;
   view.addEventListener("toggle", () => wake?.(), true); // a part that unfolds may need more data
   while (refresh && view.isConnected) {
-    await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
-    if (view.isConnected && !document.hidden) await reportErrors(view, refresh);
+    if (!state?.isPartial) await new Promise((resolve) => setTimeout((wake = resolve), POLL_MS));
+    state = view.isConnected && !document.hidden && (await reportErrors(view, refresh));
   }
 }
 
+history.scrollRestoration = "manual";
 byId("home").href = "#/";
 startTheme();
 addEventListener("hashchange", open);

@@ -34,10 +34,16 @@ function num(value, signed = false) {
   return (value < 0 ? "−" : signed && value > 0 ? "+" : "") + text;
 }
 
-const interval = (row) => row?.reward_low != null && `(${num(row.reward_low)} to ${num(row.reward_high)})`;
+/** A figure as the server wrote it, with what follows the number in small type. */
+function figure({ text }) {
+  const [value, ...rest] = text.split(" ");
+  return h("span.figure", value, rest.length > 0 && [" ", h("small", rest.join(" "))]);
+}
+
+const withCode = (sentence) => sentence.split("`").map((part, place) => (place % 2 ? h("code", part) : part));
 const badge = (text, tone = "") => h(`span.badge.${tone || "plain"}`, text);
-const TONES = { running: "live", finished: "good", succeeded: "good", failed: "bad", unreadable: "bad" };
-const statusBadge = (run) => badge(run.status, TONES[run.status]);
+const TONES = { running: "live", finished: "good", stopped: "warn", failed: "bad", "ended unexpectedly": "bad", unreadable: "bad" };
+const stateBadge = (run) => badge(run.state, `${TONES[run.state] ?? "plain"}.state`);
 const toneOf = (value) => (value > 0 ? "up" : value < 0 ? "down" : "flat");
 
 /** On a phone each row becomes a card, in which a cell is labelled by its heading. */

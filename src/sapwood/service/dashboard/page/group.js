@@ -13,7 +13,7 @@ function turn(said) {
   const notes = [said.reward ? badge(`reward ${num(said.reward, true)}`) : null, said.cut_off && badge("cut off", "warn")];
   const calls = said.calls.map((call) => h("p.call", "calls ", h("b", call.name), " ", call.arguments));
   const text = h("div.text", said.tokens ? said.tokens.map(token) : said.text);
-  return h(said.tokens ? "div.turn.own" : "div.turn", h("div.role", h("span", said.role), notes), text, calls);
+  return h(said.tokens ? "div.turn.own" : "div.turn", h("div.role", h("span", said.role), notes), said.tokens ? h("div.from-end", text) : text, calls);
 }
 
 const flags = (episode) => [
@@ -29,6 +29,7 @@ function episodeCard(episode, group, gifSource) {
   const metrics = metricLine({ ...episode.metrics, ...(episode.kl != null && { kl: episode.kl }) });
   return h(
     `article.card.episode.${toneOf(episode.advantage)}`,
+    { "data-line": episode.line },
     h("div.scores", h("b", `reward ${num(episode.reward)}`), advantage, flags(episode)),
     episode.turns.map(turn),
     episode.gif != null && gifFigure(gifSource(group.step, episode.gif), `Step ${group.step}`),
@@ -37,7 +38,10 @@ function episodeCard(episode, group, gifSource) {
   );
 }
 
-const opening = (group) => group.opening.length > 0 && h("div.card.opening", group.opening.map(turn));
+const opening = (group) => [
+  group.opening.length > 0 && h("div.card.opening", group.opening.map(turn)),
+  group.answer && h("div.card.opening.answer", turn({ role: "expected answer", text: group.answer, calls: [] })),
+];
 
 /** Best first. */
 function episodeCards(group, gifSource) {

@@ -5,8 +5,8 @@ const gifSource = (step, number) => data.gifs[`${step}/${number}`];
 
 /** One task at each of some steps. */
 function sample(groups) {
-  const atStep = (group) => h("div", h("h3", `Step ${num(group.step)}`), episodeCards(group, gifSource));
-  return h("section.sample", opening(groups[0]), h("div.steps", groups.map(atStep)));
+  const stepColumn = (group) => h("div", h("h3", `Step ${num(group.step)}`), episodeCards(group, gifSource));
+  return h("section.sample", opening(groups[0]), h("div.steps", groups.map(stepColumn)));
 }
 
 const samples = (title, tasks) => tasks.length > 0 && h("section", h("h2", title), tasks.map(sample));

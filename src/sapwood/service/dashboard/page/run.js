@@ -1,21 +1,39 @@
 // One run's overview, for both the dashboard and the report.
 
+const hasBrokenDown = (run) => TONES[run.state] === "bad" || !!run.error;
+
+/** How the run ended, if not as planned, and then the account's notes and findings. */
 function findingList(run) {
-  if (run.error) return h("div.card.finding.bad", h("b", "It has failed"), h("pre", run.error));
-  if (!run.findings.length) return run.is_judged ? h("p.healthy", "No rule finds a fault in the latest steps.") : h("p.advice", "It is too early to judge.");
-  return run.findings.map((each) => h("div.card.finding", h("b", each.title), h("p", each.evidence), h("p.advice", each.advice)));
+  const tone = hasBrokenDown(run) ? "bad" : run.state === "stopped" && "warn";
+  const verdict = run.is_judged ? h("p.healthy", "No rule finds a fault in the latest steps.") : h("p.advice", "There are too few steps to judge.");
+  return [
+    tone && h(`div.card.finding.ending.${tone}`, h("b", run.headline ?? run.state), run.error && h("div.from-end", h("pre", run.error))),
+    run.notes.map((note) => h("p.note", withCode(note))),
+    run.findings.map((each) => h("div.card.finding", h("b", each.title), h("p", each.evidence), h("p.advice", each.advice))),
+    !run.findings.length && !hasBrokenDown(run) && verdict,
+  ];
 }
 
+const atStep = (score) => `at step ${score.step}${score.offline ? ", by sapwood eval" : ""}`;
+const gainSpan = (run) => `steps ${run.first.step} to ${run.latest.step}`;
+/** Whether a run that has ended trained on after its latest score, which is then not its result. */
+const isOutdated = (run) => run.state !== "running" && run.latest?.step < run.step;
+
 function facts(run) {
-  const fact = (name, value, detail) => h("div", h("dt", name), h("dd", value, " ", h("small", detail)));
-  const start = run.curves["eval/reward_mean"]?.y[0];
+  const fact = (name, when, value, tone = "") => h(`div${tone}`, { "data-fact": name }, h("dt", h("span", name), " ", h("small", when)), h("dd", value));
   return h(
     "dl.facts",
-    fact("Step", num(run.step), `of ${num(run.steps)}`),
-    fact("Reward", num(run.reward), "latest steps"),
-    fact("Held out", num(run.held_out?.reward_mean), interval(run.held_out)),
-    start != null && fact("Held out at first", num(start)),
+    fact("Step", "", [run.step, " ", h("small", `of ${run.steps}`)]),
+    run.reward && fact("Reward", run.reward.span, run.reward.text),
+    run.first && fact("First held out", atStep(run.first), figure(run.first)),
+    run.latest && fact("Held out", atStep(run.latest), figure(run.latest), isOutdated(run) ? ".outdated" : ""),
+    run.gain && fact("Gain", `paired, ${gainSpan(run)}`, figure(run.gain)),
   );
+}
+
+function worstLinks({ id, last_played: { train, eval: heldOut } }, worstLink) {
+  const way = (step, kind, text) => step != null && h("a.button", { id: `worst ${kind}`, href: worstLink(id, step, kind) }, `${text} of step ${step}`);
+  return h("nav.ways.worst", { "aria-label": "Worst episodes" }, way(train, "train", "Worst episodes"), way(heldOut, "eval", "Worst held out"));
 }
 
 const gifFigure = (source, caption) => h("figure.gif", h("img", { src: source, alt: caption }), h("figcaption", caption));
@@ -34,15 +52,16 @@ function settingsTable(runs, keys) {
 }
 
 /** Appends the overview to `parent`, and returns a function that shows a newer state of the run. */
-function overview(parent, gifSource) {
+function overview(parent, gifSource, worstLink) {
   const [top, gifSection, settings] = [h("div"), h("section"), h("div")];
   let grid;
   parent.append(top);
   return (run) => {
-    const about = h("p.about", statusBadge(run), run.env && h("span", `${run.env} · ${run.model}`));
-    patch(top, about, run.curves && facts(run), h("section.findings", { "aria-label": "Diagnosis" }, findingList(run)));
+    const about = h("p.about", stateBadge(run), run.env && h("span", `${run.env} · ${run.model}`));
+    const findings = h("section.findings", { "aria-label": "Diagnosis" }, findingList(run));
+    patch(top, h("div.heading.under", about, run.curves && worstLink && worstLinks(run, worstLink)), run.curves && facts(run), findings);
     if (!run.curves) return;
-    if (!grid) top.after((grid = chartGrid(run.is_control)), h("details", h("summary", "Settings"), settings), gifSection);
+    if (!grid) top.after((grid = chartGrid(run.is_control, worstLink)), h("details", h("summary", "Settings"), settings), gifSection);
     grid.show([run]);
     patch(gifSection, gifGallery(run, gifSource));
     patch(settings, settingsTable([run], Object.keys(run.config)));

@@ -9,11 +9,32 @@ function runHeading(id, current) {
 
 const gifsOf = (id) => (step, number) => `api/gif?${new URLSearchParams({ id, step, number })}`;
 
-function runsView(view) {
-  const chosen = new Set();
-  const headings = ["Run", "Status", "Step", "Reward", "Held out", "Diagnosis"];
+const RESULT = ["State", "Step", "Reward", "Held out", "Gain"];
+
+/** The cells under `RESULT`. Each figure says which steps it is of. */
+function resultCells(run) {
+  const cell = (value, when, tone = "") => h(`td.number${tone}`, value ? [figure(value), h("small.block", when(value))] : "–");
+  return [
+    h("td", stateBadge(run)),
+    h("td.number", run.steps && `${run.step} of ${run.steps}`),
+    cell(run.reward, ({ span }) => span),
+    cell(run.latest, atStep, isOutdated(run) ? ".outdated" : ""),
+    cell(run.gain, () => gainSpan(run)),
+  ];
+}
+
+function diagnosisCell(run) {
+  const error = run.error && h("p.error", run.error.trim().split("\n").at(-1).slice(0, 200));
+  const verdict = !hasBrokenDown(run) && h("small.block", run.is_judged ? "no fault found" : "too few steps to judge");
+  const changed = run.breaks?.length > 0 && badge(`changed after step ${run.breaks.at(-1).after_step}`);
+  return h("td.wide.prose", error, changed, run.findings.length ? run.findings.map((each) => badge(each.title, "warn")) : verdict);
+}
+
+function runsView(view, _given, visit) {
+  const chosen = (visit.chosen ??= new Set());
+  const headings = ["Run", ...RESULT, "Diagnosis"];
   const onclick = () => (location.hash = link("compare", [...chosen].map((id) => ["id", id])));
-  const [list, compare] = [h("div.card"), h("button.primary", { disabled: true, onclick }, "Compare")];
+  const [list, compare] = [h("div.card"), h("button.primary", { disabled: chosen.size < 2, onclick }, "Compare")];
   const choose = (id) => (event) => {
     chosen[event.target.checked ? "add" : "delete"](id);
     compare.disabled = chosen.size < 2;
@@ -21,15 +42,7 @@ function runsView(view) {
   const cells = (run) => {
     const box = { type: "checkbox", id: `choose ${run.id}`, "aria-label": `Compare ${run.id}`, checked: chosen.has(run.id) };
     const name = h("div", h("a", { id: `open ${run.id}`, href: link("run", { id: run.id }) }, run.id), h("small.block", run.env));
-    const faults = run.error ? [badge("error", "bad")] : run.findings.map((each) => badge(each.title, "warn"));
-    return [
-      h("td.lead", h("div.name", h("input", { ...box, onchange: choose(run.id) }), name)),
-      h("td", statusBadge(run)),
-      h("td.number", run.steps && `${num(run.step)} of ${num(run.steps)}`),
-      h("td.number", num(run.reward)),
-      h("td.number", num(run.held_out?.reward_mean), " ", h("small", interval(run.held_out))),
-      h("td.wide", faults.length ? faults : h("small", run.is_judged ? "no fault found" : "too early to judge")),
-    ];
+    return [h("td.lead", h("div.name", h("input", { ...box, onchange: choose(run.id) }), name)), ...resultCells(run), diagnosisCell(run)];
   };
   view.append(h("div.heading", h("h1", "Runs"), h("span", h("small", "Tick two or more "), compare)), list);
   const none = h("p.empty", "There is no run here yet. One appears as soon as it starts.");
@@ -43,19 +56,26 @@ const fetchRun = (view, id) => api("run", { id, every: !!view.querySelector("det
 
 function runView(view, { id }) {
   view.append(runHeading(id, "run"));
-  const show = overview(view, gifsOf(id));
+  const show = overview(view, gifsOf(id), worstLink);
   return async () => show(await fetchRun(view, id));
 }
 
-function compareView(view, _, query) {
-  const ids = query.getAll("id");
-  const entry = (id, place) => h("a", { href: link("run", { id }), style: `--own: var(${seriesColour(place)})` }, id);
-  const differences = h("section");
+function comparison(runs, incomparable) {
+  const headings = ["Run", ...RESULT, "Notes"];
+  const name = ({ id }, place) => h("td.lead.legend", h("a", { id: `open ${id}`, href: link("run", { id }), style: `--own: var(${seriesColour(place)})` }, id));
+  const cells = (run, place) => [name(run, place), ...resultCells(run), h("td.wide.prose", run.notes.map((note) => h("small.block", withCode(note))))];
+  const warning = h("div.card.finding", h("b", "These held-out scores can't be compared"), incomparable.map((text) => h("p", text)));
+  return [incomparable.length > 0 && warning, h("div.card", table(headings, runs.map((run, place) => row(headings, cells(run, place)))))];
+}
+
+function compareView(view, _given, _visit, query) {
+  const [results, differences] = [h("section.findings.results"), h("section")];
   let grid;
-  view.append(h("div.heading", h("h1", "Compare")), h("p.legend", ids.map(entry)), differences);
+  view.append(h("div.heading", h("h1", "Compare")), results, differences);
   return async () => {
-    const runs = await Promise.all(ids.map((id) => fetchRun(view, id)));
-    if (!grid) view.append((grid = chartGrid(runs.every((run) => run.is_control))));
+    const runs = await Promise.all(query.getAll("id").map((id) => fetchRun(view, id)));
+    patch(results, comparison(runs, await api("incomparable", query)));
+    if (!grid) view.append((grid = chartGrid(runs.every((run) => run.is_control), worstLink)));
     const keys = [...new Set(runs.flatMap((run) => Object.keys(run.config ?? {})))];
     const differing = keys.filter((key) => key !== "output_dir" && new Set(runs.map((run) => run.config?.[key])).size > 1);
     patch(differences, h("h2", "Settings that differ"), differing.length ? settingsTable(runs, differing) : h("p", "None."));
