@@ -91,6 +91,12 @@ def test_synths_name_for_the_task_apps_url_replaces_the_configs():
         RLJob.from_config(config, task_url_override=url, task_app_url="http://localhost:3")
 
 
+def test_shards_are_not_uploaded(tmp_path):
+    for path in (tmp_path, tmp_path / "*.csv"):
+        with pytest.raises(InputError, match="a job uploads one file"):
+            RLJob.from_config({"env": {"name": "dataset", "path": str(path)}}, "http://127.0.0.1:1", "key")
+
+
 def test_an_app_finds_its_size_and_checks_the_key(app, monkeypatch):
     with pytest.raises(InputError, match="needs a key"):
         app.run(host="0.0.0.0")

@@ -1,5 +1,6 @@
 """What a submitted job may ask for, and what it may take once it runs."""
 
+import asyncio
 import base64
 import gzip
 import json
@@ -10,9 +11,11 @@ from typing import Annotated, get_args, get_origin
 
 import psutil
 import pytest
+from fastapi import FastAPI
+from fastapi.responses import StreamingResponse
 from servers import KEY, is_gone, service, wait_for
 
-from sapwood import InputError, RLJob, load_config
+from sapwood import InProcessTaskApp, InputError, RLJob, load_config
 from sapwood.config.base import Section
 from sapwood.config.choice import Choice, _options_schema
 from sapwood.config.permissions import Permissions
@@ -24,6 +27,7 @@ from sapwood.service.job_folder import JobFolder
 from sapwood.service.job_process import JobLimits, JobProcess
 from sapwood.service.job_sizes import LIMITS, PRODUCTS, check_sizes, parse_limits
 from sapwood.service.submission import Submission, accept
+from sapwood.text.envs import app_client
 
 NOT_SIZES = {
     "it takes only time, which --max-job-hours limits": (
@@ -138,6 +142,18 @@ def test_a_compressed_upload_is_checked(tmp_path):
     assert submit(tmp_path, "my.rows.CSV.gz", content).env.options["path"].endswith("data.csv.gz")
     with pytest.raises(InputError, match="nope"):
         submit(tmp_path, "rows.csv.gz", content, prompt="{nope}")
+
+
+def test_a_task_app_whose_reply_never_ends_is_refused(tmp_path, monkeypatch):
+    async def drip():
+        while True:
+            yield await asyncio.sleep(0.01, " ")
+
+    app = FastAPI()
+    app.get("/health")(lambda: StreamingResponse(drip()))
+    monkeypatch.setattr(app_client, "CHECK_SECONDS", 0.5)
+    with InProcessTaskApp(app) as running, pytest.raises(InputError, match=r"has not .* /health"):
+        accept(Submission(config={"env": {"name": "task_app", "url": running.url}}), tmp_path, None, 0)
 
 
 def test_a_secret_that_native_code_prints_is_masked_at_any_offset_and_then_on_disk(tmp_path):

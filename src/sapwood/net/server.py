@@ -4,7 +4,6 @@ import asyncio
 import base64
 import json
 import re
-import signal
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
@@ -23,6 +22,7 @@ from starlette.types import ASGIApp, Lifespan, Message, Receive, Scope, Send
 from sapwood.core.errors import InputError, NotFoundError, PromptTooLongError, SapwoodError
 from sapwood.net.connections import ConnectionLimits, LimitedConnection
 from sapwood.net.keys import same_key
+from sapwood.system.signals import stop_signals
 
 MAX_BODY_BYTES = 4_000_000
 MAX_IMAGE_BYTES = 16_000_000
@@ -187,10 +187,10 @@ async def serving(
 async def serve_until_signalled(
     app: ASGIApp, listener: socket.socket, limits: ConnectionLimits = _USUAL_LIMITS
 ) -> None:
-    """Serves until Ctrl-C or SIGTERM."""
+    """Serves until Ctrl-C, SIGTERM or a hang-up."""
     stop = asyncio.Event()
     if threading.current_thread() is threading.main_thread():
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in stop_signals():
             asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with serving(app, listener, limits):
         await stop.wait()

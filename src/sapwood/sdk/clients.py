@@ -19,6 +19,7 @@ from sapwood.net.client import HttpReply, UnreachableError
 from sapwood.net.keys import APP_KEY_VARIABLE, setting
 from sapwood.runs.reports import JobStatus
 from sapwood.sdk.connection import Connection, Json
+from sapwood.text.data.sources import is_sharded
 
 JOBS_ROUTE = "/api/rl/jobs"
 FINISHED = ("succeeded", "failed", "cancelled")
@@ -156,6 +157,8 @@ def _submission(
         given["model"]["name"] = name
     body = {"config": map_text(given, lambda _, text: escaped(text)), "secret_keys": list(secrets_of(config))}
     if not is_embedded and Path(path := str(config.env.options.get("path"))).is_absolute():
+        if is_sharded(path):
+            raise InputError(f"env.path is a folder or a glob ({path}), and a job uploads one file. Join the shards.")
         try:
             body["data"] = {"name": Path(path).name, "base64": base64.b64encode(Path(path).read_bytes()).decode()}
         except OSError as error:

@@ -3,7 +3,7 @@
 import base64
 import binascii
 from dataclasses import replace
-from pathlib import Path, PurePath
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
@@ -20,7 +20,7 @@ from sapwood.net.server import ApiError
 from sapwood.service.data_check import check_data
 from sapwood.service.job_sizes import check_sizes
 from sapwood.system.files import write_atomically
-from sapwood.text.data.readers import HUB_PREFIX, SUFFIXES
+from sapwood.text.data.sources import HUB_PREFIX, KINDS, data_suffix
 from sapwood.text.envs.task_app import TaskAppEnv
 
 MAX_EPISODES = 2**53
@@ -81,9 +81,8 @@ def check_app(config: Config) -> None:
 
 
 def _save(upload: Upload, folder: Path, max_bytes: int) -> Path:
-    suffix = PurePath(upload.name).suffix.lower()
-    if suffix not in SUFFIXES:
-        raise InputError(f"data.name must end with one of {', '.join(SUFFIXES)}")
+    if (suffix := data_suffix(upload.name)) is None:
+        raise InputError(f"data.name must be the name of {KINDS}")
     try:
         content = base64.b64decode(upload.base64, validate=True)
     except (binascii.Error, ValueError):

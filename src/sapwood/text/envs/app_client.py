@@ -1,7 +1,9 @@
 """The trainer's side of the task-app contract: its requests, and how it reads the replies."""
 
+import asyncio
 import math
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -26,16 +28,26 @@ class AppClient:
 
     def check(self) -> dict[str, int]:
         """Raises if the app is unreachable, unhealthy or refuses the key. Returns the size of each split."""
-        http = replace(self._http, timeout_seconds=CHECK_SECONDS, advice="Start it, or correct env.url.")
-        try:
-            health, info = (http.request_blocking("GET", route) for route in ("/health", "/task_info"))
-        except UnreachableError as error:
-            raise InputError(str(error)) from None
+        with ThreadPoolExecutor(1) as thread:  # the caller's thread may be running an event loop
+            health, info = (
+                thread.submit(asyncio.run, self._get(route)).result() for route in ("/health", "/task_info")
+            )
         if health.status != 200:
             raise self.refusal("/health", health)
         if refuses_key(info):
             raise self.refusal("/task_info", info)
         return split_sizes(info.json) if info.status == 200 else {}
+
+    async def _get(self, route: str) -> HttpReply:
+        """The whole reply has a deadline, since a URL that leads to an endless stream would hold up a service."""
+        http = replace(self._http, timeout_seconds=CHECK_SECONDS, advice="Start it, or correct env.url.", pool=None)
+        try:
+            async with asyncio.timeout(2 * CHECK_SECONDS):
+                return await http.request("GET", route, max_bytes=MAX_REPLY_BYTES)
+        except TimeoutError:
+            raise InputError(f"{self.name} has not ended its reply to {route} in {2 * CHECK_SECONDS:g} s") from None
+        except UnreachableError as error:
+            raise InputError(str(error)) from None
 
     async def rollout(self, body: dict[str, Any], token: str) -> HttpReply:
         """Posts to `/rollout` with no timeout. `token` is the episode's, and is redacted if an error quotes it."""
