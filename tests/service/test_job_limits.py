@@ -7,6 +7,7 @@ import json
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Annotated, get_args, get_origin
 
 import psutil
@@ -22,10 +23,13 @@ from sapwood.config.permissions import Permissions
 from sapwood.config.schema import Config
 from sapwood.runs.account import Account
 from sapwood.runs.run_folder import Run
-from sapwood.service import data_check, job_process
+from sapwood.runs.status import Status
+from sapwood.runs.stored import write_record
+from sapwood.service import data_check, job_process, runner
 from sapwood.service.job_folder import JobFolder
 from sapwood.service.job_process import JobLimits, JobProcess
 from sapwood.service.job_sizes import LIMITS, PRODUCTS, check_sizes, parse_limits
+from sapwood.service.store import Job, Store
 from sapwood.service.submission import Submission, accept
 from sapwood.text.envs import app_client
 
@@ -198,6 +202,25 @@ def test_a_job_that_ignores_its_time_limit_is_killed_after_its_grace(monkeypatch
     job, _ = started(f"import signal; signal.signal(15, signal.SIG_IGN); {HOG}", 1, JobLimits(hours=1e-12))
     job.enforce_limits()
     assert wait_for(job.poll) == -9 and "--max-job-hours" in job.exceeded
+
+
+def test_a_failed_job_has_its_runs_error_but_never_one_that_an_earlier_process_left(tmp_path, monkeypatch):
+    store, run, recorded = Store(tmp_path / "jobs.db"), Run(tmp_path / "run"), ["the reward raised"]
+
+    def fail(arguments, environment, output, keep_open):
+        run.folder.mkdir(exist_ok=True)
+        if recorded:
+            write_record(run.status_path, Status("failed", recorded.pop()))
+        command = ["sh", "-c", "echo 'error: from the log'; exit 1"]
+        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, start_new_session=True)
+
+    monkeypatch.setattr(runner, "start_sapwood", fail)
+    JobFolder(tmp_path, "job_1").write(load_config(SUMS), ())
+    store.add(Job("job_1", 0.0, "me", "run", "model", 3, 4, None, "digest", trusted=True))
+    jobs = runner.Runner(SimpleNamespace(data_dir=tmp_path, workers=1, permissions=None), store, "me", lambda: None)
+    for error in ("the reward raised", "from the log"):
+        store.change("job_1", "queued", status="queued", error=None)
+        assert wait_for(lambda: jobs.tick() or store.get("job_1").error) == error
 
 
 @pytest.mark.slow

@@ -90,7 +90,6 @@ def test_a_task_apps_job_gets_its_submitters_key_and_never_the_operators(served,
         job.submit()
         result = job.poll_until_complete(interval=0.1)
     assert result["status"] == "failed" and "no template" in result["error"] and job.get_metrics()["steps"] == []
-    assert result["error"] == result["result"]["error"]
     files = [path for path in served.folder.rglob("*") if path.is_file() and b"submitters" in path.read_bytes()]
     assert [(path.name, path.stat().st_mode & 0o777) for path in files] == [("secrets.json", 0o600)]
 

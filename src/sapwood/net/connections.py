@@ -105,7 +105,11 @@ class LimitedConnection(H11Protocol):
         others = (other for other in self.connections if isinstance(other, LimitedConnection) and other is not self)
         idle = [other for other in others if other.is_between_requests and not other.is_sending_to_client]
         if idle:
-            return max(idle, key=lambda other: (not other.is_trusted, other.stalled_ticks)).drop()
+            max(idle, key=lambda other: (not other.is_trusted, other.stalled_ticks)).drop()
+        else:
+            self._refuse(capacity)
+
+    def _refuse(self, capacity: int) -> None:
         message = f"the server is answering {capacity} connections, which is its limit"
         body = json.dumps({"error": {"message": message, "type": "server_error", "param": None, "code": None}})
         headers = (
@@ -113,7 +117,7 @@ class LimitedConnection(H11Protocol):
         )
         self.transport.write(f"HTTP/1.1 503 Service Unavailable\r\n{headers}\r\n\r\n{body}".encode())
         self.connections.discard(self)
-        return self.transport.close()
+        self.transport.close()
 
     @property
     def is_sending_to_client(self) -> bool:
