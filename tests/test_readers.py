@@ -143,7 +143,10 @@ def test_rows_are_the_same_however_they_are_saved(folder, rows, form, encoding, 
     path.write_bytes(text.getvalue().replace("\n", line_end).encode(encoding))
     if form == "parquet":
         pyarrow.parquet.write_table(pyarrow.Table.from_pylist(records), path)
-    assert read(path) == rows
+    try:
+        assert read(path) == rows
+    except InputError as error:  # with tabs, a cell of several lines can look just like rows with stray quotes
+        assert form == "\t" and "each of those lines is a whole row" in str(error)
 
 
 @settings(max_examples=300)

@@ -7,7 +7,7 @@ from array import array
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from itertools import compress
+from itertools import compress, islice
 from random import Random
 from typing import Self
 
@@ -44,7 +44,7 @@ class EnvGroupBuilder:
             raise InputError(f"{type(env).__name__}.episode must be an `async def`")
         self.env = env
         self._batch_size, self._group_size, self._seed = batch_size, group_size, seed
-        keys = _SplitKeys(env, data_version)
+        self._data_version, keys = data_version, _SplitKeys(env, data_version)
         with reading_as(data_version):
             if isinstance(env, RowEnv) and env.can_stream:
                 self.tasks: Sequence[Task] = TaskFile(keys.record(env.stream_tasks()))
@@ -102,6 +102,9 @@ class EnvGroupBuilder:
     def fingerprint(self) -> str:
         """A hash that changes when any task, or the split, does."""
         digest = hashlib.sha256(repr(self._all_held_out.tolist()).encode())
+        if isinstance(self.tasks, TaskFile) and self._data_version > 1:
+            digest.update(self.tasks.digest.digest())
+            return digest.hexdigest()
         encode = json.JSONEncoder(default=_stable).encode
         for task in self.tasks:
             digest.update(encode([task.messages, task.answer, dict(task.row)]).encode())
@@ -120,14 +123,15 @@ class _SplitKeys:
         env = self._env
         is_default = getattr(env.split_key, "__func__", None) is Env.split_key
         refusal = f"{type(env).__name__}.tasks() must return at least one sapwood.Task, and nothing else"
-        for task in tasks:
-            if not isinstance(task, Task):
+        remaining = iter(tasks)
+        while block := list(islice(remaining, 256)):  # a stage at a time is quicker than a task at a time
+            if not all(isinstance(task, Task) for task in block):
                 raise InputError(refusal)
-            self.hashes.append(chat_hash(task.messages) if is_default else split_hash(env.split_key(task)))
+            self.hashes.extend([chat_hash(x.messages) if is_default else split_hash(env.split_key(x)) for x in block])
             if self._data_version == 1:
-                self.unnormalized.append(derive_seed("split", env.split_key(task)))
-            self.declared.append(task.held_out)
-            yield task
+                self.unnormalized.extend([derive_seed("split", env.split_key(task)) for task in block])
+            self.declared += [task.held_out for task in block]
+            yield from block
         if not self.hashes:
             raise InputError(refusal)
 

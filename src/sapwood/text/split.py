@@ -4,20 +4,38 @@ import json
 import unicodedata
 from collections.abc import Sequence
 from contextlib import suppress
+from json.encoder import encode_basestring_ascii
 from typing import Any
 
 from sapwood.core.records import Message, derive_seed
 
-chat_key = json.JSONEncoder(sort_keys=True, default=str).encode
-"""The default split key of a task with these messages."""
+_encode = json.JSONEncoder(sort_keys=True, default=str).encode
+
+
+def chat_key(messages: Sequence[Message]) -> str:
+    """The default split key: the messages as JSON with sorted keys. Plain ones are written here, in half the time."""
+    parts = []
+    for message in messages:
+        is_plain = type(message) is dict and len(message) == 2
+        role, content = (message.get("role"), message.get("content")) if is_plain else (None, None)
+        if type(role) is not str or type(content) is not str:
+            return _encode(messages)
+        parts.append(f'{{"content": {encode_basestring_ascii(content)}, "role": {encode_basestring_ascii(role)}}}')
+    return f"[{', '.join(parts)}]"
 
 
 def chat_hash(messages: Sequence[Message]) -> int:
     """`split_hash(chat_key(messages))`, without parsing the key again."""
     key = chat_key(messages)
-    if ("\\u" in key or "\\r" in key) and (respelt := normalized(messages)) != messages:
-        key = chat_key(respelt)
+    if "\\" in key and not all(map(_is_normalized, messages)):
+        key = chat_key(normalized(messages))
     return derive_seed("split", key)
+
+
+def _is_normalized(value: Any) -> bool:
+    if isinstance(value, dict):
+        return all(map(_is_normalized, value.values()))
+    return isinstance(value, str) and "\r" not in value and unicodedata.is_normalized("NFC", value)
 
 
 def split_hash(key: str) -> int:

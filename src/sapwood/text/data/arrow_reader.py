@@ -2,15 +2,16 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from itertools import repeat
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from sapwood.core.errors import InputError
+from sapwood.core.limits import MAX_DEPTH
 from sapwood.system.extras import import_extra
-from sapwood.text.data.row import Row
+from sapwood.text.data.row import SMALL_ROW_SIZE, Row, check_row
 from sapwood.text.data.sources import HUB_PREFIX
 from sapwood.text.data.streams import require_within_limit
 from sapwood.text.data.version import is_version_1
@@ -21,7 +22,7 @@ _BATCH_ROWS = 256
 def read_parquet(path: Path) -> Iterator[tuple[str, Row]]:
     try:
         require_within_limit(path, path.stat().st_size)
-        yield from _rows(_parquet_batches(path))
+        yield from _rows(_parquet_batches(path), str(path))
     except InputError:
         raise
     except (OSError, ValueError, OverflowError, NotImplementedError) as error:
@@ -54,29 +55,37 @@ def read_hub(source: str, split: str) -> Iterator[tuple[str, Row]]:
     for name, feature in rows.features.items():
         if isinstance(getattr(feature, "feature", feature), datasets.Image):
             rows = rows.cast_column(name, undecoded if isinstance(feature, datasets.Image) else [undecoded])
-    return _numbered(rows, rows.data.schema)
+    converters = _field_converters(rows.data.schema)
+    for number, record in enumerate(rows, start=1):
+        check_row(record, source, f"row {number}")
+        yield f"row {number}", Row(_converted(record, converters))
 
 
-def _rows(batches: Iterator[Any]) -> Iterator[tuple[str, Row]]:
-    if (first := next(batches, None)) is not None:
-        yield from _numbered(chain.from_iterable(map(_records, chain([first], batches))), first.schema)
+def _rows(batches: Iterable[Any], source: str) -> Iterator[tuple[str, Row]]:
+    number = 0
+    for batch in batches:
+        if not number:
+            names, converters = batch.schema.names, _field_converters(batch.schema)
+            is_shallow = all(str(field.type).count("<") < MAX_DEPTH // 2 for field in batch.schema)
+        columns = [column.to_pylist() for column in batch.columns]
+        columns = [
+            map(converters[name], x) if name in converters else x for name, x in zip(names, columns, strict=True)
+        ]
+        is_small = is_shallow and batch.nbytes < SMALL_ROW_SIZE
+        for row in map(Row, map(zip, repeat(names), zip(*columns, strict=True))):
+            place = f"row {(number := number + 1)}"
+            if not is_small:
+                check_row(row, source, place)
+            yield place, row
 
 
-def _records(batch: Any) -> Iterator[Any]:
-    names = batch.schema.names
-    return (zip(names, cells, strict=True) for cells in zip(*(x.to_pylist() for x in batch.columns), strict=True))
-
-
-def _numbered(records: Iterable[Any], schema: Any) -> Iterator[tuple[str, Row]]:
-    converters = {} if is_version_1() else _field_converters(schema)
-    for number, record in enumerate(records, start=1):
-        row = Row(record)
-        for name, convert in converters.items():
-            row[name] = convert(row[name])
-        yield f"row {number}", row
+def _converted(record: dict[str, Any], converters: dict[str, Callable[[Any], Any]]) -> dict[str, Any]:
+    return record | {name: convert(record[name]) for name, convert in converters.items()}
 
 
 def _field_converters(fields: Iterable[Any]) -> dict[str, Callable[[Any], Any]]:
+    if is_version_1():
+        return {}
     return {field.name: convert for field in fields if (convert := _converter(field.type))}
 
 
@@ -88,13 +97,13 @@ def _converter(kind: Any) -> Callable[[Any], Any] | None:
     types = import_extra("pyarrow.types", "data")
     kind = getattr(kind, "storage_type", kind)
     if types.is_floating(kind):
-        narrow = np.dtype(f"float{kind.bit_width}").type
-        return lambda x: None if x is None or math.isnan(x) else x if kind.bit_width == 64 else float(str(narrow(x)))
+        narrow = None if kind.bit_width == 64 else np.dtype(f"float{kind.bit_width}").type
+        return lambda x: None if x is None or math.isnan(x) else float(str(narrow(x))) if narrow else x
     if types.is_map(kind):
         item = _converter(kind.item_type) or (lambda x: x)
         return lambda pairs: None if pairs is None else {key: item(x) for key, x in pairs}
     if types.is_struct(kind) and (fields := _field_converters(kind)):
-        return lambda x: x | {name: convert(x[name]) for name, convert in fields.items()} if isinstance(x, dict) else x
+        return lambda x: _converted(x, fields) if isinstance(x, dict) else x
     if hasattr(kind, "value_type") and (inner := _converter(kind.value_type)):
         return inner if types.is_dictionary(kind) else lambda items: items and list(map(inner, items))
     return None

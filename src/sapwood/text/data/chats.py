@@ -4,6 +4,7 @@ import ast
 import json
 import re
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any
 
 from sapwood.core.errors import InputError, suggest
@@ -24,8 +25,12 @@ _WRITTEN_CHAT = re.compile(r"""\s*\[\s*\{\s*['"](role|content|from|value)['"]\s*
 
 def chat_of(value: Any, column: str) -> list[Message]:
     """A row's list of messages, which in a table is JSON in a cell."""
-    if not (isinstance(value := _from_cell(chat_in(value, column) or value, column), list) and value):
+    if isinstance(value, str):
+        value = chat_in(value, column) or _from_cell(value, column)
+    if not (isinstance(value, list) and value):
         raise InputError(f"{column} must be a list of objects, each with text as its role and its content")
+    if all(map(_is_plain, value)):
+        return list(value)
     return [_message(turn, f"turn {i} of {column}") for i, turn in enumerate(_from_sharegpt(value, column), start=1)]
 
 
@@ -44,8 +49,10 @@ def chat_in(value: Any, column: str) -> list[Any] | None:
 
 def demonstrated_chat(row: Row) -> list[Message]:
     """The chat of a row of supervised data. An assistant's turn with a `weight` of 0 is only context."""
-    column = next((name for name in CHAT_COLUMNS if row.get(name) not in (None, "")), None)
-    if column is None:
+    for column in CHAT_COLUMNS:
+        if row.get(column) not in (None, ""):
+            break
+    else:
         raise InputError(f"there is nothing to learn: the row has no value for any of {', '.join(CHAT_COLUMNS)}")
     if column == "completion":
         context = (
@@ -64,15 +71,18 @@ def demonstrated_chat(row: Row) -> list[Message]:
 
 def template_options_of(row: Row) -> dict[str, Any]:
     """The row's `chat_template_kwargs`, as TRL calls them."""
-    if not isinstance(options := _from_cell(row.get("chat_template_kwargs") or {}, "chat_template_kwargs"), dict):
+    if not (given := row.get("chat_template_kwargs")):
+        return {}
+    if not isinstance(options := _from_cell(given, "chat_template_kwargs"), dict):
         raise InputError("chat_template_kwargs must be an object")
     return {name: value for name, value in _as_json(options).items() if value is not None}
 
 
 def tools_of(row: Row) -> list[Message]:
     """The row's `tools`: definitions in OpenAI's format, with or without the `function` around each."""
-    tools = _from_cell(row.get("tools") or row.get("functions") or [], "tools")
-    if isinstance(tools, list):
+    if not (given := row.get("tools") or row.get("functions")):
+        return []
+    if isinstance(tools := _from_cell(given, "tools"), list):
         tools = [_from_cell(tool, "tools") for tool in tools]
         if all(isinstance(tool, dict) and _is_named(tool.get("function", tool)) for tool in tools):
             return _as_json(tools)
@@ -81,18 +91,25 @@ def tools_of(row: Row) -> list[Message]:
 
 def without_padding(row: Row) -> Row:
     """Parquet gives every call and tool in a column the same keys, with null for those that were not its own."""
+    stripped = Row(row)
+    for key, value in row.items():
+        if isinstance(value, list | dict):
+            stripped[key] = _stripped(value, _is_padded(key))
+    return stripped
 
-    def stripped(value: Any, is_padded: bool) -> Any:
-        if isinstance(value, list):
-            return [stripped(item, is_padded) for item in value]
-        if not isinstance(value, dict):
-            return value
-        kept = ((key, x) for key, x in value.items() if x is not None or not is_padded)
-        return {
-            key: stripped(x, is_padded or column_key(key) in ("tools", "functions", "tool_calls")) for key, x in kept
-        }
 
-    return Row(stripped(row, False))
+def _stripped(value: Any, is_padded: bool) -> Any:
+    if isinstance(value, list):
+        return [item if _is_plain(item) else _stripped(item, is_padded) for item in value]
+    if not isinstance(value, dict):
+        return value
+    kept = ((key, x) for key, x in value.items() if x is not None or not is_padded)
+    return {key: _stripped(x, is_padded or _is_padded(key)) for key, x in kept}
+
+
+@lru_cache(maxsize=1024)
+def _is_padded(key: str) -> bool:
+    return column_key(key) in ("tools", "functions", "tool_calls")
 
 
 def _from_cell(value: Any, column: str) -> Any:
@@ -108,9 +125,12 @@ def _as_json(value: Any) -> Any:
     return value if is_version_1() else plain(value)
 
 
+def _is_plain(turn: Any) -> bool:
+    """Whether it is only a known role and its text, as most are, and so needs no more reading."""
+    return type(turn) is dict and len(turn) == 2 and turn.get("role") in _ROLES and type(turn.get("content")) is str
+
+
 def _message(given: Any, column: str) -> Message:
-    if type(given) is dict and len(given) == 2 and given.get("role") in _ROLES and type(given.get("content")) is str:
-        return given  # the usual case, which needs nothing below
     message = dict(given) if isinstance(given, dict) else {}
     if isinstance(content := message.get("content"), list) and all(map(_is_part, content)):
         thoughts = [part.get(part["type"]) or part["text"] for part in content if part["type"] in REASONING_KEYS]

@@ -9,7 +9,15 @@ from typing import NamedTuple
 
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.limits import MAX_ROW_SIZE
-from sapwood.text.data.row import Columns, Row, column_key, missing_columns, refuse_repeated_columns
+from sapwood.text.data.row import (
+    SMALL_ROW_SIZE,
+    Columns,
+    Row,
+    check_row,
+    column_key,
+    missing_columns,
+    refuse_repeated_columns,
+)
 from sapwood.text.data.streams import lines_of
 from sapwood.text.data.version import is_version_1
 
@@ -38,9 +46,12 @@ def read_table(blocks: Iterable[str], source: str, needed: Columns) -> Iterator[
     refuse_repeated_columns(header, f"{source}, line {found.line}")
     keys = [column_key(name) for name in header]
     width = max(i for i, name in enumerate(header) if name) + 1
+    longest_header = 2 * len("".join(header))
 
-    for line, last_line, cells in records:
-        if column_key(min(cells, key=len)) in keys and [column_key(cell) for cell in cells] == keys:
+    for line, last_line, given in records:
+        cells = list(map(str.strip if line == last_line else trimmed, given))
+        size = len("".join(cells))
+        if size <= longest_header and column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys:
             continue  # the header again, as where two files were joined
         if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
             advice = (
@@ -49,9 +60,11 @@ def read_table(blocks: Iterable[str], source: str, needed: Columns) -> Iterator[
                 else f"Put quotes around any cell that contains {found.delimiter!r}."
             )
             raise InputError(f"{source}, line {line}: {len(cells)} cells under a header of {width}. {advice}")
-        row = Row(zip(header, map(str.strip if line == last_line else trimmed, cells), strict=False))
+        place, row = f"line {line}", Row(zip(header, cells))  # noqa: B905 (spare cells are blank)
         row.pop("", None)
-        yield f"line {line}", row
+        if size > SMALL_ROW_SIZE:
+            check_row(row, source, place)
+        yield place, row
 
 
 def trimmed(cell: str) -> str:
@@ -70,7 +83,7 @@ def _records(
     try:
         for cells in reader:
             following = header.line + reader.line_num
-            if any(map(str.strip, cells)):
+            if "".join(cells).strip():
                 yield line, following - 1, cells
             line = following
     except csv.Error as error:

@@ -15,7 +15,7 @@ from sapwood.core.errors import InputError, suggest
 from sapwood.core.values import as_text
 from sapwood.system.extras import import_extra
 from sapwood.text.data.csv_reader import HEADER_SEARCH_ROWS, no_header, trimmed
-from sapwood.text.data.row import Columns, Row, column_key, missing_columns, refuse_repeated_columns
+from sapwood.text.data.row import Columns, Row, check_row, column_key, missing_columns, refuse_repeated_columns
 from sapwood.text.data.streams import require_within_limit
 
 _MAX_SHEET_ROWS = 2**20
@@ -142,6 +142,7 @@ class _Sheet:
                     )
                 if cell and cell.data_type == "e" and column_key(name) in self._needed:
                     raise InputError(f"{where}: {name} is the error {cell.value}")
+            check_row(row, self._path, self.place(number))
             yield self.place(number), row
 
 

@@ -8,9 +8,17 @@ from itertools import chain, islice
 from typing import Any
 
 from sapwood.core.errors import InputError
-from sapwood.core.limits import too_deep
+from sapwood.core.limits import MAX_DEPTH, too_deep
 from sapwood.core.values import is_chat
-from sapwood.text.data.row import Columns, Row, column_key, missing_columns, refuse_repeated_columns
+from sapwood.text.data.row import (
+    SMALL_ROW_SIZE,
+    Columns,
+    Row,
+    check_row,
+    column_key,
+    missing_columns,
+    refuse_repeated_columns,
+)
 from sapwood.text.data.version import is_version_1
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -26,16 +34,19 @@ def read_json(blocks: Iterable[str], source: str, needed: Columns, split: str) -
         raise InputError(f"{source}: {error}") from None
     if split != "train" and (table is None or not isinstance(start[0][1], dict) or table is not start[0][1].get(split)):
         raise InputError(f"env.split would be ignored, because {source} has no array named {split}")
-    unit, records = ("line", chain(start, values)) if table is None else ("row", enumerate(table, start=1))
-    for number, record in records:
+    numbered = ((number, record, False) for number, record in enumerate(table or (), start=1))
+    unit, records = ("line", chain(start, values)) if table is None else ("row", numbered)
+    for number, record, is_small in records:
+        place = f"{unit} {number}"
         if not isinstance(record, dict):
-            cause = f"a row must be an object with named fields, not {record!r:.60}"
-            raise InputError(f"{source}, {unit} {number}: {cause}")
-        yield f"{unit} {number}", Row(record)
+            raise InputError(f"{source}, {place}: a row must be an object with named fields, not {record!r:.60}")
+        if not is_small:
+            check_row(record, source, place)
+        yield place, Row(record)
 
 
-def _values(blocks: Iterator[str], source: str) -> Iterator[tuple[int, Any]]:
-    """Yields each top-level value after its line number. JSON Lines is never held whole."""
+def _values(blocks: Iterator[str], source: str) -> Iterator[tuple[int, Any, bool]]:
+    """Yields (line, top-level value, whether it is surely within a row's limits). JSON Lines is never held whole."""
     constant = float if is_version_1() else lambda name: None if name == "NaN" else float(name)
     decode = json.JSONDecoder(object_pairs_hook=_refuse_repeats, parse_constant=constant).raw_decode
     line = 1
@@ -56,7 +67,8 @@ def _values(blocks: Iterator[str], source: str) -> Iterator[tuple[int, Any]]:
                 raise InputError(too_deep(f"{source}, line {line}: the value")) from None
             except ValueError as error:
                 raise InputError(f"{source}, line {line}: {error}") from None
-            yield line, value
+            brackets = text.count("{", start, position) + text.count("[", start, position)
+            yield line, value, position - start < SMALL_ROW_SIZE and brackets < MAX_DEPTH
             line += text.count("\n", start, position)
         line += text.count("\n", position)
 

@@ -5,10 +5,10 @@ gives those as Python's own types. `sapwood.core.values.as_text` writes any of t
 """
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 
 from sapwood.core.errors import InputError
-from sapwood.core.limits import MAX_ROW_SIZE, check_size
 from sapwood.text.data.arrow_reader import read_hub, read_parquet
 from sapwood.text.data.csv_reader import read_table
 from sapwood.text.data.excel_reader import read_workbook
@@ -33,11 +33,10 @@ _NOT_TEXT = "env.encoding would be ignored, because env.path is not a text file"
 
 def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
     """Yields (location, row), where the location is for error messages. Rows are read as they are asked for."""
-    for count, (place, row) in enumerate(_rows(source, needed, encoding, split)):
-        if count == MAX_ROWS:
-            raise InputError(f"{source} is over the limit of {MAX_ROWS:,} rows")
-        check_size(row, MAX_ROW_SIZE, f"{source}, {place}: the row")
-        yield place, row
+    rows = _rows(source, needed, encoding, split)
+    yield from islice(rows, MAX_ROWS)
+    if next(rows, None):
+        raise InputError(f"{source} is over the limit of {MAX_ROWS:,} rows")
 
 
 def is_columnar(source: str, place: str) -> bool:

@@ -10,23 +10,30 @@ from string import Formatter
 from typing import Any
 
 from sapwood.core.errors import InputError, suggest
+from sapwood.core.limits import MAX_ROW_SIZE, check_size
 from sapwood.core.records import Message
 from sapwood.core.values import as_text
 from sapwood.text.data.version import is_version_1
 
 Columns = Sequence[Sequence[str]]
 """The columns that must be there: one name out of each list."""
+SMALL_ROW_SIZE = MAX_ROW_SIZE // 100
+"""A row that is stored in less is under the limit, however many values it has."""
 
 
 def column_key(name: object) -> str:
     """A column's name, normalised for case and spacing."""
-    text = unicodedata.normalize("NFKC", str(name)).strip().casefold()
-    return text if text.isalnum() else re.sub(r"[\s_]+", "_", text)
+    return re.sub(r"[\s_]+", "_", unicodedata.normalize("NFKC", str(name)).strip().casefold())
 
 
 def missing_columns(names: Iterable[object], needed: Columns) -> Columns:
     keys = set(map(column_key, names))
     return [options for options in needed if keys.isdisjoint(map(column_key, options))]
+
+
+def check_row(row: Mapping[str, Any], source: object, place: str) -> None:
+    """This takes as long as reading the row, so a reader calls it only if the row may be too large or too deep."""
+    check_size(row, MAX_ROW_SIZE, f"{source}, {place}: the row")
 
 
 def refuse_repeated_columns(header: Sequence[str], where: str) -> None:

@@ -59,11 +59,22 @@ def turns_to_learn(task: Task) -> list[tuple[list[Message], Message]]:
 def _task(chat: list[Message], given: Row) -> Task:
     if chat[0]["role"] == "assistant" or chat[-1]["role"] != "assistant":
         raise InputError("messages must end with an assistant's turn to learn, and can't begin with one")
+    last = chat[-1]
+    row: dict[str, Any] = {}
+    if max(map(len, chat)) > 2:  # a message has more than its role and content
+        _check_weights(chat)
+        reply = {key: last[key] for key in ("tool_calls", *REASONING_KEYS) if last.get(key)}
+        if reply := reply | ({"weight": 0} if last.get("weight") == 0 else {}):
+            row["reply"] = reply
+    if tools := tools_of(given):
+        row["tools"] = tools
+    if options := template_options_of(given):
+        row["template_options"] = options
+    return Task(chat[:-1], last["content"], row=row)
+
+
+def _check_weights(chat: list[Message]) -> None:
     if any(message.get("weight") not in (None, 0, 1) for message in chat):
         raise InputError("a message's weight must be 0 or 1")
-    reply = {key: chat[-1][key] for key in ("tool_calls", *REASONING_KEYS) if chat[-1].get(key)}
-    row: dict[str, Any] = {"reply": reply | ({"weight": 0} if chat[-1].get("weight") == 0 else {})}
-    row |= {"tools": tools_of(given), "template_options": template_options_of(given)}
     if all(message.get("weight") == 0 for message in chat if message["role"] == "assistant"):
         raise InputError("there is nothing to learn: every turn of the assistant's has a weight of 0")
-    return Task(chat[:-1], chat[-1]["content"], row={key: value for key, value in row.items() if value})
