@@ -6,9 +6,10 @@ from typing import TYPE_CHECKING
 
 from rich.table import Table
 
-from sapwood.cli.terminal import excerpt, number, out, print_findings, shown_prompt, shown_reply
+from sapwood.cli.terminal import excerpt, out, print_findings, shown_prompt, shown_reply
 from sapwood.commands.check import CheckResult
 from sapwood.config.schema import TEXT, Config
+from sapwood.core.figures import number
 from sapwood.runs.metrics import group_rewards
 
 if TYPE_CHECKING:

@@ -10,9 +10,10 @@ import typer
 
 import sapwood
 from sapwood.core.errors import SapwoodError
+from sapwood.core.figures import number
 
 if TYPE_CHECKING:
-    from sapwood.runs.reports import JobStatus
+    from sapwood.runs.reports import JobStatus, RunResult
 
 app = typer.Typer(help="Manage a service's jobs.", no_args_is_help=True, rich_markup_mode=None)
 
@@ -25,7 +26,6 @@ Server = Annotated[
 @app.command("list")
 def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, help="Jobs to list.")] = 50) -> None:
     """List the newest jobs."""
-    from sapwood.cli.terminal import number
     from sapwood.sdk.clients import JOBS_ROUTE
     from sapwood.sdk.connection import Connection
 
@@ -76,7 +76,7 @@ def submit(config: Path, overrides: Sequence[str], server: str, poll: bool) -> N
 
 
 def _follow(job: "sapwood.RLJob") -> None:
-    from sapwood.cli.terminal import err, number
+    from sapwood.cli.terminal import err
 
     shown, warned = [""], set[str]()
 
@@ -96,6 +96,17 @@ def _follow(job: "sapwood.RLJob") -> None:
         raise SapwoodError(f"stopped watching {job.job_id}. It has not been cancelled.") from None
     if result["status"] != "succeeded":
         raise SapwoodError(f"{job.job_id} {result['status']}. {result['error'] or ''}".strip())
-    if held_out := result["held_out"]:
+    if account := result.get("result"):
+        _print_result(account)
+    elif held_out := result["held_out"]:  # an older service gives no more
         print(f"Held-out reward  {number(held_out['reward_mean'], held_out['reward_low'], held_out['reward_high'])}")
     print(f"Model id         {result['model_id']}")
+
+
+def _print_result(result: "RunResult") -> None:
+    if latest := result["latest"]:
+        print(f"Held-out reward  {latest['text']} at step {latest['step']}")
+    if (gain := result["gain"]) and (first := result["first"]):
+        print(f"Gain             {gain['text']} since step {first['step']}")
+    for note in result["notes"]:
+        print(note)

@@ -2,6 +2,7 @@
 
 import json
 import sys
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -9,6 +10,7 @@ import typer
 
 import sapwood
 from sapwood.cli import jobs, serving
+from sapwood.cli.containment import ContainedGroup, whole_process
 from sapwood.cli.process import as_command
 from sapwood.core.errors import InputError
 from sapwood.system.children import follow_parent
@@ -18,6 +20,7 @@ if TYPE_CHECKING:
     from sapwood.runs.saved_model import SavedModel
 
 app = typer.Typer(
+    cls=ContainedGroup,
     help="Improve a model by reinforcement learning against your own reward.",
     no_args_is_help=True,
     add_completion=False,
@@ -146,9 +149,14 @@ def check(
 @app.command()
 def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")]) -> None:
     """Write report.html into a run folder: curves, diagnosis and some episodes, in one file."""
+    from sapwood.cli.run_summary import print_account
+    from sapwood.runs.run_folder import Run
     from sapwood.service.dashboard.html_page import write_report
 
-    print(write_report(run))
+    path = write_report(run)
+    with redirect_stdout(sys.stderr):  # scripts read the path from stdout
+        print_account(Run(run))
+    print(path)
 
 
 @app.command("eval")
@@ -237,5 +245,5 @@ app.add_typer(jobs.app, name="jobs")
 
 def main() -> None:
     follow_parent()
-    with as_command():
+    with whole_process(), as_command():
         app(prog_name="sapwood")

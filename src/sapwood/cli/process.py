@@ -12,6 +12,7 @@ import typer
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.net.keys import load_env_file
 from sapwood.system.secrets import remember_secrets_in
+from sapwood.system.signals import interruptible
 from sapwood.system.streams import guard_streams
 
 
@@ -39,7 +40,8 @@ def as_command() -> Iterator[None]:
         finally:  # the guard needs the secrets of .env, and an error about that file needs the guard
             remember_secrets_in(sys.argv)
             guard_streams()
-        yield
+        with interruptible():
+            yield
     except typer.Exit as stop:
         sys.exit(stop.exit_code)
     except KeyboardInterrupt:

@@ -71,11 +71,6 @@ def print_findings(findings: Sequence["Finding"]) -> None:
         out.print(Padding(f"{finding.evidence}\n{finding.advice}", (0, 0, 0, 2), expand=False))
 
 
-def number(value: float | None, low: float | None = None, high: float | None = None) -> str:
-    interval = "" if low is None or high is None else f" ({low:z.2f} to {high:z.2f})"
-    return "none" if value is None else f"{value:z.3f}{interval}"
-
-
 def short_path(path: Path) -> str:
     return str(path.relative_to(Path.cwd()) if path.is_relative_to(Path.cwd()) else path)
 

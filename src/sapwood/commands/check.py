@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, cast
 
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.commands.launch import pin_start, setup_of
+from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.saving import saved_form
 from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import SapwoodError
@@ -70,6 +71,7 @@ def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = 
         finally:
             await setup.close()
 
+    warn_of_idle_keys(config)
     shared = Path.cwd() if config.engine or config.cluster else None  # an engine or an actor must be able to read it
     shared = (config.engine and config.engine.weights_dir) or shared
     if shared:
@@ -114,17 +116,19 @@ async def _measure(
     step *= config.loop.batch_size / loop.batch_size
     every, steps = config.eval.every_steps, config.loop.iterations
     evaluations = 1 + -(-steps // every) if every else 0
+    saved, declared = cast(SavedConfig, saved_form(trial)), loop.advantage.traits.for_diagnosis
+    history = History(saved, [metrics], [], declared=declared, bounds=setup.reward_bounds)
     return CheckResult(
         groups,
         metrics,
-        summarise(0, evaluated) if evaluated else None,
+        summarise(0, evaluated, bounds=setup.reward_bounds) if evaluated else None,
         await _constant_reward(trial, setup, collector, groups) if evaluated else None,
         step,
         evaluating,
         starting + steps * step + evaluations * evaluating,
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
         _device_gb(),
-        diagnose(History(cast(SavedConfig, saved_form(trial)), [metrics], [])),
+        diagnose(history),
     )
 
 

@@ -1,6 +1,7 @@
 """What every config section has in common, and how a failed check becomes a message."""
 
 import difflib
+import json
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -12,7 +13,7 @@ from pydantic_core import ErrorDetails, PydanticCustomError
 
 from sapwood.config.permissions import permit_files
 from sapwood.core.errors import InputError, suggest
-from sapwood.system.secrets import hide_secrets, is_secret_option, remember_secrets_in
+from sapwood.system.secrets import hide_secrets, is_secret_option
 
 MAX_PATH_LENGTH = 4096
 MAX_ERRORS_SHOWN = 20
@@ -102,14 +103,15 @@ class Section(BaseModel):
     @classmethod
     def parse(cls, data: Any, source_of: Callable[[str], str] | None = None) -> Self:
         """Validates, or raises an `InputError` with a line per error. `source_of` names the file that set a key."""
-        remember_secrets_in(data)
         try:
             return cls.model_validate(data)
         except ValidationError as error:
-            faults = (_describe(x, list(cls.key_paths())) for x in error.errors(include_url=False)[:MAX_ERRORS_SHOWN])
+            faults = (_describe(x, list(cls.key_paths())) for x in _first_faults(error))
             lines = [f"{source_of(path)}: {text}" if source_of else text for path, text in faults]
             lines += [f"and {more:,} more errors"] if (more := error.error_count() - len(lines)) else []
             raise InputError(hide_secrets("\n".join(lines))) from None
+        except (RecursionError, OverflowError) as error:  # as from compiling a pattern
+            raise InputError(f"a value in the config is too large or too deeply nested: {error}") from None
         except OSError as error:  # a path that can't be looked at
             raise InputError(f"can't read {error.filename!s:.200}: {error.strerror}") from None
 
@@ -132,6 +134,12 @@ class Section(BaseModel):
                 yield from (f"{name}.{path}" for path in sections[name].key_paths())
 
 
+def _first_faults(error: ValidationError) -> list[ErrorDetails]:
+    if error.error_count() <= 10_000:
+        return error.errors(include_url=False)[:MAX_ERRORS_SHOWN]
+    return [json.JSONDecoder().raw_decode(error.json(include_url=False, include_input=False), 1)[0]]  # far smaller
+
+
 def _describe(fault: ErrorDetails, schema: list[str]) -> tuple[str, str]:
     """The dotted path of a validation error, and a sentence about it."""
     path = ".".join(str(part) for part in fault["loc"] if "[" not in str(part))  # brackets mark a union's arm
@@ -143,10 +151,10 @@ def _describe(fault: ErrorDetails, schema: list[str]) -> tuple[str, str]:
         return path, f"{path} is required"
     if fault["type"] == "value_error":
         return path, f"{path}: {fault['ctx']['error']}" if path else str(fault["ctx"]["error"])
-    if fault["type"] == "string_type" and isinstance(fault["input"], dict):
+    if fault["type"] == "string_type" and isinstance(fault.get("input"), dict):
         return path, f"{path} should be text. If it is a template that starts with a brace, put it in quotes."
     wanted = "should be a section of keys and values" if fault["type"] == "model_type" else fault["msg"]
-    return path, f"{path} {wanted.removeprefix('Input ')}{_instead(path, fault['input'])}"
+    return path, f"{path} {wanted.removeprefix('Input ')}{_instead(path, fault['input']) if 'input' in fault else ''}"
 
 
 def _instead(path: str, given: Any) -> str:

@@ -8,15 +8,7 @@ from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
 
-from pydantic import (
-    ConfigDict,
-    Field,
-    PydanticUserError,
-    SerializationInfo,
-    ValidationError,
-    create_model,
-    model_serializer,
-)
+from pydantic import ConfigDict, Field, PydanticUserError, SerializationInfo, create_model, model_serializer
 from pydantic.functional_validators import BeforeValidator, model_validator
 
 from sapwood.config.base import Section, locate
@@ -25,6 +17,9 @@ from sapwood.core.errors import InputError
 from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
 from sapwood.core.traits import Traits, traits_of
 from sapwood.system.extras import require_extra
+from sapwood.system.secrets import remember_secrets_in
+
+MAX_REWARD_PARTS = 64
 
 
 class Choice(Section):
@@ -44,8 +39,8 @@ class Choice(Section):
         return {"name": data} if isinstance(data, str) else data
 
     @classmethod
-    def options_schema(cls, name: str) -> type[Section]:
-        """Imports the entry, if that is permitted."""
+    def permitted_entry(cls, name: str) -> Callable[..., Any]:
+        """Imports the entry, if a submitted job may."""
         if ":" in name:
             permit_code(name)
         entry = cls.registry.get(locate_file(name))
@@ -53,6 +48,11 @@ class Choice(Section):
             permit_code(name)
         if traits.needs_extra:
             require_extra(*traits.needs_extra)
+        return entry
+
+    @classmethod
+    def options_schema(cls, name: str) -> type[Section]:
+        entry = cls.permitted_entry(name)
         try:
             return _options_schema(entry, len(cls.arguments))
         except (NameError, TypeError, AttributeError, PydanticUserError) as error:
@@ -129,6 +129,18 @@ class RewardChoice(Choice):
             return {"parts": data}
         return super().spelt_out(data)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _check_parts(cls, data: Any) -> Any:
+        rewards = [data]
+        for reward in rewards:  # it grows, with the parts of each
+            if isinstance(reward := cls.spelt_out(reward), Mapping) and reward.get("name") == "weighted":
+                rewards += parts if isinstance(parts := reward.get("parts"), list) else []
+            if len(rewards) > MAX_REWARD_PARTS + 1:
+                raise ValueError(f"a reward can have at most {MAX_REWARD_PARTS} parts")
+        remember_secrets_in(data)  # an environment may make its reward in code, outside any config
+        return data
+
 
 class EnvChoice(Choice):
     registry = ENVS
@@ -170,7 +182,10 @@ def _options_schema(entry: Callable[..., Any], arguments: int) -> type[Section]:
 
 def env_traits(data: Mapping[str, Any]) -> Traits:
     """The traits of the environment that a config names, before the config is validated."""
+    env = EnvChoice.spelt_out(data.get("env"))
+    if not isinstance(env, Mapping | EnvChoice) or not isinstance(name := dict(env).get("name"), str):
+        return Traits()
     try:
-        return EnvChoice.model_validate(data.get("env")).traits
-    except ValidationError:  # it is reported later, with the config's other errors
+        return traits_of(EnvChoice.permitted_entry(name))
+    except ValueError:  # it is reported later, with the config's other errors
         return Traits()

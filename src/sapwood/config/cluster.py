@@ -40,7 +40,7 @@ class ClusterConfig(Section):
     """Shards the model over the actors."""
     tensor_parallel: PositiveInt = 1
     """Shards each layer over this many actors."""
-    files: tuple[FilePath, ...] = ()
+    files: Annotated[tuple[FilePath, ...], Field(max_length=1000)] = ()
     """Further files and folders for the workers."""
     variables: tuple[str, ...] = ()
     """Names of environment variables to pass to the workers."""
@@ -80,7 +80,7 @@ class ClusterConfig(Section):
 class EngineConfig(Section):
     name: Literal["vllm", "sglang"]
     """`vllm` or `sglang`: a [remote engine](engines.md) does the sampling."""
-    url: Annotated[tuple[Url, ...], Field(min_length=1)]
+    url: Annotated[tuple[Url, ...], Field(min_length=1, max_length=4096)]
     """The engine's URL, or a list with one for each rollout process."""
     api_key: Text | None = None
     """The engine's API key."""

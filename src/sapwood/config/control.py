@@ -46,6 +46,7 @@ class ControlConfig(Section):
 
 _UPDATE = {"epochs": 10, "num_substeps": 32, "max_grad_norm": 0.5}
 _PPO = {"advantage": "gae", "group_size": 1, "normalize_advantages": True}
+CONTROL_EVAL = {"max_tasks": 20}
 SUPERVISED_LOOP = {"advantage": "imitate", "loss": "cross_entropy", "group_size": 1}
 
 
@@ -54,7 +55,7 @@ def with_control_defaults(data: dict[str, Any]) -> dict[str, Any]:
     given = {name: data.get(name) or {} for name in ("model", "loop", "control", "eval")}
     if not all(isinstance(section, dict) for section in given.values()):
         return data
-    usual: dict[str, Any] = {"model": {"device": "cpu"}, "loop": _UPDATE, "control": {}, "eval": {"max_tasks": 20}}
+    usual: dict[str, Any] = {"model": {"device": "cpu"}, "loop": _UPDATE, "control": {}, "eval": CONTROL_EVAL}
     advantage = given["loop"].get("advantage", {})
     advantage = {"name": advantage} if isinstance(advantage, str) else advantage
     if given["control"].get("demonstrations") or given["control"].get("expert_episodes"):

@@ -3,6 +3,7 @@
 OmegaConf's own resolution repeats a key's work at each use and builds text of any length, so it can't be bounded.
 """
 
+import os
 import re
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -14,8 +15,12 @@ from sapwood.core.errors import InputError
 from sapwood.core.limits import MAX_DEPTH
 
 MAX_EXPRESSION = 2000
+MAX_NESTED = 16
+"""The most `${` in one expression. The parser's time grows with the square of their depth."""
 MAX_EXPRESSIONS = 20_000
-"""The characters of all of a config's expressions, each of which also counts `VALUE_SIZE`."""
+"""The characters of all of a config's expressions. One counts again for every 4 brackets, as nesting is slow."""
+_CALL_SIZE = 50
+"""A call through OmegaConf takes as long as parsing this many characters."""
 _OPENING = re.compile(r"(?<!\\)(\\*+)\$\{")
 _ABSENT: Any = object()
 
@@ -101,12 +106,16 @@ class _Interpolator:
         from omegaconf.grammar_parser import parse
         from omegaconf.grammar_visitor import GrammarVisitor
 
+        window = "${".join(text.split("${", MAX_NESTED + 1)[: MAX_NESTED + 1])
         try:
-            tree: Any = parse(text, rule, "DEFAULT_MODE" if rule == "interpolation" else "VALUE_MODE")
+            tree: Any = parse(window, rule, "DEFAULT_MODE" if rule == "interpolation" else "VALUE_MODE")
         except GrammarParseError as error:
-            cause = f"a ${{...}} is malformed or over {MAX_EXPRESSION:,} characters"
-            raise ValueError(cause if len(text) >= MAX_EXPRESSION else "a ${...} is malformed") from error
-        self._parsed += VALUE_SIZE + (length := tree.stop.stop + 1)
+            limits = f", or is over the limit of {MAX_EXPRESSION:,} characters or {MAX_NESTED} ${{"
+            raise ValueError(f"a ${{...}} is malformed{limits * (window != text[: MAX_EXPRESSION - 1])}") from error
+        if rule != "interpolation" and window != text:
+            raise InputError(f"what oc.decode reads is over the limit of {MAX_NESTED} ${{")
+        length = tree.stop.stop + 1
+        self._parsed += (length + VALUE_SIZE) * (1 + len(re.findall(r"[\[{]", text[:length])) // 4)
         if self._parsed > MAX_EXPRESSIONS:
             raise InputError(f"the config's ${{...}} are together over the limit of {MAX_EXPRESSIONS:,} characters")
 
@@ -146,7 +155,7 @@ class _Interpolator:
         return self._charged(value if is_filled else self.filled(value, keys))
 
     def _resolver(self, name: str, keys: Keys) -> Callable[..., Any]:
-        """The resolvers that read other keys or parse text are bounded here. OmegaConf calls any other."""
+        """OmegaConf's standard resolvers, on plain data and within the limits."""
 
         def select(path: str, default: Any = None) -> Any:
             parts = re.findall(r"[^.\[\]]+", _short(path))
@@ -165,6 +174,7 @@ class _Interpolator:
             return YamlReader(value, "what oc.create reads", self._copied).read()
 
         bounded: dict[str, Callable[..., Any]] = {
+            "oc.env": _variable,
             "oc.select": select,
             "oc.deprecated": required,
             "oc.dict.keys": lambda path: list(required(path).keys()),
@@ -172,11 +182,18 @@ class _Interpolator:
             "oc.decode": lambda text: text and self._evaluate(_short(text), "singleElement", keys)[0],
             "oc.create": create,
         }
+        self._parsed += 0 if name in bounded else _CALL_SIZE
         return bounded.get(name) or (lambda *args: _call_omegaconf(name, args))
 
 
+def _variable(name: str, default: Any = _ABSENT) -> str | None:
+    if name not in os.environ and default is _ABSENT:
+        raise InputError(f"the environment variable {name} is not set")
+    return os.environ.get(name, None if default is None else str(default))
+
+
 def _call_omegaconf(name: str, args: tuple[Any, ...]) -> Any:
-    """Calls `oc.env` or a resolver that the user's program has registered."""
+    """Calls any other resolver, such as one that the user's program has registered."""
     from omegaconf import OmegaConf
 
     if not OmegaConf.has_resolver(name):

@@ -10,7 +10,7 @@ from typing import Any
 from sapwood.config.base import Written
 from sapwood.config.budget import MAX_DIGITS, Budget, check_config_size
 from sapwood.config.interpolation import FillError, interpolate
-from sapwood.config.merging import Layer, Origin, merge
+from sapwood.config.merging import COMMAND_LINE, OVERRIDES, Layer, Origin, merge
 from sapwood.config.permissions import permit_files
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, read_value
@@ -18,7 +18,6 @@ from sapwood.config.synth import SynthTables, translate_synth
 from sapwood.config.upgrade import values_before_keys
 from sapwood.core.errors import InputError
 from sapwood.core.limits import MAX_DEPTH, too_deep
-from sapwood.system.secrets import remember_secrets_in
 
 MAX_PATH = 500
 """The longest dotted path of a key. Every key below it repeats it, in messages and in lists of secrets."""
@@ -34,7 +33,7 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
     return Config.parse(data, source_of)
 
 
-def load_continued_config(source: Path, overrides: Sequence[str], saved: Path) -> Config:
+def load_continued_config(source: Path, overrides: Sequence[str | Mapping[str, Any]], saved: Path) -> Config:
     """The config that continues a run. Keys that are newer than its `saved` config default to how it ran."""
     return Config.parse(*compose(source, overrides, values_before_keys(read_config_file(saved))))
 
@@ -66,7 +65,6 @@ def compose(
     except FillError as error:
         raise InputError(f"{source_of(error.key)}: {error.key:.{MAX_PATH}} {error}") from None
     check_config_size(data, reader.main.name)
-    remember_secrets_in(data)
     data = Config.all_spelt_out(_anchored(data, origins, reader.main))
     return translate_synth(data, source_of), source_of
 
@@ -121,7 +119,7 @@ class _LayerReader:
         value = read_value(raw, self._budget)
         if key == "model" and isinstance(value, str):
             raise InputError(f"command line: there is no {groups[0]}. For a hub id or folder, write model.name={raw}")
-        self.overrides.append(_nested(key, value, Origin("command line", Path(), is_override=True)))
+        self.overrides.append(_nested(key, value, Origin(COMMAND_LINE, Path())))
         return None
 
     def _add_group(self, section: str, path: Path) -> None:
@@ -135,7 +133,7 @@ class _LayerReader:
 
     def add_keys(self, values: Mapping[str, Any]) -> None:
         """Dotted keys and their values."""
-        origin = Origin("overrides", Path(), is_override=True)
+        origin = Origin(OVERRIDES, Path())
         self.overrides += (_nested(key, value, origin) for key, value in values.items())
 
 

@@ -18,6 +18,8 @@ from sapwood.config.interpolation import interpolate
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 
+COMMAND_LINE, OVERRIDES = "command line", "overrides"
+"""What messages call the two kinds of override."""
 _Class = TypeVar("_Class")
 
 
@@ -27,7 +29,10 @@ class Origin:
 
     name: str
     folder: Path
-    is_override: bool = False
+
+    @property
+    def is_override(self) -> bool:
+        return self.name in (COMMAND_LINE, OVERRIDES)
 
 
 @dataclass(frozen=True)
@@ -112,11 +117,12 @@ def _of_last_entry(layers: Sequence[Layer], choice: type[Choice]) -> list[Layer]
     names = [layer.value.get("name") if isinstance(layer.value, Mapping) else None for layer in layers]
     last = next((name for name in reversed(names) if name is not None), None)
     others = [place for place, name in enumerate(names) if name not in (None, last)]
-    dropped = {layers[place].origin for place in others}
-    kept = list(layers)
-    for place, layer in enumerate(layers[: max(others, default=-1) + 1]):
-        if isinstance(layer.value, Mapping) and (layer.origin in dropped or not layer.origin.is_override):
-            own = {key: x for key, x in layer.value.items() if key in choice.model_fields}  # such as a part's weight
+    dropped, kept = {layers[place].origin for place in others}, list(layers)
+    for place, layer in enumerate(layers if others else ()):
+        is_stale = layer.origin in dropped and names[place] != last if layer.origin.is_override else place <= others[-1]
+        if is_stale and isinstance(layer.value, Mapping):
+            # A part's weight, for one, is not an option of its entry.
+            own = {key: x for key, x in layer.value.items() if key in choice.model_fields and key != "name"}
             kept[place] = Layer(own, layer.origin)
     return kept
 

@@ -29,7 +29,7 @@ for _tag, _pattern in PLAIN_VALUES.items():
 
 
 def read_config_file(path: Path, budget: Budget | None = None) -> dict[str, Any]:
-    """`budget` is shared by the files of one config. With none, as for a run's saved config, the content may be large."""
+    """`budget` is shared by the files of one config. With none, as for a run's saved config, it may be larger."""
     budget = budget or Budget(max_size=2 * MAX_TEXT_BYTES)
     text = read_text(path)
     budget.add_file(str(path), len(text))
@@ -63,7 +63,7 @@ def _read_toml(text: str, name: str, budget: Budget) -> dict[str, Any]:
 
 def read_value(text: str, budget: Budget | None = None) -> Any:
     """A value from the command line. It is text unless all of it is a number, a YAML keyword, quoted or in brackets."""
-    if not (text.startswith(("{", "[", "'", '"')) or PLAIN_VALUE.fullmatch(text)):
+    if "\0" in text or not (text.startswith(("{", "[", "'", '"')) or PLAIN_VALUE.fullmatch(text)):
         return text
     budget = budget or Budget()
     budget.characters += len(text)

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import Section
+from sapwood.config.merging import COMMAND_LINE, OVERRIDES
 from sapwood.config.sections import LoopConfig
 
 log = logging.getLogger(__name__)
@@ -18,6 +19,19 @@ _VARIETIES: dict[str, dict[str, Any]] = {
     "grpo": {},
     "ppo": {"advantage": {"name": "gae"}, "normalize_advantages": True},
     "gspo": {"loss": {"name": "gspo"}, "aggregation": "sequence_mean"},
+}
+_NATIVE_KEYS = {
+    "policy.model": "model.name",
+    "task_app.url": "env.url",
+    "hyperparameters.n_rollouts": "loop.iterations",
+    "hyperparameters.batch_size": "loop.batch_size",
+    "hyperparameters.gradient_accumulation_steps": "loop.batch_size",
+    "hyperparameters.n_samples": "loop.group_size",
+    "hyperparameters.learning_rate": "loop.learning_rate",
+    "hyperparameters.max_seq_length": "model.max_seq_length",
+    "hyperparameters.kl_coef": "loop.beta_kl",
+    "logging.log_interval": "log.every_steps",
+    "logging.checkpoint_interval": "checkpoint.every_steps",
 }
 
 
@@ -89,6 +103,9 @@ def translate_synth(data: dict[str, Any], source_of: Callable[[str], str]) -> di
     if synth.policy.provider:
         _note(f"policy.provider is {synth.policy.provider}, and Sapwood's own engine runs the model whatever it is.")
     _compare_gpus(synth.compute)
+    for key, native in _NATIVE_KEYS.items():  # overriding a native key is the usual way to change one
+        if _is_set(data, key) and _is_set(data, native) and source_of(native) not in (COMMAND_LINE, OVERRIDES):
+            _note(f"{key} has no effect, because {source_of(native)} sets {native}, which takes priority.", "warning")
     translated = {
         # The original string, which knows the config file that a folder is relative to.
         "model": {"name": synth.policy.model and data["policy"]["model"], "max_seq_length": given.max_seq_length},
@@ -100,6 +117,11 @@ def translate_synth(data: dict[str, Any], source_of: Callable[[str], str]) -> di
     merged = _overlay(translated, {key: value for key, value in data.items() if key not in tables})
     _describe_plan(merged["loop"], variety)
     return merged
+
+
+def _is_set(data: dict[str, Any], path: str) -> bool:
+    section, key = path.split(".")
+    return isinstance(data.get(section), dict) and data[section].get(key) is not None
 
 
 def _overlay(translated: Any, own: Any) -> Any:

@@ -40,7 +40,8 @@ class TypedFloat(float):
 
 class YamlReader:
     def __init__(self, text: str, name: str, budget: Budget) -> None:
-        text = re.sub(r"(?<!\\)((?:\\\\)*+)\\(?=u[dD][89a-fA-F])", rf"\1{_BACKSLASH}", text)
+        unpaired = text.replace("\\\\", "\0")  # two backslashes begin no escape, and YAML has no NUL
+        text = re.sub(r"\\(?=u[dD][89a-fA-F])", _BACKSLASH, unpaired).replace("\0", "\\\\")
         is_short = max(len(text), budget.characters) <= MAX_PYTHON_PARSED
         self._events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader if is_short else yaml.CSafeLoader)
         self._name, self._budget = name, budget
@@ -94,16 +95,18 @@ class YamlReader:
             key = self._value(event, depth)
             if isinstance(key, dict | list):
                 raise _syntax_error(event, "a key must be plain text. If this is a template, put it in quotes")
-            if key in own or str(key) in seen:
+            is_merge = key == "<<" and not getattr(event, "style", None)
+            if not is_merge and (key in own or str(key) in seen):
                 raise _syntax_error(event, f"the key {key!s:.100} is set twice")
-            seen.add(str(key))
-            value = own[key] = self._value(next(self._events), depth)
-            if key == "<<" and not getattr(event, "style", None):
+            value = self._value(next(self._events), depth)
+            if is_merge:
                 for parent in reversed(value) if isinstance(value, list) else [value]:
                     if not isinstance(parent, dict):
                         raise _syntax_error(event, "<< merges a set of keys and values, or a list of them")
                     inherited |= parent
-                del own[key]
+            else:
+                own[key] = value
+                seen.add(str(key))
         return inherited | own
 
 

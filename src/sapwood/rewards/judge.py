@@ -9,6 +9,7 @@ from pydantic import PositiveInt
 
 from sapwood.config.permissions import Url
 from sapwood.core.errors import SapwoodError
+from sapwood.core.traits import Traits
 from sapwood.net.addresses import parse_url
 from sapwood.net.client import HttpClient
 from sapwood.net.keys import checked_key
@@ -24,6 +25,7 @@ Grade by this rubric:
 End your reply with a line of the form "Score: N", where N is from 0 (worst) to {scale} (best)."""
 
 
+@Traits(bounds=(0, 1))
 def judge(
     completion: str,
     row: Mapping[str, Any],

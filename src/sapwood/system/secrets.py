@@ -5,7 +5,7 @@ import json
 import os
 import re
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
 from typing import Any
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
@@ -24,7 +24,7 @@ _SECRET_OPTION = re.compile(
     r"[-_]?)token$|(^|[-_.])(secrets?|password|passwd|passphrase|auth|authorization|credentials?|cookie)$",
     re.I,
 )
-_SECRET_PARAMETER = re.compile(r"(key|token|secret|password|auth|sig|signature|credential)$", re.I)
+_SECRET_PARAMETER = re.compile(r"(key|token|secret|password|auth|authorization|cookie|sig|signature|credential)$", re.I)
 """For a header's name or a URL's parameter. An option such as `answer_key` or `stop_token` holds no secret."""
 _USERINFO = re.compile(r"://([^/\s?#]+)@")
 _PARAMETER = re.compile(r"[?&]([\w-]+)=([^&#\s]+)")
@@ -105,10 +105,10 @@ def _find(data: Any) -> Iterator[str]:
             if "://" in value:
                 yield from _find_in_url(value)
         elif isinstance(value, int):
-            yield from [str(value)] if is_secret else []
-        elif isinstance(value, list | tuple | Mapping) and (id(value), name) not in seen:
+            yield from [str(value)] if is_secret and value.bit_length() < MAX_LENGTH else []
+        elif isinstance(value, list | tuple | dict) and value and (id(value), name) not in seen:
             seen.add((id(value), name))
-            if isinstance(value, Mapping):
+            if isinstance(value, dict):
                 is_named = (
                     _SECRET_PARAMETER.search if name.lower().endswith(("headers", "params")) else is_secret_option
                 )

@@ -1,33 +1,49 @@
-"""Keeps control characters and secrets out of what a command prints."""
+"""Keeps text as text in a terminal. All that a process prints passes through here, to lose its secrets and controls."""
 
 import re
 import sys
+from collections.abc import Iterable
 from typing import IO, Any
 
-from sapwood.system.secrets import hide_secrets
+from sapwood.system.secrets import secret_hider
+
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
+"""C0 and C1 controls except tab and newline, and the characters that override the direction of text."""
+_COLOUR = re.compile(r"\x1b\[[\d;]*m")
+_REDRAW = re.compile(r"(\x1b\[A)+\Z|\r")
+"""How a write begins when a library's progress bar returns to its own line."""
 
 
 def plain(text: str) -> str:
-    """Replaces the control characters through which a model's or a file's text could drive the terminal."""
-    return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "\ufffd", text)
+    """Spells out each character that could drive a terminal. The spelling is JSON's, so JSON keeps its value."""
+    return _CONTROL.sub(lambda found: f"\\u{ord(found[0]):04x}", text.replace("\r\n", "\n"))
 
 
-class _GuardedStream:
-    def __init__(self, stream: IO[str]) -> None:
-        self.stream = stream
+class GuardedStream:
+    """Stands in for stdout or stderr. Libraries' colours are dropped, since they can't be told from a data file's."""
+
+    def __init__(self, inner: IO[str], has_progress_bars: bool) -> None:
+        self.inner, self._hide = inner, secret_hider()
+        self._has_progress_bars = has_progress_bars
 
     def write(self, text: str) -> int:
-        self.stream.write(plain(hide_secrets(text)))
+        redraw = found[0] if self._has_progress_bars and (found := _REDRAW.match(text)) else ""
+        self.inner.write(redraw + plain(self._hide(_COLOUR.sub("", text.removeprefix(redraw)))))
         return len(text)
 
+    def writelines(self, lines: Iterable[str]) -> None:
+        self.write("".join(lines))
+
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.stream, name)
+        return getattr(self.inner, name)
 
 
 def guard_streams() -> None:
-    """From now on, whatever is written to `sys.stdout` or `sys.stderr` is cleaned first."""
-    sys.stdout, sys.stderr = _GuardedStream(unguarded(sys.stdout)), _GuardedStream(unguarded(sys.stderr))
+    """Guards stdout and stderr until the process ends, so that an uncaught exception's traceback is covered too."""
+    for name in ("stdout", "stderr"):
+        if stream := getattr(sys, name):  # None if it was closed before the process began
+            setattr(sys, name, GuardedStream(unguarded(stream), has_progress_bars=name == "stderr"))
 
 
 def unguarded(stream: IO[str]) -> IO[str]:
-    return stream.stream if isinstance(stream, _GuardedStream) else stream
+    return stream.inner if isinstance(stream, GuardedStream) else stream

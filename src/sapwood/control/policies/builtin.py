@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import logging
+from functools import cache
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, PositiveFloat, PositiveInt
@@ -14,6 +16,8 @@ from sapwood.core.traits import Traits
 if TYPE_CHECKING:
     from sapwood.control.envs.spaces import Spaces
     from sapwood.control.policies.base_policy import BasePolicy
+
+log = logging.getLogger(__name__)
 
 
 @Traits(is_small=True)
@@ -46,6 +50,8 @@ def cnn(
 
     if "image" not in spaces.observations:
         raise InputError(f"the environment gives {spaces}, and no image. Set env.pixels, or policy.name=mlp.")
+    if "state" not in spaces.observations:
+        _say_nothing_is_normalized(normalize)
     return ActorCritic(spaces, hidden, chunk, std, learn_std, normalize)
 
 
@@ -63,6 +69,8 @@ def flow(
 
     if spaces.is_discrete:
         raise InputError(f"the environment gives {spaces}, and the flow policy needs continuous ones")
+    if "state" not in spaces.observations:
+        _say_nothing_is_normalized(normalize)
     return FlowPolicy(spaces, hidden, chunk, steps, std, normalize)
 
 
@@ -83,3 +91,10 @@ def tokens(
     if spaces.is_discrete or not all(0 < high - low < 1e9 for low, high in zip(spaces.low, spaces.high, strict=True)):
         raise InputError("the tokens policy discretises actions into bins, so they must be continuous and bounded")
     return TokenPolicy(spaces, model, instruction, image_size, chunk, bins, lora_rank)
+
+
+@cache  # a run builds its policy several times
+def _say_nothing_is_normalized(normalize: bool) -> None:
+    """True is the default, which may not have been typed, so it gets only a note."""
+    message = "policy.normalize has no effect, because it applies to the state, and the environment gives only images."
+    log.log(logging.INFO if normalize else logging.WARNING, message)

@@ -20,6 +20,7 @@ from sapwood.core.traits import Traits
 from sapwood.net.addresses import below, is_loopback, listen, parse_url, url_of
 from sapwood.net.client import HttpReply, UnreachableError
 from sapwood.net.keys import APP_KEY_VARIABLE, load_env_file, setting
+from sapwood.system.deadline import own_timeout
 from sapwood.text.envs.app_client import AppClient, refuses_key, score_of
 from sapwood.text.envs.env import Env, Holdout, Task
 from sapwood.text.rollout.policy import Policy
@@ -29,6 +30,7 @@ log = logging.getLogger(__name__)
 BACKOFF_SECONDS = 0.5
 MAX_TASKS = 100_000
 """Only this many tasks of a larger split are used, unless `size` asks for more."""
+_HOLDOUT = 0.2
 _EVAL_SPLITS = ("validation", "val", "dev", "eval", "test")
 _MODEL_FAULT_STATUSES = (400, 422, 500, 502)
 """The statuses that apps return when the model's output breaks them."""
@@ -48,7 +50,7 @@ class TaskAppEnv(Env):
         url: Url = "http://localhost:8114",
         api_key: Text | None = None,
         size: PositiveInt | None = None,
-        holdout: Holdout = 0.2,
+        holdout: Holdout = _HOLDOUT,
         eval_split: str | None = None,
         env_config: dict[str, JsonValue] | None = None,
         policy_config: dict[str, JsonValue] | None = None,
@@ -63,6 +65,8 @@ class TaskAppEnv(Env):
     ) -> None:
         if public_url and not listen_port:
             raise InputError("env.public_url must lead to a fixed port of this machine. Give it as env.listen_port.")
+        if "inference_url" in (policy_config or {}):
+            log.warning("env.policy_config.inference_url has no effect, because each episode is given its own.")
         if api_key is None:
             load_env_file()
         self.app = AppClient(url, setting(APP_KEY_VARIABLE) if api_key is None else api_key)
@@ -72,7 +76,7 @@ class TaskAppEnv(Env):
         self._limit, self._timeout, self._retries, self._floor = concurrency, timeout_seconds, retries, floor_reward
         self._public_url, self._address = public_url, (listen_host, listen_port)
         self._is_remote = not is_loopback(parse_url(url).host)
-        self._has_worked = False
+        self._has_worked = self._has_warned = False
 
     def tasks(self) -> list[Task]:
         return [
@@ -102,6 +106,9 @@ class TaskAppEnv(Env):
         held_out = self._eval_split or next((name for name in _EVAL_SPLITS if name in others), None)
         if held_out is None or not self.holdout:  # split the indices below `size`: most apps wrap a higher seed
             return [(training, size, None)]
+        if self.holdout != _HOLDOUT and not self._has_warned:
+            log.warning("env.holdout has no effect, unless it is 0, because the app's %s split is held out.", held_out)
+            self._has_warned = True
         return [(training, size, False), (held_out, min(sizes[held_out], MAX_TASKS), True)]
 
     async def start(self, scoring: ScoringConfig) -> None:
@@ -148,8 +155,9 @@ class TaskAppEnv(Env):
         limit = self._limit
         with self._host.session(policy) as session:
             try:
-                async with asyncio.timeout(self._timeout):
-                    answer = await self.app.rollout(self._request(task, policy, session.token), session.token)
+                with own_timeout():
+                    async with asyncio.timeout(self._timeout):
+                        answer = await self.app.rollout(self._request(task, policy, session.token), session.token)
             except TimeoutError:
                 return Score(None, failure="timeout", detail=f"no reply in {self._timeout:g} s (env.timeout_seconds)")
             except UnreachableError as error:
