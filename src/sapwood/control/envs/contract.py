@@ -67,6 +67,11 @@ class CheckedEnv:
 
     def _check(self, space: Any, value: Any, name: str) -> None:
         spaces = self._spaces
+        if type(space) is spaces.Box and type(value) is np.ndarray:  # this runs at every step, so the usual is quick
+            if value.shape == space.shape and value.dtype == space.dtype:
+                return
+        elif type(space) is spaces.Discrete and isinstance(value, int) and 0 <= value - int(space.start) < space.n:
+            return
         if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             if fault := self._array_fault(space, value):
                 raise self._error(f"{name} {fault}, and its space is {space}")
@@ -88,8 +93,6 @@ class CheckedEnv:
             array = np.asarray(None)
         if array.dtype.kind not in "biuf":
             return f"is {_kind(value)}, which is no array of numbers"
-        if array.shape == space.shape and space.dtype.kind == "f":  # the usual case, at every step
-            return None
         is_image = space.dtype == np.uint8 and len(space.shape) == 3
         is_kept_as_float = space is self._space and isinstance(space, self._spaces.Box) and len(space.shape) == 1
         if array.size != math.prod(space.shape) or (is_image and array.shape[-3:] != space.shape):

@@ -1,5 +1,6 @@
 """The `metaworld` environment: one task of Meta-World (Yu et al. 2019), with a new goal for every seed."""
 
+import logging
 import warnings
 from functools import partial
 from typing import Any
@@ -9,7 +10,10 @@ from pydantic import NonNegativeInt, PositiveInt
 from sapwood.control.envs.gym_env import GymCopies
 from sapwood.core.errors import InputError, suggest
 
+log = logging.getLogger(__name__)
+
 FRAME_SIZE = 256
+_CAMERA = "corner2"
 
 
 class MetaWorldEnv(GymCopies):
@@ -22,9 +26,15 @@ class MetaWorldEnv(GymCopies):
         workers: NonNegativeInt = 0,
         pixels: PositiveInt | None = None,
         kept_state: NonNegativeInt = 0,
-        camera: str = "corner2",
+        camera: str = _CAMERA,
     ) -> None:
         super().__init__(partial(_make, task, camera, pixels or FRAME_SIZE), workers, pixels, kept_state)
+        self._camera = camera
+
+    def open(self, count: int, renders: bool) -> None:
+        if self._camera != _CAMERA and not (renders or self._pixels):
+            log.warning("env.camera has no effect, because nothing is drawn. Set env.pixels or eval.gifs.")
+        super().open(count, renders)
 
 
 def _make(task: str, camera: str, size: int, renders: bool) -> Any:
