@@ -22,6 +22,10 @@ CLI_OPENING = """# Commands
 
 `make docs` writes this page from the code. The exit status is 0 when done, 2 when the input is wrong, and 1 for
 anything else, a stop by signal included.
+
+Text from a file, a model or a server can't drive the terminal. A control character, or one that
+overrides the direction of text, is printed as `\\u001b` and the like, which in JSON output is the same value.
+[Secrets](configuration.md#secrets) are masked.
 """
 KEYS_OPENING = "## Keys\n\n`make docs` writes this table from the code.\n\n| key | default | meaning |\n|---|---|---|\n"
 

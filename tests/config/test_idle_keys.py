@@ -10,6 +10,7 @@ from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.schema import Config
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies import builtin
+from sapwood.sdk.clients import RLJob
 
 SUPERVISED = "env={name: supervised, path: a.jsonl}"
 
@@ -48,6 +49,13 @@ def test_a_key_of_synth_that_a_native_one_hides_is_warned_of(caplog):
     assert "no effect" not in caplog.text
     load_config(config, ["hyperparameters.learning_rate=0.2"])
     assert "hyperparameters.learning_rate has no effect, because config sets loop.learning_rate" in caplog.text
+
+
+def test_a_key_for_a_service_that_is_embedded_is_warned_of(caplog):
+    RLJob.from_job_id("a-job")
+    assert not caplog.messages
+    RLJob.from_job_id("a-job", api_key="for-no-one")
+    assert "api_key has no effect" in caplog.text
 
 
 @pytest.mark.parametrize("policy", [builtin.cnn, builtin.flow])

@@ -40,6 +40,7 @@ HOSTILE = {
     "a long key": (f"? {'k' * 5000}\n: [a]", "a key of over 500 characters"),
     "many errors": (f"env: arithmetic\nsampling: {{stop_token_ids: [{'a,' * 500}]}}", "and 480 more errors"),
     "many parts": (f"env: {{name: arithmetic, reward: [{'[a, b],' * 30}]}}", "at most 64 parts"),
+    "a long pattern": (f"env: {{name: arithmetic, reward: {{name: regex, pattern: {'a' * 100_001}}}}}", "100,000"),
     "a long path": (f"env: arithmetic\nmodel: {{name: {'m' * 300}}}", "File name too long"),
     "toml keys": ("a" + ".a" * 50_000 + " = 1", "nested more than 64"),
     "toml digits": ("seed = 0x" + "f" * 5000, "over 1,000 digits"),

@@ -6,7 +6,8 @@ from hypothesis import given, strategies as st
 from pydantic import ValidationError
 
 from sapwood import InputError, MathTask, load_config, register_env, register_reward
-from sapwood.config.saving import config_to_yaml, escaped
+from sapwood.config.interpolation import escaped
+from sapwood.config.saving import config_to_yaml
 
 DATASET = "env: {name: dataset, path: rows.csv}\n"
 

@@ -15,7 +15,8 @@ from servers import KEY, SAPWOOD, MockApp, is_gone, service, wait_for
 
 import sapwood
 from sapwood import InputError, RLJob
-from sapwood.config.saving import config_to_yaml, escaped
+from sapwood.config.interpolation import escaped
+from sapwood.config.saving import config_to_yaml
 from sapwood.service import store
 from sapwood.service.submission import check_app
 from sapwood.text.envs.task_app import TaskAppEnv

@@ -38,7 +38,7 @@ def as_command() -> Iterator[None]:
         try:
             load_env_file()
         finally:  # the guard needs the secrets of .env, and an error about that file needs the guard
-            remember_secrets_in(sys.argv)
+            remember_secrets_in([sys.argv, dict(argument.partition("=")[::2] for argument in sys.argv)])
             guard_streams()
         with interruptible():
             yield

@@ -67,7 +67,9 @@ def or_auto(wanted: str) -> WrapValidator:
 class Section(BaseModel):
     """Frozen, and strict about keys. Made directly with wrong values, it raises pydantic's `ValidationError`."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True)
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, validate_default=True, hide_input_in_errors=True
+    )
 
     @model_validator(mode="before")
     @classmethod

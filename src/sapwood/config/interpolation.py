@@ -143,7 +143,8 @@ class _Interpolator:
         """The value at a path, or `_ABSENT`. Each leading dot goes up one level from the key at `origin`."""
         if dots > len(origin):
             return _ABSENT
-        value, keys, is_filled = self._root, (), False
+        keys: Keys = ()
+        value, is_filled = self._root, False
         for part in (*(origin[:-dots] if dots else ()), *parts):
             if isinstance(value, str) and not is_filled:
                 value, is_filled = self.filled(value, keys), True

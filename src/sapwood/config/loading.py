@@ -21,6 +21,8 @@ from sapwood.core.limits import MAX_DEPTH, too_deep
 
 MAX_PATH = 500
 """The longest dotted path of a key. Every key below it repeats it, in messages and in lists of secrets."""
+MAX_SECTIONS = 50_000
+"""In one list. More than this fit only if they are nearly empty, and each then takes several errors to report."""
 _SUFFIXES = (".yaml", ".yml", ".toml")
 _TOO_LARGE = 10**MAX_DIGITS
 
@@ -162,6 +164,8 @@ def _anchored(
         problem = f"is a key of over {MAX_PATH} characters"
     elif isinstance(value, dict):
         return {k: _anchored(x, origins, origin, (*keys, str(k)), length + len(str(k)) + 1) for k, x in value.items()}
+    elif isinstance(value, list) and sum(isinstance(item, dict) for item in value) > MAX_SECTIONS:
+        problem = f"has over {MAX_SECTIONS:,} sections of keys and values"
     elif isinstance(value, list):
         return [_anchored(x, origins, origin, (*keys, str(index)), length + 1) for index, x in enumerate(value)]
     elif isinstance(value, str):

@@ -4,11 +4,11 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from sapwood.config.interpolation import escaped as escaped
+from sapwood.config.interpolation import escaped
 from sapwood.config.loading import map_text
 from sapwood.config.schema import Config
 from sapwood.config.syntax import to_yaml
-from sapwood.system.secrets import SECRET_VARIABLE as SECRET_VARIABLE, hide_secrets as hide_secrets, secret_variables
+from sapwood.system.secrets import secret_variables
 
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|access_key|private_key|secret|secret_key|password|authorization)$", re.I)
 _SECRET_TOKEN = re.compile(r"(^|(hf|api|auth|access|bearer)_)token$", re.I)

@@ -83,6 +83,7 @@ class YamlReader:
         return value
 
     def _until(self, end: type) -> Iterator[Any]:
+        event: Any
         while type(event := next(self._events)) is not end:
             yield event
         self.end = event.end_mark.index

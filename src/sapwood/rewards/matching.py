@@ -12,10 +12,13 @@ from pydantic import AfterValidator, Field
 
 from sapwood.core.completion import answer_of
 from sapwood.core.errors import InputError
+from sapwood.core.limits import check_size
 from sapwood.core.traits import Traits
 from sapwood.core.values import as_text
 from sapwood.system.extras import import_extra
 
+MAX_PATTERN_SIZE = 100_000
+"""For a regular expression or a schema. Checking a much larger one takes many seconds."""
 _NUMBER = re.compile(r"[-+]?\$?(?:(?:[0-9]{1,3}(?:,[0-9]{3})+|[0-9]+)(?:\.[0-9]+)?|\.[0-9]+)")
 _THINKING_TAG = re.compile(r"think>|THINK]|channel\|>|<\|channel")
 
@@ -77,6 +80,7 @@ def _words(text: object) -> list[str]:
 
 
 def _compiles(pattern: str) -> str:
+    check_size(pattern, MAX_PATTERN_SIZE, "the pattern")
     try:
         re.compile(pattern)
     except re.error as error:
@@ -97,6 +101,7 @@ def regex(
 
 
 def _checked(schema: dict[str, Any]) -> dict[str, Any]:
+    check_size(schema, MAX_PATTERN_SIZE, "the schema")
     library = import_extra("jsonschema", "rewards")
     try:
         library.validators.validator_for(schema).check_schema(schema)

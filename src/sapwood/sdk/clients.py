@@ -11,8 +11,9 @@ from urllib.parse import quote
 
 from sapwood.config.base import locate
 from sapwood.config.choice import env_traits
+from sapwood.config.interpolation import escaped
 from sapwood.config.loading import compose, map_text
-from sapwood.config.saving import escaped, secrets_of
+from sapwood.config.saving import secrets_of
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.net.client import HttpReply, UnreachableError

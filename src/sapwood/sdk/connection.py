@@ -1,6 +1,7 @@
 """The SDK's connection and API key: to the service at a URL, or to an embedded one started for the script."""
 
 import atexit
+import logging
 import os
 import secrets
 import subprocess
@@ -18,6 +19,9 @@ from sapwood.net.client import HttpClient, HttpReply, UnreachableError
 from sapwood.net.keys import checked_key, load_env_file, setting
 from sapwood.system.children import start_sapwood
 from sapwood.system.files import read_text, write_atomically
+from sapwood.system.secrets import remember_secrets
+
+log = logging.getLogger(__name__)
 
 KEY_VARIABLE = "SAPWOOD_API_KEY"
 
@@ -62,11 +66,14 @@ class Connection:
             load_env_file()
         url = url or setting("SAPWOOD_URL")
         if url is None:
+            if key:
+                log.warning("api_key has no effect, because with no URL or SAPWOOD_URL the service is embedded.")
             return cls(None, None)
         is_local = is_loopback(parse_url(url).host)
         key = key or setting(KEY_VARIABLE) or (stored_key(default_data_dir()) if is_local else None)
         if key is None:
             raise InputError(f"the service at {shown_url(url)} needs its key. Set {KEY_VARIABLE}.")
+        remember_secrets([key])
         return cls(url.rstrip("/").removesuffix("/v1"), checked_key(key, "the service's key"))
 
     @property

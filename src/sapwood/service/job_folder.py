@@ -5,8 +5,9 @@ import mmap
 from collections.abc import Collection
 from pathlib import Path
 
+from sapwood.config.interpolation import escaped
 from sapwood.config.loading import compose, map_text
-from sapwood.config.saving import escaped, saved_form, secrets_of, texts_of
+from sapwood.config.saving import saved_form, secrets_of, texts_of
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_config_file, to_yaml
 from sapwood.config.upgrade import read_saved_config, values_before_keys

@@ -10,10 +10,10 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from sapwood.commands.launch import pin_start
 from sapwood.config.choice import env_traits
+from sapwood.config.interpolation import escaped
 from sapwood.config.loading import compose
 from sapwood.config.model import ModelConfig
 from sapwood.config.permissions import Permissions, restricted_to
-from sapwood.config.saving import escaped
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.net.server import ApiError

@@ -67,6 +67,9 @@ def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) 
     settings = config.model.for_engine() if config.engine else config.model
     if settings != config.model and settings.lora_rank and settings.lora_mlp and model.lora_targets.experts:
         log.warning("The experts of %s get no adapter, since an engine can't be sent one.", model.name)
+    for key, layers in (("lora_experts", model.lora_targets.experts), ("lora_routers", model.lora_targets.routers)):
+        if getattr(settings, key) is True and not layers:
+            log.warning("model.%s has no effect, because %s has no such layers to adapt.", key, model.name)
     client = new_client(model, settings, config.loop.has_critic, config.seed, plan)
     elsewhere, offloads = bool(config.cluster or config.engine), bool(config.engine and config.engine.collocated)
     return TextLearner(client, config.loop, config.sampling.max_new_tokens, config.seed, elsewhere, offloads)

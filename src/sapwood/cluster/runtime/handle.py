@@ -9,8 +9,8 @@ from typing import Any
 
 from sapwood.cluster.runtime.host import PROGRESS_CHECKS, Failure, WorkerInfo
 from sapwood.cluster.runtime.serialization import pack
-from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import WorkerLostError, WorkerTimeoutError
+from sapwood.system.secrets import hide_secrets
 
 
 @dataclass(frozen=True)

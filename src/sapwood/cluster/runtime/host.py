@@ -11,10 +11,10 @@ from typing import Any
 
 from sapwood.cluster.runtime.code_bundle import CodeBundle
 from sapwood.cluster.runtime.serialization import Packed, pack
-from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.system.exits import user_code
 from sapwood.system.progress import on_progress
+from sapwood.system.secrets import hide_secrets
 
 STORE_SECONDS = 30.0
 PROGRESS_CHECKS = 10
