@@ -26,7 +26,7 @@ def steps_of(account):
 
 
 def stop_at(step, error=KeyboardInterrupt):
-    """An `on_step` that ends the run, before that step is evaluated or saved."""
+    """An `on_step` that ends the run once that step is taken."""
 
     def on_step(metrics):
         if metrics["step"] == step:
@@ -56,11 +56,11 @@ def test_the_gain_is_paired_and_outlasts_the_rollout_log(config_of):
 
 
 def test_a_stopped_run_says_that_its_weights_are_unscored_until_eval_scores_them(config_of):
-    config = config_of(*LEARNS, "loop.iterations=9", "checkpoint.every_steps=2")
+    config = config_of(*LEARNS, "loop.iterations=9")
     with pytest.raises(KeyboardInterrupt):
-        train(config, on_step=stop_at(3))
+        train(config, on_step=stop_at(2))
     account = Account.of(run := Run(config.output_dir))
-    assert (account.headline, account.gain) == ("Stopped at step 3 of 9. Step 2 is saved.", None)
+    assert (account.headline, account.gain) == ("Stopped at step 2 of 9. Step 2 is saved.", None)
     assert account.result()["latest"]["step"] == 0 and "step 2 have no held-out score" in account.notes[0]
 
     written = contents(run.folder)
@@ -138,6 +138,7 @@ def test_a_change_whose_steps_are_redone_leaves_no_break(config_of):
     run = train(config_of("loop.iterations=1"))
     with pytest.raises(KeyboardInterrupt):
         resume(run.folder, ["loop.iterations=4", "eval.max_tasks=1"], on_step=stop_at(2))
+    shutil.rmtree(run.checkpoint_path(2))  # as after a kill
     assert Account.of(run).breaks and not Account.of(resume(run.folder, ["eval.max_tasks=256"])).breaks
 
 

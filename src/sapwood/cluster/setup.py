@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Set
 from contextlib import ExitStack
+from functools import cache
 
 from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner, PublishedWeights
 from sapwood.cluster.helper_workers import EnvWorker, RewardWorker
@@ -31,7 +32,7 @@ class ClusterSetup:
         require_extra("ray", "ray")
         self._config, self._settings, self._local = config, config.cluster, local
         self.held_out_tasks, self.reward_bounds = local.held_out_tasks, local.reward_bounds
-        self.fingerprint, self.held_out_fingerprint = local.fingerprint, local.held_out_fingerprint
+        self.fingerprint, self.held_out_fingerprint = cache(local.fingerprint), local.held_out_fingerprint
         self.task_hashes = local.task_hashes
         self._trained: Set[int] = frozenset()
         self._strategies = {name: self._strategy(name, own) for name, own in config.cluster.placements.items()}
@@ -66,7 +67,7 @@ class ClusterSetup:
         helper = next((name for name in _HELPERS if name in sites), None)
         if helper:
             supervisor.start(helper, _HELPERS[helper])
-        supervisor.start("rollout", RolloutWorker, self.fingerprint(), helper)
+        supervisor.start("rollout", RolloutWorker, self.fingerprint(), helper, self._trained)
         supervisor.start("actor", ActorWorker)
         cluster.store  # noqa: B018 (starts the TCPStore)
 

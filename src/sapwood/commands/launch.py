@@ -9,6 +9,7 @@ from typing import Any
 
 from sapwood.cluster.setup import ClusterSetup
 from sapwood.commands.lineage import has_same_tasks, inherited_tasks, provenance_from
+from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.loading import load_config, load_continued_config, unused_run_folder
 from sapwood.config.model import ADAPTER_KEYS, MIXTURE_KEYS
 from sapwood.config.peft_adapter import is_foreign_adapter, read_peft_config
@@ -28,6 +29,7 @@ from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel, find_checkpoint
 from sapwood.runs.sinks import copying_to_sinks
 from sapwood.runs.status import recording_status
+from sapwood.system.exits import user_code
 from sapwood.system.signals import run_until_signalled
 from sapwood.text.setup import TextSetup
 from sapwood.training.evaluation import InlineEvaluator
@@ -40,7 +42,8 @@ OnStep = Callable[[StepMetrics], None]
 
 
 def setup_of(config: Config) -> Setup:
-    local: Setup = (TextSetup if config.domain is TEXT else ControlSetup)(config)
+    with user_code("the environment"):
+        local: Setup = (TextSetup if config.domain is TEXT else ControlSetup)(config)
     return ClusterSetup(config, local) if config.cluster else local
 
 
@@ -146,6 +149,7 @@ async def _train(
     on_step: OnStep | None,
     on_start_copied: Callable[[], object] = lambda: None,
 ) -> None:
+    warn_of_idle_keys(config)
     checkpoints = CheckpointManager(config.checkpoint, run)
     start = checkpoints.newest_whole_step()
     if start > config.loop.iterations:

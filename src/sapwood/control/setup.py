@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 from collections.abc import Sequence, Set
+from functools import partial
 from typing import TYPE_CHECKING
 
 from sapwood.config.saving import saved_form
@@ -14,12 +16,15 @@ from sapwood.control.envs.vector_env import VectorEnv
 from sapwood.core.errors import InputError
 from sapwood.core.records import WHOLE, Group, Share
 from sapwood.core.traits import Bounds
+from sapwood.system.watchdog import call_with_limit
 
 if TYPE_CHECKING:
     from sapwood.control.collector import ControlCollector
     from sapwood.control.learner import ControlLearner
 
 DEFAULT_NUM_ENVS = 16
+START_SECONDS = 600.0
+"""The least time that a simulator gets to start, which may load assets or compile kernels."""
 _DEPLOYMENT_OPTIONS = ("workers", "address", "timeout_seconds")
 
 
@@ -65,7 +70,8 @@ class ControlSetup:
         rows = loop.batch_size if has_horizon else control.num_envs or DEFAULT_NUM_ENVS
         episodes = max(loop.batch_size * loop.group_size, self._config.eval.max_tasks * self._config.eval.samples)
         rows = max(1, len(self._share.of(range(min(rows, episodes)))))
-        self.env.open(rows, renders=bool(self._config.eval.gifs))
+        seconds = math.inf if self.env.has_own_timeout else max(START_SECONDS, self._config.rollouts.timeout_seconds)
+        call_with_limit("the simulator", seconds, partial(self.env.open, rows, renders=bool(self._config.eval.gifs)))
         if has_horizon and self.env.count < rows:
             raise InputError(
                 f"with control.horizon, loop.batch_size counts environments. This process needs {rows}, and "

@@ -15,6 +15,13 @@ from sapwood.runs.reports import Figure, HeldOutScores, RunResult
 from sapwood.runs.run_folder import Run
 from sapwood.runs.status import State, Status, status_of
 
+_COUNTS = ("global_step", "episodes")
+
+
+def _is_empty(row: HeldOutScores) -> bool:
+    """Whether an evaluation has no reward, and no other score such as Inspect's."""
+    return all(x is None for key, x in row.items() if key not in _COUNTS)
+
 
 @dataclass(frozen=True)
 class Break:
@@ -52,7 +59,7 @@ class Account:
         comparable = (scores.steps.items() for scores in found if not scores.conditions.differences(conditions))
         offline = {step: x for steps in comparable for step, x in steps if step not in inline}
         rows = inline | {step: cast(HeldOutScores, score.row) for step, score in offline.items()}
-        steps = sorted(step for step in rows if step <= len(history.lines))
+        steps = sorted(step for step, row in rows.items() if step <= len(history.lines) and not _is_empty(row))
         outer = sorted({*steps[:1], *steps[-1:]})
         ends = [offline[step].scored if step in offline else inline_rewards(run, step) for step in outer]
         other = found[-1].conditions.differences(conditions) if found else []
@@ -124,6 +131,8 @@ class Account:
     def _notes(self) -> Iterator[str]:
         if self.breaks:
             yield f"{self.breaks[-1].text}, so scores from before that are not compared with later ones."
+        if empty := [str(row["global_step"]) for row in self.history.evaluations if _is_empty(row)]:
+            yield f"No held-out episode got a reward at step {listed(empty)}."
         if self.provenance.leak:
             yield self.provenance.leak
         scored = self.latest["global_step"] if self.latest else None

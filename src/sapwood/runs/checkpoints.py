@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 from typing import Any
@@ -20,6 +21,7 @@ from sapwood.core.protocols import Learner
 from sapwood.runs.run_folder import Run
 from sapwood.system.files import flush_to_disk
 from sapwood.system.format_version import current_fields, with_version
+from sapwood.system.watchdog import saving_if_stuck
 
 
 @dataclass(frozen=True)
@@ -157,10 +159,12 @@ class CheckpointManager:
     @contextmanager
     def saving_on_failure(self, learner: Learner[Any], step: int, prune: bool = True) -> Iterator[None]:
         """Wraps work that doesn't change the weights of `step`, and saves them if it fails or is cancelled."""
+        save = partial(self.save, learner, step, prune)
         try:
-            yield
+            with saving_if_stuck(save):
+                yield
         except BaseException:
-            self.save(learner, step, prune)
+            save()
             raise
 
     def newest_whole_step(self) -> int:

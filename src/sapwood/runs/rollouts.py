@@ -10,9 +10,9 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any, Literal
 
-from sapwood.config.saving import hide_secrets
 from sapwood.core.records import Episode, Group
 from sapwood.system.files import write_atomically
+from sapwood.system.secrets import json_without_secrets, secret_hider
 
 Kind = Literal["train", "eval"]
 _NAME = re.compile(r"step_(\d+)_(train|eval)\.jsonl\.gz")
@@ -35,7 +35,8 @@ class RolloutLog:
         if self._sizes is None:
             self._sizes = {path: path.stat().st_size for path in sorted(self._folder.glob("step_*.jsonl.gz"))}
         records = (_record(step, number, e) for number, group in enumerate(groups) for e in group if e.is_reported)
-        text = hide_secrets("".join(json.dumps(record, default=str) + "\n" for record in records))
+        hide = secret_hider()
+        text = "".join(json_without_secrets(record, hide) + "\n" for record in records)
         content = gzip.compress(text.encode(), compresslevel=6, mtime=0)
         write_atomically(self.path(step, kind), content)
         self._sizes[self.path(step, kind)] = len(content)

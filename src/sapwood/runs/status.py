@@ -6,10 +6,10 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Literal
 
-from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import SapwoodError
 from sapwood.runs.run_folder import Run
 from sapwood.runs.stored import read_record, write_record
+from sapwood.system.secrets import hide_secrets
 
 State = Literal["running", "finished", "stopped", "failed", "ended unexpectedly"]
 MAX_ERROR_LENGTH = 20_000

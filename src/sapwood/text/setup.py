@@ -18,7 +18,7 @@ from sapwood.rewards.bounds import bounds_of
 from sapwood.text.collector import WeightsCollector
 from sapwood.text.envs.env import SingleTurnEnv
 from sapwood.text.groups import EnvGroupBuilder
-from sapwood.text.split import split_hash
+from sapwood.text.split import chat_hash
 
 if TYPE_CHECKING:
     from sapwood.engine.model.base_model import Model
@@ -50,10 +50,10 @@ class TextSetup:
     def _hashes(self, index: int) -> tuple[int, int]:
         """Of a task's split key, and of its chat without the system message, which another run may word otherwise."""
         chat = [message for message in self.builder.tasks[index].messages if message["role"] != "system"]
-        return int(self.builder.split_hashes[index]), split_hash(json.dumps(chat, sort_keys=True, default=str))
+        return int(self.builder.split_hashes[index]), chat_hash(chat)
 
     def leave_out(self, trained: Set[int]) -> int:
-        held_out = list(map(self._hashes, self.builder.held_out))
+        held_out = list(map(self._hashes, sorted(self.builder.held_out)))
         sharers = Counter(chat for _, chat in set(held_out))  # a chat that many tasks open with identifies none
         leaked = [key for key, chat in held_out if key in trained or (chat in trained and sharers[chat] == 1)]
         if len(leaked) < len(held_out):

@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from itertools import takewhile
 
-from sapwood.config.saving import hide_secrets
 from sapwood.core.errors import GradientError, PromptTooLongError, SapwoodError
 from sapwood.core.records import Group
 from sapwood.runs.diagnosis import History, diagnose
 from sapwood.runs.reports import HeldOutScores, StepMetrics
+from sapwood.system.secrets import hide_secrets
 
 log = logging.getLogger(__name__)
 

@@ -61,9 +61,9 @@ async def run_loop(
         run.trained.add(step, task_hashes(groups))
         run.record_step(step, metrics, groups)
         history.lines.append(metrics)
-        if on_step:
-            on_step(metrics)
         with checkpoints.saving_on_failure(learner, step, prune=False):  # the weights may have diverged before this
+            if on_step:
+                on_step(metrics)
             health.check_gradient(metrics)
         health.check_signal(metrics)
         await close_step(step)
