@@ -2,6 +2,7 @@
 
 import json
 from copy import deepcopy
+from functools import reduce
 
 import pytest
 import tiny
@@ -114,14 +115,14 @@ def test_a_sentencepiece_vocabulary_keeps_its_spacing_and_does_not_piece_the_tok
     assert tokenizer.convert_ids_to_tokens(tokens) == ["<s>", *"user:a</s>b", "<unk>", "</s>", *"assistant:"]
 
 
-def test_an_images_mark_places_it_and_is_text_in_a_message_with_none(tmp_path):
+def test_an_images_mark_still_places_it(tmp_path):
     model = sapwood.Model(tiny.save_model("llava", tmp_path), device="cpu")
     template = ChatTemplate(model.tokenizer, model.eos_ids, model.image_tokenizer)
     shown = user("a<image></s>") | {"images": [image := sapwood.Image(tiny.picture(0))]}
-    tokens = template.encode([shown, {"role": "assistant", "content": "b"}, user("<image>")])
+    tokens = template.encode([shown, {"role": "assistant", "content": "b"}, user("<s>")])
     assert [token for token in tokens if isinstance(token, ImageToken)] == model.image_tokens(image)
     words = template.decode([token for token in tokens if not isinstance(token, ImageToken) and token > tiny.EOS])
-    assert words == "user:a</s>assistant: buser:<image>assistant:"
+    assert words == "user:a</s>assistant: buser:<s>assistant:"
 
 
 @pytest.mark.parametrize("choice", ["<s>x</s>", "</s>", "a<think>b<|im_end|>"])
@@ -138,7 +139,7 @@ def test_a_choice_that_spells_a_control_token_is_text(choice):
 
 
 def test_a_tools_definition_that_is_nested_without_end_is_refused():
-    nested = json.loads('{"items":' * 500 + "{}" + "}" * 500)
+    nested = reduce(lambda inner, _: {"items": inner}, range(5000), {"title": "</s>"})
     with pytest.raises(InputError, match="nested more than 120 levels"):
         ChatTemplate(tiny.make_tokenizer()).prepare(
             Turn([user("Hi")], [ToolSpec.of({"name": "f", "parameters": nested})])

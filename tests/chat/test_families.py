@@ -164,7 +164,8 @@ def test_a_constrained_call_is_valid_in_the_native_form(name):
     grammars, chat = Grammars(tokenizer, len(tokenizer), (tiny.EOS,)), [{"role": "user", "content": "Hi"}]
     prompt = template.prepare(Turn(chat, TOOLS, required=True, parallel=True))
     marks = set(tokenizer.get_added_vocab().values())
-    closers = marks | set(tokenizer.encode("\"'\n,]}", add_special_tokens=False))
+    in_strings = {id for mark, id in tokenizer.get_added_vocab().items() if mark.startswith("[")}  # there, mere text
+    closers = marks - in_strings | set(tokenizer.encode("\"'\n,]}", add_special_tokens=False))
     (newline,) = tokenizer.encode("\n", add_special_tokens=False)
     plain = set(tokenizer.encode("abc 12", add_special_tokens=False))
 

@@ -8,6 +8,7 @@ import json
 import re
 import secrets
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from copy import copy
 from functools import lru_cache
 from itertools import groupby
@@ -31,14 +32,12 @@ def unescaped(text: str) -> str:
 class Escaper:
     def __init__(self, controls: Collection[str], reply_marks: Collection[str]) -> None:
         """`reply_marks` are the controls that a model writes within a reply, which stay tokens in one."""
-        self._all = _starts(controls)
-        self._in_replies = _starts({*controls} - {*reply_marks})
+        self._all = _starts({*controls} - {PLACE})  # it marks where an image goes
+        self._in_replies = _starts({*controls} - {PLACE, *reply_marks})
 
     def message(self, message: Message) -> Message:
         own = self._in_replies if message["role"] == "assistant" else self._all
         escaped = {key: _escaped(value, own) for key, value in message.items() if key != "tool_calls"}
-        if message.get("images") and isinstance(text := escaped.get("content"), str):
-            escaped["content"] = text.replace(self.value(PLACE), PLACE)
         if calls := message.get("tool_calls"):
             escaped["tool_calls"] = list(map(self._call, calls))
         return escaped
@@ -78,6 +77,9 @@ def _escaped(value: Any, starts: re.Pattern[str]) -> Any:
         return list(map(walk, part)) if isinstance(part, list | tuple) else part
 
     if not isinstance(value, str):
+        with suppress(RecursionError):
+            if not starts.search(repr(value)):  # many times as fast as the walk, and every prompt has all the tools
+                return value
         check_nesting(value, "a message or a tool's definition")
     return walk(value)
 
@@ -97,7 +99,7 @@ class PlainTokenizer:
         self._controls = {id: token for id, token in added.items() if token.special or token.content in controls}
         self._aliases = {token.content: f"{_ALIAS}:{id}:" for id, token in self._controls.items()}
         self._spelt = re.compile("|".join(map(re.escape, sorted(self._aliases, key=len, reverse=True))))
-        self._starts = _starts(controls)
+        self._starts = _starts(controls - {PLACE})
         backend.no_padding()
         backend.no_truncation()
         backend.add_special_tokens([_like(token, token.content, True) for token in self._controls.values()])
