@@ -1,6 +1,7 @@
 """Finding the worst episodes: sorting, the expected answer, what a search matched, Back, and a live run."""
 
 import shutil
+from unittest import mock
 
 import pytest
 from browser import CHROMIUM, canvas_of, chromium, strict_page
@@ -10,6 +11,7 @@ from servers import SAPWOOD, server
 import sapwood
 from sapwood.core.records import Call, Episode, Sample, Score
 from sapwood.runs.run_folder import Run
+from sapwood.service.dashboard.html_page import write_report
 from sapwood.service.dashboard.search import Query, search
 
 STEPS, EPISODES = 3, 40
@@ -86,6 +88,15 @@ def test_a_step_that_a_resume_writes_again_is_read_again(runs, tmp_path):
     assert search(run, query)["episodes"][0]["reward"] == rewards(3)[-1]
     log(run.folder, 3, like=1)
     assert search(run, query)["episodes"][0]["reward"] == rewards(1)[-1] != rewards(3)[-1]
+
+
+def test_a_report_hides_a_secret_in_the_config_even_where_a_reply_spells_it_in_tokens(runs, tmp_path):
+    run = Run(shutil.copytree(runs / "long", tmp_path / "run"))
+    config = run.config_path.read_text().replace("\nenv:\n", "\nenv:\n  headers: {Cookie: Pythagoras}\n")
+    run.config_path.write_text(config)
+    with mock.patch("sapwood.system.secrets._remembered", ()):  # so that no other test has the word masked
+        text = write_report(run.folder).read_text()
+    assert "Pytha" not in text and '"env.headers.Cookie": "[hidden]"' in text and "hmm [hidden] hmm" in text
 
 
 def test_a_steps_worst_episodes_are_one_click_from_the_run_and_from_its_curve(page):

@@ -192,7 +192,7 @@ def test_compare_has_each_runs_result_and_says_when_held_out_tasks_differ(page, 
     expect(page.locator(".results [data-label='Held out']")).to_contain_text(["at step 0", "at step 2"])
     expect(page.locator(".results .finding")).to_have_count(0)
     page.goto(f"{url}#/compare?id=killed&id=reconfigured")
-    expect(page.locator(".results .finding")).to_contain_text("against killed: they differ in the held-out tasks")
+    expect(page.locator(".results .finding")).to_contain_text("From killed to reconfigured, the held-out tasks")
 
 
 def test_a_kill_is_noticed_though_it_changes_no_file(runs):

@@ -23,6 +23,8 @@ def training_curves(account: Account, every: bool) -> dict[str, Json]:
     lines = account.history.lines
     speeds = [{"step": line["step"], "speed": _speed(line)} for line in lines]
     curves = _curves(_by_period(account, lines, "train", "step"), "step", () if every else _DEFAULT_CURVES)
+    if last := next((line for line in reversed(lines) if line["reward"] is not None), None):
+        curves["reward"]["latest"] = f"{number(last['reward'])} at step {last['step']}"
     return curves | _curves(_by_period(account, speeds, "train", "step"), "step")
 
 
@@ -93,7 +95,7 @@ def downsampled(steps: Sequence[int], values: np.ndarray, size: int) -> Json:
     return segment | {
         "low": _rounded(np.fmin.reduceat(values, starts)),
         "high": _rounded(np.fmax.reduceat(values, starts)),
-        "worst": [steps[start + known[start:end].argmin()] for start, end in zip(starts, ends, strict=True)],
+        "worst": [steps[start + int(known[start:end].argmin())] for start, end in zip(starts, ends, strict=True)],
     }
 
 

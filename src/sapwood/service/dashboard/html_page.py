@@ -2,7 +2,6 @@
 
 import base64
 import hashlib
-import json
 from collections.abc import Iterator
 from importlib.metadata import distribution
 from pathlib import Path
@@ -15,6 +14,7 @@ from sapwood.service.dashboard.episodes import Json, group
 from sapwood.service.dashboard.local_paths import PathShortener
 from sapwood.service.dashboard.overview import Entry, overview
 from sapwood.system.files import write_atomically
+from sapwood.system.secrets import json_without_secrets, remember_secrets_in, secret_hider
 
 _PAGE = Path(__file__).with_name("page")
 _SHARED = ("dom", "charts", "run", "group")
@@ -54,8 +54,10 @@ def write_report(folder: Path) -> Path:
     evaluated = _ends([step for step in run.rollouts.steps("eval") if step >= since])
     trained = run.rollouts.steps("train")[-1:]
     samples = {"held_out": list(_groups(run, "eval", evaluated)), "training": list(_groups(run, "train", trained))}
-    _shorten_paths(shown, [each for tasks in samples.values() for groups in tasks for each in groups])
-    data = json.dumps({"run": shown, "gifs": gifs, **samples}).replace("<", "\\u003c")  # so no text can end the tag
+    remember_secrets_in(run.saved_config())
+    _make_shareable(shown, [each for tasks in samples.values() for groups in tasks for each in groups])
+    data = json_without_secrets({"run": shown, "gifs": gifs, **samples}, secret_hider())
+    data = data.replace("<", "\\u003c")  # so that no text can end the tag
     scripts = [library_path().read_text("utf-8"), script("report")]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(x.encode()).digest()).decode()}'" for x in scripts)
     head = f'<meta http-equiv="Content-Security-Policy" content="{POLICY}; script-src {hashes}">'
@@ -65,9 +67,9 @@ def write_report(folder: Path) -> Path:
     return path
 
 
-def _shorten_paths(shown: Json, groups: list[Json]) -> None:
-    """In settings, errors and notes. What a task or a model said is left as it is."""
-    paths = PathShortener(shown["config"].get("output_dir", ""))
+def _make_shareable(shown: Json, groups: list[Json]) -> None:
+    """Shortens paths in settings, errors and notes, but not in what a task or a model said."""
+    paths, hide = PathShortener(shown["config"].get("output_dir", "")), secret_hider()
     shown["config"] = {key: paths.in_setting(key, text) for key, text in shown["config"].items()}
     for key in ("env", "model"):
         shown[key] = paths.in_setting(key, shown[key])
@@ -77,6 +79,9 @@ def _shorten_paths(shown: Json, groups: list[Json]) -> None:
         for episode in each["episodes"]:
             said = [each["answer"], *(turn["text"] for turn in each["opening"] + episode["turns"])]
             episode["detail"] = paths.in_message(episode["detail"], keep="\n".join(said))
+            for turn in episode["turns"]:
+                if "tokens" in turn and hide(turn["text"]) != turn["text"]:  # split into tokens, a secret isn't found
+                    turn["tokens"] = [(turn["text"], None)]
 
 
 def _ends(steps: list[int]) -> list[int]:

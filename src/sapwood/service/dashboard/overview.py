@@ -15,6 +15,7 @@ from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.curves import held_out_curves, training_curves
 from sapwood.service.dashboard.episodes import Json
 from sapwood.service.job_queue import JobQueue
+from sapwood.system.secrets import remember_secrets_in, secret_hider
 
 MAX_DEPTH = 3
 
@@ -122,7 +123,9 @@ def _summary(version: Version) -> Json:
 def _details(version: Version, every: bool) -> Json:
     account = account_at(version)
     curves = training_curves(account, every) | held_out_curves(account)
-    return {"curves": curves, "config": dict(_flattened(account.history.config))}
+    remember_secrets_in(config := account.history.config)  # a saved config leaves out only the well-known ones
+    hide = secret_hider()
+    return {"curves": curves, "config": {key: hide(text) for key, text in _flattened(config)}}
 
 
 @lru_cache(maxsize=32)
@@ -132,7 +135,7 @@ def _incomparable(versions: tuple[tuple[str, Version], ...]) -> list[str]:
     for id, account in accounts.items():
         alike.setdefault(next(x for x in accounts if not accounts[x].differences(account)), []).append(id)
     return [
-        f"{listed(alike[other])} against {listed(alike[first])}: they differ in {listed(differences)}."
+        f"From {listed(alike[first])} to {listed(alike[other])}, {listed(differences)} changed."
         for first in list(alike)[:1]
         for other in alike
         if (differences := accounts[first].differences(accounts[other]))

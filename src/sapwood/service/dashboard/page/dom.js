@@ -44,6 +44,7 @@ const withCode = (sentence) => sentence.split("`").map((part, place) => (place %
 const badge = (text, tone = "") => h(`span.badge.${tone || "plain"}`, text);
 const TONES = { running: "live", finished: "good", stopped: "warn", failed: "bad", "ended unexpectedly": "bad", unreadable: "bad" };
 const stateBadge = (run) => badge(run.state, `${TONES[run.state] ?? "plain"}.state`);
+const findingTone = ({ rule }) => (rule === "solved" ? "good" : "warn");
 const toneOf = (value) => (value > 0 ? "up" : value < 0 ? "down" : "flat");
 
 /** On a phone each row becomes a card, in which a cell is labelled by its heading. */

@@ -24,6 +24,9 @@ const flags = (episode) => [
 
 const metricLine = (metrics) => Object.entries(metrics).map(([name, value]) => `${name} ${num(value)}`).join(" · ");
 
+/** Whether the group's opening, with the expected answer, is likely to be out of sight at the episode's end. */
+const isLong = (episode) => episode.turns.reduce((sum, { text }) => sum + text.length, 0) > 400;
+
 function episodeCard(episode, group, gifSource) {
   const advantage = episode.advantage != null && h(`span.${toneOf(episode.advantage)}`, `advantage ${num(episode.advantage, true)}`);
   const metrics = metricLine({ ...episode.metrics, ...(episode.kl != null && { kl: episode.kl }) });
@@ -32,6 +35,7 @@ function episodeCard(episode, group, gifSource) {
     { "data-line": episode.line },
     h("div.scores", h("b", `reward ${num(episode.reward)}`), advantage, flags(episode)),
     episode.turns.map(turn),
+    group.answer && isLong(episode) && h("p.wanted", h("small", "expected "), h("b", group.answer.length > 200 ? `…${group.answer.slice(-200)}` : group.answer)),
     episode.gif != null && gifFigure(gifSource(group.step, episode.gif), `Step ${group.step}`),
     episode.detail && h("pre", episode.detail),
     metrics && h("p.metrics", metrics),

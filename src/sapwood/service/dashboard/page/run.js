@@ -9,7 +9,7 @@ function findingList(run) {
   return [
     tone && h(`div.card.finding.ending.${tone}`, h("b", run.headline ?? run.state), run.error && h("div.from-end", h("pre", run.error))),
     run.notes.map((note) => h("p.note", withCode(note))),
-    run.findings.map((each) => h("div.card.finding", h("b", each.title), h("p", each.evidence), h("p.advice", each.advice))),
+    run.findings.map((each) => h(`div.card.finding.${findingTone(each)}`, h("b", each.title), h("p", each.evidence), h("p.advice", each.advice))),
     !run.findings.length && !hasBrokenDown(run) && verdict,
   ];
 }

@@ -27,7 +27,7 @@ function diagnosisCell(run) {
   const error = run.error && h("p.error", run.error.trim().split("\n").at(-1).slice(0, 200));
   const verdict = !hasBrokenDown(run) && h("small.block", run.is_judged ? "no fault found" : "too few steps to judge");
   const changed = run.breaks?.length > 0 && badge(`changed after step ${run.breaks.at(-1).after_step}`);
-  return h("td.wide.prose", error, changed, run.findings.length ? run.findings.map((each) => badge(each.title, "warn")) : verdict);
+  return h("td.wide.prose", error, changed, run.findings.length ? run.findings.map((each) => badge(each.title, findingTone(each))) : verdict);
 }
 
 function runsView(view, _given, visit) {
