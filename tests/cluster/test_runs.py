@@ -226,3 +226,11 @@ def test_a_signalled_run_leaves_no_process(config_of, own_reward, tmp_path, numb
         process.send_signal(number)
     assert_all_end(started)
     assert bool(list(tmp_path.glob("run/checkpoints/step_*"))) == (number == signal.SIGTERM)
+
+
+@slow
+def test_rollout_workers_leave_out_the_tasks_that_a_warm_start_trained_on(config_of, tmp_path):
+    source = sapwood.train(config_of("loop.batch_size=6", "loop.iterations=1"))
+    warm = f"model.init_from={source.folder}", "env.holdout=0.5", "loop.iterations=1"
+    run = sapwood.train(config_of(*warm, "cluster.address=local", f"output_dir={tmp_path}/warm"))
+    assert [row["episodes"] for row in run.evaluations()] == [2, 2]  # of 4, since the source held out only 2

@@ -1,7 +1,7 @@
 """`Account`: the one account of a run. The terminal, dashboard, report and job status show it, and work out nothing."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, astuple, dataclass, replace
+from dataclasses import asdict, astuple, dataclass
 from typing import Self, cast
 
 from sapwood.core.figures import listed, number
@@ -67,10 +67,6 @@ class Account:
         earlier = [row for row in run.evaluations() if row["global_step"] < provenance.latest.evaluated_from]
         findings = diagnose(history)
         return cls(status, history, provenance, saved, scores, earlier, frozenset(offline), other, ends, findings)
-
-    def refreshed(self, run: Run) -> Self:
-        """For an account cached by `Run.changed_at`: a run that is killed changes no file."""
-        return replace(self, status=status_of(run))
 
     @property
     def state(self) -> State:
