@@ -34,7 +34,7 @@ HOSTILE = {
     "growing lists": (chain("''", "\"${oc.decode:'[${k#}]'}\"", 300), "together over the limit of 20,000"),
     "aliases": (chain("[a]", "[*k#, *k#]"), "over the limit of 1,500,000"),
     "merge keys": (chain("{a: 1}", "{<<: [*k#, *k#]}"), "over the limit of 1,500,000"),
-    "an alias of itself": ("a: &a [*a]", "no finished anchor"),
+    "an alias of itself": ("a: &a [*a]", "nested more than 64"),
     "depth": ("a: " + "[" * 100_000, "nest"),
     "digits": ("seed: " + "7" * 5000, "at most 1,000 digits"),
     "a long key": (f"? {'k' * 5000}\n: [a]", "a key of over 500 characters"),

@@ -10,14 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.commands import launch
+from sapwood.config.interpolation import escaped
 from sapwood.config.loading import load_config, load_continued_config
-from sapwood.config.saving import escaped, hide_secrets, saved_form, secrets_of
+from sapwood.config.saving import saved_form, secrets_of
 from sapwood.config.schema import Config
 from sapwood.config.syntax import read_value
 from sapwood.core.errors import InputError
 from sapwood.runs.account import Account
 from sapwood.runs.run_folder import Run
 from sapwood.runs.status import status_of
+from sapwood.system.secrets import hide_secrets
 
 
 @dataclass(frozen=True)
@@ -100,7 +102,7 @@ def _is_subset(part: object, whole: object) -> bool:
 def _split_values(text: str) -> list[str]:
     """Splits at the commas that are outside brackets and quotes."""
     values, depth = [""], 0
-    for part in re.findall(r""""[^"]*"|'[^']*'|.""", text, re.DOTALL):
+    for part in re.findall(r"""(?<!\w)(?:"[^"]*"|'[^']*')|.""", text, re.DOTALL):  # an apostrophe opens no quote
         depth += (part in ("[", "{")) - (part in ("]", "}"))
         if part == "," and depth == 0:
             values.append("")

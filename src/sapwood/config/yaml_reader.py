@@ -46,6 +46,7 @@ class YamlReader:
         self._events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader if is_short else yaml.CSafeLoader)
         self._name, self._budget = name, budget
         self._anchors: dict[str, tuple[Any, int]] = {}
+        self._unfinished: set[str | None] = set()
         self.end = 0
         """Where in the text the value ends. A comment may follow."""
 
@@ -62,12 +63,15 @@ class YamlReader:
     def _value(self, event: Any, depth: int) -> Any:
         kind, before = type(event), self._budget.size
         if kind is yaml.AliasEvent:
+            if event.anchor in self._unfinished:  # it holds itself
+                raise LimitError(too_deep(self._name))
             if event.anchor not in self._anchors:
-                raise _syntax_error(event, "this * names no finished anchor. If it is text, put it in quotes")
+                raise _syntax_error(event, "this * names no anchor. If it is text, put it in quotes")
             value, size = self._anchors[event.anchor]
             self._budget.add_size(self._name, size)
             return value
         self._budget.add_size(self._name, VALUE_SIZE * (depth > 0) + len(getattr(event, "value", "")))
+        self._unfinished.add(event.anchor)
         if kind is yaml.ScalarEvent:
             value, self.end = _scalar(event), event.end_mark.index
         elif depth >= MAX_DEPTH:
@@ -79,6 +83,7 @@ class YamlReader:
         else:
             value = self._mapping(depth + 1)
         if event.anchor:
+            self._unfinished.discard(event.anchor)
             self._anchors[event.anchor] = value, self._budget.size - before
         return value
 
