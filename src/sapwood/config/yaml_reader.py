@@ -87,9 +87,8 @@ class YamlReader:
             self._anchors[event.anchor] = value, self._budget.size - before
         return value
 
-    def _until(self, end: type) -> Iterator[Any]:
-        event: Any
-        while type(event := next(self._events)) is not end:
+    def _until(self, end: Any) -> Iterator[Any]:
+        while not isinstance(event := next(self._events), end):
             yield event
         self.end = event.end_mark.index
 
