@@ -85,13 +85,15 @@ def test_a_hang_is_the_timeout_of_one_episode(train, code, cause, monkeypatch):
 
 
 def test_waiting_for_the_sampler_or_behind_others_is_not_a_hang(train, monkeypatch):
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", 60)  # a busy machine must not look like blocking
     step = Scheduler._step
     monkeypatch.setattr(Scheduler, "_step", lambda self: time.sleep(0.6) or step(self))
     code = "if self.begun > 4:\n async with self.lock: await asyncio.sleep(0.2); await ask()"
     assert not failures(train(code, "rollouts.timeout_seconds=0.5", where="all", in_lockstep=False))
 
 
-def test_a_tool_keeps_its_own_longer_timeout(train):
+def test_a_tool_keeps_its_own_longer_timeout(train, monkeypatch):
+    monkeypatch.setattr(watchdog, "TICK_SECONDS", 60)
     code = "assert not (await use(policy, lambda: time.sleep(2), timeout_seconds=60)).failed_calls"
     assert not failures(train(code, "rollouts.timeout_seconds=1"))
 

@@ -44,7 +44,7 @@ class Deadline:
     async def enforced(self) -> AsyncIterator[None]:
         loop = asyncio.get_running_loop()
         if loop.get_task_factory() is None:
-            loop.set_task_factory(_new_task)  # it stays, for tasks that outlive the batch; others are left as they are
+            loop.set_task_factory(_new_task)  # it stays, for tasks that outlive the batch
         clock = asyncio.create_task(self._tick())
         try:
             yield
