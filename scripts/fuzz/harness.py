@@ -1,5 +1,6 @@
 """`Child`: runs a target's inputs in another process, and watches its time and memory."""
 
+import gc
 import importlib
 import multiprocessing
 import time
@@ -73,16 +74,19 @@ class Child:
         return []
 
     def _megabytes(self) -> float:
-        total = 0
+        total, commands = 0, []
         for process in self._family():
             with suppress(psutil.NoSuchProcess):
-                total += process.memory_info().rss
+                commands.append(process.cmdline())
+                # Between its fork and its exec, a process has its parent's command, and reports its parent's memory.
+                total += process.memory_info().rss if len(commands) == 1 or commands[-1] != commands[0] else 0
         return total / 1e6
 
 
 def _serve(name: str, pipe) -> None:
     target = importlib.import_module(name)
     getattr(target, "warm_up", lambda: None)()
+    gc.freeze()  # a full collection of what was loaded would be charged to one input
     pipe.send("ready")
     while True:
         value = pipe.recv()

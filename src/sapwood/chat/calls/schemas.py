@@ -62,7 +62,7 @@ class ArgumentTypes:
 
     def _of(self, name: str) -> set[str]:
         listed = (one.get("properties") for one in reversed(self._objects))
-        own = next(
+        own: Any = next(
             (properties[name] for properties in listed if isinstance(properties, dict) and name in properties), {}
         )
         types = {one["type"] for one in self._alternatives(own)}

@@ -71,4 +71,5 @@ class Compiler:
 def _error_of(matcher: LLMatcher) -> str:
     """Without the grammar or the backtrace that it quotes."""
     lines = takewhile(lambda line: not re.match(r"\s*\d+( \||: )|<", line), matcher.get_error().splitlines())
-    return f"{' '.join(lines):.1000}"
+    text = " ".join(" ".join(lines).split())
+    return text if len(text) < 600 else f"{text[:300]} ... {text[-300:]}"  # the cause follows any regex that it quotes
