@@ -133,4 +133,5 @@ def built(recipe):
     parts = {key: built(value) for key, value in recipe.items()}
     if "grow" not in parts:
         return parts
-    return (REGEX_GROWTH if isinstance(parts["of"], str) else GROWTH)[parts["grow"]](parts["of"], parts["n"])
+    n = max(1, min(parts["n"], 2_000_000 // len(json.dumps(parts["of"]))))  # no server would read gigabytes
+    return (REGEX_GROWTH if isinstance(parts["of"], str) else GROWTH)[parts["grow"]](parts["of"], n)
