@@ -14,6 +14,7 @@ from servers import SAPWOOD, wait_for
 from unruly import unruly
 
 from sapwood.runs.run_folder import Run
+from sapwood.runs.status import status_of
 
 slow = pytest.mark.slow
 
@@ -150,4 +151,5 @@ def test_code_that_cannot_be_interrupted_ends_the_process_with_the_step_saved(ru
     code = "libc, lock = ctypes.CDLL(None), ctypes.create_string_buffer(99)\nwhile True: libc.pthread_mutex_lock(lock)"
     done = run_unruly(sys.executable, "-c", script, code=code)
     assert done.returncode == 1 and "can't be interrupted" in done.stderr
-    assert Run(tmp_path / "run").checkpoint_steps() == [1]
+    status = status_of(run := Run(tmp_path / "run"))
+    assert run.checkpoint_steps() == [1] and status.state == "failed" and status.error in done.stderr

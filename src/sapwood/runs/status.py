@@ -10,6 +10,7 @@ from sapwood.core.errors import SapwoodError
 from sapwood.runs.run_folder import Run
 from sapwood.runs.stored import read_record, write_record
 from sapwood.system.secrets import hide_secrets
+from sapwood.system.watchdog import reporting_if_stuck
 
 State = Literal["running", "finished", "stopped", "failed", "ended unexpectedly"]
 MAX_ERROR_LENGTH = 20_000
@@ -48,13 +49,17 @@ def recording_status(run: Run) -> Iterator[None]:
     def progress() -> tuple[int, int]:
         return len(run.metrics()), run.saved_config()["loop"]["iterations"]
 
+    def record(error: BaseException) -> None:
+        with suppress(OSError, SapwoodError):  # as on a full disk. The error that ended the run matters more.
+            write_record(run.status_path, Status("finished") if progress() == finished_at else _ended_by(error))
+
     finished_at = progress() if _stored(run).state == "finished" else None
     write_record(run.status_path, Status("running"))
     try:
-        yield
+        with reporting_if_stuck(record):
+            yield
     except BaseException as error:
-        with suppress(OSError, SapwoodError):  # as on a full disk. The error that ended the run matters more.
-            write_record(run.status_path, Status("finished") if progress() == finished_at else _ended_by(error))
+        record(error)
         raise
     write_record(run.status_path, Status("finished"))
 

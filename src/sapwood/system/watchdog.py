@@ -10,7 +10,7 @@ import threading
 import time
 from asyncio import CancelledError
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -54,6 +54,7 @@ class _State:
     """The thread that is watched, if any."""
     call: _Call | None = None
     saves: list[Callable[[], object]] = field(default_factory=list)
+    reports: list[Callable[[BlockedError], object]] = field(default_factory=list)
     is_stopping: bool = False
     blocked_seconds: float = 0.0
     """How long user code has run since the stop was asked for."""
@@ -84,14 +85,23 @@ def call_with_limit(name: str, seconds: float, function: Callable[..., Result], 
             raise BlockedError(f"{name} blocked for over {seconds:g} s (rollouts.timeout_seconds){place}") from None
 
 
-@contextmanager
-def saving_if_stuck(save: Callable[[], object]) -> Iterator[None]:
+def saving_if_stuck(save: Callable[[], object]) -> AbstractContextManager[None]:
     """If user code in the block can't be interrupted, another thread calls `save` before it ends the process."""
-    state.saves.append(save)
+    return _registered(state.saves, save)
+
+
+def reporting_if_stuck(report: Callable[[BlockedError], object]) -> AbstractContextManager[None]:
+    """If user code in the block can't be interrupted, no `except` runs, so another thread gives `report` the cause."""
+    return _registered(state.reports, report)
+
+
+@contextmanager
+def _registered(callbacks: list[Any], callback: object) -> Iterator[None]:
+    callbacks.append(callback)
     try:
         yield
     finally:
-        state.saves.remove(save)
+        callbacks.remove(callback)
 
 
 @contextmanager
@@ -126,13 +136,16 @@ def _watch(thread: int, done: threading.Event) -> None:
 
 
 def _save_and_exit(call: _Call) -> None:
-    state.call, outcome = None, ""
+    state.call = None
+    cause = f"{call.name} has blocked for {call.elapsed:.0f} s and can't be interrupted, so the run ends here."
     try:
         for save in state.saves:
             save()
-            outcome = " The last whole step is saved."
+        cause += " The last whole step is saved." * bool(state.saves)
     finally:
         with suppress(OSError):
-            cause = f"{call.name} has blocked for {call.elapsed:.0f} s and can't be interrupted, so the run ends here."
-            os.write(2, f"\nerror: {cause}{outcome}\n".encode())
+            os.write(2, f"\nerror: {cause}\n".encode())
+        with suppress(Exception):
+            for report in state.reports:
+                report(BlockedError(cause))
         exit_now(1)
