@@ -10,6 +10,7 @@ from pydantic import PositiveInt
 from sapwood.config.permissions import Url
 from sapwood.core.errors import SapwoodError
 from sapwood.core.traits import Traits
+from sapwood.core.values import as_text
 from sapwood.net.addresses import parse_url
 from sapwood.net.client import HttpClient
 from sapwood.net.keys import checked_key
@@ -40,7 +41,7 @@ def judge(
     material = {"chat": conversation(completion, row), "reference_answer": row.get("answer")}
     messages = [
         {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric, scale=scale)},
-        {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=str)},
+        {"role": "user", "content": json.dumps(material, ensure_ascii=False, default=as_text)},
     ]
     verdict = _request_verdict(url, {"model": model, "messages": messages, "temperature": 0}, api_key)
     scores = re.findall(r"score\W*?:[\s*]*(-?[0-9]+(?:\.[0-9]+)?)", verdict, re.IGNORECASE)

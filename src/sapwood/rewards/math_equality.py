@@ -24,14 +24,16 @@ def have_same_value(gold: str, given: str) -> bool:
         library.parse(f"${side}$", [library.LatexExtractionConfig()], parsing_timeout=seconds) for side in (gold, given)
     )
 
-    @library.utils.timeout(seconds)
     def compare(a: Any, b: Any) -> bool:
+        if a == b != "":  # without working out a tower of powers
+            return True
         in_a, in_b = _constants(a), _constants(b)
         digits = _SPARE_DIGITS + max(map(_orders_of_magnitude, in_a + in_b), default=0)
         return bool(library.verify(_exact(a, in_b), _exact(b, in_a), numeric_precision=digits, timeout_seconds=None))
 
+    timed = library.utils.timeout(seconds)(compare)
     try:
-        return any(compare(a, b) for a in golds for b in givens if isinstance(a, str) == isinstance(b, str))
+        return any(timed(a, b) for a in golds for b in givens if isinstance(a, str) == isinstance(b, str))
     except (Exception, library.errors.TimeoutException):  # SymPy raises many types on what a model may write
         return False
 

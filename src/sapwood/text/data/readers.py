@@ -15,9 +15,8 @@ from sapwood.text.data.excel_reader import read_workbook
 from sapwood.text.data.json_reader import read_json
 from sapwood.text.data.row import Columns, Row, column_key, missing_columns
 from sapwood.text.data.sources import (
-    HUB_PREFIX as HUB_PREFIX,
+    HUB_PREFIX,
     KINDS,
-    SUFFIXES as SUFFIXES,
     folder_of,
     format_of,
     is_sharded,

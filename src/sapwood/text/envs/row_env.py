@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 
 from sapwood.core.errors import InputError
 from sapwood.text.data.image_column import ImageColumn
@@ -32,9 +33,11 @@ class RowEnv(Env):
 
     def stream_tasks(self) -> Iterator[Task]:
         source, place = self._source, None
-        for place, row in read_rows(source.path, source.needed, source.encoding, source.split):
+        rows = read_rows(source.path, source.needed, source.encoding, source.split)
+        while block := list(islice(rows, 64)):  # a stage at a time is quicker than a row at a time
             try:
-                yield self._task(place, row)
+                for place, row in block:
+                    yield self._task(place, row)
             except InputError as error:
                 raise InputError(f"{source.path}, {place}: {error}") from None
         if place is None:

@@ -66,10 +66,9 @@ def _task(chat: list[Message], given: Row) -> Task:
         reply = {key: last[key] for key in ("tool_calls", *REASONING_KEYS) if last.get(key)}
         if reply := reply | ({"weight": 0} if last.get("weight") == 0 else {}):
             row["reply"] = reply
-    if tools := tools_of(given):
-        row["tools"] = tools
-    if options := template_options_of(given):
-        row["template_options"] = options
+    if len(given) > 1:  # it has more columns than its chat
+        extras = {"tools": tools_of(given), "template_options": template_options_of(given)}
+        row |= {key: value for key, value in extras.items() if value}
     return Task(chat[:-1], last["content"], row=row)
 
 
