@@ -96,8 +96,8 @@ def run_sweep(config: Path, arguments: Sequence[str], folder: Path) -> None:
     table = Table(*headings, "held out\nbefore", "after (95%)", "last batch", box=None, pad_edge=False)
     for point, row in zip(points, rows, strict=True):
         after = number(row.get("reward_mean"), row.get("reward_low"), row.get("reward_high"))
-        scores = (number(row.get("reward_before")), after if row["finished"] else "failed")
-        table.add_row(*point.settings.values(), *scores, number(row["training_reward"]))
+        cells = (number(row.get("reward_before")), after if row["finished"] else "failed")
+        table.add_row(*point.settings.values(), *cells, number(row["training_reward"]))
     out.print("", table, sep="")
     if curves:
         plot_held_out(curves, folder / "sweep.png")

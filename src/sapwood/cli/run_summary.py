@@ -22,8 +22,11 @@ def print_account(run: Run, account: Account | None = None) -> None:
     if not account.history.is_control:
         steps = {name: row["global_step"] for name, row in ends.items()}
         logged = {name: run.rollouts.read(x, "eval") for name, x in steps.items() if x not in account.offline_steps}
-        if after := logged.get("after") or run.rollouts.read(account.step, "train"):
-            out.print("", _replies(logged.get("before", []) if logged.get("after") else [], after), sep="")
+        if logged.get("after"):
+            heading = "after" if logged.get("before") else f"at step {steps['after']}"
+            out.print("", _replies(logged.get("before", []), logged["after"], heading), sep="")
+        elif batch := run.rollouts.read(account.step, "train"):
+            out.print("", _replies([], batch, "in the last batch"), sep="")
     print_findings(account.findings)
     for note in account.notes:
         out.print(f"\n{note}", soft_wrap=True)
@@ -46,7 +49,7 @@ def _scores(account: Account, ends: dict[str, HeldOutScores]) -> Table:
     return table
 
 
-def _replies(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Table:
+def _replies(before: list[dict[str, Any]], after: list[dict[str, Any]], heading: str) -> Table:
     """A table of the replies before and after training, on the first few tasks whatever their scores."""
 
     def first_of_each_task(episodes: list[dict[str, Any]]) -> dict[int, dict[str, Any]]:
@@ -56,7 +59,7 @@ def _replies(before: list[dict[str, Any]], after: list[dict[str, Any]]) -> Table
         return shown_reply(episode["calls"][-1]["text"] if episode else "")
 
     earlier, later = first_of_each_task(before), first_of_each_task(after)
-    table = Table("Prompt", *(["before"] if earlier else []), "after", "reward", box=None, pad_edge=False)
+    table = Table("Prompt", *(["before"] if earlier else []), heading, "reward", box=None, pad_edge=False)
     for task in sorted(later)[:SAMPLES]:
         episode = later[task]
         replies = [reply(earlier.get(task))] if earlier else []

@@ -6,11 +6,10 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.commands.launch import extra_scores, resumed_config, setup_of
-from sapwood.commands.lineage import provenance_from
+from sapwood.commands.lineage import provenance_from, resumed_conditions
 from sapwood.core.errors import InputError
 from sapwood.core.figures import listed
 from sapwood.runs.checkpoints import Checkpoint, PruneGuard, all_checkpoints, examine
-from sapwood.runs.conditions import Conditions
 from sapwood.runs.held_out import OfflineScore, OfflineScores, add_offline_scores
 from sapwood.runs.intervals import paired_gain
 from sapwood.runs.metrics import RewardsByTask, summarise
@@ -34,7 +33,7 @@ class OfflineEvaluator:
         self._setup = setup_of(config)
         if not self._setup.held_out_tasks and not config.eval.inspect:
             raise InputError(f"{run} held out no task, so there is nothing to score it on")
-        conditions = Conditions.of(config, tasks := self._setup.fingerprint())
+        conditions = resumed_conditions(self._run, config, tasks := self._setup.fingerprint())
         step = len(self._run.metrics())
         self.provenance = provenance_from(max(step, 1), self._run, config, self._setup, tasks, conditions)
         changed = self._run.provenance().latest.conditions.differences(conditions)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.cluster.setup import ClusterSetup
-from sapwood.commands.lineage import has_same_tasks, inherited_tasks, provenance_from
+from sapwood.commands.lineage import has_same_tasks, inherited_tasks, provenance_from, resumed_conditions
 from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.loading import load_config, load_continued_config, unused_run_folder
 from sapwood.config.model import ADAPTER_KEYS, MIXTURE_KEYS
@@ -79,7 +79,7 @@ def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | No
     assert config.output_dir is not None
     setup = setup_of(config)
     run = Run(config.output_dir, config.rollouts.max_mb)
-    conditions = Conditions.of(config, tasks := setup.fingerprint())
+    conditions = resumed_conditions(run, config, tasks := setup.fingerprint())
     if not allow_changed_tasks and not has_same_tasks(run, tasks, conditions):
         source = config.env.options.get("path", f"the environment {config.env.name}")
         raise InputError(

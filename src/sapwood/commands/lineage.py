@@ -4,11 +4,14 @@ from collections.abc import Set
 from dataclasses import replace
 
 from sapwood.config.peft_adapter import is_foreign_adapter
+from sapwood.config.saving import texts_of
 from sapwood.config.schema import TEXT, Config
+from sapwood.config.upgrade import read_saved_config
 from sapwood.core.protocols import Setup
 from sapwood.runs.checkpoints import step_of
 from sapwood.runs.conditions import TASKS, Conditions
 from sapwood.runs.provenance import Provenance
+from sapwood.runs.relocation import moved_paths
 from sapwood.runs.run_folder import Run
 
 
@@ -20,6 +23,13 @@ def inherited_tasks(config: Config) -> tuple[set[int], bool]:
         return set(), False
     source = Run(checkpoint.parent.parent)
     return source.trained.until(step_of(checkpoint) or 0), source.provenance().knows_training
+
+
+def resumed_conditions(run: Run, config: Config, tasks: str) -> Conditions:
+    """A run of an early release has only a hash that holds its paths, so any that have moved count as they were."""
+    saved = read_saved_config(run.config_path)
+    written = texts_of(saved)
+    return Conditions.of(config, tasks, {new: written[key] for key, new in moved_paths(saved, run.folder).items()})
 
 
 def has_same_tasks(run: Run, tasks: str, conditions: Conditions) -> bool:

@@ -21,6 +21,9 @@ from sapwood.runs.run_folder import Run
 from sapwood.runs.status import status_of
 from sapwood.system.secrets import hide_secrets
 
+_SPEED_KEYS = ("token_budget", "kv_cache_gb", "cuda_graphs")
+"""Keys of `model` that change no result, and whose defaults differ between releases."""
+
 
 @dataclass(frozen=True)
 class Point:
@@ -51,7 +54,10 @@ class Point:
         account = Account.of(self.run)
         if account.step:
             row["training_reward"] = account.history.lines[-1]["reward"]
-        return row | ({"reward_before": account.scores[0]["reward_mean"], **account.latest} if account.latest else {})
+        if not account.latest:
+            return row
+        before = account.scores[0]  # after a break it may be a trained model's, and even the latest
+        return row | {"reward_before": None if before["global_step"] else before["reward_mean"], **account.latest}
 
 
 def plan_sweep(config_file: Path, arguments: Sequence[str], folder: Path) -> list[Point]:
@@ -88,7 +94,9 @@ def _shows_a_secret(value: str, config: Config) -> bool:
 def _is_same(saved: dict[str, Any], config: Config) -> bool:
     """Whether a saved config matches `config`. A key added in a later version is ignored if it has its default."""
     pinned, saved = launch.pin_start(config), saved | {"output_dir": escaped(str(config.output_dir))}
-    return _is_subset(saved, saved_form(pinned)) and _is_subset(saved_form(pinned, defaults=False), saved)
+    whole = saved_form(pinned)
+    saved["model"] = saved["model"] | {key: x for key, x in whole["model"].items() if key in _SPEED_KEYS}
+    return _is_subset(saved, whole) and _is_subset(saved_form(pinned, defaults=False), saved)
 
 
 def _is_subset(part: object, whole: object) -> bool:

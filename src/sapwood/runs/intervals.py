@@ -10,6 +10,8 @@ from sapwood.core.traits import Bounds
 Interval = tuple[float, float] | tuple[None, None]
 TaskRewards = Mapping[int, float]
 """Each task's mean reward in one evaluation."""
+_MIN_SHARERS = 5
+"""With fewer tasks at the same extreme, a tie of whole numbers would too often pass for a ceiling."""
 _Z = NormalDist().inv_cdf(0.975)
 
 
@@ -24,7 +26,8 @@ class Gain:
 def mean_interval(means: Sequence[float], bounds: Bounds | None) -> Interval:
     """Tasks, not samples, are taken as independent. The interval never passes what a reward can be."""
     if means and set(means) <= {0.0, 1.0}:
-        return _wilson(means)
+        (low, high), (lowest, highest) = _wilson(means), _reachable(means, bounds)
+        return max(low, lowest), min(high, highest)
     return _normal(means, _reachable(means, bounds))
 
 
@@ -33,11 +36,12 @@ def paired_gain(before: TaskRewards, after: TaskRewards, bounds: Bounds | None =
     if not (gains := [after[task] - before[task] for task in before if task in after]):
         return None
     lowest, highest = _reachable([*before.values(), *after.values()], bounds)
-    return Gain(fmean(gains), *_normal(gains, (lowest - highest, highest - lowest)), len(gains))
+    low, high = _normal(gains, (lowest - highest, highest - lowest))
+    return Gain(fmean(gains), low, high, len(gains))
 
 
 def _reachable(values: Sequence[float], declared: Bounds | None) -> Bounds:
-    """The declared bounds. Without them, 0 and 1 if every value is between, or an extreme that tasks share.
+    """The declared bounds. Without them, 0 and 1 if every value is between, or an extreme that many tasks share.
 
     A shared extreme is a ceiling or a floor, like the 500 of CartPole.
     """
@@ -45,7 +49,8 @@ def _reachable(values: Sequence[float], declared: Bounds | None) -> Bounds:
     for low, high in filter(None, (declared, (0.0, 1.0))):
         if low <= lowest and highest <= high:
             return low, high
-    return lowest if values.count(lowest) > 1 else -math.inf, highest if values.count(highest) > 1 else math.inf
+    has_floor, has_ceiling = (values.count(end) >= _MIN_SHARERS for end in (lowest, highest))
+    return lowest if has_floor else -math.inf, highest if has_ceiling else math.inf
 
 
 def _wilson(values: Sequence[float]) -> tuple[float, float]:

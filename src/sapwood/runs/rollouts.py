@@ -47,15 +47,16 @@ class RolloutLog:
             oldest.unlink(missing_ok=True)
 
     def steps(self, kind: Kind) -> list[int]:
-        names = os.listdir(self._folder) if self._folder.is_dir() else []
-        return sorted(int(found[1]) for name in names if (found := _NAME.fullmatch(name)) and found[2] == kind)
+        return sorted(self.files(kind))
+
+    def files(self, kind: Kind) -> dict[int, os.DirEntry[str]]:
+        """By step. For ten thousand steps, one listing is far quicker than a `path` for each."""
+        entries = list(os.scandir(self._folder)) if self._folder.is_dir() else []
+        return {int(found[1]): x for x in entries if (found := _NAME.fullmatch(x.name)) and found[2] == kind}
 
     def lines(self, step: int, kind: Kind) -> list[bytes]:
         """A batch's complete lines. Empty if the batch was never written, was deleted or is damaged."""
-        try:
-            return zlib.decompressobj(_GZIP).decompress(self.path(step, kind).read_bytes()).split(b"\n")[:-1]
-        except (FileNotFoundError, zlib.error):
-            return []
+        return lines_of(self.path(step, kind))
 
     def read(self, step: int, kind: Kind) -> list[dict[str, Any]]:
         return list(map(json.loads, self.lines(step, kind)))
@@ -64,6 +65,14 @@ class RolloutLog:
         for path in self._folder.glob("step_*.jsonl.gz"):
             if int(path.name.split("_")[1]) > step:
                 path.unlink()
+
+
+def lines_of(file: os.PathLike[str]) -> list[bytes]:
+    try:
+        with open(file, "rb", buffering=0) as stream:
+            return zlib.decompressobj(_GZIP).decompress(stream.read()).split(b"\n")[:-1]
+    except (FileNotFoundError, zlib.error):
+        return []
 
 
 def _record(step: int, group: int, episode: Episode) -> dict[str, Any]:

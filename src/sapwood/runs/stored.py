@@ -1,6 +1,7 @@
 """Reads and writes a run folder's small JSON files as dataclasses."""
 
 import json
+from collections.abc import Callable
 from dataclasses import asdict
 from functools import cache
 from pathlib import Path
@@ -13,7 +14,7 @@ from sapwood.system.files import write_atomically
 from sapwood.system.format_version import current_fields, with_version
 
 Record = TypeVar("Record")
-_adapter = cache(TypeAdapter)
+_adapter: Callable[[Any], TypeAdapter[Any]] = cache(TypeAdapter)
 
 
 def read_record(path: Path, kind: type[Record]) -> Record | None:

@@ -10,6 +10,7 @@ from contextlib import AsyncExitStack
 from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
+from sapwood.config.saving import saved_form
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.protocols import Collector
@@ -42,7 +43,9 @@ class TextSetup:
     def held_out_fingerprint(self) -> str:
         scored = self.builder.held_out[: self._config.eval.max_tasks]
         answers = [(int(self.builder.split_hashes[i]), self.builder.tasks[i].answer) for i in scored]
-        return hashlib.sha256(json.dumps(answers, default=lambda value: type(value).__name__).encode()).hexdigest()
+        app = self._config.env.traits.key_variable and saved_form(self._config)["env"].get("url")  # it has the tasks
+        text = json.dumps([answers, app], default=lambda value: type(value).__name__)
+        return hashlib.sha256(text.encode()).hexdigest()
 
     def task_hashes(self, groups: Sequence[Group]) -> list[int]:
         return [found for index in {group[0].task for group in groups} for found in self._hashes(index)]

@@ -3,9 +3,10 @@
 import heapq
 import json
 import math
+import os
 import re
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import lru_cache
@@ -16,7 +17,7 @@ from typing import Annotated, Literal
 from pydantic import BaseModel, Field
 
 from sapwood.core.completion import answer_of
-from sapwood.runs.rollouts import Kind
+from sapwood.runs.rollouts import Kind, lines_of
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.curves import task_history
 from sapwood.service.dashboard.episodes import SCORES, Json, content, expected_answer, tool_calls
@@ -91,10 +92,10 @@ class Query(BaseModel):
 
 def search(run: Run, query: Query) -> Json:
     """One page of matches. Until `searching`, the step that is to be read next, is None, it is the page so far."""
-    kept, until = run.rollouts.steps(query.kind), math.inf if query.until is None else query.until
-    steps = [step for step in reversed(kept) if query.step in (None, step) and step <= until]
+    kept, until = run.rollouts.files(query.kind), math.inf if query.until is None else query.until
+    files = {step: kept[step] for step in sorted(kept, reverse=True) if query.step in (None, step) and step <= until}
     end, hits, searching, total = query.page * PAGE, list[Hit](), None, None
-    for step, found in _hits_by_step(run, query, steps):
+    for step, found in _hits_by_step(run, query, files):
         if found is None:
             searching = step
             break
@@ -110,7 +111,7 @@ def search(run: Run, query: Query) -> Json:
         "total": total,
         "has_more": len(hits) > end,
         "searching": searching,
-        "is_kept": bool(steps),
+        "is_kept": bool(files),
         "latest": max(kept, default=None),
         "history": None
         if query.task is None
@@ -124,25 +125,27 @@ def _already_read(folder: Path, criteria: str) -> dict[int, tuple[int, list[Hit]
     return {}
 
 
-def _hits_by_step(run: Run, query: Query, steps: Sequence[int]) -> Iterator[tuple[int, list[Hit] | None]]:
+def _hits_by_step(
+    run: Run, query: Query, files: Mapping[int, os.DirEntry[str]]
+) -> Iterator[tuple[int, list[Hit] | None]]:
     """Gives None for a step that there is no time left to read."""
     read = _already_read(run.folder, query.model_dump_json(exclude={"step", "until", "sort", "page"}))
     needles, spent = query.required_substrings(), 0.0
-    for step in steps:
+    for step, file in files.items():
         with suppress(FileNotFoundError):  # training has just dropped it
-            written = run.rollouts.path(step, query.kind).stat().st_mtime_ns
+            written = file.stat().st_mtime_ns
             if step not in read or read[step][0] != written:
                 if spent > SCAN_SECONDS:
                     yield step, None
                     return
                 began = time.monotonic()
-                read[step] = written, list(_scan(run, query, step, needles))
+                read[step] = written, list(_scan(lines_of(file), query, step, needles))
                 spent += time.monotonic() - began
             yield step, read[step][1]
 
 
-def _scan(run: Run, query: Query, step: int, needles: Sequence[bytes]) -> Iterator[Hit]:
-    for number, line in enumerate(run.rollouts.lines(step, query.kind)):
+def _scan(lines: Sequence[bytes], query: Query, step: int, needles: Sequence[bytes]) -> Iterator[Hit]:
+    for number, line in enumerate(lines):
         if all(needle in line.lower() for needle in needles) and query.matches(episode := json.loads(line)):
             yield Hit(step, number, episode["reward"], bool(episode["failure"]), _length(episode), episode["role"])
 
