@@ -12,9 +12,10 @@ import warnings
 from pathlib import Path
 
 from hypothesis import strategies as st
+from omegaconf.resolvers import oc
 
 from sapwood import InputError, load_config
-from sapwood.config import choice, interpolation
+from sapwood.config import choice
 from sapwood.config.saving import config_to_yaml
 from sapwood.config.schema import Config
 from sapwood.config.synth import SynthTables
@@ -153,8 +154,7 @@ def _refuse_code(reference):
 def warm_up():
     logging.disable()
     warnings.simplefilter("ignore")
-    call = interpolation._call_omegaconf
-    interpolation._call_omegaconf = lambda name, args: call(name, args) if name != "oc.coerce" else _refuse_code(name)
+    oc.coerce = lambda *args: _refuse_code("oc.coerce")  # it imports the type that it is given
     permit = choice.permit_code
     choice.permit_code = lambda name: _refuse_code(name) if ":" in name else permit(name)
     for own in registry.REGISTRIES.values():

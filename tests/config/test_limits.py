@@ -11,7 +11,6 @@ from omegaconf import OmegaConf
 from sapwood import InputError, load_config
 from sapwood.config.interpolation import interpolate
 from sapwood.config.syntax import read_config_file, to_yaml
-from sapwood.config.yaml_reader import MAX_PYTHON_PARSED
 
 
 def chain(first, level, count=30):
@@ -91,10 +90,10 @@ DATA = st.recursive(
 
 
 @settings(max_examples=60)
-@given(DATA, st.sampled_from([to_yaml, json.dumps]), st.sampled_from([0, MAX_PYTHON_PARSED]))
-def test_short_and_long_files_give_back_what_was_written(tmp_path_factory, value, dump, padding):
+@given(DATA, st.sampled_from([to_yaml, json.dumps]))
+def test_a_file_gives_back_what_was_written(tmp_path_factory, value, dump):
     path = tmp_path_factory.getbasetemp() / "written.yaml"
-    path.write_text(dump({"a": value}).replace("\x7f", r"\u007f") + "\n#" + " " * padding)
+    path.write_text(dump({"a": value}).replace("\x7f", r"\u007f"))
     assert read_config_file(path) == {"a": value}
 
 

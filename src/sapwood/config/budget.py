@@ -9,6 +9,8 @@ from sapwood.system.files import MAX_TEXT_BYTES
 
 MAX_CONFIG_SIZE = 1_500_000
 """Small enough that a run's own copy, at up to four bytes a character, is within the limit on a file."""
+MAX_SAVED_SIZE = 2 * MAX_TEXT_BYTES
+"""For that copy, which also has every default and escapes each `${`."""
 VALUE_SIZE = 8
 """What `check_size` charges for each key and value, besides its text."""
 MAX_FILES = 100
@@ -40,6 +42,6 @@ class Budget:
         if self.size > self.max_size:
             raise LimitError(f"{name} is over the limit of {self.max_size:,} characters")
 
-
-def check_config_size(value: Any, name: str) -> None:
-    check_size(value, MAX_CONFIG_SIZE, name)
+    def check(self, value: Any, name: str) -> None:
+        """Checks one value against the whole limit, and charges nothing."""
+        check_size(value, self.max_size, name)

@@ -1,11 +1,14 @@
 """Fills in `${...}`. OmegaConf's grammar reads each expression, and the values are looked up here, within limits.
 
 OmegaConf's own resolution repeats a key's work at each use and builds text of any length, so it can't be bounded.
+It is used only for a resolver that the user's program has registered, which may read the whole config.
 """
 
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import cached_property, reduce
+from operator import getitem
 from typing import Any
 
 from sapwood.config.budget import MAX_CONFIG_SIZE, MAX_DIGITS, VALUE_SIZE, Budget
@@ -14,13 +17,15 @@ from sapwood.config.yaml_reader import YamlReader
 from sapwood.core.errors import InputError
 from sapwood.core.limits import MAX_DEPTH
 
-MAX_EXPRESSION = 2000
+MAX_EXPRESSION = 10_000
 MAX_NESTED = 16
 """The most `${` in one expression. The parser's time grows with the square of their depth."""
 MAX_EXPRESSIONS = 20_000
-"""The characters of all of a config's expressions. One counts again for every 4 brackets, as nesting is slow."""
-_CALL_SIZE = 50
-"""A call through OmegaConf takes as long as parsing this many characters."""
+"""The characters of a config's distinct expressions. One counts again for every 4 brackets, as nesting is slow."""
+MAX_USES = 20_000
+"""How many expressions a config may have, counting repeats. A long one counts again for every 50 characters."""
+_FLAT = re.compile(r"""\$\{[^{}'"\\]*+\}""")
+"""An expression whose end can be found without parsing it."""
 _OPENING = re.compile(r"(?<!\\)(\\*+)\$\{")
 _ABSENT: Any = object()
 
@@ -35,7 +40,11 @@ class FillError(InputError):
         super().__init__(problem)
 
 
-def interpolate(data: Any) -> Any:
+class _UserResolverError(Exception):
+    """An expression calls a resolver that only OmegaConf can run."""
+
+
+def interpolate(data: Mapping[str, Any]) -> Any:
     """A copy of nested data, with every expression filled in."""
     return _Interpolator(data).filled(data, ())
 
@@ -45,7 +54,8 @@ class _Interpolator:
         self._root = root
         self._results: dict[Keys, Any] = {}
         self._pending: list[Keys] = []
-        self._parsed = 0
+        self._trees: dict[tuple[str, str], Any] = {}
+        self._parsed = self._uses = 0
         self._copied = Budget(max_size=2 * MAX_CONFIG_SIZE)
         """All that expressions have looked up or given, so that no use of a value is free."""
 
@@ -71,7 +81,7 @@ class _Interpolator:
                 raise FillError(self._pending[0], f"can't be filled in: it needs a chain of over {MAX_DEPTH} keys")
             self._pending.append(keys)
             try:
-                self._results[keys] = self._fill_text(text, keys)
+                self._results[keys] = self._fill(text, keys)
             except FillError:
                 raise
             except RecursionError:
@@ -83,6 +93,21 @@ class _Interpolator:
                 raise FillError(keys, rf"can't be filled in: {problem:.200}. For a plain ${{, write \${{.") from None
             self._pending.pop()
         return self._results[keys]
+
+    def _fill(self, text: str, keys: Keys) -> Any:
+        from omegaconf import OmegaConf  # not at the top: most configs have no expression
+
+        try:
+            return self._fill_text(text, keys)
+        except _UserResolverError:
+            value = reduce(getitem, keys, self._as_omegaconf)
+            return OmegaConf.to_container(value, resolve=True) if OmegaConf.is_config(value) else value
+
+    @cached_property
+    def _as_omegaconf(self) -> Any:
+        from omegaconf import OmegaConf
+
+        return OmegaConf.create(self._root, flags={"allow_objects": True})
 
     def _fill_text(self, text: str, keys: Keys) -> Any:
         pieces, end = [], 0
@@ -102,22 +127,16 @@ class _Interpolator:
 
     def _evaluate(self, text: str, rule: str, keys: Keys) -> tuple[Any, int]:
         """The value and the length of the expression that `text` begins with."""
-        from omegaconf.errors import GrammarParseError  # not at the top: most configs have no expression
-        from omegaconf.grammar_parser import parse
         from omegaconf.grammar_visitor import GrammarVisitor
 
-        window = "${".join(text.split("${", MAX_NESTED + 1)[: MAX_NESTED + 1])
-        try:
-            tree: Any = parse(window, rule, "DEFAULT_MODE" if rule == "interpolation" else "VALUE_MODE")
-        except GrammarParseError as error:
-            limits = f", or is over the limit of {MAX_EXPRESSION:,} characters or {MAX_NESTED} ${{"
-            raise ValueError(f"a ${{...}} is malformed{limits * (window != text[: MAX_EXPRESSION - 1])}") from error
-        if rule != "interpolation" and window != text:
-            raise InputError(f"what oc.decode reads is over the limit of {MAX_NESTED} ${{")
-        length = tree.stop.stop + 1
-        self._parsed += (length + VALUE_SIZE) * (1 + len(re.findall(r"[\[{]", text[:length])) // 4)
-        if self._parsed > MAX_EXPRESSIONS:
-            raise InputError(f"the config's ${{...}} are together over the limit of {MAX_EXPRESSIONS:,} characters")
+        if rule == "interpolation" and (flat := _FLAT.match(text)):
+            text = flat[0]
+        if (text, rule) not in self._trees:
+            self._trees[text, rule] = self._parse(text, rule)
+        length = (tree := self._trees[text, rule]).stop.stop + 1
+        self._uses += 1 + length // 50
+        if self._uses > MAX_USES:
+            raise InputError(f"the config's ${{...}} are over the limit of {MAX_USES:,} uses")
 
         def look_up(key: Any, memo: object) -> Any:
             if (value := self._select(key.relative_dots, key.parts, keys)) is _ABSENT:
@@ -128,6 +147,24 @@ class _Interpolator:
             return self._charged(self._resolver(name, keys)(*args))
 
         return GrammarVisitor(look_up, call, None).visit(tree), length
+
+    def _parse(self, text: str, rule: str) -> Any:
+        from omegaconf.errors import GrammarParseError
+        from omegaconf.grammar_parser import parse
+
+        window = "${".join(text.split("${", MAX_NESTED + 1)[: MAX_NESTED + 1])
+        try:
+            tree: Any = parse(window, rule, "DEFAULT_MODE" if rule == "interpolation" else "VALUE_MODE")
+        except GrammarParseError as error:
+            limits = f", or is over the limit of {MAX_EXPRESSION:,} characters or {MAX_NESTED} ${{"
+            raise ValueError(f"a ${{...}} is malformed{limits * (window != text[: MAX_EXPRESSION - 1])}") from error
+        if rule != "interpolation" and window != text:
+            raise InputError(f"what oc.decode reads is over the limit of {MAX_NESTED} ${{")
+        expression = text[: tree.stop.stop + 1]
+        self._parsed += (len(expression) + VALUE_SIZE) * (1 + len(re.findall(r"[\[{]", expression)) // 4)
+        if self._parsed > MAX_EXPRESSIONS:
+            raise InputError(f"the config's ${{...}} are together over the limit of {MAX_EXPRESSIONS:,} characters")
+        return tree
 
     def _charged(self, value: Any) -> Any:
         stack = [value]
@@ -157,6 +194,8 @@ class _Interpolator:
 
     def _resolver(self, name: str, keys: Keys) -> Callable[..., Any]:
         """OmegaConf's standard resolvers, on plain data and within the limits."""
+        from omegaconf import OmegaConf
+        from omegaconf.resolvers import oc
 
         def select(path: str, default: Any = None) -> Any:
             parts = re.findall(r"[^.\[\]]+", _short(path))
@@ -171,7 +210,6 @@ class _Interpolator:
         def create(value: Any) -> Any:
             if not isinstance(value, str):
                 return value
-            self._copied.characters += len(value)
             return YamlReader(value, "what oc.create reads", self._copied).read()
 
         bounded: dict[str, Callable[..., Any]] = {
@@ -182,30 +220,17 @@ class _Interpolator:
             "oc.dict.values": lambda path: list(required(path).values()),
             "oc.decode": lambda text: text and self._evaluate(_short(text), "singleElement", keys)[0],
             "oc.create": create,
+            "oc.coerce": oc.coerce,
         }
-        self._parsed += 0 if name in bounded else _CALL_SIZE
-        return bounded.get(name) or (lambda *args: _call_omegaconf(name, args))
+        if name not in bounded:
+            raise _UserResolverError if OmegaConf.has_resolver(name) else LookupError(f"there is no resolver {name}")
+        return bounded[name]
 
 
 def _variable(name: str, default: Any = _ABSENT) -> str | None:
     if name not in os.environ and default is _ABSENT:
         raise InputError(f"the environment variable {name} is not set")
     return os.environ.get(name, None if default is None else str(default))
-
-
-def _call_omegaconf(name: str, args: tuple[Any, ...]) -> Any:
-    """Calls any other resolver, such as one that the user's program has registered."""
-    from omegaconf import OmegaConf
-
-    if not OmegaConf.has_resolver(name):
-        raise LookupError(f"there is no resolver {name}")
-    _short(repr(args))
-    references = ",".join(f"${{args.{index}}}" for index in range(len(args)))
-    given = [escaped(arg) if isinstance(arg, str) else arg for arg in args]
-    if any("${" in repr(arg) for arg in args if not isinstance(arg, str)):
-        raise ValueError(f"a list or a mapping that is given to {name} can't hold ${{")
-    tree = OmegaConf.create({"args": given, "result": f"${{{name}:{references}}}"}, flags={"allow_objects": True})
-    return OmegaConf.to_container(result) if OmegaConf.is_config(result := tree.result) else result
 
 
 def escaped(text: str) -> str:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.config.base import Written
-from sapwood.config.budget import MAX_DIGITS, Budget, check_config_size
+from sapwood.config.budget import MAX_CONFIG_SIZE, MAX_DIGITS, MAX_SAVED_SIZE, Budget
 from sapwood.config.interpolation import FillError, interpolate
 from sapwood.config.merging import COMMAND_LINE, OVERRIDES, Layer, Origin, merge
 from sapwood.config.permissions import permit_files
@@ -37,17 +37,19 @@ def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str]
 
 def load_continued_config(source: Path, overrides: Sequence[str | Mapping[str, Any]], saved: Path) -> Config:
     """The config that continues a run. Keys that are newer than its `saved` config default to how it ran."""
-    return Config.parse(*compose(source, overrides, values_before_keys(read_config_file(saved))))
+    return Config.parse(*compose(source, overrides, values_before_keys(read_config_file(saved)), MAX_SAVED_SIZE))
 
 
 def compose(
     source: str | Path | Mapping[str, Any],
     overrides: Sequence[str | Mapping[str, Any]] = (),
     defaults: Mapping[str, Any] | None = None,
+    max_size: int = MAX_CONFIG_SIZE,
 ) -> tuple[dict[str, Any], Callable[[str], str]]:
     """The keys as they will be validated, and a function that names the file that set one."""
     path = None if isinstance(source, Mapping) else Path(source)
-    reader = _LayerReader(Origin(str(path or "config"), path.parent if path else Path()))
+    budget = Budget(max_size)
+    reader = _LayerReader(Origin(str(path or "config"), path.parent if path else Path()), budget)
     reader.add_file(source if isinstance(source, Mapping) else Path(source))
     for override in overrides:
         if isinstance(override, str):
@@ -56,7 +58,7 @@ def compose(
             reader.add_keys(override)
     merged, origins = merge([Layer(defaults or {}, reader.main), *reader.files, *reader.overrides])
     if len(reader.files) + len(reader.overrides) > 1:
-        check_config_size(merged, reader.main.name)
+        budget.check(merged, reader.main.name)
 
     def source_of(key: str) -> str:
         keys = tuple(key.split(".")[:MAX_DEPTH])
@@ -66,7 +68,7 @@ def compose(
         data = interpolate(merged)
     except FillError as error:
         raise InputError(f"{source_of(error.key)}: {error.key:.{MAX_PATH}} {error}") from None
-    check_config_size(data, reader.main.name)
+    budget.check(data, reader.main.name)
     data = Config.all_spelt_out(_anchored(data, origins, reader.main))
     return translate_synth(data, source_of), source_of
 
@@ -83,11 +85,11 @@ def unused_run_folder(name: str) -> Path:
 class _LayerReader:
     """Collects the layers of a config, within one budget. Overrides go on top of all files, config groups included."""
 
-    def __init__(self, main: Origin) -> None:
+    def __init__(self, main: Origin, budget: Budget) -> None:
         self.main = main
         self.files: list[Layer] = []
         self.overrides: list[Layer] = []
-        self._budget = Budget()
+        self._budget = budget
 
     def add_file(self, source: Path | Mapping[str, Any]) -> None:
         self.files += self._layers_of(source, ())
@@ -98,7 +100,7 @@ class _LayerReader:
             content, origin = source, self.main
         else:
             content, origin = read_config_file(source, self._budget), Origin(str(source), source.parent)
-        check_config_size(content, origin.name)
+        self._budget.check(content, origin.name)
         parents = content.get("extends") or []
         for parent in parents if isinstance(parents, list) else [parents]:
             permit_files("extend a file of the server's")
@@ -121,7 +123,7 @@ class _LayerReader:
         value = read_value(raw, self._budget)
         if key == "model" and isinstance(value, str):
             raise InputError(f"command line: there is no {groups[0]}. For a hub id or folder, write model.name={raw}")
-        self.overrides.append(_nested(key, value, Origin(COMMAND_LINE, Path())))
+        self.overrides.append(_nested(key, value, Origin(COMMAND_LINE, Path()), self._budget))
         return None
 
     def _add_group(self, section: str, path: Path) -> None:
@@ -136,21 +138,21 @@ class _LayerReader:
     def add_keys(self, values: Mapping[str, Any]) -> None:
         """Dotted keys and their values."""
         origin = Origin(OVERRIDES, Path())
-        self.overrides += (_nested(key, value, origin) for key, value in values.items())
+        self.overrides += (_nested(key, value, origin, self._budget) for key, value in values.items())
 
 
 def _without(layer: Layer, section: str) -> Layer:
     return Layer({key: value for key, value in layer.value.items() if key != section}, layer.origin)
 
 
-def _nested(key: str, value: Any, origin: Origin) -> Layer:
+def _nested(key: str, value: Any, origin: Origin, budget: Budget) -> Layer:
     if not isinstance(key, str) or not all(parts := key.split(".")):
         raise InputError(f"{origin.name}: a key is written like loop.iterations, not {key!r:.100}")
     if len(parts) > MAX_DEPTH:
         raise InputError(too_deep(f"{origin.name}: {key:.60}"))
     for part in reversed(parts):
         value = {part: value}
-    check_config_size(value, f"{origin.name}: {key:.60}")
+    budget.check(value, f"{origin.name}: {key:.60}")
     return Layer(value, origin)
 
 

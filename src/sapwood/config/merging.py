@@ -155,7 +155,9 @@ def _fields(kind: LazyType, names: Sequence[Layer]) -> dict[str, Any] | None:
     fields = dict(model.model_fields)
     if issubclass(model, Choice):
         try:
-            name = Written.at(interpolate(names[-1].value), names[-1].origin.folder) if names else model.default
+            name = model.default
+            if names:
+                name = Written.at(interpolate({"name": names[-1].value})["name"], names[-1].origin.folder)
             if not name or model is Choice:
                 return None
             fields |= model.options_schema(name).model_fields

@@ -8,7 +8,7 @@ from sapwood.config.interpolation import escaped
 from sapwood.config.loading import map_text
 from sapwood.config.schema import Config
 from sapwood.config.syntax import to_yaml
-from sapwood.system.secrets import secret_variables
+from sapwood.system.secrets import variables_named_like_secrets
 
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|access_key|private_key|secret|secret_key|password|authorization)$", re.I)
 _SECRET_TOKEN = re.compile(r"(^|(hf|api|auth|access|bearer)_)token$", re.I)
@@ -19,7 +19,7 @@ _URL_SECRET = re.compile(
 
 def _split_at_secrets(text: str) -> list[tuple[str, str]]:
     """Splits text into (plain text, reference to the secret that follows it) pairs."""
-    names = {secret: name for secret, name in secret_variables().items() if secret in text}
+    names = {secret: name for secret, name in variables_named_like_secrets().items() if secret in text}
     if not names:
         return [(text, "")]
     parts = re.split(f"({'|'.join(map(re.escape, sorted(names, key=len, reverse=True)))})", text)

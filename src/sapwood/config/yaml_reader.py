@@ -1,10 +1,12 @@
-"""Builds plain data from a YAML parser's events, and stops at a limit. Plain values follow YAML 1.2.
+"""Builds plain data from libyaml's events, and stops at a limit. Plain values follow YAML 1.2.
 
 `yaml.load` would first build the whole document, however large or deep.
 """
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from itertools import islice, pairwise
 from typing import Any
 
 import yaml
@@ -22,8 +24,14 @@ PLAIN_VALUES = {
 }
 PLAIN_VALUE = re.compile("|".join(f"(?P<{tag}>{pattern})" for tag, pattern in PLAIN_VALUES.items()))
 TAG_PREFIX = "tag:yaml.org,2002:"
-MAX_PYTHON_PARSED = 20_000
-"""PyYAML's own parser gives the better messages. Past this many characters it is too slow, and libyaml's is used."""
+_FLOW_DEPTH = {
+    yaml.FlowMappingStartToken: 1,
+    yaml.FlowSequenceStartToken: 1,
+    yaml.FlowMappingEndToken: -1,
+    yaml.FlowSequenceEndToken: -1,
+}
+_COLON = "\ufdd1"
+"""Stands for a colon that a bracket or a comma follows."""
 _BACKSLASH = "\ufdd0"
 """Stands for the backslash of an escaped surrogate, which JSON writes for an emoji and libyaml refuses."""
 
@@ -42,13 +50,17 @@ class YamlReader:
     def __init__(self, text: str, name: str, budget: Budget) -> None:
         unpaired = text.replace("\\\\", "\0")  # two backslashes begin no escape, and YAML has no NUL
         text = re.sub(r"\\(?=u[dD][89a-fA-F])", _BACKSLASH, unpaired).replace("\0", "\\\\")
-        is_short = max(len(text), budget.characters) <= MAX_PYTHON_PARSED
-        self._events: Iterator[Any] = yaml.parse(text, yaml.SafeLoader if is_short else yaml.CSafeLoader)
+        self._text = _with_colons_spaced(text, max_tokens=3 * budget.max_size // VALUE_SIZE)
+        self._events: Iterator[Any] = yaml.parse(self._text, yaml.CSafeLoader)
         self._name, self._budget = name, budget
         self._anchors: dict[str, tuple[Any, int]] = {}
         self._unfinished: set[str | None] = set()
-        self.end = 0
-        """Where in the text the value ends. A comment may follow."""
+        self._end = 0
+
+    @property
+    def rest(self) -> str:
+        """What follows the value that was read, such as a comment."""
+        return self._text[self._end :].strip()
 
     def read(self) -> Any:
         next(self._events)  # the stream starts
@@ -73,7 +85,7 @@ class YamlReader:
         self._budget.add_size(self._name, VALUE_SIZE * (depth > 0) + len(getattr(event, "value", "")))
         self._unfinished.add(event.anchor)
         if kind is yaml.ScalarEvent:
-            value, self.end = _scalar(event), event.end_mark.index
+            value, self._end = _scalar(event), event.end_mark.index
         elif depth >= MAX_DEPTH:
             raise LimitError(too_deep(self._name))
         elif event.tag not in (None, "!", f"{TAG_PREFIX}map", f"{TAG_PREFIX}seq"):
@@ -90,7 +102,7 @@ class YamlReader:
     def _until(self, end: Any) -> Iterator[Any]:
         while not isinstance(event := next(self._events), end):
             yield event
-        self.end = event.end_mark.index
+        self._end = event.end_mark.index
 
     def _mapping(self, depth: int) -> dict[Any, Any]:
         own: dict[Any, Any] = {}
@@ -113,6 +125,19 @@ class YamlReader:
                 own[key] = value
                 seen.add(str(key))
         return inherited | own
+
+
+def _with_colons_spaced(text: str, max_tokens: int) -> str:
+    """Turns `{a:[1]}`, which libyaml refuses, into `{a: [1]}`. Its scanner tells such a colon from one inside text."""
+    masked, count = re.subn(r"""(?<=[^\s"']):(?=[][{},])""", _COLON, text)
+    ends, depth = [], 0
+    with suppress(yaml.YAMLError):  # the parser reports it
+        for token in islice(yaml.scan(masked, yaml.CSafeLoader), max_tokens if count else 0):
+            if (depth := depth + _FLOW_DEPTH.get(type(token), 0)) > MAX_DEPTH:
+                break
+            if depth and type(token) is yaml.ScalarToken and token.plain and token.value.endswith(_COLON):
+                ends.append(token.end_mark.index)
+    return " ".join(text[start:end] for start, end in pairwise([0, *ends, len(text)]))
 
 
 def _scalar(event: Any) -> Any:

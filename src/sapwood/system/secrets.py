@@ -28,8 +28,12 @@ _SECRET_PARAMETER = re.compile(r"(key|token|secret|password|auth|authorization|c
 """For a header's name or a URL's parameter. An option such as `answer_key` or `stop_token` holds no secret."""
 _USERINFO = re.compile(r"://([^/\s?#]+)@")
 _PARAMETER = re.compile(r"[?&]([\w-]+)=([^&#\s]+)")
-_PLACEHOLDERS = {"anything", "password", "placeholder", "required"}
-"""Words that people give to a server that needs no key."""
+_ORDINARY = re.compile(
+    r"(?i:anything|password|placeholder|required|postgres|not[-_ ]?(needed|used))|<[|/]?\w+\|?>|(~|\.\.?|(?=.*\.))/\S+"
+)
+"""A word that people give to a server that needs no key, a model's control token, or a file's path."""
+_CREDENTIAL_VARIABLE = re.compile(r"(API_?KEY|SECRET(_KEY)?|PASSWORD)$", re.I)
+"""Its value is a secret even if it is a plain word, unlike that of `SORT_KEY`."""
 
 _remembered: tuple[str, ...] = ()
 _lock = threading.Lock()
@@ -57,9 +61,18 @@ def remembered_secrets() -> tuple[str, ...]:
     return _remembered
 
 
-def secret_variables() -> dict[str, str]:
-    """The name of each environment variable that is named like a secret, by its value."""
+def variables_named_like_secrets() -> dict[str, str]:
+    """The name of each such environment variable, by its value."""
     return {x: name for name, x in os.environ.items() if len(x) >= MIN_LENGTH and SECRET_VARIABLE.search(name)}
+
+
+def secret_variables() -> dict[str, str]:
+    """Those to mask. Masking an ordinary word or a path would mangle replies and messages, and protect nothing."""
+    return {
+        value: name
+        for value, name in variables_named_like_secrets().items()
+        if _is_distinctive(value) and (_CREDENTIAL_VARIABLE.search(name) or not re.fullmatch(r"[a-z]{,12}", value))
+    }
 
 
 def hide_secrets(text: str) -> str:
@@ -130,7 +143,8 @@ def _find_in_url(url: str) -> Iterator[str]:
 
 def _is_distinctive(secret: str) -> bool:
     is_mixed = len(secret) >= 6 and re.search(r"\d", secret) and re.search(r"[^\W\d]", secret)
-    return (len(secret) >= MIN_LENGTH or bool(is_mixed)) and secret.lower() not in _PLACEHOLDERS
+    is_ordinary = _ORDINARY.fullmatch(secret) or (secret.startswith("/") and os.path.exists(secret))
+    return (len(secret) >= MIN_LENGTH or bool(is_mixed)) and not is_ordinary
 
 
 @lru_cache(maxsize=4)
