@@ -140,8 +140,22 @@ def test_a_command_ends_with_its_summary_whatever_an_episode_leaves(run_unruly):
     code = """threading.Timer(999, print).start(); multiprocessing.Process(target=time.sleep, args=[999]).start()
 self.task = asyncio.create_task(asyncio.to_thread(time.sleep, 999)); await ask()
 sys.stdout.close(); sys.stderr.close(); os.close(1); sys.stdout = open(os.devnull, 'w')"""
-    done = run_unruly(*SAPWOOD, "train", code=code)
-    assert done.returncode == 0 and "Weights" in done.stdout, done.stderr
+    script = "from sapwood.cli import containment, main; containment.LINGER_SECONDS = 3; main.main()"
+    done = run_unruly(sys.executable, "-c", script, "train", code=code)
+    assert done.returncode == 0 and "Weights" in done.stdout and "waiting up to 3 s" in done.stderr, done.stderr
+
+
+@slow
+def test_slow_exit_handlers_are_not_cut_short():
+    script = """if True:
+        import atexit, time
+        from sapwood.cli import containment
+        containment.QUIET_SECONDS, containment.LINGER_SECONDS = 0.1, 0.5
+        atexit.register(lambda: (print("syncing"), time.sleep(0.8), print("synced")))
+        with containment.whole_process():
+            pass"""
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
+    assert (done.stdout.split(), done.stderr) == (["syncing", "synced"], "")
 
 
 @slow

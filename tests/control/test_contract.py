@@ -54,6 +54,7 @@ def play(env):
         (Canned(later=(FINE, 1, False, {})), "step returned a tuple of 4 values"),
         (gymnasium.wrappers.TimeLimit(Canned(later=(FINE, 1, False, {})), 9), "expected 5, got 4"),
         (Canned(later=(0.5, 1, False, False, {})), r"step's observation has the shape \(\)"),
+        (Canned(first=([0.5, None], {})), "which is no array of numbers"),
         (Canned(later=(FINE, None, False, False, {})), "step's reward must be one number, and is None"),
         (Canned(later=(FINE, 1, FINE, False, {})), "step's terminated must be one number"),
         (Canned(later=(FINE, 1, False, False, None)), "step's info must be a dict"),
@@ -72,6 +73,8 @@ def test_a_breach_is_refused_with_its_cause(env, cause):
 def test_what_trains_correctly_is_let_through():
     outcome = play(Canned(first=([0, 1], None), later=(np.float64([[5, -5]]), np.array([2]), np.True_, 0, {})))
     assert (outcome.observation["state"].tolist(), outcome.reward, outcome.terminated) == ([5, -5], 2, True)
+    table_row = np.array([True, 2.5], object)
+    assert play(Canned(later=(table_row, 0, False, False, {}))).observation["state"].tolist() == [1, 2.5]
     for name in ("Blackjack-v1", "FrozenLake-v1", "Pendulum-v1"):
         play(gymnasium.make(name))
 

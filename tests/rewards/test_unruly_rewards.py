@@ -103,6 +103,22 @@ def test_a_reward_that_is_edited_in_a_run_is_never_mixed_with_the_old_one(file):
 
 
 @pytest.mark.slow
+def test_a_script_may_be_edited_while_its_own_reward_is_in_use(tmp_path):
+    (tmp_path / "script.py").write_text("""if True:
+        import asyncio, pathlib, sapwood
+        from sapwood.config.choice import RewardChoice
+        from sapwood.config.sections import ScoringConfig
+        from sapwood.rewards.scorer import Scorer
+        @sapwood.register_reward("own")
+        def own(completion, row):
+            return 8
+        scorer = Scorer(RewardChoice(name="own"), ScoringConfig())
+        pathlib.Path(__file__).write_text("the_next_experiment = 1")
+        print(asyncio.run(scorer.score("", {})).reward)""")
+    assert float(subprocess.check_output([sys.executable, tmp_path / "script.py"])) == 8
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("leaves", ["None", "threading.Timer(999, print).start()"])
 def test_nothing_that_a_reward_left_outlives_a_killed_trainer(file, leaves):
     script = f"""if True:

@@ -204,23 +204,29 @@ def test_a_job_that_ignores_its_time_limit_is_killed_after_its_grace(monkeypatch
     assert wait_for(job.poll) == -9 and "--max-job-hours" in job.exceeded
 
 
-def test_a_failed_job_has_its_runs_error_but_never_one_that_an_earlier_process_left(tmp_path, monkeypatch):
-    store, run, recorded = Store(tmp_path / "jobs.db"), Run(tmp_path / "run"), ["the reward raised"]
+def test_a_job_ends_as_its_run_did_and_never_as_an_earlier_process_left_it(tmp_path, monkeypatch):
+    store, run = Store(tmp_path / "jobs.db"), Run(tmp_path / "run")
 
-    def fail(arguments, environment, output, keep_open):
+    def start(arguments, environment, output, keep_open):
         run.folder.mkdir(exist_ok=True)
         if recorded:
-            write_record(run.status_path, Status("failed", recorded.pop()))
-        command = ["sh", "-c", "echo 'error: from the log'; exit 1"]
+            write_record(run.status_path, recorded)
+        command = ["sh", "-c", f"echo 'error: from the log'; exit {code}"]
         return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=output, start_new_session=True)
 
-    monkeypatch.setattr(runner, "start_sapwood", fail)
+    monkeypatch.setattr(runner, "start_sapwood", start)
     JobFolder(tmp_path, "job_1").write(load_config(SUMS), ())
     store.add(Job("job_1", 0.0, "me", "run", "model", 3, 4, None, "digest", trusted=True))
     jobs = runner.Runner(SimpleNamespace(data_dir=tmp_path, workers=1, permissions=None), store, "me", lambda: None)
-    for error in ("the reward raised", "from the log"):
+    for recorded, code, said in [  # noqa: B007 (`start` reads them)
+        (Status("failed", "the reward raised"), 1, "failed: the reward raised"),
+        (None, 1, "failed: from the log"),
+        (Status("running"), 0, "failed: its process exited before the run finished"),
+        (Status("finished"), 0, "succeeded"),
+    ]:
         store.change("job_1", "queued", status="queued", error=None)
-        assert wait_for(lambda: jobs.tick() or store.get("job_1").error) == error
+        wait_for(lambda: jobs.tick() or store.get("job_1").status in ("failed", "succeeded"))
+        assert f"{store.get('job_1').status}: {store.get('job_1').error}".startswith(said)
 
 
 @pytest.mark.slow

@@ -12,12 +12,13 @@ from typing import Any
 import typer
 from typer.core import TyperGroup
 
+from sapwood.core.figures import listed
 from sapwood.system.children import STOPPED_STATUS, is_child
 from sapwood.system.durable_streams import protect_streams
 from sapwood.system.exits import exit_now, trapping_os_exit, user_code
 
-LINGER_SECONDS = 3.0
-"""How long a finished command waits for threads and processes that user code has left running."""
+QUIET_SECONDS, LINGER_SECONDS = 2.0, 60.0
+"""How long a finished command waits for what user code has left running, such as an upload: silently, and in all."""
 
 
 class ContainedGroup(TyperGroup):
@@ -44,15 +45,21 @@ def whole_process() -> Iterator[None]:
         status = stop.code if isinstance(stop.code, int) else int(stop.code is not None)
         raise
     finally:
-        threading.Thread(target=_abandon_leftovers, args=[status], name="exit", daemon=True).start()
+        atexit.register((joined := threading.Event()).set)  # the first to run, once Python has joined its threads
+        threading.Thread(target=_abandon_leftovers, args=[status, joined], name="exit", daemon=True).start()
 
 
-def _abandon_leftovers(status: int) -> None:
+def _abandon_leftovers(status: int, joined: threading.Event) -> None:
     """Python waits at exit for every thread and `multiprocessing` child that isn't a daemon, however long it runs."""
-    time.sleep(LINGER_SECONDS)
+    time.sleep(QUIET_SECONDS)
+    threads = [] if joined.is_set() else [x for x in threading.enumerate() if x is not threading.main_thread()]
+    children = [child.name for child in multiprocessing.active_children() if not child.daemon]
+    if names := [thread.name for thread in threads if not thread.daemon] + children:
+        print(f"note: waiting up to {LINGER_SECONDS:g} s for your code's {listed(names)} to end", file=sys.stderr)
+    time.sleep(LINGER_SECONDS - QUIET_SECONDS)
     for child in multiprocessing.active_children():
         child.kill()
-    if any(not thread.daemon and thread is not threading.main_thread() for thread in threading.enumerate()):
+    if not joined.is_set():
         atexit._run_exitfuncs()  # noqa: SLF001 (no public way)
         sys.stdout.flush()
         sys.stderr.flush()

@@ -45,7 +45,8 @@ class LimitedConnection(H11Protocol):
     async def _run_app(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def watched_send(message: Message) -> None:
             self.is_trusted |= scope["method"] == "POST" and 200 <= message.get("status", 0) < 300
-            await send(message)
+            await send(message)  # it waits for a client that has yet to read what came before
+            self.stalled_ticks = 0
 
         self._note_progress()
         await self._app(scope, receive, watched_send)

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from importlib.machinery import PathFinder
+from types import ModuleType
 from typing import Any
 
 import cloudpickle
@@ -31,7 +32,7 @@ class Scorer:
 
     def __init__(self, reward: RewardChoice, config: ScoringConfig) -> None:
         self._function, traits = reward.bind(), reward.traits
-        self._reward, self._digest = reward, source_digest(reward.entry)
+        self._reward, self._digest = reward, _imported_code(reward)
         self._slots, self._busy = asyncio.Semaphore(1), 0
         self._spare_slots = 0 if traits.loads_model else config.workers - 1
         self._idle: list[WorkerProcess] = []
@@ -62,7 +63,7 @@ class Scorer:
             await self._slots.acquire()
             while self._idle and self._idle[-1].has_exited():  # no fault of the episode that comes next
                 self._idle.pop().close()
-            if self._idle or source_digest(self._reward.entry) == self._digest:
+            if self._idle or _imported_code(self._reward) == self._digest:
                 self._busy += 1
                 return self._idle.pop() if self._idle else None
             # A new worker would import the edited file. While others have the old code, this slot is given up.
@@ -113,12 +114,23 @@ class Scorer:
             self._idle.pop().close()
 
 
+def _unimportable_module(reward: RewardChoice) -> ModuleType | None:
+    """The script or notebook that defines the reward, if a worker can't import it."""
+    if ":" in reward.name or not (module := sys.modules.get(getattr(reward.entry, "__module__", ""))):
+        return None
+    package = module.__name__.partition(".")[0]
+    return module if package == "__main__" or (package != "sapwood" and not PathFinder.find_spec(package)) else None
+
+
+def _imported_code(reward: RewardChoice) -> str | None:
+    """A digest of what a new worker would import. A script is sent by value, so editing it changes no worker."""
+    return None if _unimportable_module(reward) else source_digest(reward.entry)
+
+
 def _pickle_reward(reward: RewardChoice) -> bytes:
     """Pickles the reward for a worker: by reference if it is importable, and by value from a script or notebook."""
     function = reward.name if ":" in reward.name else reward.entry
-    module = sys.modules.get(getattr(function, "__module__", ""))
-    package = module.__name__.partition(".")[0] if module else "sapwood"
-    if package != "sapwood" and PathFinder.find_spec(package) is None:
+    if module := _unimportable_module(reward):
         cloudpickle.register_pickle_by_value(module)
     try:
         return cloudpickle.dumps(partial(timed_reward, function, reward.options))

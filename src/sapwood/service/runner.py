@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from sapwood.config.permissions import Permissions
 from sapwood.core.errors import SapwoodError
 from sapwood.runs.run_folder import Run
-from sapwood.runs.status import Status as RunStatus, status_of
-from sapwood.runs.stored import write_record
+from sapwood.runs.status import Status as RunStatus
+from sapwood.runs.stored import read_record, write_record
 from sapwood.service.job_folder import JobFolder
 from sapwood.service.job_process import JobLimits, JobProcess
 from sapwood.service.settings import Settings
@@ -99,7 +99,7 @@ class Runner:
             folder.mask_log()
         del self._children[job.id]
         recorded = _recorded_end(run, child)
-        if code == 0 or (child.process.exceeded and recorded == RunStatus("finished")):
+        if recorded == RunStatus("finished") and (code == 0 or child.process.exceeded):
             folder.delete_secrets()
             self._finish(job, "succeeded")
         elif job.cancelling:
@@ -108,6 +108,8 @@ class Runner:
             saved = f"Step {step} is saved, and the job can be resumed." if step else "No step is saved."
             _record_failure(run, error := f"{child.process.exceeded}. {saved}")
             self._finish(job, "failed", error)
+        elif code == 0:
+            self._finish(job, "failed", "its process exited before the run finished, as when native code calls exit(0)")
         elif 0 < code != STOPPED_STATUS:
             self._finish(job, "failed", (recorded and recorded.error) or _logged_error(folder, child.log_start))
         else:
@@ -143,7 +145,7 @@ def _status_time(run: Run) -> int | None:
 def _recorded_end(run: Run, child: _Child) -> RunStatus | None:
     """How the run folder says that this process ended. An earlier process's record would name the wrong cause."""
     with suppress(SapwoodError, OSError):
-        return status_of(run) if _status_time(run) not in (None, child.status_time) else None
+        return read_record(run.status_path, RunStatus) if _status_time(run) != child.status_time else None
     return None
 
 

@@ -12,6 +12,8 @@ from sapwood.core.errors import SapwoodError
 
 exit_now: Callable[[int], NoReturn] = os._exit
 """`os._exit`, even while `trapping_os_exit` has replaced it."""
+_trapped: list[tuple[int, threading.Thread]] = []
+"""The process and thread of each open `trapping_os_exit`. Runs in several threads may end in any order."""
 
 
 class UserExitError(SapwoodError):
@@ -70,19 +72,22 @@ def trapping_os_exit() -> Iterator[None]:
 
     In another thread nothing would report that exception, so there it ends the process, though never with status 0.
     """
-    process, owner, previous = os.getpid(), threading.current_thread(), os._exit
-
-    def trapped(status: int) -> NoReturn:
-        if os.getpid() != process:
-            exit_now(status)
-        if (thread := threading.current_thread()) is owner or isinstance(thread, UserThread):
-            raise SystemExit(status)
-        if not status:
-            os.write(2, f"error: the thread {thread.name} ended the process with os._exit(0)\n".encode())
-        exit_now(status or 1)
-
-    os._exit = trapped
+    _trapped.append(entry := (os.getpid(), threading.current_thread()))
+    os._exit = _trap
     try:
         yield
     finally:
-        os._exit = previous
+        _trapped.remove(entry)
+        if not _trapped:
+            os._exit = exit_now  # type: ignore[assignment]
+
+
+def _trap(status: int) -> NoReturn:
+    thread, owners = threading.current_thread(), [owner for process, owner in _trapped if process == os.getpid()]
+    if not owners:
+        exit_now(status)
+    if thread in owners or isinstance(thread, UserThread):
+        raise SystemExit(status)
+    if not status:
+        os.write(2, f"error: the thread {thread.name} ended the process with os._exit(0)\n".encode())
+    exit_now(status or 1)

@@ -16,9 +16,8 @@ class ProcessTree:
     def memory_over(self, limit: float) -> int | None:
         """The bytes in use, if they are over `limit`. Mapped files, such as weights, and GPU memory don't count."""
         self._refresh()
-        if self._total(_resident) <= limit:
-            return None
-        used = self._total(_proportional)  # much slower to read
+        if (used := self._total(_resident)) > limit and psutil.LINUX:
+            used = self._total(_proportional)  # much slower to read, and only Linux has it
         return used if used > limit else None
 
     def kill(self) -> None:
@@ -47,4 +46,4 @@ def _resident(process: psutil.Process) -> int:
 
 def _proportional(process: psutil.Process) -> int:
     """A forked process shares pages with its parent, and each counts only its part of them."""
-    return min(resident := _resident(process), getattr(process.memory_full_info(), "pss", resident))
+    return min(_resident(process), process.memory_full_info().pss)

@@ -17,8 +17,13 @@ LEFTOVER_SECONDS = 5.0
 
 
 def stop_signals() -> list[signal.Signals]:
-    """The signals that stop a command. Under `nohup`, SIGHUP is ignored and is not among them."""
-    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)]
+    """The signals that stop a command. SIGHUP is left out under `nohup`, or if the program has its own use for it."""
+    handler = signal.getsignal(signal.SIGHUP)
+    return [signal.SIGINT, signal.SIGTERM, *[signal.SIGHUP] * (handler == signal.SIG_DFL or _is_ours(handler))]
+
+
+def _is_ours(handler: object) -> bool:
+    return getattr(handler, "__module__", None) == __name__
 
 
 @contextmanager
@@ -37,6 +42,7 @@ def _handling(numbers: Iterable[signal.Signals], on_first: Callable[[], None]) -
     """Calls `on_first` at the first signal. After that Ctrl-C raises, SIGTERM kills, and SIGHUP is ignored.
 
     A closing terminal sends SIGHUP twice, through the kernel and the shell, so a second one is no call to hurry.
+    A fork inherits the handler. It outlasts what a terminal sends to the whole group, so that the run can still save.
     """
     in_main_thread = threading.current_thread() is threading.main_thread()
     previous = {number: signal.getsignal(number) for number in numbers if in_main_thread}
@@ -45,13 +51,13 @@ def _handling(numbers: Iterable[signal.Signals], on_first: Callable[[], None]) -
 
     def handle(number: int, frame: object) -> None:
         nonlocal is_signalled
-        if os.getpid() != process:  # a fork inherits the handler, and `Pool.terminate` expects it to die
-            signal.signal(number, signal.SIG_DFL)
-            return signal.raise_signal(number)
         is_signalled = True
         for other in previous:
             signal.signal(other, afterwards.get(other, signal.SIG_DFL))
-        return on_first()
+        if os.getpid() == process:
+            on_first()
+        elif number == signal.SIGTERM:  # `Pool.terminate` expects a fork to die
+            signal.raise_signal(number)
 
     for number in previous:
         signal.signal(number, handle)
@@ -59,8 +65,7 @@ def _handling(numbers: Iterable[signal.Signals], on_first: Callable[[], None]) -
         yield
     finally:
         for number, handler in previous.items():
-            is_nested = getattr(handler, "__code__", None) is handle.__code__
-            if not (is_signalled and is_nested):  # the outer block is stopping too, and restores its own
+            if not (is_signalled and _is_ours(handler)):  # the outer block is stopping too, and restores its own
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
 
 
@@ -78,7 +83,7 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
     task = loop.create_task(guarded())
 
     def stop() -> None:
-        watchdog.state.is_stopping = True
+        watchdog.hurry()
         if not loop.is_closed():
             loop.call_soon_threadsafe(task.cancel)
         with suppress(OSError):  # the terminal may have gone. Unlike print, this takes no lock.
@@ -86,11 +91,9 @@ def run_until_signalled(main: Coroutine[Any, Any, None]) -> None:
 
     def drive() -> None:
         try:
-            asyncio.set_event_loop(loop)
             with trapping_os_exit(), user_code("your code"):
                 _run_to_the_end(loop, task)
         finally:
-            asyncio.set_event_loop(None)
             loop.close()  # unlike `asyncio.run`, this doesn't wait for a thread that hangs in `asyncio.to_thread`
 
     with watchdog.watching(), _handling(stop_signals(), stop):

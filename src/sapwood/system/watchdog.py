@@ -1,9 +1,11 @@
 """Interrupts user code that blocks the main thread for too long, or that keeps a signalled run from stopping.
 
 A thread signals the main one, whose handler raises. Code that holds the GIL, as a regex does, starves that thread, so
-a CPU-time timer sends the same signal. It is SIGVTALRM because user code often has its own use for SIGALRM.
+a CPU-time timer sends the same signal. It is SIGVTALRM because user code often has its own use for SIGALRM. Neither is
+sent until a call has used its time, since a signal makes a native library's system call fail with EINTR.
 """
 
+import math
 import os
 import signal
 import threading
@@ -22,6 +24,8 @@ STOP_SECONDS = 2.0
 """How long user code may block once a signal has asked the run to stop."""
 STUCK_SECONDS = 20.0
 """After this long of interruptions with no effect, the run is saved from another thread and the process ends."""
+_MAX_TIMER_SECONDS = 1e7
+"""`setitimer` refuses infinity, and on macOS anything over 1e8."""
 
 Result = TypeVar("Result")
 
@@ -37,15 +41,22 @@ class _Interruption(BaseException):
 @dataclass
 class _Call:
     name: str
-    limit: float
+    seconds: float
     elapsed: float = 0.0
     checked: float = field(default_factory=time.monotonic)
 
-    def overdue_seconds(self) -> float:
-        """A long gap between checks counts for little, since the process may have been suspended."""
+    @property
+    def seconds_left(self) -> float:
+        return (min(self.seconds, STOP_SECONDS) if state.is_stopping else self.seconds) - self.elapsed
+
+    def is_overdue(self, longest_gap: float) -> bool:
+        """Counts the time since the last check, up to `longest_gap`."""
         now = time.monotonic()
-        self.elapsed, self.checked = self.elapsed + min(now - self.checked, 4 * TICK_SECONDS), now
-        return self.elapsed - (min(self.limit, STOP_SECONDS) if state.is_stopping else self.limit)
+        self.elapsed, self.checked = self.elapsed + min(now - self.checked, longest_gap), now
+        return self.seconds_left < 0
+
+    def set_timer(self) -> None:
+        signal.setitimer(signal.ITIMER_VIRTUAL, min(max(self.seconds_left, TICK_SECONDS), _MAX_TIMER_SECONDS))
 
 
 @dataclass
@@ -68,11 +79,12 @@ def call_with_limit(name: str, seconds: float, function: Callable[..., Result], 
     with user_code(name):
         if state.thread != threading.get_ident() or state.call:
             return function(*arguments)
-        call, began = _Call(name, seconds), time.monotonic()
+        call = _Call(name, seconds)
+        began = call.checked
         try:
             try:
                 state.call = call
-                signal.setitimer(signal.ITIMER_VIRTUAL, TICK_SECONDS, TICK_SECONDS)
+                call.set_timer()
                 return function(*arguments)
             finally:
                 state.call = None
@@ -83,6 +95,13 @@ def call_with_limit(name: str, seconds: float, function: Callable[..., Result], 
                 raise CancelledError from None
             place = place_of(interruption)
             raise BlockedError(f"{name} blocked for over {seconds:g} s (rollouts.timeout_seconds){place}") from None
+
+
+def hurry() -> None:
+    """For a signal's handler: from now on, user code has only `STOP_SECONDS`."""
+    state.is_stopping = True
+    if state.call:
+        state.call.set_timer()
 
 
 def saving_if_stuck(save: Callable[[], object]) -> AbstractContextManager[None]:
@@ -121,14 +140,17 @@ def watching() -> Iterator[None]:
 
 
 def _interrupt(number: int, frame: object) -> None:
-    if state.call and state.call.overdue_seconds() > 0:
-        raise _Interruption
+    if call := state.call:
+        is_overdue = call.is_overdue(math.inf)
+        call.set_timer()
+        if is_overdue:
+            raise _Interruption
 
 
 def _watch(thread: int, done: threading.Event) -> None:
     interrupted, attempts = None, 0
     while not done.wait(TICK_SECONDS):
-        if (call := state.call) and call.overdue_seconds() > 0:
+        if (call := state.call) and call.is_overdue(4 * TICK_SECONDS):  # the process may have been suspended
             interrupted, attempts = call, attempts + 1 if call is interrupted else 1
             if attempts * TICK_SECONDS > STUCK_SECONDS:
                 _save_and_exit(call)

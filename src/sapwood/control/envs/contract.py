@@ -6,12 +6,15 @@ What trains correctly is let through: values outside a `Box`'s bounds, a list fo
 import math
 import traceback
 from collections.abc import Callable, Mapping
+from decimal import Decimal
+from numbers import Real
 from typing import Any
 
 import numpy as np
 
 from sapwood.core.errors import InputError
 
+_INTEGERS = (int, np.integer)
 _API = (
     "reset(seed=..., options=...) returns (observation, info), and step(action) returns (observation, reward, "
     "terminated, truncated, info)"
@@ -55,7 +58,8 @@ class CheckedEnv:
             return call()
         except (TypeError, ValueError, AssertionError) as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-            if frame.f_globals["__name__"].startswith((__name__, "gymnasium.wrappers.common", "gymnasium.utils.pass")):
+            module = frame.f_globals.get("__name__", "")
+            if module.startswith((__name__, "gymnasium.wrappers.common", "gymnasium.utils.pass")):
                 raise self._error(f"{method} failed with {error!r}. In that API, {_API}") from None
             raise
 
@@ -68,9 +72,11 @@ class CheckedEnv:
     def _check(self, space: Any, value: Any, name: str) -> None:
         spaces = self._spaces
         if type(space) is spaces.Box and type(value) is np.ndarray:  # this runs at every step, so the usual is quick
-            if value.shape == space.shape and value.dtype == space.dtype:
+            dtype = value.dtype
+            if value.shape == space.shape and (dtype == space.dtype or dtype.kind == space.dtype.kind == "f"):
                 return
-        elif type(space) is spaces.Discrete and isinstance(value, int) and 0 <= value - int(space.start) < space.n:
+        is_index = type(space) is spaces.Discrete and isinstance(value, _INTEGERS)
+        if is_index and 0 <= int(value) - int(space.start) < space.n:
             return
         if isinstance(space, spaces.Box | spaces.Discrete | spaces.MultiDiscrete | spaces.MultiBinary):
             if fault := self._array_fault(space, value):
@@ -91,6 +97,8 @@ class CheckedEnv:
             array = np.asarray(value)
         except (TypeError, ValueError):  # such as rows of different lengths
             array = np.asarray(None)
+        if array.dtype == object and all(isinstance(item, Real | Decimal | np.bool_) for item in array.flat):
+            array = array.astype(float)  # such as a row of a pandas table whose columns differ in type
         if array.dtype.kind not in "biuf":
             return f"is {_kind(value)}, which is no array of numbers"
         is_image = space.dtype == np.uint8 and len(space.shape) == 3
