@@ -11,6 +11,7 @@ from sapwood.config.schema import Config
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies import builtin
 from sapwood.sdk.clients import RLJob
+from sapwood.text import factories
 
 SUPERVISED = "env={name: supervised, path: a.jsonl}"
 
@@ -41,6 +42,13 @@ def test_the_defaults_of_a_simulator_and_the_first_run_get_no_warning(caplog):
     warn_of_idle_keys(Config.parse({"env": {"name": "gymnasium", "id": "CartPole-v1"}, "eval": {"every_steps": 0}}))
     warn_of_idle_keys(load_config(templates()["first_run"]))
     assert not caplog.messages
+
+
+@pytest.mark.parametrize("key", ["lora_experts", "lora_routers"])
+def test_a_mixtures_key_is_warned_of_for_a_dense_model(config_of, caplog, key):
+    config = config_of(f"model.{key}=true")
+    factories.new_learner(factories.load_model(config.model), config)
+    assert f"model.{key} has no effect" in caplog.text
 
 
 def test_a_key_of_synth_that_a_native_one_hides_is_warned_of(caplog):

@@ -22,13 +22,14 @@ HOSTILE = {
     "one wide text": (chain("a" * 200_000, f'"{"${k#}" * 1000}"', 1), "over the limit of 3,000,000"),
     "lists": (chain("[]", '["${k#}", "${k#}"]'), "over the limit of 3,000,000"),
     "oc.select": (chain("ab", '"${oc.select:k#}${oc.select:k#}"'), "over the limit of 3,000,000"),
-    "oc.decode": (chain("ab", '"${oc.decode:${k#}${k#}}"'), "over the limit of 2,000"),
+    "oc.decode": (chain("ab", '"${oc.decode:${k#}${k#}}"'), "over the limit of 10,000"),
     "oc.create": (chain("[1]", '"${oc.create:[${k#},${k#}]}"'), "over the limit of 3,000,000"),
     "empty texts": (chain("''", '"${k#}${k#}${k#}"', 60), "unknown key k0"),
-    "many expressions": (f'a: ""\nb: "{"${a}" * 5000}"', "together over the limit of 20,000"),
+    "many uses": (f'a: ""\nb: "{"${a}" * 25_000}"', "over the limit of 20,000 uses"),
+    "many expressions": ("a: " + "".join(f"${{oc.select:k{n}}}" for n in range(999)), "together over the limit of"),
     "a long chain": ("\n".join(f"k{n}: ${{k{n + 1}}}" for n in range(500)), "can't be filled in: it "),
     "a circle": ("a: {b: '${c}'}\nc: ${a}", "refers to itself"),
-    "nested expressions": (f"a: {'${' * 600}a{'}' * 600}", "2,000 characters or 16 ${"),
+    "nested expressions": (f"a: {'${' * 600}a{'}' * 600}", "10,000 characters or 16 ${"),
     "nested lists": (f"a: ${{x:{'[' * 900}}}", "nested too deeply"),
     "growing lists": (chain("''", "\"${oc.decode:'[${k#}]'}\"", 300), "together over the limit of 20,000"),
     "aliases": (chain("[a]", "[*k#, *k#]"), "over the limit of 1,500,000"),
@@ -43,7 +44,7 @@ HOSTILE = {
     "a long path": (f"env: arithmetic\nmodel: {{name: {'m' * 300}}}", "File name too long"),
     "toml keys": ("a" + ".a" * 50_000 + " = 1", "nested more than 64"),
     "toml digits": ("seed = 0x" + "f" * 5000, "over 1,000 digits"),
-    "toml size": ("a = [" + "1," * 200_000 + "]", "250,000 characters for TOML"),
+    "toml size": ("a = [" + "1," * 200_000 + "]", "over the limit of 1,500,000"),
 }
 
 
@@ -103,3 +104,14 @@ def test_aliases_merge_keys_and_tags_mean_what_pyyaml_says(tmp_path):
     )
     (tmp_path / "a.yaml").write_text(text)
     assert read_config_file(tmp_path / "a.yaml") == yaml.safe_load(text)
+
+
+@pytest.mark.parametrize("text", ["a: {b:[1, {c:{d: 2}}], e:}", "a: 'b:[1]'\nc: d:[2]", "a: [http://b:80, {c:,}]"])
+def test_a_colon_before_a_bracket_means_what_pyyaml_says(tmp_path, text):
+    (tmp_path / "a.yaml").write_text(text)
+    assert read_config_file(tmp_path / "a.yaml") == yaml.safe_load(text)
+
+
+def test_a_resolver_of_the_users_can_read_the_rest_of_the_config():
+    OmegaConf.register_resolver("total", lambda key, _parent_, _root_: _parent_[key] + _root_.b, replace=True)
+    assert interpolate({"a": {"x": 2, "sum": "${total:x}"}, "b": 5})["a"]["sum"] == 7

@@ -66,6 +66,15 @@ def test_an_ordinary_word_is_left_alone(override):
     assert hide_secrets(override) == override
 
 
+@pytest.mark.parametrize(
+    ("name", "value"), [("SORT_KEY", "question"), ("EOS_TOKEN", "<|im_end|>"), ("SSH_KEY", "~/.ssh/id_ed25519")]
+)
+def test_so_is_a_variable_that_is_only_named_like_a_secret(monkeypatch, name, value):
+    monkeypatch.setenv(name, value)
+    monkeypatch.setenv("DB_PASSWORD", "swordfish")
+    assert hide_secrets(f"{value} swordfish") == value + " ${oc.env:DB_PASSWORD}"
+
+
 def test_masked_json_keeps_its_numbers_escapes_and_names():
     remember_secrets(["12345678", "messages", "nabc1234", "ends-with\\"])
     record = {"messages": ["a\nabc1234", "ends-with\\", "key 12345678"], "tokens": [12345678, 0.12345678]}

@@ -105,6 +105,12 @@ def test_declared_splits_are_used_and_a_missing_size_must_come_from_the_config(c
         assert len(EnvGroupBuilder.from_config(config_for(app, "env.size=5")).tasks) == 5
 
 
+def test_keys_that_the_app_overrules_are_warned_of(config_for, caplog):
+    with MockApp(info={"taskset": {"sizes": {"train": 6, "test": 3}}}) as app:
+        EnvGroupBuilder.from_config(config_for(app, "env.holdout=0.4", "env.policy_config.inference_url=x"))
+    assert "env.holdout has no effect" in caplog.text and "inference_url has no effect" in caplog.text
+
+
 def test_the_reward_is_the_first_in_the_contracts_order_that_is_not_null():
     metrics = {"outcome_objectives": {"reward": 0}, "outcome_reward": 1, "mean_return": 2, "outcome_score": 3}
     metrics |= {"reward_mean": 4, "episode_returns": [4, 6], "episode_rewards": [6]}
