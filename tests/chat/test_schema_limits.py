@@ -1,6 +1,7 @@
 """A schema beyond real use is refused before it is compiled, and large real ones are not."""
 
 import json
+import random
 import socket
 
 import pydantic
@@ -35,11 +36,11 @@ def calling(*schemas):
 @pytest.mark.parametrize(
     ("schema", "cause"),
     [
-        (chain(3000, lambda next: {"type": "array", "items": next}), "400 levels deep, counting each"),
-        (chain(3000, lambda next: {"anyOf": [{"type": "null"}, next]}), "400 levels deep, counting each"),
+        (chain(3000, lambda next: {"type": "array", "items": next}), "800 levels deep, counting each"),
+        (chain(3000, lambda next: {"anyOf": [{"type": "null"}, next]}), "800 levels deep, counting each"),
         (json.loads('{"items":' * 200 + "{}" + "}" * 200), "120 levels deep"),
         ({"properties": {"x": {"type": "array", "minItems": 10**9}}}, "minItems of 1000000000, and the limit"),
-        ({"properties": {"x": {"pattern": "a{999999999}"}}}, "repeats something more than"),
+        ({"properties": {"x": {"pattern": "x{999999999}"}}}, "repeats something more than"),
         ({"enum": ["x" * 1000] * 2000}, "characters, and the limit is 1,000,000"),
         ({"maximum": float("nan")}, "not JSON"),
     ],
@@ -66,7 +67,7 @@ def test_a_regex_or_choice_that_cannot_be_compiled_is_refused(constraint):
 class Node(pydantic.BaseModel):
     label: str = pydantic.Field(max_length=2**31 - 1)
     extra: pydantic.JsonValue
-    children: list["Node"] = pydantic.Field(max_length=1000)
+    children: list["Node"] = pydantic.Field(max_length=2**31 - 1)
 
 
 @pytest.mark.parametrize("name", SYNTAXES)
@@ -79,6 +80,38 @@ def test_large_and_recursive_models_are_compiled(name):
         "Wide", **{f"part{i}": (models[i % 3], ...) for i in range(150)}, deep=(models[-1], ...)
     )
     assert first_tokens(name, calling(wide.model_json_schema(), *[Node.model_json_schema()] * 100))
+
+
+def test_depth_is_that_of_the_longest_path_in_whatever_order_it_is_met():
+    def entered_twice(length):
+        schema = chain(length, lambda next: {"type": "object", "properties": {"a": next}})
+        return schema | {"properties": {"half": {"$ref": "#/definitions/n200"}, "all": {"$ref": "#/definitions/n0"}}}
+
+    assert first_tokens("qwen3", json_schema=entered_twice(398))  # the root, a $ref, 2 for each link, and the null
+    with pytest.raises(InputError, match="800 levels"):
+        first_tokens("qwen3", json_schema=entered_twice(399))
+
+
+def test_a_code_point_is_no_count():
+    assert first_tokens("qwen3", regex=r"\x{101000}|\{999999\}")
+
+
+@pytest.mark.parametrize("name", [*SYNTAXES, "lfm2", "olmo3_instruct", "glm4_7"])
+def test_a_long_enum_allows_each_of_its_words_as_text(name):
+    tokenizer, words = tokenizer_for(name), ["", "a</s><think>", *(f"{i} x" for i in range(3000))]
+    template = ChatTemplate(tokenizer, [tiny.EOS])
+    turn = calling({"properties": {"a": {"enum": words}}, "required": ["a"]})
+    prompt, grammars = template.prepare(turn), Grammars(tokenizer, len(tokenizer), (tiny.EOS,))
+    said, rng = set(), random.Random(0)
+    for _ in range(60):
+        constraint, tokens = grammars.start(prompt.constrain(SamplingParams())), []
+        while (token := rng.choice(list(constraint.allowed()))) != constraint.eos:
+            constraint.consume(token)
+            tokens.append(token)
+        assert tiny.EOS not in tokens
+        (call,) = prompt.reader.read(template.decode(tokens)).tool_calls
+        said.add(json.loads(call.arguments)["a"])
+    assert {"", "a</s><think>"} < said <= set(words)
 
 
 def test_a_remote_reference_is_refused_and_not_fetched():

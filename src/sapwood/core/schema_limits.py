@@ -11,15 +11,15 @@ from sapwood.core.errors import InputError
 
 MAX_NESTING = 120
 """Of JSON's brackets. llguidance reads no more than 128."""
-MAX_DEPTH = 400
-"""Of schemas within schemas, where following a `$ref` is a level too. llguidance recurses once for each."""
+MAX_DEPTH = 800
+"""Of schemas within schemas, where a `$ref` is a level too. llguidance overflows 8 MB of stack by 2,000."""
 MAX_SCHEMA_LENGTH = 1_000_000
 MAX_GRAMMAR_LENGTH = 4_000_000
 MAX_REGEX_LENGTH = 100_000
 MAX_COUNT = 100_000
-"""Of the items, properties or characters that a schema may demand, and of the items that it may count up to."""
+"""Of the items, properties or characters that a schema may demand. An upper bound costs nothing, so it has no limit."""
 
-_COUNTS = ("minItems", "maxItems", "minLength", "minProperties")
+_COUNTS = ("minItems", "minLength", "minProperties")
 _BY_NAME = ("properties", "patternProperties")
 _IN_PLACE = ("items", "prefixItems", "additionalItems", "additionalProperties", "anyOf", "oneOf", "allOf")
 
@@ -37,7 +37,8 @@ def check_nesting(value: Any, what: str) -> None:
 def check_regex(pattern: str, what: str) -> None:
     if len(pattern) > MAX_REGEX_LENGTH:
         raise InputError(f"{what} has {len(pattern):,} characters, and the limit is {MAX_REGEX_LENGTH:,}")
-    if any(len(least) > 9 or int(least) > MAX_COUNT for least in re.findall(r"(?<![\\xuU])\{([0-9]+)[,}]", pattern)):
+    counts = re.findall(r"\\(?:[xuU]\{|.)|\{([0-9]+)[,}]", pattern)  # an escape, such as \x{41}, gives ""
+    if any(len(least) > 9 or int(least or 0) > MAX_COUNT for least in counts):
         raise InputError(f"{what} repeats something more than {MAX_COUNT:,} times")
 
 
@@ -57,22 +58,29 @@ def check_schema(schema: Mapping[str, Any], what: str) -> int:
 
 @lru_cache(maxsize=256)  # every sample of a step may bring the same schema
 def _check_text(text: str, what: str) -> None:
-    root, heights = json.loads(text), dict[int, int]()
+    root = json.loads(text)
     check_nesting(root, what)
-
-    def visit(schema: Mapping[str, Any], depth: int) -> int:
-        """The levels from `schema` down. One that refers to a schema around it ends there."""
-        if depth + heights.get(id(schema), 1) > MAX_DEPTH:
+    _check_keywords(root, what)
+    # A depth-first search. `heights` has the levels known so far from each schema down, itself included.
+    path, heights = [(root, _parts(root, root))], {id(root): 1}
+    around = {id(root)}
+    while path:
+        schema, parts = path[-1]
+        if (part := next(parts, None)) is None:
+            around.remove(id(path.pop()[0]))
+            if path:
+                heights[id(path[-1][0])] = max(heights[id(path[-1][0])], heights[id(schema)] + 1)
+        elif id(part) in around:  # a recursive reference adds no level
+            continue
+        elif len(path) + heights.get(id(part), 1) > MAX_DEPTH:
             raise InputError(f"{what} is nested more than {MAX_DEPTH} levels deep, counting each $ref")
-        if id(schema) not in heights:
-            heights[id(schema)], below = 0, 0
-            _check_keywords(schema, what)
-            for part in _parts(schema, root):
-                below = max(below, visit(part, depth + 1))
-            heights[id(schema)] = below + 1
-        return heights[id(schema)]
-
-    visit(root, 0)
+        elif id(part) in heights:
+            heights[id(schema)] = max(heights[id(schema)], heights[id(part)] + 1)
+        else:
+            _check_keywords(part, what)
+            path.append((part, _parts(part, root)))
+            heights[id(part)] = 1
+            around.add(id(part))
 
 
 def _check_keywords(schema: Mapping[str, Any], what: str) -> None:

@@ -45,6 +45,16 @@ class _Arguments:
             raise InputError(f"no value fits a part of the schema of {self.tool}")
         return self.rules.add(" | ".join(option or '""' for option in options))
 
+    def _alternatives(self, schema: Any) -> list[dict[str, Any]]:
+        """Constant strings are gathered in one `enum`, which is one terminal: llguidance follows only 2,000 rules."""
+        others, words = [], []
+        for one in alternatives(schema, self.root.body):
+            if isinstance(one.get("const"), str):
+                words.append(one["const"])
+            else:
+                others.append({key: value for key, value in one.items() if key != "enum"})
+        return others + [{"type": "string", "enum": words}] * bool(words)
+
     def _members(self, schema: dict[str, Any], separator: str, member: Callable[[str, Any], str]) -> str:
         """An object's properties in order, the optional ones or not. One that lists none may have any."""
         self._check(schema)
@@ -71,7 +81,7 @@ class _Arguments:
     def _tagged(self, key: str, schema: Any) -> str:
         syntax, literal, values = self.syntax, self.rules.literal, []
         assert isinstance(syntax, Tags)
-        for one in alternatives(schema, self.root.body):
+        for one in self._alternatives(schema):
             if one["type"] == "string":
                 values.append(f"{literal(syntax.between)} {self._bare_string(one, syntax.after)}")
             else:
@@ -81,7 +91,7 @@ class _Arguments:
 
     def _value(self, schema: Any) -> str:
         def options() -> str:
-            each = alternatives(schema, self.root.body)
+            each = self._alternatives(schema)
             return self._either([self._string(one) if one["type"] == "string" else self._other(one) for one in each])
 
         return self.rules.once(f"{self.tool} {json.dumps(schema)}", options)
@@ -93,16 +103,18 @@ class _Arguments:
             return f"{self.rules.literal(syntax.quote)} {self._bare_string(schema, syntax.quote)}"
         if syntax.quote == '"':
             return self._json(schema)
-        if "const" in schema:
-            return quoted("'" + json.dumps(schema["const"], ensure_ascii=False)[1:-1].replace("'", r"\'") + "'")
+        if "enum" in schema:
+            words = ("'" + quoted(word)[1:-1].replace("'", r"\'") + "'" for word in schema["enum"])
+            return self.rules.add(" | ".join(map(quoted, words)), "TEXT")
         character = r"[^'\\\x00-\x1f]" + ("" if "pattern" in schema else r"|\\['\\nrt]")
         return self.rules.add(f'"\'" ({self._text(schema, character)}) "\'"', "TEXT")
 
     def _bare_string(self, schema: dict[str, Any], closer: str) -> str:
         """A string with no escapes, and then `closer`, whose mark the string can't hold."""
-        if "const" in schema:
-            return self.rules.literal(schema["const"] + closer)
-        text = f"{self._text(schema, '(?s:.)')} & ~({_ANY_TEXT} {quoted(closer.strip())} {_ANY_TEXT})"
+        if "enum" in schema:
+            text = " | ".join(map(quoted, schema["enum"]))
+        else:
+            text = f"{self._text(schema, '(?s:.)')} & ~({_ANY_TEXT} {quoted(closer.strip())} {_ANY_TEXT})"
         # The lexer never backs up, so the closer's own text must be in the terminal that could also match its start.
         pieces = self.rules.pieces(closer)
         inside = [pieces.pop(0)] if isinstance(pieces[0], str) else []
