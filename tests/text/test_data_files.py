@@ -16,7 +16,7 @@ import pytest
 from sapwood import InputError
 from sapwood.config.choice import EnvChoice, RewardChoice
 from sapwood.config.permissions import Permissions, restricted_to
-from sapwood.text.data import readers, streams
+from sapwood.text.data import excel_reader, readers, streams
 from sapwood.text.envs.dataset import DatasetEnv
 
 PAIRS = [("Où?", "Lyon"), ("Two\nlines", "yes"), ("Why", "no")]
@@ -69,6 +69,25 @@ def test_rows_are_limited(write, monkeypatch):
         read(write("a.csv", FRAME.to_csv() + "3,a,b\n"))
 
 
+def test_a_table_s_overlong_line_is_refused_before_its_end(write, monkeypatch):
+    monkeypatch.setattr(readers, "MAX_ROW_SIZE", 1_500_000)
+    with refusal("has a line over the limit of 1,500,000 characters"):  # and not the NUL at its end
+        read(write("a.csv.gz", gzip.compress(b"prompt,answer\n" + b"," * 4_000_000 + b"\0")))
+
+
+def test_parquet_s_unpacked_size_counts_each_row_s_value_once(write, monkeypatch):
+    monkeypatch.setattr(streams, "MAX_FILE_BYTES", 200_000)
+    distinct = pandas.DataFrame({"prompt": [f"{i:030}" for i in range(3000)], "answer": "a"})
+    assert read(write("a.parquet", distinct.astype("category").to_parquet()))[2999] == (f"{2999:030}", "a")
+    repeated = pandas.DataFrame({"prompt": ["x" * 1000] * 250, "answer": "a"})
+    for frame in (repeated, repeated.astype("category")):
+        with refusal("over the limit of 0.2 MB"):
+            read(write("a.parquet", frame.to_parquet()))
+    faulty_first = pandas.DataFrame({"prompt": ["", *(f"{i:0100}" for i in range(3000))], "answer": "a"})
+    with refusal("over the limit of 0.2 MB"):
+        read(write("a.parquet", faulty_first.to_parquet()))
+
+
 @pytest.mark.parametrize("size", [7, 16, 41])
 def test_a_file_means_the_same_wherever_its_blocks_end(write, monkeypatch, size):
     monkeypatch.setattr(streams, "_BLOCK_BYTES", size)
@@ -88,6 +107,9 @@ def test_a_file_means_the_same_wherever_its_blocks_end(write, monkeypatch, size)
         json.dumps(FRAME.to_dict("list")),
         json.dumps({"name": "quiz", "tags": ["a"], "authors": [{"name": "A"}], "examples": RECORDS}),
         json.dumps({"test": RECORDS[:1], "train": RECORDS}),
+        json.dumps({"data": FRAME.to_dict("list")}),
+        json.dumps({"version": 2, "data": FRAME.to_dict()}),
+        json.dumps({"dev": FRAME[:2].to_dict("list"), "train": FRAME.to_dict("list")}),
     ],
     ids=lambda text: text[:16],
 )
@@ -101,7 +123,9 @@ def test_a_json_table_is_read_in_any_orientation(write, text):
         ({"prompt": ["a", "b"], "answer": ["c"]}, "prompt and answer differ in rows"),
         ({"prompt": {"0": "a"}, "answer": {"1": "c"}}, "prompt and answer differ in rows"),
         ({"columns": ["prompt", "answer"], "data": [["a"]]}, "row 1 has 1 values, and there are 2 columns"),
-        ({"easy": RECORDS, "hard": RECORDS}, "several arrays of rows (easy, hard). Name one in env.split"),
+        ({"easy": RECORDS, "hard": RECORDS}, "several tables (easy, hard). Name one in env.split"),
+        ({"easy": FRAME.to_dict("list"), "hard": FRAME.to_dict("list")}, "several tables (easy, hard)"),
+        ({"year": 2031, **FRAME.to_dict("list")}, "one row or a table of columns. If it is a table, remove year"),
         ({"prompt": "a", "answer": "b", "examples": RECORDS}, "both in the outer object and in those inside"),
         (PAIRS, "row 1: a row must be an object"),
     ],
@@ -111,11 +135,17 @@ def test_json_that_could_mean_two_things_is_refused(write, value, message):
         read(write("a.json", json.dumps(value)))
 
 
+@pytest.mark.parametrize(("value", "rows"), [({"data": RECORDS}, RECORDS), (RECORDS[0], RECORDS[:1])])
+def test_json_is_read_with_no_column_asked_for(write, value, rows):
+    assert [row for _, row in readers.read_rows(str(write("a.json", json.dumps(value))), [], "utf-8", "train")] == rows
+
+
 def test_one_row_is_not_taken_for_a_table_and_a_split_names_an_array(write):
     chat = [{"role": "user", "content": "Hi"}]
     path = write("a.jsonl", json.dumps({"prompt": chat, "answer": ["a"]}))
     assert [task.prompt for task in DatasetEnv(path=path, reward=RewardChoice(name="token_f1")).tasks()] == [chat]
     assert read(write("a.json", json.dumps({"easy": RECORDS[:1], "hard": RECORDS})), split="hard") == PAIRS
+    assert read(write("a.json", json.dumps({"train": RECORDS[:1], "hard": FRAME.to_dict()})), split="hard") == PAIRS
     with refusal("env.split would be ignored"):
         read(write("a.json", json.dumps(RECORDS)), split="hard")
 
@@ -137,6 +167,8 @@ def test_a_tsv_s_quotes_are_text_unless_a_spreadsheet_wrote_them(write, body, pr
 def test_stray_quotes_never_merge_the_rows_of_a_tsv(write):
     with refusal("line 2: a quote opens here and closes on line 4"):
         read(write("a.tsv", 'prompt\tanswer\n"Open\t1\nplain\t2\na nail of 5"\t3\n'))
+    with refusal("line 2: a quote opens here and closes on line 4"):
+        read(write("a.tsv", 'prompt\tanswer\tnote\n"Open\t1\ta\nno note\t2\na nail of 5"\t3\tb\n'))
     with refusal("line 3: a quote is not closed"):
         read(write("a.tsv", 'prompt\tanswer\n"Say ""no"""\t1\n"Open\t2\n'))
 
@@ -162,6 +194,13 @@ def test_a_workbook_s_cells_are_read_as_they_are_shown(workbook):
     path = workbook(["Prompt"], [], [" Prompt", "ANSWER"], *([x, 3.0] for x in values), [], [" "], change=format_cells)
     shown = ["2031-05-06", "12", "0.8", "true", "00501", "12.5%", "padded", "1000000000000000"]
     assert repr(read(path)) == repr([(text, 3) for text in shown])
+
+
+def test_a_sheet_with_too_many_rows_is_refused_and_not_cut_short(workbook, monkeypatch):
+    monkeypatch.setattr(excel_reader, "_MAX_SHEET_ROWS", 4)
+    assert read(workbook(["prompt", "answer"], *PAIRS)) == PAIRS
+    with refusal("over the limit of 4 rows"):
+        read(workbook(["prompt", "answer"], [], *PAIRS))
 
 
 def test_merged_cells_reach_each_of_their_rows(workbook):
@@ -218,6 +257,21 @@ def test_shards_are_read_in_order_however_each_spells_its_columns(write, tmp_pat
         read(tmp_path / "[x]")
     with refusal("has no data file"):
         read(tmp_path / "[x]/*.parquet")
+
+
+def test_no_shard_is_left_out_in_silence(write, tmp_path, caplog):
+    write("data/license.csv", FRAME[:2].to_csv())
+    write("data/state.csv", FRAME[2:].to_csv())
+    for other in ("README.md", "LICENSE", "state.json", "images/1.jpg"):
+        write(f"data/{other}", "junk")
+    folder = tmp_path / "data"
+    assert read(folder) == PAIRS and not caplog.text
+    write("data/more.xls", "junk")
+    (folder / "others").symlink_to(write("elsewhere/a.csv", FRAME.to_csv()).parent)
+    assert read(folder) == PAIRS and "not data files: 2, such as more.xls" in caplog.text
+    (folder / "z.csv").symlink_to("moved.csv")
+    with refusal("z.csv: No such file"):
+        read(folder)
 
 
 def test_a_partitioned_table_has_its_folders_as_columns(tmp_path):

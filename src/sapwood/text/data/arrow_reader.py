@@ -36,11 +36,22 @@ def _parquet_batches(path: Path) -> Iterator[Any]:
         file = import_extra("pyarrow.parquet", "data").ParquetFile(path, buffer_size=2**20, pre_buffer=False)
         if len(set(names := file.schema_arrow.names)) < len(names):
             raise InputError(f"{path} has the column {max(names, key=names.count)!r} twice")
+        groups = map(file.metadata.row_group, range(file.num_row_groups))
+        require_within_limit(path, sum(group.total_byte_size for group in groups))
         batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
     unpacked = 0
     for batch in batches:
-        require_within_limit(path, unpacked := unpacked + batch.nbytes)  # the metadata counts a repeated value once
+        size = sum(map(_unpacked_bytes, batch.columns))  # the metadata counts a repeated value once
+        require_within_limit(path, unpacked := unpacked + size)
         yield batch
+
+
+def _unpacked_bytes(column: Any) -> int:
+    """A categorical column's own size is that of all its categories, whichever of them its rows have."""
+    if not hasattr(column, "dictionary") or is_version_1():
+        return column.nbytes
+    lengths = import_extra("pyarrow.compute", "data").binary_length(column.dictionary)  # Parquet's are text or bytes
+    return lengths.take(column.indices).sum().as_py() or 0
 
 
 def read_hub(source: str, split: str) -> Iterator[tuple[str, Row]]:

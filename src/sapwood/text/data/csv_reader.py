@@ -108,7 +108,7 @@ def _is_unquoted(blocks: Iterable[str], source: str, header: _Header) -> bool:
         for line, last_line, cells in _records(blocks, source, header):
             if could_be_unquoted and len(cells) != tabs + 1:
                 return True
-            if line < last_line and not merged and _are_whole_rows("\t".join(cells), tabs):
+            if line < last_line and not merged and _spans_whole_rows("\t".join(cells), tabs):
                 merged = line, last_line
     except InputError:
         return could_be_unquoted  # if not, the error is raised again in its turn
@@ -121,8 +121,9 @@ def _is_unquoted(blocks: Iterable[str], source: str, header: _Header) -> bool:
     return False
 
 
-def _are_whole_rows(text: str, tabs: int) -> bool:
-    return all(line.count("\t") == tabs for line in text.split("\n") if line.strip())
+def _spans_whole_rows(record: str, tabs: int) -> bool:
+    """Whether the first and the last line of a record each have as many cells as the header."""
+    return record.partition("\n")[0].count("\t") == record.rpartition("\n")[2].count("\t") == tabs
 
 
 def _find_header(blocks: list[str], source: str, needed: Columns) -> _Header:

@@ -104,7 +104,9 @@ class _Sheet:
         """Yields (number, cells, values) for rows that aren't blank. A cell merged down is in each of its rows."""
         self._sheet.reset_dimensions()  # some programs record them wrongly
         spanning: dict[int, tuple[int, Any]] = {}
-        for number, cells in enumerate(islice(self._sheet.iter_rows(), _MAX_SHEET_ROWS), start=1):
+        for number, cells in enumerate(self._sheet.iter_rows(), start=1):
+            if number > _MAX_SHEET_ROWS:
+                raise InputError(f"{self._path}, sheet {self.title} is over the limit of {_MAX_SHEET_ROWS:,} rows")
             values = list(map(_value, cells))
             if all(x in (None, "") for x in values) and not any(map(self._is_uncomputed, cells)):
                 continue

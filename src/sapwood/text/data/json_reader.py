@@ -25,15 +25,18 @@ _NOT_SPACE = re.compile(r"[^\s\ufeff]")
 
 
 def read_json(blocks: Iterable[str], source: str, needed: Columns, split: str) -> Iterator[tuple[str, Row]]:
-    """Yields (location, row). `split` picks among several arrays in one object."""
+    """Yields (location, row). `split` picks among several tables in one object."""
     values = _values(iter(blocks), source)
     start = list(islice(values, 2))
+    whole = start[0][1] if len(start) == 1 else None
+    if split != "train":
+        whole = whole.get(split) if isinstance(whole, dict) else None
     try:
-        table = _table(start[0][1], needed, split) if len(start) == 1 else None
+        table = _table(whole, needed)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
-    if split != "train" and (table is None or not isinstance(start[0][1], dict) or table is not start[0][1].get(split)):
-        raise InputError(f"env.split would be ignored, because {source} has no array named {split}")
+    if split != "train" and table is None:
+        raise InputError(f"env.split would be ignored, because {source} has no table named {split}")
     numbered = ((number, record, False) for number, record in enumerate(table or (), start=1))
     unit, records = ("line", chain(start, values)) if table is None else ("row", numbered)
     for number, record, is_small in records:
@@ -80,18 +83,19 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _table(value: Any, needed: Columns, split: str) -> Iterable[Any] | None:
+def _table(value: Any, needed: Columns) -> Iterable[Any] | None:
     """The rows in a file's only value, or None if that value is itself the one row."""
     if not isinstance(value, dict) or not value:
         return value if isinstance(value, list) else None
-    if is_version_1():
+    if is_version_1() or not needed:  # the other shapes are told apart by where the needed columns are
         (key, only), *others = value.items()
         return only if isinstance(only, list) and not others and not _is_one_chat(key, only) else None
     if isinstance(value.get("columns"), list) and _are_all(value.get("data"), list):
         return _split_orient(value["columns"], value["data"])
 
-    def has_columns(record: Any) -> bool:  # {meta.level} needs the column meta
-        outermost = [[*options, *(name.partition(".")[0] for name in options)] for options in needed]
+    outermost = [[*options, *(name.partition(".")[0] for name in options)] for options in needed]  # meta, of meta.level
+
+    def has_columns(record: Any) -> bool:
         return isinstance(record, dict) and not missing_columns(record, outermost)
 
     arrays = {key: x for key, x in value.items() if _are_all(x, dict) and not _is_one_chat(key, x)}
@@ -100,12 +104,20 @@ def _table(value: Any, needed: Columns, split: str) -> Iterable[Any] | None:
     if has_columns(value):
         if usable or is_indexed:
             raise InputError("the needed columns are both in the outer object and in those inside it. Keep only one.")
+        lists = [key for key, x in value.items() if _is_column(x) and len(x) > 1]
+        if not _is_columns(value) and not missing_columns(lists, outermost):
+            other = next(key for key, x in value.items() if not _is_column(x))
+            raise InputError(f"this may be one row or a table of columns. If it is a table, remove {other}.")
         return _from_columns(value)
-    if is_indexed:
+    if is_indexed and not all(map(_is_columns, value.values())):
         return value.values()
-    if len(names := usable or list(arrays)) > 1 and split not in names:
-        raise InputError(f"there are several arrays of rows ({', '.join(names)}). Name one in env.split.")
-    return arrays[split if split in names else names[0]] if names else _from_columns(value)
+    usable += [key for key, x in value.items() if has_columns(x) and _is_columns(x)]
+    if not (names := usable or list(arrays)):
+        return _from_columns(value)
+    if len(names) > 1 and "train" not in names:
+        raise InputError(f"there are several tables ({', '.join(names):.200}). Name one in env.split.")
+    name = "train" if "train" in names else names[0]
+    return arrays.get(name) or _from_columns(value[name])
 
 
 def _are_all(values: Any, kind: type) -> bool:
@@ -127,17 +139,20 @@ def _split_orient(columns: list[Any], data: list[list[Any]]) -> Iterable[Any]:
     return (dict(zip(names, cells, strict=True)) for cells in data)
 
 
+def _is_column(value: Any) -> bool:
+    return isinstance(value, list) and not is_chat(value)
+
+
+def _is_columns(table: dict[str, Any]) -> bool:
+    """Whether every field is an array, or every field is an object from a row's index to its value."""
+    return all(map(_is_column, table.values())) or _are_all(list(table.values()), dict)
+
+
 def _from_columns(table: dict[str, Any]) -> Iterable[Any] | None:
-    """Each column is an array, or an object from a row's index to its value."""
-    columns = list(table.values())
-    if _are_all(columns, dict):
-        index: Iterable[Any] = columns[0]
-        uneven = [name for name, column in table.items() if column.keys() != columns[0].keys()]
-    elif _are_all(columns, list) and not any(map(is_chat, columns)):
-        index = range(len(columns[0]))
-        uneven = [name for name, column in table.items() if len(column) != len(columns[0])]
-    else:
+    if not _is_columns(table):
         return None
-    if uneven:
-        raise InputError(f"this looks like a table of columns, but {next(iter(table))} and {uneven[0]} differ in rows")
+    indexes = {name: x.keys() if isinstance(x, dict) else range(len(x)) for name, x in table.items()}
+    first, index = next(iter(indexes.items()))
+    if uneven := [name for name in table if indexes[name] != index]:
+        raise InputError(f"this looks like a table of columns, but {first} and {uneven[0]} differ in rows")
     return ({name: column[i] for name, column in table.items()} for i in index)

@@ -9,6 +9,7 @@ from itertools import islice
 from pathlib import Path
 
 from sapwood.core.errors import InputError
+from sapwood.core.limits import MAX_ROW_SIZE
 from sapwood.text.data.arrow_reader import read_hub, read_parquet
 from sapwood.text.data.csv_reader import read_table
 from sapwood.text.data.excel_reader import read_workbook
@@ -67,7 +68,9 @@ def _file_rows(path: Path, needed: Columns, encoding: str, split: str) -> Iterat
         return read_json(TextFile(path, encoding), str(path), needed, split)
     if split != "train":
         raise InputError("env.split would be ignored, because env.path is a file that has no splits")
-    return read_parquet(path) if kind == "parquet" else read_table(TextFile(path, encoding), str(path), needed)
+    if kind == "parquet":
+        return read_parquet(path)
+    return read_table(TextFile(path, encoding, max_line=MAX_ROW_SIZE), str(path), needed)
 
 
 def _shard_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:

@@ -1,6 +1,7 @@
 """What `env.path` names: a hub data set, a file, or the shards in a folder or a glob."""
 
 import logging
+import mimetypes
 import os
 import re
 from pathlib import Path, PurePath
@@ -22,7 +23,7 @@ _FORMATS = {text + packed: name for text, name in _TEXT_FORMATS.items() for pack
 _FORMATS |= {".parquet": "parquet", ".xlsx": "excel"}
 SUFFIXES = tuple(_FORMATS)
 KINDS = "a .csv, .tsv, .json or .jsonl file (or its .gz, .bz2, .xz or .zst), or a .parquet or .xlsx file"
-_NOT_DATA = re.compile(r"(readme|licen[cs]e|dataset_infos?|dataset_dict|state)\.\w+", re.IGNORECASE)
+_NOT_DATA = re.compile(r"(readme|licen[cs]e)(\.md|\.txt)?|(dataset_infos?|dataset_dict|state)\.json", re.IGNORECASE)
 _SPLIT_NAMES = {"training": "train", "testing": "test", "valid": "validation", "val": "validation"}
 _SPLITS = ("train", "test", "validation", "dev", "eval", *_SPLIT_NAMES)
 
@@ -67,12 +68,13 @@ def shards_of(source: str, split: str) -> list[Path]:
         found = sorted(folder.glob(re.sub(r"\*\*$", "**/*", _pattern(source)) if is_glob else "**/*"))
     except ValueError as error:
         raise InputError(f"{source} is not a glob that can be read: {error}") from None
-    files = [path for path in found if path.is_file() and not _is_metadata(path.relative_to(folder))]
+    # A broken link is a missing shard, and `**` doesn't enter a linked folder. Neither may go unmentioned.
+    files = [x for x in found if (x.is_file() or x.is_symlink()) and not _is_metadata(x.relative_to(folder))]
     shards = list(filter(format_of, files))
     if not shards:
         raise InputError(f"{source} has no data file. Each must be {KINDS}.")
-    if odd := [x for x in files if not format_of(x) and (is_glob or not set(x.suffixes).isdisjoint(SUFFIXES))]:
-        log.warning("%d of the files in %s, such as %s, are not data and are left out.", len(odd), source, odd[0].name)
+    if odd := [path.name for path in files if not format_of(path) and not _is_image(path)]:
+        log.warning("Left out of %s, as not data files: %d, such as %s.", source, len(odd), odd[0])
     shards = _of_split(shards, source, split, is_glob)
     if other := next((path for path in shards if format_of(path) != format_of(shards[0])), None):
         raise InputError(
@@ -84,6 +86,10 @@ def shards_of(source: str, split: str) -> list[Path]:
 
 def _is_metadata(path: Path) -> bool:
     return any(part.startswith((".", "_", "~$")) for part in path.parts) or bool(_NOT_DATA.fullmatch(path.name))
+
+
+def _is_image(path: Path) -> bool:
+    return (mimetypes.guess_type(path.name)[0] or "").startswith("image/")
 
 
 def _of_split(shards: list[Path], source: str, split: str, is_glob: bool) -> list[Path]:

@@ -34,8 +34,8 @@ def require_within_limit(path: Path, size: int) -> None:
 class TextFile:
     """Iterates over blocks of whole lines, which end in `\\n`. A byte-order mark overrides `encoding`."""
 
-    def __init__(self, path: Path, encoding: str) -> None:
-        self._path, self._encoding = path, encoding
+    def __init__(self, path: Path, encoding: str, max_line: int = MAX_FILE_BYTES) -> None:
+        self._path, self._encoding, self._max_line = path, encoding, max_line
         self._decompressor = DECOMPRESSORS.get(path.suffix.lower())
         if self._decompressor:  # unpacking is far quicker than parsing, so a bomb is refused before any row is read
             for _ in self._bytes():
@@ -51,6 +51,8 @@ class TextFile:
                 yield "".join([*unfinished, text[:end]])
                 unfinished.clear()
             unfinished.append(text[end:])
+            if sum(map(len, unfinished)) > self._max_line:
+                raise InputError(f"{self._path} has a line over the limit of {self._max_line:,} characters")
         if is_blank:
             raise InputError(f"{self._path} is empty")
         yield "".join(unfinished)
