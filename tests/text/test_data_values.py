@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from sapwood import EnvGroupBuilder, InputError, get_reward, load_config
+from sapwood import EnvGroupBuilder, InputError, Task, get_reward, load_config
 from sapwood.core.values import as_text
 from sapwood.text import task_file
 from sapwood.text.data.corpus import read_corpus
@@ -74,6 +74,22 @@ def test_a_value_is_the_same_text_in_a_template_an_answer_and_a_demonstration(pa
         assert get_reward("exact_match")(text, task.row)["reward"] == 1
         (task,) = build(path, name="supervised").tasks
         assert (task.messages[0]["content"], task.answer) == (text, text)
+
+
+@pytest.mark.parametrize(
+    ("answer", "reply"),
+    [(3e-6, "3e-06"), (datetime(2031, 5, 6), "2031-05-06 00:00:00"), (timedelta(hours=26), "1 day, 2:00:00")],
+)
+def test_an_answer_still_matches_as_the_first_release_spelt_it(parquet, answer, reply):
+    (task,) = build(parquet(prompt=["When?"], answer=[answer]), 1, choices=[reply, "never"]).tasks
+    assert [get_reward("exact_match")(text, task.row)["reward"] for text in (reply, "never")] == [1, 0]
+
+
+def test_messages_as_the_answer_are_refused_except_in_an_older_run(jsonl):
+    path = jsonl([{"prompt": "Hi", "answer": CHAT}])
+    assert build(path, 1, reward="token_f1").tasks[0].answer == CHAT
+    with pytest.raises(InputError, match="the answer is a list of messages, and token_f1 compares with text"):
+        build(path, reward="token_f1")
 
 
 def test_numpy_s_and_pandas_values_are_written_as_plain_ones():
@@ -168,6 +184,11 @@ def test_stored_tasks_are_the_environment_s_and_any_change_is_noticed(parquet, m
     assert (stored[-1], stored[60:70:3], stored[64].row["prompt"]) == (listed[-1], listed[60:70:3], "64")
     assert build(parquet(**columns)).fingerprint() == builder.fingerprint()
     assert build(parquet(**columns | {"extra": [extra] * 149 + [None]})).fingerprint() != builder.fingerprint()
+
+
+def test_the_digest_does_not_depend_on_an_object_s_address():
+    tasks = [Task("Hi", row={"picture": object()}) for _ in range(2)]
+    assert len({task_file.TaskFile([task]).digest.digest() for task in tasks}) == 1
 
 
 def test_a_subclass_s_own_tasks_are_used(jsonl):

@@ -5,6 +5,7 @@ import re
 import unicodedata
 from collections import Counter
 from collections.abc import Mapping
+from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, NoReturn
 
@@ -40,7 +41,9 @@ def exact_match(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the completion is the answer, apart from case and surrounding space."""
     answer, given = row["answer"], answer_of(completion)
     is_same_float = isinstance(answer, float | Decimal) and as_number(given) == as_number(answer)  # 1 is 1.0
-    correct = float(is_same_float or comparable(given) == comparable(answer))
+    has_two_spellings = isinstance(answer, float | Decimal | datetime | timedelta)
+    spellings = (answer, str(answer)) if has_two_spellings else (answer,)  # such as 2e-05, or a date with 00:00:00
+    correct = float(is_same_float or comparable(given) in map(comparable, spellings))
     return {"reward": correct, "correct": correct}
 
 

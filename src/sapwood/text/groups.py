@@ -21,7 +21,7 @@ from sapwood.text.data.version import reading_as
 from sapwood.text.envs.env import Env, Task
 from sapwood.text.envs.row_env import RowEnv
 from sapwood.text.split import chat_hash, split_hash
-from sapwood.text.task_file import TaskFile
+from sapwood.text.task_file import TaskFile, stable_text
 
 
 @dataclass(frozen=True)
@@ -105,7 +105,7 @@ class EnvGroupBuilder:
         if isinstance(self.tasks, TaskFile) and self._data_version > 1:
             digest.update(self.tasks.digest.digest())
             return digest.hexdigest()
-        encode = json.JSONEncoder(default=_stable).encode
+        encode = json.JSONEncoder(default=stable_text).encode
         for task in self.tasks:
             digest.update(encode([task.messages, task.answer, dict(task.row)]).encode())
         return digest.hexdigest()
@@ -134,13 +134,6 @@ class _SplitKeys:
             yield from block
         if not self.hashes:
             raise InputError(refusal)
-
-
-def _stable(value: object) -> str:
-    """Text for a value that JSON can't encode. It must be the same in every process."""
-    if isinstance(value, set | frozenset):
-        return repr(sorted(map(repr, value)))
-    return type(value).__name__ if " at 0x" in str(value) else str(value)
 
 
 @lru_cache(maxsize=16)

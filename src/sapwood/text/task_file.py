@@ -43,7 +43,7 @@ class TaskFile(Sequence[Task]):
         try:
             self.digest.update(data := _MARSHALLED + marshal.dumps(block, _MARSHAL_VERSION))
         except ValueError:  # a date or a decimal
-            self.digest.update(json.dumps(block, default=str, skipkeys=True).encode())
+            self.digest.update(json.dumps(block, default=stable_text, skipkeys=True).encode())
             data = _PICKLED + pickle.dumps(block)
         try:
             self._offsets.append(self._offsets[-1] + self._file.write(data))
@@ -78,6 +78,13 @@ class TaskFile(Sequence[Task]):
 
     def __reduce__(self) -> tuple[Any, ...]:
         return TaskFile, (list(self),)
+
+
+def stable_text(value: object) -> str:
+    """Text for a value that JSON can't encode. It must be the same in every process."""
+    if isinstance(value, set | frozenset):
+        return repr(sorted(map(repr, value)))
+    return type(value).__name__ if " at 0x" in str(value) else str(value)
 
 
 def _task(fields: tuple[Any, ...]) -> Task:

@@ -14,7 +14,7 @@ from sapwood.config.choice import RewardChoice
 from sapwood.core.errors import InputError
 from sapwood.core.limits import check_size
 from sapwood.core.records import Message
-from sapwood.core.values import as_text, plain
+from sapwood.core.values import as_text, is_chat, plain
 from sapwood.rewards.matching import as_number, comparable
 from sapwood.rewards.weighted import needs_answer
 from sapwood.text.data.chats import chat_in, chat_of
@@ -103,6 +103,10 @@ class DatasetEnv(RowEnv, SingleTurnEnv):
         reward, traits = self.reward_choice, self._reward_traits
         if isinstance(answer, dict | list) and traits.answer in ("text", "number"):
             raise InputError(f"the answer {answer!r:.60} is not text or a number, as {reward.name} needs")
+        if is_chat(answer):
+            if is_version_1():
+                return
+            raise InputError(f"the answer is a list of messages, and {reward.name} compares with text")
         if not comparable(answer):
             raise InputError(f"there is no answer, and {reward.name} needs one")
         if traits.answer == "number" and as_number(answer) is None:
