@@ -4,6 +4,7 @@ Left alone, it rounds decimals to six places and takes any difference under 1e-1
 """
 
 import logging
+import re
 import threading
 from decimal import Context, Decimal
 from typing import Any
@@ -14,6 +15,8 @@ VERIFY_SECONDS = 5
 ROUNDED_DIGITS = 6
 """A decimal with this many significant digits may stand for a value that rounds to it. A shorter one is exact."""
 _SPARE_DIGITS = 50
+_PRECISE = Context(prec=_SPARE_DIGITS)
+Digits = tuple[int, ...]
 
 
 def have_same_value(gold: str, given: str) -> bool:
@@ -29,7 +32,8 @@ def have_same_value(gold: str, given: str) -> bool:
             return True
         in_a, in_b = _constants(a), _constants(b)
         digits = _SPARE_DIGITS + max(map(_orders_of_magnitude, in_a + in_b), default=0)
-        return bool(library.verify(_exact(a, in_b), _exact(b, in_a), numeric_precision=digits, timeout_seconds=None))
+        a, b = _exact(a, in_b, _significant_digits(gold)), _exact(b, in_a, _significant_digits(given))
+        return bool(library.verify(a, b, numeric_precision=digits, timeout_seconds=None))
 
     timed = library.utils.timeout(seconds)(compare)
     try:
@@ -57,22 +61,29 @@ def _orders_of_magnitude(constant: Any) -> int:
     return abs(Decimal(str(size)).adjusted()) if size.is_Float else 0
 
 
-def _exact(expression: Any, others: list[Any]) -> Any:
+def _significant_digits(text: str) -> dict[Digits, int]:
+    """How many each decimal was written with, by its digits without the trailing zeros, which SymPy drops."""
+    decimals = map(Decimal, re.findall(r"[0-9]*\.[0-9]+", text))
+    return {x.normalize(_PRECISE).as_tuple().digits: len(x.as_tuple().digits) for x in decimals}
+
+
+def _exact(expression: Any, others: list[Any], significant: dict[Digits, int]) -> Any:
     """With each decimal replaced by the one of `others` that it is a rounding of, or else by its own fraction."""
     sympy = import_extra("sympy", "rewards")
     if isinstance(expression, str) or not expression.has(sympy.Float):
         return expression
     if isinstance(expression, sympy.MatrixBase):
-        return expression.applyfunc(lambda entry: _exact(entry, others))
+        return expression.applyfunc(lambda entry: _exact(entry, others, significant))
     if expression.is_Float:
         own = sympy.Rational(str(expression))
     else:
-        own = expression.func(*(_exact(part, others) for part in _parts(expression)))
+        own = expression.func(*(_exact(part, others, significant) for part in _parts(expression)))
     if not expression.is_number or not (value := own.doit()).is_Rational:
         return own
-    written = Context(prec=_SPARE_DIGITS).divide(value.p, value.q).normalize(Context(prec=_SPARE_DIGITS)).as_tuple()
-    if len(written.digits) < ROUNDED_DIGITS or value.is_Integer:
+    decimal = _PRECISE.divide(value.p, value.q).normalize(_PRECISE)
+    digits = decimal.as_tuple().digits
+    if (count := significant.get(digits, len(digits))) < ROUNDED_DIGITS or value.is_Integer:
         return own
-    half_unit = sympy.Rational(10) ** written.exponent / 2
+    half_unit = sympy.Rational(10) ** (decimal.adjusted() + 1 - count) / 2
     exact = (other for other in others if not other.has(sympy.Float) and other.doit().is_finite)
     return next((other for other in exact if abs((other.doit() - value).evalf(_SPARE_DIGITS)) < half_unit), own)
