@@ -85,10 +85,19 @@ def test_an_answer_is_taught_as_text_with_the_marks_of_its_thought_and_call(capl
     _, target = template.demonstration([user("Hi")], {"role": "assistant", "content": answer})
     marks = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<|im_end|>"]
     assert tokenizer.convert_ids_to_tokens(added_in(tokenizer, target)) == marks
-    assert template.decode(target) == answer + "<|im_end|>" and "trained as text" in caplog.text
+    assert template.decode(target) == answer + "<|im_end|>" and "token </s>, which is trained as text" in caplog.text
     for prefill in ("So </s>", "<think>So </s>"):
         tokens = template.prepare(template.turn([user("Hi"), {"role": "assistant", "content": prefill}])).tokens
         assert tokens[-4:] == spelt(tokenizer, "</s>")
+
+
+def test_a_special_token_within_an_answer_is_named_in_a_warning(caplog):
+    tokenizer = deepcopy(tokenizer_for("qwen3"))
+    tokenizer.add_tokens(["<|box_start|>", "<tool_call>"], special_tokens=True)
+    for answer in ("<tool_call>", "<tool_call>A cat<|box_start|>(1,2)"):
+        assert "trained as text" not in caplog.text
+        ChatTemplate(tokenizer, [tiny.EOS]).demonstration([user("Hi")], {"role": "assistant", "content": answer})
+    assert "token <|box_start|>, which is trained as text" in caplog.text
 
 
 @pytest.mark.parametrize("end", [[tiny.EOS], []])

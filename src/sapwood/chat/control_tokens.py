@@ -32,7 +32,8 @@ def unescaped(text: str) -> str:
 class Escaper:
     def __init__(self, controls: Collection[str], reply_marks: Collection[str]) -> None:
         """`reply_marks` are the controls that a model writes within a reply, which stay tokens in one."""
-        self._all = _starts({*controls} - {PLACE})  # it marks where an image goes
+        self._controls = controls
+        self._all = _starts({*controls} - {PLACE})  # PLACE stays whole, since it marks where an image goes
         self._in_replies = _starts({*controls} - {PLACE, *reply_marks})
 
     def message(self, message: Message) -> Message:
@@ -45,15 +46,20 @@ class Escaper:
     def reply(self, text: str) -> str:
         return _escaped(text, self._in_replies)
 
+    def spelt_in_reply(self, text: str) -> str | None:
+        """The first control token that `reply` would keep as text."""
+        found = self._in_replies.search(text)
+        return found and max(token for token in self._controls if text.startswith(token, found.start()))
+
     def value(self, value: Any) -> Any:
         """Escapes every string in a JSON value."""
         return _escaped(value, self._all)
 
     def _call(self, call: Mapping[str, Any]) -> Any:
         """Arguments that come as JSON may spell a token with JSON's own escapes."""
-        if isinstance(arguments := call["function"].get("arguments"), str):
+        if isinstance(arguments := call["function"].get("arguments"), str) and "\\" in arguments:
             read = parsed(arguments)
-            if read is not arguments and (escaped := self.value(read)) != read and "\\" in arguments:
+            if read is not arguments and (escaped := self.value(read)) != read:
                 call = {**call, "function": {**call["function"], "arguments": json.dumps(escaped, ensure_ascii=False)}}
         return self.value(call)
 

@@ -39,12 +39,8 @@ class Layout:
         """`added` are the tokenizer's added tokens, `special` and `eos` among them."""
         self.renderer, self._is_first_version = renderer, version == 1
         self.dialect: Dialect = learn_dialect(renderer, added, eos, json_only=self._is_first_version)
-        self._ends = (*eos, *self.dialect.reply_ends)
         self.controls = frozenset() if version == 1 else control_tokens(renderer, self.dialect, added, {*special, *eos})
-        self._escaper = Escaper(self.controls, reply_marks(self.dialect, self.controls))
-
-    def ends_in_spelt_eos(self, text: str) -> bool:
-        return not self._is_first_version and text.rstrip().endswith(self._ends)
+        self.escaper = Escaper(self.controls, reply_marks(self.dialect, self.controls))
 
     def asking(self, messages: Sequence[Message], tools: Sequence[ToolSpec], options: Options) -> str:
         """The prompt for the assistant's next turn."""
@@ -64,7 +60,7 @@ class Layout:
         if (thought := reasoning_of(apart).strip()) and not marks.split(whole[len(start) :])[0]:
             plain = self._through(asked, messages, without_reasoning(apart), tools, options)
             if "".join(plain.split()) == "".join(whole.split()):  # the template drops even this turn's thought
-                whole = start + marks.write(self._escaper.reply(thought)) + marks.after_empty(plain[len(start) :])
+                whole = start + marks.write(self.escaper.reply(thought)) + marks.after_empty(plain[len(start) :])
         if options.get(THINKING_SWITCH) is False and not marks.answer_head:
             asked += marks.closing if marks.opened_by(asked) else ""
             if thought:
@@ -85,7 +81,7 @@ class Layout:
             text = marks.open + marks.lead + thought
         if not text or (text.lstrip().startswith(marks.open) and marks.close not in text):
             asked = self.asking(before, tools, options)
-            asked = marks.before_empty(asked) + self._escaper.reply(text.lstrip()) if text else asked
+            asked = marks.before_empty(asked) + self.escaper.reply(text.lstrip()) if text else asked
             return asked, marks.open + marks.lead if text else marks.opened_by(asked)
         _, whole = self.answering(before, {**prefill, "content": text + _MARK}, tools, options)
         if _MARK not in whole:
@@ -110,9 +106,9 @@ class Layout:
     ) -> str:
         if tools and self.dialect.is_unknown:
             warn_once("The chat template writes tool calls in an unknown form, so the model is asked for generic ones.")
-        tools = [replace(tool, definition=self._escaper.value(tool.function)) for tool in tools]
-        options = {name: self._escaper.value(x) if name == "documents" else x for name, x in options.items()}
-        chat = for_template([self._escaper.message(self._normalized(x)) for x in messages], tools, self.dialect)
+        tools = [replace(tool, definition=self.escaper.value(tool.function)) for tool in tools]
+        options = {name: self.escaper.value(x) if name == "documents" else x for name, x in options.items()}
+        chat = for_template([self.escaper.message(self._normalized(x)) for x in messages], tools, self.dialect)
         text = self.renderer.render(chat, tools if self.dialect.lists_tools else (), options, opens_turn=opens_turn)
         for message in chat:
             word = re.search("[A-Za-z0-9]+", message["content"]) if isinstance(message["content"], str) else None

@@ -157,8 +157,11 @@ class ChatTemplate(TokenCodec):
         *chat, reply = self._without_stray_marks([*messages, reply])
         if reply.get("images"):
             raise InputError("an assistant's turn to learn can't hold an image")
-        if isinstance(said := reply.get("content"), str) and self._layout.ends_in_spelt_eos(said):
-            warn_once("An answer ends by spelling the token that ends a turn. That is trained as text, so remove it.")
+        if isinstance(said := reply.get("content"), str) and (spelt := self._layout.escaper.spelt_in_reply(said)):
+            warn_once(
+                f"An answer spells the control token {spelt}, which is trained as text. "
+                "If it is meant to end the turn, remove it: the template adds that token."
+            )
         texts = self._layout.answering(chat, reply, tools, {**self.config.template_options, **(options or {})})
         asked, whole = (self._prompt_tokens(text, images_of(chat), previous) for text in texts)
         # One token may hold the end of the prompt and the start of the reply. It is then the reply's.

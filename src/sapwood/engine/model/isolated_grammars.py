@@ -48,9 +48,9 @@ class IsolatedGrammars(Grammars):
         return None if grammar is None else _ChildConstraint(self._masks, grammar, self._eos(params))
 
     async def prepare(self, params: SamplingParams) -> None:
-        if (grammar := grammar_of(params)) is not None and _digest(
-            grammar, eos := self._eos(params)
-        ) not in self._passed:
+        if (grammar := grammar_of(params)) is None:
+            return
+        if _digest(grammar, eos := self._eos(params)) not in self._passed:
             await asyncio.get_running_loop().run_in_executor(self._thread, self._try, grammar, eos)
 
     def _try(self, grammar: str, eos: int) -> None:
