@@ -100,6 +100,18 @@ def test_a_special_token_within_an_answer_is_named_in_a_warning(caplog):
     assert "token <|box_start|>, which is trained as text" in caplog.text
 
 
+def test_an_allowed_special_token_stays_a_token_beside_one_that_is_text():
+    tokenizer, text = deepcopy(tokenizer_for("qwen3")), "<|quad|>(1,2)</s>"
+    config = ChatConfig(allowed_special=["<|quad|>"])
+    with pytest.raises(InputError, match=r"no special token <\|quad"):
+        ChatTemplate(tokenizer, [tiny.EOS], config=config)
+    tokenizer.add_tokens(["<|quad|>"], special_tokens=True)
+    template = ChatTemplate(tokenizer, [tiny.EOS], config=config)
+    for tokens in template.demonstration([user(text)], {"role": "assistant", "content": text}):
+        added = tokenizer.convert_ids_to_tokens(added_in(tokenizer, tokens))
+        assert (added.count("<|quad|>"), added.count("</s>")) == (1, 0)
+
+
 @pytest.mark.parametrize("end", [[tiny.EOS], []])
 def test_a_later_turn_keeps_the_sampled_tokens_and_its_own_text(end):
     tokenizer = tiny.make_tokenizer()

@@ -18,6 +18,7 @@ from sapwood.chat.history import (
 )
 from sapwood.chat.renderer import QUESTION, THINKING_SWITCH, Renderer, shared_length
 from sapwood.chat.turn import ToolSpec
+from sapwood.config.sections import ChatConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Message
 
@@ -34,12 +35,18 @@ def warn_once(message: str) -> None:
 
 class Layout:
     def __init__(
-        self, renderer: Renderer, added: Collection[str], special: Collection[str], eos: Collection[str], version: int
+        self,
+        renderer: Renderer,
+        added: Collection[str],
+        special: Collection[str],
+        eos: Collection[str],
+        config: ChatConfig,
     ) -> None:
         """`added` are the tokenizer's added tokens, `special` and `eos` among them."""
-        self.renderer, self._is_first_version = renderer, version == 1
+        self.renderer, self._is_first_version = renderer, config.version == 1
         self.dialect: Dialect = learn_dialect(renderer, added, eos, json_only=self._is_first_version)
-        self.controls = frozenset() if version == 1 else control_tokens(renderer, self.dialect, added, {*special, *eos})
+        controls = () if self._is_first_version else control_tokens(renderer, self.dialect, added, {*special, *eos})
+        self.controls = frozenset(controls).difference(config.allowed_special)
         self.escaper = Escaper(self.controls, reply_marks(self.dialect, self.controls))
 
     def asking(self, messages: Sequence[Message], tools: Sequence[ToolSpec], options: Options) -> str:

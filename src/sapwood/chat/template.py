@@ -38,11 +38,13 @@ class ChatTemplate(TokenCodec):
         self.config, self.thinking_budget = config or ChatConfig(), thinking_budget
         self._own_eos_ids, self._renderer = eos_ids, Renderer(tokenizer, switches_effort=self.config.version > 1)
         self.refuse_unread(self.config.template_options, "chat.template_options")
+        if unknown := [token for token in self.config.allowed_special if token not in self._added_tokens]:
+            raise InputError(f"chat.allowed_special: the tokenizer has no special token {unknown[0]}")
 
     @cached_property
     def _layout(self) -> Layout:
         eos = [text for text, token in self._added_tokens.items() if token in self._own_eos_ids]
-        return Layout(self._renderer, self._added_tokens, self._special_tokens, eos, self.config.version)
+        return Layout(self._renderer, self._added_tokens, self._special_tokens, eos, self.config)
 
     @property
     def _controls(self) -> frozenset[str]:
@@ -159,8 +161,8 @@ class ChatTemplate(TokenCodec):
             raise InputError("an assistant's turn to learn can't hold an image")
         if isinstance(said := reply.get("content"), str) and (spelt := self._layout.escaper.spelt_in_reply(said)):
             warn_once(
-                f"An answer spells the control token {spelt}, which is trained as text. "
-                "If it is meant to end the turn, remove it: the template adds that token."
+                f"An answer spells the control token {spelt}, which is trained as text. If it is meant to end the "
+                "turn, remove it: the template adds that token. To teach the token, list it in chat.allowed_special."
             )
         texts = self._layout.answering(chat, reply, tools, {**self.config.template_options, **(options or {})})
         asked, whole = (self._prompt_tokens(text, images_of(chat), previous) for text in texts)

@@ -100,6 +100,9 @@ class ChatConfig(Section):
     template_options: dict[str, JsonValue] = Field(default_factory=dict)
     """[Variables for the model's chat template](chat.md#template-options), such as `enable_thinking: false` or
     `reasoning_effort: low`."""
+    allowed_special: tuple[str, ...] = ()
+    """Special tokens that stay tokens [where a message spells them](chat.md#text-that-spells-a-control-token), such as
+    Qwen-VL's `<|box_start|>`."""
     version: Literal[1, 2] = 2
     """1 gives [the prompts of the first release](chat.md#older-runs). A run made by that release has it."""
 

@@ -25,11 +25,11 @@ def reward_model(
 ) -> float | None:
     """The model's one logit or, if it has several, the log-odds of the label `output`. None if the text is too long."""
     tokenizer, classifier = _load(model, device)
-    chat = conversation(completion, row)
+    chat = [{**x, "content": _without_specials(x.get("content"), tokenizer)} for x in conversation(completion, row)]
     if with_prompt and tokenizer.chat_template:
         inputs = tokenizer(tokenizer.apply_chat_template(chat, tokenize=False), add_special_tokens=False)
     else:
-        inputs = tokenizer(as_text(chat) if with_prompt else answer_of(completion))
+        inputs = tokenizer(as_text(chat) if with_prompt else _without_specials(answer_of(completion), tokenizer))
     limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", None) or 2**31)
     if not 0 < len(inputs["input_ids"]) <= limit:
         return None
@@ -43,6 +43,14 @@ def reward_model(
         raise InputError(f"{model} has several labels, so say which to reward as `output`. {suggest('', labels)}")
     others = [index for index in labels.values() if index != labels[output]]
     return (logits[labels[output]] - logits[others].logsumexp(0)).item()
+
+
+def _without_specials(text: Any, tokenizer: Any) -> Any:
+    """Breaks up the spelling of each special token, with which a policy could forge a turn for its own reward model."""
+    for token in tokenizer.added_tokens_decoder.values() if isinstance(text, str) else ():
+        if token.special:
+            text = text.replace(token.content, f"{token.content[0]} {token.content[1:]}")
+    return text
 
 
 @cache
