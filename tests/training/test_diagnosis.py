@@ -76,7 +76,20 @@ def test_a_policy_that_scores_otherwise_than_it_draws_is_found(tmp_path):
         "loop": {"iterations": 2, "advantage": "grpo", "batch_size": 2, "epochs": 1, "num_substeps": 1},
     }
     assert rules(History.of(sapwood.train(config))) == ["logprob_gap"]
-    assert {rule.__name__ for rule in RULES} == {*FAULTS, "logprob_gap"}
+    assert {rule.__name__ for rule in RULES} == {*FAULTS, "logprob_gap", "solved"}
+
+
+@pytest.mark.parametrize(("pattern", "found"), [("yes|no", "solved"), ("maybe", "no_signal")])
+def test_equal_rewards_are_no_fault_at_the_top_of_the_rewards_range(folder_of, tmp_path, pattern, found):
+    (data := tmp_path / "rows.csv").write_text("question\n" + "".join(f"Is it {i}?\n" for i in range(20)))
+    env = {"name": "dataset", "path": str(data), "prompt": "{question}", "choices": ["yes", "no"]}
+    config = {
+        "output_dir": str(tmp_path / "run"),
+        "model": {"name": str(folder_of("llama")), "lora_rank": 4},
+        "env": env | {"reward": {"name": "regex", "pattern": pattern}},
+        "loop": {"iterations": 5, "batch_size": 8, "group_size": 4},
+    }
+    assert {"solved", "no_signal"} & set(rules(History.of(sapwood.train(config)))) == {found}
 
 
 def test_ppo_with_a_reward_that_never_changes_has_no_signal(tmp_path):
@@ -97,7 +110,8 @@ def test_steps_from_before_a_fix_are_not_held_against_a_resumed_run(faulty, capl
     run = sapwood.train(faulty("flat"))
     caplog.clear()
     sapwood.resume(run.folder, ["env.fault=opposite", "loop.iterations=6"])
-    assert not caplog.text and rules(History.of(run)) == []
+    assert caplog.messages == ["Since step 5, env.fault changed. Later scores are not compared with earlier ones."]
+    assert rules(History.of(run)) == []
 
 
 def test_a_continuous_policys_noise_is_reported_and_can_collapse(tmp_path):

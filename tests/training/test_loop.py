@@ -161,9 +161,10 @@ def test_tasks_weigh_alike_in_an_evaluation():
     def row(*groups):
         return summarise(0, [[Episode(0, Score.of({"reward": r, "hit": r})) for r in group] for group in groups])
 
-    uneven = row([1, None, None], [0, 0, 0], [0.5, 0.5, 0.5])
+    uneven = row([0.75, None, None], [0.25, 0.25, 0.25], [0.5, 0.5, 0.5])
     assert (uneven["episodes"], uneven["reward_mean"], uneven["hit"]) == (7, 0.5, 0.5)
-    assert uneven["reward_high"] == pytest.approx(0.5 + 1.96 * 0.5 / 3**0.5, abs=1e-3)
+    assert uneven["reward_high"] == pytest.approx(0.5 + 1.96 * 0.25 / 3**0.5, abs=1e-3)
+    assert row([1], [0], [0.5])["reward_high"] == 1
     wilson = row(*[[1]] * 8, *[[0]] * 2)
     assert (wilson["reward_low"], wilson["reward_high"]) == pytest.approx((0.4902, 0.9433), abs=1e-4)
 
