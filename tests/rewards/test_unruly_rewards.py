@@ -1,9 +1,12 @@
 """Whatever a reward does in its worker affects only its own score."""
 
 import asyncio
+import os
+import pickle
 import subprocess
 import sys
 import time
+from functools import partial
 
 import psutil
 import pytest
@@ -12,8 +15,10 @@ from servers import wait_for
 from sapwood import InputError
 from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
+from sapwood.rewards.reward_process import timed_reward
 from sapwood.rewards.scorer import Scorer
 from sapwood.system.deadline import Deadline
+from sapwood.system.worker_process import WorkerProcess
 
 REWARD = """
 import asyncio, os, subprocess, sys, threading, time
@@ -64,7 +69,7 @@ def test_forks_exits_and_closed_output_leave_the_other_scores_alone(file):
 def test_a_worker_that_died_while_idle_is_not_blamed_on_the_next_episode(file):
     async def use(score):
         (first,) = await score("threading.Timer(0.2, os._exit, [1]).start() or os.getpid()")
-        wait_for(lambda: psutil.Process(int(first.reward)).status() == psutil.STATUS_ZOMBIE)
+        os.waitid(os.P_PID, int(first.reward), os.WEXITED | os.WNOWAIT)  # it is a zombie before all its threads end
         return await score("5")
 
     assert with_scorer(file, use)[0].reward == 5
@@ -134,11 +139,23 @@ def test_nothing_that_a_reward_left_outlives_a_killed_trainer(file, leaves):
         left = psutil.Process(trainer.pid).children(recursive=True)
         trainer.kill()
     assert len(left) == 2
-
-    def is_gone(process):
-        try:
-            return process.status() == psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return True
-
     wait_for(lambda: all(map(is_gone, left)), 30)
+
+
+def test_a_worker_whose_socket_closes_ends_its_children_though_its_parent_seems_alive(file):
+    worker = WorkerProcess("reward", pickle.dumps(partial(timed_reward, f"{file}:reward", {})))
+    try:
+        worker.send(("subprocess.Popen(['sleep', '99']).pid", {}), 60)
+        left = psutil.Process(int(worker.recv()[0].reward))
+        worker._pipe.close()
+        wait_for(lambda: is_gone(left) and worker.has_exited(), 30)
+        assert worker._process.returncode == 0
+    finally:
+        worker.close()
+
+
+def is_gone(process):
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True

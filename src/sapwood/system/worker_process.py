@@ -14,6 +14,8 @@ from contextlib import ExitStack, suppress
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
+import psutil
+
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.system.durable_streams import protect_streams
 from sapwood.system.exits import report_of, user_code
@@ -108,20 +110,23 @@ def _send(pipe: Connection, *message: Any) -> None:
 
 
 def _end_with(parent: int) -> None:
-    """Once `parent` has died, kills this process's group, with any threads and children that user code has left."""
+    """Ends the threads and children that user code has left, once `parent` has died or this process exits."""
     group = os.getpid()
 
-    def kill_if_orphaned() -> None:
-        if os.getpid() == group and os.getppid() != parent:
-            os.killpg(group, signal.SIGKILL)
+    def kill_others() -> None:
+        """It doesn't ask if the parent is alive: a dying parent's socket closes before its children are orphans."""
+        for pid in psutil.pids() if os.getpid() == group else ():
+            with suppress(ProcessLookupError, PermissionError):
+                if pid not in (0, group) and os.getpgid(pid) == group:
+                    os.kill(pid, signal.SIGKILL)
 
     def watch() -> None:
         while os.getppid() == parent:
             time.sleep(0.5)
         time.sleep(ORPHAN_SECONDS)  # for a simulator to close
-        kill_if_orphaned()
+        os.killpg(group, signal.SIGKILL)
 
-    atexit.register(kill_if_orphaned)
+    atexit.register(kill_others)
     threading.Thread(target=watch, name="parent", daemon=True).start()
 
 
