@@ -10,7 +10,7 @@ from functools import partial
 
 import psutil
 import pytest
-from servers import wait_for
+from servers import is_gone, wait_for
 
 from sapwood import InputError
 from sapwood.config.choice import RewardChoice
@@ -152,10 +152,3 @@ def test_a_worker_whose_socket_closes_ends_its_children_though_its_parent_seems_
         assert worker._process.returncode == 0
     finally:
         worker.close()
-
-
-def is_gone(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True

@@ -1,7 +1,7 @@
 """A reward from a `transformers` sequence-classification model, and the chat that it and a judge are shown."""
 
 import importlib
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
@@ -76,5 +76,5 @@ def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:
     return [*before, {"role": "assistant", "content": answer_of(prefill) + answer_of(completion)}]
 
 
-def as_text(chat: list[Message]) -> str:
+def as_text(chat: Sequence[Message]) -> str:
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in chat)
