@@ -6,6 +6,7 @@ import tracemalloc
 import unicodedata
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
+from random import Random
 
 import numpy as np
 import pandas
@@ -154,6 +155,13 @@ def test_the_default_split_key_is_json_with_sorted_keys():
     ):
         assert chat_key(messages) == json.dumps(messages, sort_keys=True)
         assert chat_hash(messages) == split_hash(chat_key(messages))
+
+
+def test_the_quick_hash_of_a_chat_is_the_plain_one_for_any_characters():
+    rng, characters = Random(0), [*map(chr, range(256)), *"'\"\\" * 30, "\u0301", "\ud83d", "\U0001f333"]
+    chats = [[{"role": "user", "content": "".join(rng.choices(characters, k=rng.randrange(9)))}] for _ in range(2000)]
+    for messages in [], [{}], *chats:
+        assert chat_hash(messages) == split_hash(json.dumps(messages, sort_keys=True))
 
 
 def test_version_1_has_the_first_release_s_tasks_and_split(parquet):

@@ -33,7 +33,11 @@ JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separa
 
 def derive_seed(*parts: int | str) -> int:
     """An independent seed for each distinct `parts`. No random state is carried between steps, so none is saved."""
-    return int.from_bytes(hashlib.sha256(repr(parts).encode()).digest()[:7], "big")
+    return seed_of_text(repr(parts))
+
+
+def seed_of_text(text: str) -> int:
+    return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from contextlib import suppress
 from json.encoder import encode_basestring_ascii
 from typing import Any
 
-from sapwood.core.records import Message, derive_seed
+from sapwood.core.records import Message, derive_seed, seed_of_text
 
 _encode = json.JSONEncoder(sort_keys=True, default=str).encode
 
@@ -25,11 +25,12 @@ def chat_key(messages: Sequence[Message]) -> str:
 
 
 def chat_hash(messages: Sequence[Message]) -> int:
-    """`split_hash(chat_key(messages))`, without parsing the key again."""
+    """`split_hash(chat_key(messages))`, without parsing the key again or calling `repr`, which are both slow."""
     key = chat_key(messages)
     if "\\" in key and not all(map(_is_normalized, messages)):
         key = chat_key(normalized(messages))
-    return derive_seed("split", key)
+    escaped = key.replace("\\", "\\\\").replace("'", "\\'")  # all that `repr` changes in printable ASCII
+    return seed_of_text(f"('split', '{escaped}')")
 
 
 def _is_normalized(value: Any) -> bool:

@@ -54,14 +54,14 @@ def _values(blocks: Iterator[str], source: str) -> Iterator[tuple[int, Any, bool
     decode = json.JSONDecoder(object_pairs_hook=_refuse_repeats, parse_constant=constant).raw_decode
     line = 1
     for text in blocks:
-        position = 0
+        start = position = 0
         while found := _NOT_SPACE.search(text, position):
-            line += text.count("\n", position, start := found.start())
+            line += text.count("\n", start, start := found.start())
             try:
                 value, position = decode(text, start)
             except json.JSONDecodeError as error:
                 if error.pos == len(text) and (rest := "".join(blocks)):  # the value goes on in the next block
-                    text, position = text[start:] + rest, 0
+                    text, start, position = text[start:] + rest, 0, 0
                     continue
                 broken = line + text.count("\n", start, error.pos)
                 opening = f", in the value that starts on line {line}" if broken != line else ""
@@ -72,8 +72,7 @@ def _values(blocks: Iterator[str], source: str) -> Iterator[tuple[int, Any, bool
                 raise InputError(f"{source}, line {line}: {error}") from None
             brackets = text.count("{", start, position) + text.count("[", start, position)
             yield line, value, position - start < SMALL_ROW_SIZE and brackets < MAX_DEPTH
-            line += text.count("\n", start, position)
-        line += text.count("\n", position)
+        line += text.count("\n", start)
 
 
 def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
