@@ -127,3 +127,10 @@ def test_a_sweep_goes_on_under_new_defaults_and_calls_no_trained_score_before(co
 
     print_account(resume(run.folder, ["loop.iterations=2", "eval.max_tasks=1"]))
     assert point.result()["reward_before"] is None and "at step 2  reward" in capsys.readouterr().out
+
+
+def test_the_summary_has_no_row_for_a_metric_that_only_an_earlier_reward_gave(config_of, capsys):
+    print_account(run := train(config_of("loop.iterations=1")))
+    assert "\ncorrect " in capsys.readouterr().out
+    print_account(resume(run.folder, ["loop.iterations=2", "env.reward=with_options"]))
+    assert "\ncorrect " not in (shown := capsys.readouterr().out) and "episodes scored" in shown

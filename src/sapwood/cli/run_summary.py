@@ -41,8 +41,9 @@ def _scores(account: Account, ends: dict[str, HeldOutScores]) -> Table:
     if result["gain"]:
         table.add_row("gain (paired, 95%)", "", result["gain"]["text"])
     for metric in ends["after"]:
-        if metric not in HeldOutScores.__annotations__:
-            table.add_row(metric, *(number(cast(float, row.get(metric))) for row in ends.values()))
+        values = [cast(float | None, row.get(metric)) for row in ends.values()]
+        if metric not in HeldOutScores.__annotations__ and any(value is not None for value in values):
+            table.add_row(metric, *map(number, values))
     counts = zip(ends.values(), account.ends, strict=True)
     scored = (f"{row['episodes']} of {x.episodes}" if x.episodes else str(row["episodes"]) for row, x in counts)
     table.add_row("episodes scored", *scored)
