@@ -100,7 +100,7 @@ def key_rows(section: type[Section] = Config, prefix: str = "") -> Iterator[str]
 
 
 def pages() -> dict[Path, str]:
-    opening = (DOCS / "configuration.md").read_text().partition("## Keys")[0]
+    opening = (DOCS / "configuration.md").read_text().partition("## Keys\n")[0]
     return {DOCS / "cli.md": cli_page(), DOCS / "configuration.md": opening + KEYS_OPENING + "".join(key_rows())}
 
 

@@ -15,7 +15,7 @@ from sapwood.cli.main import app
 from sapwood.commands.starters import templates, write_template
 
 ROOT = Path(__file__).parents[2]
-EXTRAS = "datasets pyarrow math_verify jsonschema bm25s gymnasium mujoco metaworld ray psutil inspect_ai wandb peft"
+EXTRAS = "datasets pyarrow math_verify jsonschema bm25s gymnasium mujoco metaworld ray inspect_ai wandb peft"
 
 
 def test_a_wheel_has_every_file_and_trains_outside_the_checkout_with_no_extra(folder_of, tmp_path):

@@ -82,11 +82,12 @@ def test_rewards_run_at_the_same_time(file, tmp_path):
 
 @pytest.mark.parametrize("endless", ["9**9**9**9", "time.sleep(999)"])
 def test_an_endless_reward_is_really_stopped_even_off_the_main_thread(file, tmp_path, endless):
+    before = set(psutil.Process().children())
     with ThreadPoolExecutor(1) as thread:
         arguments = (f"{file}:calculate", [endless, "1 + 1"], {"note": tmp_path / "pid"})
         stuck, after = thread.submit(score, *arguments, workers=1, timeout_seconds=1).result()
     assert (stuck.reward, stuck.failure, after.reward) == (None, "timeout", 2)
-    assert not [child for child in psutil.Process().children() if "sapwood.system.worker_process" in child.cmdline()]
+    assert set(psutil.Process().children()) <= before
 
 
 def test_an_endless_reward_does_not_outlive_a_killed_trainer(file, tmp_path):
