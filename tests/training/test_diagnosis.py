@@ -80,15 +80,9 @@ def test_a_policy_that_scores_otherwise_than_it_draws_is_found(tmp_path):
 
 
 @pytest.mark.parametrize(("pattern", "found"), [("yes|no", "solved"), ("maybe", "no_signal")])
-def test_equal_rewards_are_no_fault_at_the_top_of_the_rewards_range(folder_of, tmp_path, pattern, found):
-    (data := tmp_path / "rows.csv").write_text("question\n" + "".join(f"Is it {i}?\n" for i in range(20)))
-    env = {"name": "dataset", "path": str(data), "prompt": "{question}", "choices": ["yes", "no"]}
-    config = {
-        "output_dir": str(tmp_path / "run"),
-        "model": {"name": str(folder_of("llama")), "lora_rank": 4},
-        "env": env | {"reward": {"name": "regex", "pattern": pattern}},
-        "loop": {"iterations": 5, "batch_size": 8, "group_size": 4},
-    }
+def test_equal_rewards_are_no_fault_at_the_top_of_the_rewards_range(config_of, pattern, found):
+    loop = "loop={iterations: 5, batch_size: 8, group_size: 4}"
+    config = config_of(loop, "env.reward=regex", f"env.reward.pattern={pattern}")
     assert {"solved", "no_signal"} & set(rules(History.of(sapwood.train(config)))) == {found}
 
 

@@ -37,6 +37,7 @@ def derive_seed(*parts: int | str) -> int:
 
 
 def seed_of_text(text: str) -> int:
+    """`derive_seed(*parts)`, for a caller that can write `repr(parts)` faster itself."""
     return int.from_bytes(hashlib.sha256(text.encode()).digest()[:7], "big")
 
 

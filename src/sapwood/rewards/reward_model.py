@@ -29,7 +29,7 @@ def reward_model(
     if with_prompt and tokenizer.chat_template:
         inputs = tokenizer(tokenizer.apply_chat_template(chat, tokenize=False), add_special_tokens=False)
     else:
-        inputs = tokenizer(as_text(chat) if with_prompt else _without_specials(answer_of(completion), tokenizer))
+        inputs = tokenizer(_transcript(chat) if with_prompt else _without_specials(answer_of(completion), tokenizer))
     limit = min(tokenizer.model_max_length, getattr(classifier.config, "max_position_embeddings", None) or 2**31)
     if not 0 < len(inputs["input_ids"]) <= limit:
         return None
@@ -76,5 +76,5 @@ def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:
     return [*before, {"role": "assistant", "content": answer_of(prefill) + answer_of(completion)}]
 
 
-def as_text(chat: Sequence[Message]) -> str:
+def _transcript(chat: Sequence[Message]) -> str:
     return "\n\n".join(f"{message['role'].capitalize()}: {message['content']}" for message in chat)
