@@ -12,7 +12,7 @@ import transformers
 
 import sapwood
 from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
-from sapwood.engine.backends.cpu import cpu_linear, merged_lora
+from sapwood.engine.backends.cpu import cpu_linear
 from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.model.device import choose_device
 from sapwood.engine.model.linear import BASE_OPS, AdaptedLinear, LinearOp
@@ -103,7 +103,7 @@ def test_a_recomputed_layer_asks_for_the_states_that_it_was_first_given(model_of
 
 def test_kept_activations_are_freed_with_their_trainer(model_of):
     client = TrainingClient(model := model_of(), lora_rank=4)
-    sampled_data(client.sampler_for_next_update())
+    sampled_data(client.sampler_for_next_update(2**24))
     assert model.backend._reuse[1]._results
     del client
     assert not model.backend._reuse[1]._results
@@ -137,7 +137,7 @@ def test_a_base_that_is_not_a_dense_matrix_takes_an_adapter(model_of, monkeypatc
             dense.model.decoder.get_submodule(name).weight.copy_(layer.weight / 256)
     for name, parameter in client.parameters.items():
         parameter.data.copy_(dense.parameters[name])
-    sampled, data = (sampled_data(x.sampler_for_next_update(), max_tokens=12) for x in (client, dense))
+    sampled, data = (sampled_data(x.sampler_for_next_update(2**24), max_tokens=12) for x in (client, dense))
     assert sampled == data
     ours, expected = (x.forward_backward(data, "cross_entropy").logprobs for x in (client, dense))
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=0)
@@ -155,7 +155,7 @@ def test_a_fast_forward_that_disagrees_with_the_model_is_not_used(model_of, monk
 @pytest.mark.parametrize("architecture", ["qwen3", "wide"])
 def test_an_update_reuses_the_samplers_matmuls(model_of, tmp_path, forward_matmuls, architecture, rank):
     client = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=rank), 0.02)
-    plain, data = tiny.plain_model(client, tmp_path), sampled_data(client.sampler_for_next_update())
+    plain, data = tiny.plain_model(client, tmp_path), sampled_data(client.sampler_for_next_update(2**24))
     client.forward(data, reference=True)
     forward_matmuls.clear()
     tiny.assert_matches_plain(client, plain, data[1:])
@@ -166,7 +166,7 @@ def test_an_update_reuses_the_samplers_matmuls(model_of, tmp_path, forward_matmu
 
 def test_matmuls_recorded_across_a_cleared_cache_are_still_right(model_of, tmp_path, forward_matmuls):
     client = tiny.perturb(TrainingClient(model_of(), lora_rank=4))
-    sampler, data = client.sampler_for_next_update(), []
+    sampler, data = client.sampler_for_next_update(2**24), []
     for prompt in PROMPTS:
         data += sampled_data(sampler, [prompt])
         sampler.clear_cache()
@@ -181,10 +181,10 @@ def test_matmuls_are_not_reused_where_they_do_not_apply(model_of, tmp_path, forw
     TrainingClient(client.model, lora_rank=4).save_state(tmp_path / "other")
     if case == "cached before":
         sampled_data(earlier := client.save_weights_and_get_sampling_client(), [STEM])
-    data = sampled_data(client.sampler_for_next_update())
+    data = sampled_data(client.sampler_for_next_update(2**24))
     if case == "stepped":
         client.forward_backward([tiny.next_token_datum(STEM)], "cross_entropy")
-        sampled_data(earlier := client.sampler_for_next_update())
+        sampled_data(earlier := client.sampler_for_next_update(2**24))
         client.optim_step(AdamParams(learning_rate=0.01))
         sampled_data(earlier)
     if case == "loaded":
@@ -199,7 +199,7 @@ def test_matmuls_are_not_reused_where_they_do_not_apply(model_of, tmp_path, forw
 def test_reused_matmuls_are_right_across_turns_and_images(model_of, forward_matmuls, architecture):
     client = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=4))
     seen = [client.model.image_tokens(Image(tiny.picture(n))) if architecture != "llama" else [n + 3] for n in (0, 1)]
-    sampler, prompts, data = client.sampler_for_next_update(), [[5, *own, 6] for own in seen], []
+    sampler, prompts, data = client.sampler_for_next_update(2**24), [[5, *own, 6] for own in seen], []
     for _ in range(2):
         data += (turn := sampled_data(sampler, prompts, max_tokens=3))
         prompts = [[*datum.model_input, datum.target_tokens[-1], 9] for datum in turn]

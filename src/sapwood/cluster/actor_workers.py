@@ -98,7 +98,7 @@ class ClusterLearner:
         self._published = None
         return self._call("run", method, *arguments)
 
-    def snapshot(self) -> PublishedWeights:
+    def snapshot(self, for_update: bool = False) -> PublishedWeights:
         self._published = self._published or self._call("publish")
         assert self._published is not None
         return self._published

@@ -98,7 +98,9 @@ async def _measure(
     evaluated = health.check(await collector.evaluate(learner.snapshot()), 0, training=False)
     tasks = min(config.eval.max_tasks, setup.held_out_tasks)
     evaluating, began = (clock() - began) * tasks / max(1, len(evaluated)), clock()
-    collected = health.check(await collect_batch(loop, collector, learner.snapshot(), 1), 1, training=True)
+    collected = health.check(
+        await collect_batch(loop, collector, learner.snapshot(for_update=True), 1), 1, training=True
+    )
     playing = clock() - began
 
     # Zero-advantage episodes are skipped, and later steps may have fewer. So average this batch and one with none.

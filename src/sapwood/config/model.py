@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
-from pydantic.types import NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import FilePath, Section, locate, or_auto
 from sapwood.config.peft_adapter import is_adapter, is_foreign_adapter, read_peft_config
@@ -73,6 +73,9 @@ class ModelConfig(Section):
     kv_cache_gb: Annotated[PositiveFloat | Literal["auto"], or_auto("a number above 0")] = "auto"
     """The most that the sampler's cache may take. Requests that don't fit wait their turn. `auto` is nearly all the
     free memory on a GPU, and otherwise 2."""
+    activation_cache_gb: Annotated[NonNegativeFloat | Literal["auto"], or_auto("a number of 0 or more")] = "auto"
+    """On a CPU, the most memory for [keeping the sampler's activations](cpu.md#memory), which spares the update a
+    forward pass. `auto` is half of what is spare when the run starts."""
     max_seq_length: PositiveInt | None = None
     """The most tokens in a prompt and its reply. By default the model's context."""
     image_size: PositiveInt | None = None

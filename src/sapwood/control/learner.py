@@ -50,7 +50,7 @@ class ControlLearner:
     def _has_stepped(self) -> bool:
         return bool(self._adam.state["step"])
 
-    def snapshot(self) -> Snapshot:
+    def snapshot(self, for_update: bool = False) -> Snapshot:
         policy = self._policy.state_dict() if self._is_on_cluster else self._policy
         return Snapshot(policy, self._unfinished, self._world_model.dynamics() if self._world_model else None)
 

@@ -54,7 +54,8 @@ class Collector(Protocol[Snapshot_contra]):
 class Learner(Protocol[Snapshot_co]):
     """Owns the weights and the optimizer."""
 
-    def snapshot(self) -> Snapshot_co: ...
+    def snapshot(self, for_update: bool = False) -> Snapshot_co:
+        """`for_update` is a hint that the next update will train on what this snapshot samples."""
 
     def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
         """Returns `groups` with `signals` (rewards, KL and values) set on each episode that will be trained on."""

@@ -5,6 +5,8 @@ import os
 import platform
 from pathlib import Path
 
+import psutil
+
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_BYTES = 2**31 - 1
 MMAP_BYTES = 2**30
@@ -17,6 +19,11 @@ def machine_bytes() -> int:
     limits = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
     physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     return min([physical, *(int(limit) for limit in limits if limit != "max")])
+
+
+def available_bytes() -> int:
+    """What this process could still take. A container's own count would include its file cache, which can be freed."""
+    return min(psutil.virtual_memory().available, machine_bytes() - psutil.Process().memory_info().rss)
 
 
 def keep_freed_memory() -> None:

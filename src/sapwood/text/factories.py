@@ -2,6 +2,7 @@
 
 import logging
 from contextlib import nullcontext
+from functools import partial
 
 import torch
 
@@ -25,13 +26,14 @@ from sapwood.system.memory import keep_freed_memory, return_freed_memory
 from sapwood.text.collector import TextCollector
 from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.learner import TextLearner
+from sapwood.text.reuse_limit import reuse_limit
 
 log = logging.getLogger(__name__)
 
 
 def load_model(config: ModelConfig, target_device: torch.device | None = None) -> Model:
     """`target_device` is the device that the model will later be moved to."""
-    options = config.model_dump(exclude={*ADAPTER_KEYS, "init_from"})
+    options = config.model_dump(exclude={*ADAPTER_KEYS, "init_from", "activation_cache_gb"})
     model = Model(**options, target_device=target_device)
     if is_four_bit(model.quantization) and model.device.type == "cpu":
         return_freed_memory()
@@ -72,7 +74,8 @@ def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) 
             log.warning("model.%s has no effect, because %s has no such layers to adapt.", key, model.name)
     client = new_client(model, settings, config.loop.has_critic, config.seed, plan)
     elsewhere, offloads = bool(config.cluster or config.engine), bool(config.engine and config.engine.collocated)
-    return TextLearner(client, config.loop, config.sampling.max_new_tokens, config.seed, elsewhere, offloads)
+    limit = partial(reuse_limit, model, settings.activation_cache_gb, config.output_dir)
+    return TextLearner(client, config.loop, config.sampling.max_new_tokens, config.seed, elsewhere, offloads, limit)
 
 
 def new_template(vocabulary: Vocabulary, config: Config) -> ChatTemplate:

@@ -3,8 +3,9 @@
 import logging
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import cache
 from pathlib import Path
 from random import Random
 from statistics import fmean
@@ -51,7 +52,10 @@ class TextLearner:
         seed: int,
         samples_elsewhere: bool = False,
         offloads: bool = False,
+        reuse_limit: Callable[[], int] = lambda: 0,
     ) -> None:
+        """`reuse_limit` is asked once, before the first batch, for the bytes of activations to keep for an update."""
+        self._reuse_limit = cache(reuse_limit)
         self._samples_elsewhere, self._offloads = samples_elsewhere, offloads
         self._client = client
         self._config = config
@@ -63,11 +67,13 @@ class TextLearner:
                 "clip many replies. Watch clip_fraction, and widen the thresholds or set model.dtype to float32."
             )
 
-    def snapshot(self) -> SamplingClient | Weights:
-        if not self._samples_elsewhere:
-            return self._client.sampler_for_next_update()
-        self.offload()
-        return self._client.frozen_weights()
+    def snapshot(self, for_update: bool = False) -> SamplingClient | Weights:
+        if self._samples_elsewhere:
+            self.offload()
+            return self._client.frozen_weights()
+        if for_update:
+            return self._client.sampler_for_next_update(self._reuse_limit())
+        return self._client.save_weights_and_get_sampling_client()
 
     def offload(self) -> None:
         if self._offloads:

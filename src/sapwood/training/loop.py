@@ -53,7 +53,8 @@ async def run_loop(
         rate, beta_kl = learning_rate(config, step), kl_coefficient(config, metrics)
         with checkpoints.saving_on_failure(learner, step - 1):
             await asyncio.sleep(0)  # a collector may never await, and a signal is handled only at an await
-            groups = health.check(await collect_batch(config, collector, learner.snapshot(), step), step, training=True)
+            groups = await collect_batch(config, collector, learner.snapshot(for_update=True), step)
+            groups = health.check(groups, step, training=True)
         groups = assign_advantages(learner.add_reference_and_values(groups), config, beta_kl)
         update = learner.update(groups, step, rate, beta_kl) | {"learning_rate": rate, "beta_kl": beta_kl}
 

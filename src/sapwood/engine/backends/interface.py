@@ -11,6 +11,7 @@ from torch import Tensor
 from sapwood.core.images import ImageToken
 from sapwood.core.records import Ints
 from sapwood.engine.backends.logprobs import LogitRow, score_targets
+from sapwood.engine.backends.vocabulary_ops import VocabularyOps
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.model.weights import Weights
@@ -55,6 +56,7 @@ class Backend(ABC):
     name: ClassVar[str]
     reason = ""
     """Why this one was chosen, for the run's log."""
+    vocabulary_ops = VocabularyOps()
 
     def __init__(self, model: Model) -> None:
         self.model = model
@@ -82,7 +84,11 @@ class Backend(ABC):
     @abstractmethod
     def new_decoder(self) -> Decoder: ...
 
-    def expect_update(self, weights: Weights) -> None:  # noqa: B027 (optional)
+    def reusable_bytes(self) -> int:
+        """How much memory is free to keep the sampler's activations in. It is 0 if they can't be reused."""
+        return 0
+
+    def expect_update(self, weights: Weights, max_bytes: int) -> None:  # noqa: B027 (optional)
         """A hint that these weights will next train on their own samples, so sampling activations may be kept."""
 
     def before_moving(self) -> None:  # noqa: B027 (optional)

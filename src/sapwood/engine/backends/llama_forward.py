@@ -3,9 +3,11 @@
 It replaces only the `forward` of the decoder and of its layers, so parameters, and hooks on layers, stay as they are.
 """
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,19 +22,29 @@ from sapwood.engine.model.probe import Probe
 FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 
 
-class LayerOps(Protocol):
-    """A device's way to do a layer's elementwise work. A `norm` is one of the model's RMSNorm modules."""
+class LayerOps(ABC):
+    """A device's way to do a layer's work. A `norm` is one of the model's RMSNorm modules."""
 
-    def lay_out(self, hidden: Tensor) -> Tensor:
-        """The embeddings [nodes, hidden], in the memory layout that suits the layers."""
+    def project(self, layers: Sequence[AdaptedLinear], x: Tensor, residual: Tensor | None = None) -> Sequence[Tensor]:
+        """The results of linear layers with one input, plus any `residual`. It skips a module's reshaping and copy."""
+        results = [layer(x) if has_hooks(layer) else layer.op(layer, x) for layer in layers]
+        return results if residual is None else [residual + result for result in results]
 
+    @abstractmethod
     def norm(self, norm: Any, x: Tensor) -> Tensor: ...
 
+    @abstractmethod
     def rotate(self, norm: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """RoPE on x [nodes, heads, dim], after `norm` unless that is None. `sin` has its first half negated."""
 
+    @abstractmethod
     def gate(self, gate: Tensor, up: Tensor) -> Tensor:
         """silu(gate) * up"""
+
+
+def has_hooks(layer: AdaptedLinear) -> bool:
+    """Tensor parallelism puts them there."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks)
 
 
 def is_llama_like(config: Any) -> bool:
@@ -66,33 +78,32 @@ def _decoder(
     **others: object,
 ) -> BaseModelOutputWithPast:
     hidden = (decoder.embed_tokens(input_ids) if inputs_embeds is None else inputs_embeds).flatten(0, 1)
-    cos, sin = (x.flatten(0, 1)[:, None] for x in decoder.rotary_emb(hidden, position_ids))
+    hidden = run_layers(decoder, ops, *layer_inputs(decoder, hidden, position_ids), sapwood_pass)
+    return BaseModelOutputWithPast(last_hidden_state=hidden[None])
+
+
+def layer_inputs(decoder: Any, hidden: Tensor, positions: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """The layers' inputs: hidden [nodes, hidden], and RoPE's cos and sin [nodes, 1, dim]."""
+    cos, sin = (x.flatten(0, 1)[:, None] for x in decoder.rotary_emb(hidden, positions))
     first, second = sin.chunk(2, -1)
-    sin = torch.cat([-first, second], -1)  # so that RoPE's rotate_half is a roll
-    hidden = ops.lay_out(hidden)
+    return hidden, cos, torch.cat([-first, second], -1)  # so that RoPE's rotate_half is a roll
+
+
+def run_layers(decoder: Any, ops: LayerOps, hidden: Tensor, cos: Tensor, sin: Tensor, tree: TreePass) -> Tensor:
     for layer in decoder.layers:
-        hidden = layer(hidden, cos, sin, sapwood_pass)
-    return BaseModelOutputWithPast(last_hidden_state=ops.norm(decoder.norm, hidden)[None])
+        hidden = layer(hidden, cos, sin, tree)
+    return ops.norm(decoder.norm, hidden)
 
 
 def _layer(layer: Any, ops: LayerOps, hidden: Tensor, cos: Tensor, sin: Tensor, tree: TreePass) -> Tensor:
-    """hidden [nodes, hidden]; cos and sin [nodes, 1, dim]."""
     attention, mlp = layer.self_attn, layer.mlp
     normed = ops.norm(layer.input_layernorm, hidden)
-    query, key, value = (
-        _project(linear, normed).contiguous().view(len(hidden), -1, attention.head_dim)
-        for linear in (attention.q_proj, attention.k_proj, attention.v_proj)
-    )
+    projected = ops.project([attention.q_proj, attention.k_proj, attention.v_proj], normed)
+    query, key, value = (x.contiguous().view(len(hidden), -1, attention.head_dim) for x in projected)
     query = ops.rotate(getattr(attention, "q_norm", None), query, cos, sin)
     key = ops.rotate(getattr(attention, "k_norm", None), key, cos, sin)
     attended = tree.attend(attention, query, key, value, AttentionSpec(attention.scaling, None, None))
-    hidden = hidden + _project(attention.o_proj, attended.flatten(1))
+    (hidden,) = ops.project([attention.o_proj], attended.flatten(1), hidden)
 
     normed = ops.norm(layer.post_attention_layernorm, hidden)
-    gated = ops.gate(_project(mlp.gate_proj, normed), _project(mlp.up_proj, normed))
-    return hidden + _project(mlp.down_proj, gated)
-
-
-def _project(linear: AdaptedLinear, x: Tensor) -> Tensor:
-    """Skips the module's reshaping and copy, unless tensor parallelism has put hooks on it."""
-    return linear(x) if linear._forward_hooks or linear._forward_pre_hooks else linear.op(linear, x)
+    return ops.project([mlp.down_proj], ops.gate(*ops.project([mlp.gate_proj, mlp.up_proj], normed)), hidden)[0]

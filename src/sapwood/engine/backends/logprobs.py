@@ -14,7 +14,7 @@ from torch import Tensor
 
 from sapwood.core.records import Ints
 from sapwood.core.token_set import TokenSet
-from sapwood.engine.backends.cpu.matmul import cpu_matmul
+from sapwood.engine.backends.vocabulary_ops import VocabularyOps
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.tree.tensors import to_device, unpack_bits
 
@@ -65,19 +65,14 @@ def tempered(logits: Tensor, temperatures: Sequence[float]) -> Tensor:
     return logits
 
 
-def probabilities(logprobs: Tensor) -> Tensor:
-    """Uses softmax. `exp` gives the same, but on a CPU it is ten times as slow where results underflow."""
-    return logprobs.softmax(-1)
-
-
 Pick = Callable[[Tensor, Tensor, Tensor, bool], Tensor]
 """Takes logits, and the rows and columns of targets. Gives [targets, 1 or 2]: log-probs, then if asked entropies."""
 _Scorer = Callable[[Tensor], Tensor]
 """Takes a chunk of hidden states, and gives what a `Pick` does for that chunk's targets."""
 
 
-def pick(logits: Tensor, rows: Tensor, columns: Tensor, entropy: bool) -> Tensor:
-    logprobs = logits.log_softmax(-1)
+def _pick(ops: VocabularyOps, logits: Tensor, rows: Tensor, columns: Tensor, entropy: bool) -> Tensor:
+    logprobs = ops.log_softmax(logits)
     scores = [logprobs.flatten().index_select(0, rows * logprobs.shape[1] + columns)]
     if entropy:
         entropies = -(logprobs.exp() * logprobs.clamp(min=-1e4)).sum(-1)  # a banned token would give 0 times infinity
@@ -91,19 +86,19 @@ def score_targets(
     logit_rows: Sequence[LogitRow],
     targets: Ints,
     entropy: bool,
-    pick: Pick = pick,
+    pick: Pick | None = None,
     chunk_logits: int | None = None,
 ) -> Tensor:
     """Implements `Backend.logprobs`."""
+    pick = pick or partial(_pick, model.backend.vocabulary_ops)
     distinct = sorted(dict.fromkeys(logit_rows), key=lambda logit_row: logit_row.is_narrow)
     number = {logit_row: row for row, logit_row in enumerate(distinct)}
     rows = np.array([number[logit_row] for logit_row in logit_rows])
     size = max(1, (chunk_logits or CHUNK_LOGITS) // model.vocab_size)
     states = hidden.index_select(0, to_device(np.array([logit_row.node for logit_row in distinct]), hidden.device))
 
-    is_exact = hidden.is_cpu and hidden.dtype == torch.float32  # in half precision, the analytic gradient is noise
     is_few = len(targets) <= 2 * len(hidden)  # that path keeps a gradient per target; the budget bounds only nodes
-    head = model.frozen_head if is_exact and is_few and hidden.requires_grad and not entropy else None
+    head = model.frozen_head if hidden.is_cpu and is_few and hidden.requires_grad and not entropy else None
     scorers, order = list[_Scorer](), []
     for start in range(0, len(distinct), size):
         order.append(wanted := np.flatnonzero((rows >= start) & (rows < start + size)))
@@ -165,12 +160,18 @@ def _score_with_gradient(
     model: Model, logit_rows: Sequence[LogitRow], rows: Ints, targets: Ints, head: Tensor, scale: float, hidden: Tensor
 ) -> Tensor:
     """Analytic gradient: d logprob / d hidden is the token's row of the LM head, minus the policy's mean row."""
-    temperatures = [logit_row.temperature for logit_row in logit_rows]
+    temperatures, ops = [logit_row.temperature for logit_row in logit_rows], model.backend.vocabulary_ops
     at, ids = torch.from_numpy(rows), torch.from_numpy(targets)
     with torch.no_grad():
         logits, _ = allowed_logits(model, hidden, [x.allowed for x in logit_rows])
-        logprobs = tempered(logits, temperatures).log_softmax(-1)
-        mean = cpu_matmul(probabilities(logprobs), head.T)
-        gradients = (head[ids] - mean[at]) * (scale / torch.tensor(temperatures)[at, None])
-    zero = ((hidden - hidden.detach()).index_select(0, at) * gradients).sum(1)
-    return (logprobs[at, ids] + zero)[:, None]
+        logprobs = ops.log_softmax(tempered(logits, temperatures))
+        own, weights = logprobs[at, ids], ops.probabilities(logprobs, head.dtype)
+        # For a near-certain token the two rows almost cancel, and half precision would leave only noise. So the mean
+        # is taken relative to that token's row.
+        is_likely, origins = own > -0.5, head.new_zeros(len(hidden), head.shape[1])
+        weights[at[is_likely], ids[is_likely]] = own[is_likely].expm1().to(head.dtype)
+        origins[at[is_likely]] = head[ids[is_likely]]
+        gradients = head[ids].float() - origins[at] - ops.mix_rows(weights, head)[at]
+        gradients *= scale / torch.tensor(temperatures)[at, None]
+    zero = ((hidden - hidden.detach()).float().index_select(0, at) * gradients).sum(1)
+    return (own + zero)[:, None]

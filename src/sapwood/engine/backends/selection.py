@@ -5,15 +5,12 @@ import logging
 import torch
 
 from sapwood.core.errors import InputError
-from sapwood.engine.backends.cpu.cpu_backend import CpuBackend
-from sapwood.engine.backends.cpu.cpu_linear import CpuDense
 from sapwood.engine.backends.cuda.sized_backend import SizedBackend
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Backend
 from sapwood.engine.backends.padded.padded_backend import PaddedBackend
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.device import is_cuda
-from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
 
 log = logging.getLogger(__name__)
@@ -23,9 +20,7 @@ def choose_backend(
     model: Model, probe: Probe, device: torch.device, share_prefixes: bool, fast_paths: bool, cuda_graphs: bool | None
 ) -> Backend:
     """`device` is where the model will run. The CPU and CUDA back ends need the tree one, so it is tried first."""
-    for layer in model.linears.values():
-        if fast_paths and device.type == "cpu" and isinstance(layer.op, Dense):  # faster under every back end
-            layer.op = CpuDense()
+    no_kernels = _try_native_linears(model) if fast_paths and device.type == "cpu" else None
     backend: Backend = SizedBackend(model) if is_cuda(model.device) else TreeBackend(model)
     if obstacle := backend.install(probe) if share_prefixes else "model.share_prefixes is false":
         (backend := PaddedBackend(model)).install(probe)
@@ -36,14 +31,33 @@ def choose_backend(
     elif is_cuda(device):
         backend, obstacle = _try_cuda(backend, probe, device, cuda_graphs)
     elif device.type == "cpu":
-        if not (obstacle := (fastest := CpuBackend(model)).install(probe)):
-            backend = fastest
+        backend, obstacle = (backend, no_kernels) if no_kernels else _try_cpu(backend, probe)
     else:
         obstacle = f"there is no faster one for {device}"
     if cuda_graphs and is_cuda(device) and obstacle:
         raise InputError(f"cuda_graphs needs the cuda back end, which can't be used: {obstacle}.")
     backend.reason = obstacle or "it supports this architecture, and matched the model's own code in a trial"
     return backend
+
+
+def _try_native_linears(model: Model) -> str | None:
+    try:
+        from sapwood.engine.backends.cpu.cpu_backend import use_native_linears  # numba takes a while to import
+
+        use_native_linears(model)
+    except Exception as error:  # numba, or the OpenMP library that torch was built with, may fail in any way
+        log.warning("%s runs without the CPU's kernels, which is correct but slower: %r", model.name, error)
+        return f"the CPU's kernels failed: {error!r}"
+    return None
+
+
+def _try_cpu(plain: Backend, probe: Probe) -> tuple[Backend, str | None]:
+    from sapwood.engine.backends.cpu.cpu_backend import CpuBackend
+
+    if not (obstacle := (fastest := CpuBackend(plain.model)).install(probe)):
+        return fastest, None
+    log.warning("%s runs without the cpu back end, which is correct but slower: %s.", plain.model.name, obstacle)
+    return plain, obstacle
 
 
 def _try_cuda(plain: Backend, probe: Probe, device: torch.device, graphs: bool | None) -> tuple[Backend, str | None]:

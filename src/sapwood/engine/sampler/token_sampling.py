@@ -11,7 +11,8 @@ from torch import Tensor
 from sapwood.core.errors import SapwoodError
 from sapwood.core.records import Token
 from sapwood.core.token_set import TokenSet
-from sapwood.engine.backends.logprobs import allowed_logits, probabilities, tempered
+from sapwood.engine.backends.logprobs import allowed_logits, tempered
+from sapwood.engine.backends.vocabulary_ops import VocabularyOps
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.tensors import pack_bits, to_device, to_host
@@ -25,8 +26,9 @@ def sample_tokens(model: Model, hidden: Tensor, requests: Sequence[Request]) -> 
     allowed = [request.allowed or model.known_tokens for request in requests]
     logits, columns = allowed_logits(model, hidden, allowed)
     filtered, kept = _filter(logits, requests)
-    logprobs = tempered(logits, [request.params.temperature or 1.0 for request in requests]).log_softmax(-1)
-    drawn = _draw(logits, logprobs, requests)
+    ops = model.backend.vocabulary_ops
+    logprobs = ops.log_softmax(tempered(logits, [request.params.temperature or 1.0 for request in requests]))
+    drawn = _draw(ops, logits, logprobs, requests)
     counts = [request.watcher.top if request.watcher else 0 for request in requests]
     shown = torch.cat([drawn, logprobs.topk(min(max(counts), logits.shape[1])).indices], 1) if any(counts) else drawn
     places, values, *masks = to_host(shown, logprobs.gather(1, shown), *kept)
@@ -48,12 +50,11 @@ def _token(ids: list[int], logprobs: list[float], top: int) -> Token:
     return Token(ids[0], logprobs[0], tuple(likeliest)[:top])
 
 
-def _draw(logits: Tensor, logprobs: Tensor, requests: Sequence[Request]) -> Tensor:
+def _draw(ops: VocabularyOps, logits: Tensor, logprobs: Tensor, requests: Sequence[Request]) -> Tensor:
     """[rows, 1]. A token takes one uniform number from its request's own stream, so the batch doesn't affect it."""
     draws = np.array([(request.random.random(), request.params.temperature == 0) for request in requests], np.float32)
     uniform, is_greedy = to_device(draws, logits.device).split(1, 1)
-    cumulative = probabilities(logprobs).cumsum_(-1)
-    drawn = torch.searchsorted(cumulative, uniform * cumulative[:, -1:], right=True)
+    drawn = ops.inverse_cdf(logprobs, uniform)
     greedy = is_greedy.bool() | (drawn == logits.shape[1])  # rounding can land past the end, or on a banned token
     greedy |= logprobs.gather(1, drawn.clamp_(max=logits.shape[1] - 1)).isinf()
     if not greedy.is_cpu or greedy.any():  # on a GPU, asking would cost more than the argmax

@@ -147,9 +147,9 @@ class TrainingClient:
         """A sampler on a frozen copy of the weights. Later optimizer steps don't affect it."""
         return SamplingClient(self.model, weights=self.frozen_weights())
 
-    def sampler_for_next_update(self) -> SamplingClient:
+    def sampler_for_next_update(self, max_bytes: int) -> SamplingClient:
         """A sampler whose activations the next update may reuse. Nothing else may change the parameters meanwhile."""
-        self.model.backend.expect_update(self._weights)
+        self.model.backend.expect_update(self._weights, max_bytes)
         return self.save_weights_and_get_sampling_client()
 
     def frozen_weights(self) -> Weights:

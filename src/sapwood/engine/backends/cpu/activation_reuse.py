@@ -3,65 +3,108 @@
 The trainer's forward pass then does only the cheap work between them, which builds the graph for backward.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import accumulate
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.cpu.cpu_linear import CpuDense, Projector
+from sapwood.engine.backends.cpu.cpu_linear import CpuDense
+from sapwood.engine.backends.cpu.kernels.layers import read_rows, write_rows
+from sapwood.engine.backends.cpu.layer_ops import Projector
 from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.tree.prefix_tree import Tree
 
+CHECKED_BRANCHES, CHECKED_EVERY = 4, 128
+"""The trainer computes some nodes itself, so that `logprob_gap` still compares it with the sampler: the last node of
+this many branches, which nearly always predicts a sampled token, and one in so many of all."""
 _ROOT = -1
-_DENSE = CpuDense()
 
 
 class ActivationReuse:
-    """Matmul results for one weight version. They take no more memory than the activations of one training pass."""
+    """A row of results for each node, from one weight version at a time. Memory is taken only as rows are written."""
 
-    def __init__(self, max_nodes: int) -> None:
-        self.max_nodes = max_nodes
-        """Set to 0 by `close`, after which nothing is recorded."""
+    def __init__(self, layers: Sequence[AdaptedLinear], dtype: torch.dtype, max_bytes: int) -> None:
+        stops = [0, *accumulate(layer.out_features for layer in layers)]
+        self.max_bytes, self.max_nodes = max_bytes, max_bytes // (stops[-1] * dtype.itemsize)
+        memory = np.empty((self.max_nodes, stops[-1] * dtype.itemsize), np.uint8)  # numpy asks for huge pages
+        pool = torch.from_numpy(memory).view(dtype) if self.max_nodes else torch.empty(0, stops[-1])
+        self._pools = {layer: pool[:, start:stop] for layer, start, stop in zip(layers, stops, stops[1:], strict=False)}
+        self.start(None)
+
+    def start(self, key: Hashable) -> None:
+        """Forgets all nodes. `key` is that of the weights to record."""
+        self.key, self._is_open = key, True
         self._rows: dict[tuple[int, int], int] = {}
         """Each recorded node's row, by its parent's row and its token."""
-        self._count = 0
-        self._results: dict[AdaptedLinear, list[Tensor]] = {}
+        self._slot_rows: dict[int, int] = {}
 
-    def recorder(self, runs: Sequence[tuple[Sequence[int], int]], bound: int) -> Projector | None:
-        """A projector that records a pass over each (tokens, start) in `runs`. The batch may reach `bound` nodes."""
-        if max(bound, self._count + sum(len(tokens) - start for tokens, start in runs)) > self.max_nodes:
-            self.close()
-            return None
-        for tokens, start in runs:
-            row = _ROOT
-            for depth, token in enumerate(tokens):
-                if depth >= start:
-                    self._rows.setdefault((row, token), self._count)
-                    self._count += 1
-                if (row, token) not in self._rows:  # it was cached by a pass that wasn't recorded
-                    self.close()
-                    return None
-                row = self._rows[row, token]
+    @contextmanager
+    def recording(self, tree: Tree) -> Iterator[list[int] | None]:
+        """The rows for a sampler's pass, whose paths are cache slots. None once a pass hasn't fitted, or has failed."""
+        rows = self._assign(tree) if self._is_open else None
+        self._is_open = rows is not None
+        try:
+            yield rows
+        except BaseException:
+            self.start(None)
+            raise
 
-        def record(linear: AdaptedLinear, x: Tensor) -> Tensor:
-            self._results.setdefault(linear, []).append(result := _DENSE(linear, x))
-            return result
+    def _assign(self, tree: Tree) -> list[int] | None:
+        firsts = {int(branch.path[branch.start]): branch for branch in tree.branches}
+        slots = np.concatenate([branch.path[branch.start :] for branch in tree.branches]).tolist()
+        parents = (int(branch.path[branch.start - 1]) for branch in tree.branches if branch.start)
+        if len(self._rows) + len(slots) > self.max_nodes or set(parents).difference(self._slot_rows, slots):
+            return None  # in the second case, a prefix was cached before recording began
+        rows, row = [], _ROOT
+        for slot, token in zip(slots, tree.tokens.tolist(), strict=True):
+            if branch := firsts.get(slot):
+                row = self._slot_rows[int(branch.path[branch.start - 1])] if branch.start else _ROOT
+            self._slot_rows[slot] = row = self._rows.setdefault((row, token), len(self._rows))
+            rows.append(row)
+        return rows
+
+    def recorder(self, rows: Tensor) -> Projector:
+        def record(
+            op: CpuDense, layers: Sequence[AdaptedLinear], x: Tensor, residual: Tensor | None
+        ) -> Sequence[Tensor]:
+            results = op.project(layers, x, residual)
+            for layer, result in zip(layers, results, strict=True):
+                write_rows(self._pools[layer], rows, result)
+            return results
 
         return record
 
     def replayer(self, tree: Tree) -> Projector | None:
-        """A projector that replays one training pass, if every node was recorded. It frees each result on use."""
-        rows: list[int | None] = []
-        for branch in tree.branches:
-            row = rows[branch.path[branch.start - 1]] if branch.start else _ROOT
-            for token in tree.tokens[branch.path[branch.start :]].tolist():
-                rows.append(row := None if row is None else self._rows.get((row, token)))
-        results, count = self._results, self._count
-        self.close()
-        if None in rows or any(sum(map(len, parts)) != count for parts in results.values()):  # as after a failed pass
+        """A projector for a trainer's pass, if all its nodes were recorded."""
+        if not (found := self._find(tree)):
             return None
-        at = torch.tensor(rows)
-        return lambda layer, x: _DENSE.with_gradient(layer, x, known=torch.cat(results.pop(layer)).index_select(0, at))
+        ends = np.cumsum([len(branch.path) - branch.start for branch in tree.branches]) - 1
+        ends = ends[:: -(-len(ends) // CHECKED_BRANCHES)]
+        rows, checked = torch.tensor(found), torch.from_numpy(np.union1d(ends, np.arange(0, len(found), CHECKED_EVERY)))
 
-    def close(self) -> None:
-        self.max_nodes, self._rows, self._results = 0, {}, {}
+        def replay(
+            op: CpuDense, layers: Sequence[AdaptedLinear], x: Tensor, residual: Tensor | None
+        ) -> Sequence[Tensor]:
+            with torch.no_grad():
+                fresh = op.project(layers, x[checked], None if residual is None else residual[checked])
+            known = [read_rows(self._pools[layer], rows) for layer in layers]
+            for result, own in zip(known, fresh, strict=True):
+                write_rows(result, checked, own)
+            return op.project(layers, x, residual, known=known)
+
+        return replay
+
+    def _find(self, tree: Tree) -> list[int]:
+        rows: list[int] = []
+        for branch, tokens in zip(tree.branches, tree.sequences, strict=False):  # a tree may have no sequences
+            row = _ROOT
+            for depth, token in enumerate(np.asarray(tokens[: len(branch.path)]).tolist()):
+                if (row, token) not in self._rows:
+                    return []
+                row = self._rows[row, token]
+                if depth >= branch.start:
+                    rows.append(row)
+        return rows

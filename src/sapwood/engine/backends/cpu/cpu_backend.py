@@ -1,98 +1,116 @@
-"""`CpuBackend`: `TreeBackend` with the fast Llama forward and, in fp32, activation reuse and merged-LoRA decoding."""
+"""`CpuBackend`: the tree back end with native kernels and, for the Llama family, fused layers and activation reuse."""
 
+import logging
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from sapwood.engine.backends.cpu.activation_reuse import ActivationReuse
-from sapwood.engine.backends.cpu.cpu_linear import CpuDense, Projector
-from sapwood.engine.backends.cpu.layer_ops import CpuLayerOps
-from sapwood.engine.backends.cpu.merged_lora import MergedLora
+from sapwood.engine.backends.cpu.cpu_attention import CpuAttention
+from sapwood.engine.backends.cpu.cpu_decoder import CpuDecoder
+from sapwood.engine.backends.cpu.cpu_linear import CpuDense
+from sapwood.engine.backends.cpu.kernels import vocabulary
+from sapwood.engine.backends.cpu.kernels.matmul import matmul
+from sapwood.engine.backends.cpu.layer_ops import CpuLayerOps, is_native
+from sapwood.engine.backends.cpu.matmul import cpu_matmul
+from sapwood.engine.backends.cpu.spare_memory import spare_bytes
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
 from sapwood.engine.backends.interface import Decoder, Images
-from sapwood.engine.backends.llama_forward import use_fast_forward
+from sapwood.engine.backends.llama_forward import is_llama_like, use_fast_forward
+from sapwood.engine.backends.vocabulary_ops import VocabularyOps
+from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import AdaptedLinear, Dense
-from sapwood.engine.model.probe import Probe
+from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.model.weights import Weights
-from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.layer_states import LayerStates
-from sapwood.engine.tree.prefix_tree import Tree
+from sapwood.engine.tree.prefix_tree import Branch, Tree
+
+log = logging.getLogger(__name__)
 
 
-class _Redirectable(CpuDense):
-    """The op shared by all the decoder's linear layers. During one pass, a `Projector` may replace it."""
+def use_native_linears(model: Model) -> None:
+    """These are faster under every back end. It raises an error, and changes nothing, if a trial fails."""
+    x = torch.arange(40 * 70.0).view(40, 70).sin().to(model.dtype)
+    if not agree(matmul(x, x), x @ x.T, 0.02):
+        raise ArithmeticError("a matmul gave other numbers than torch's")
+    spare = partial(spare_bytes, weakref.proxy(model))
+    body, head = CpuDense(spare), CpuDense(spare, torch.float32)  # in bf16, a logit of 20 would be off by up to 0.06
+    for layer in model.linears.values():
+        if isinstance(layer.op, Dense):
+            layer.op = head if layer is model.head else body
 
-    _projector: Projector | None = None
 
-    def __call__(self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None = None) -> Tensor:
-        return self._projector(layer, x) if self._projector else super().__call__(layer, x, outputs)
+class _CpuVocabularyOps(VocabularyOps):
+    def log_softmax(self, logits: Tensor) -> Tensor:
+        return super().log_softmax(logits) if logits.requires_grad else vocabulary.log_softmax(logits.contiguous())
 
-    @contextmanager
-    def redirected(self, projector: Projector | None) -> Iterator[None]:
-        self._projector = projector
-        try:
-            yield
-        finally:
-            self._projector = None
+    def probabilities(self, logprobs: Tensor, dtype: torch.dtype) -> Tensor:
+        return vocabulary.exponentials(logprobs, dtype)
+
+    def mix_rows(self, weights: Tensor, head: Tensor) -> Tensor:
+        return cpu_matmul(weights, head.T)
+
+    def inverse_cdf(self, logprobs: Tensor, uniform: Tensor) -> Tensor:
+        return vocabulary.inverse_cdf(logprobs, uniform)
 
 
 class CpuBackend(TreeBackend):
     name = "cpu"
-    _op: _Redirectable | None = None
-    _reuse: tuple[tuple[str, int], ActivationReuse] | None = None
-    """The recorded activations, with the cache key of the weights that produced them."""
+    vocabulary_ops = _CpuVocabularyOps()
+    _reuse: ActivationReuse | None = None
+
+    def __init__(self, model: Model) -> None:
+        super().__init__(model)
+        self.ops, self._is_fused = CpuLayerOps(), False
+        self._layers = [layer for layer in model.decoder.modules() if isinstance(layer, AdaptedLinear)]
 
     def install(self, probe: Probe) -> str | None:
-        if obstacle := use_fast_forward(self, probe, CpuLayerOps()):
-            return obstacle
-        layers = [layer for layer in self.model.decoder.modules() if isinstance(layer, AdaptedLinear)]
-        if self.model.dtype == torch.float32 and all(isinstance(layer.op, Dense) for layer in layers):
-            self._op = _Redirectable()
-            for layer in layers:
-                layer.op = self._op
+        try:
+            if not self.matches(probe):
+                return "with its kernels, a trial on a small tree gave other numbers than the model's own code"
+        except Exception as error:  # a kernel may fail to compile in any way
+            return f"its trial failed: {error!r}"
+        self._is_fused = not use_fast_forward(self, probe, self.ops)
+        if not self._is_fused and is_llama_like(self.model.decoder.config):
+            log.warning("%s runs without fused layers, which failed a trial against its own code.", self.model.name)
         return None
 
-    def expect_update(self, weights: Weights) -> None:
-        if self._op and not self.model.recomputes:
-            _, reuse = self._reuse = weights.key, ActivationReuse(self.model.token_budget)
-            self._watch = weakref.ref(weights, lambda _: reuse.close())  # when their trainer steps, loads or is freed
+    @property
+    def _is_native(self) -> bool:
+        """Whether every operation of every layer is one of our kernels."""
+        return self._is_fused and all(map(is_native, self._layers))
+
+    def attention(self, branches: Sequence[Branch]) -> CpuAttention:
+        return CpuAttention(branches, partial(super().attention, branches))
+
+    def reusable_bytes(self) -> int:
+        return spare_bytes(self.model) if self._is_native and not self.model.recomputes else 0
+
+    def expect_update(self, weights: Weights, max_bytes: int) -> None:
+        if not self._is_native or self.model.recomputes:
+            return
+        if not (self._reuse and self._reuse.max_bytes == max_bytes):
+            self._reuse = ActivationReuse(self._layers, self.model.dtype, max_bytes)
+        self._reuse.start(weights.key)
+        backend = weakref.ref(self)  # a trainer keeps its tensors from step to step, so they are freed when it is
+        self._watch = weakref.ref(next(iter(weights.tensors.values())), lambda _: setattr(backend(), "_reuse", None))
 
     @property
     def reuse(self) -> ActivationReuse | None:
         """The recorded activations, if they belong to the model's active weights."""
-        return self._reuse[1] if self._reuse and self._reuse[0] == self.model.weights.key else None
+        reuse = self._reuse
+        return reuse if reuse and reuse.key == self.model.weights.key else None
 
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
-        if not (self._op and self.reuse and torch.is_grad_enabled()) or states is not None or self.model.recomputes:
+        reuse = None if torch.is_inference_mode_enabled() or self.model.recomputes else self.reuse
+        if not reuse:
             return super().forward(tree, images, states)
-        with self._op.redirected(self.reuse.replayer(tree)):
-            return super().forward(tree, images)
+        with self.ops.redirected(reuse.replayer(tree)):
+            return super().forward(tree, images, states)
 
     def new_decoder(self) -> Decoder:
-        return _CpuDecoder(self, self._op) if self._op else TreeDecoder(self)
-
-
-class _CpuDecoder(TreeDecoder):
-    """Records its matmul results while the next update may reuse them, and otherwise decodes with LoRA merged."""
-
-    backend: CpuBackend
-
-    def __init__(self, backend: CpuBackend, op: _Redirectable) -> None:
-        super().__init__(backend)
-        self._op, self._merged = op, MergedLora(backend.model)
-
-    def fill(self, tree: Tree, owners: Sequence[Request], state_rows: Mapping[int, int]) -> None:
-        recorder = None
-        if (reuse := self.backend.reuse) and reuse.max_nodes:
-            runs = [(x.tokens[: len(own.path)], own.start) for x, own in zip(owners, tree.branches, strict=True)]
-            recorder = reuse.recorder(runs, self.cache.index.bound)
-        with self._op.redirected(recorder or self._merged.projector(self.model.weights)):
-            super().fill(tree, owners, state_rows)
-
-    def clear(self) -> None:
-        super().clear()
-        self._merged.clear()
+        return CpuDecoder(self) if self._is_native else TreeDecoder(self)

@@ -1,36 +1,74 @@
-"""A dense linear layer in fp32 on a CPU: the faster of oneDNN and MKL, and fewer tensors saved for backward."""
+"""Dense linear layers on a CPU: packed weights, LoRA within the base matmul, and few tensors saved for backward."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
+from sapwood.engine.backends.cpu.kernels.matmul import pack
 from sapwood.engine.backends.cpu.matmul import cpu_matmul
 from sapwood.engine.model.linear import AdaptedLinear, Dense
 
-Projector = Callable[[AdaptedLinear, Tensor], Tensor]
-"""Gives a linear layer's result for some rows, from a cache or a merged copy of its weights."""
+
+class _Matrices(NamedTuple):
+    weight: Tensor
+    bias: Tensor | None
+    up: Tensor | None
+    """LoRA's B. The A matrices of layers with one input are stacked."""
+    packed: Tensor | None
 
 
 class CpuDense(Dense):
-    def base(self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None) -> Tensor:
-        if x.dtype != torch.float32:
-            return super().base(layer, x, outputs)
-        weight, bias = self.parameters(layer, outputs)
-        return cpu_matmul(x, weight) if bias is None else cpu_matmul(x, weight).add_(bias)
+    def __init__(self, spare_bytes: Callable[[], int], dtype: torch.dtype | None = None) -> None:
+        """`dtype` is that of the results, if not the input's."""
+        self._spare_bytes, self._dtype = spare_bytes, dtype
+        self._packed = WeakIdKeyDictionary()
 
     def __call__(self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None = None) -> Tensor:
-        if x.dtype == torch.float32 and torch.is_grad_enabled():
-            return self.with_gradient(layer, x, outputs)
-        return super().__call__(layer, x, outputs)
+        if not (x.is_cpu and x.dtype == layer.weight.dtype and x.dtype in (torch.float32, torch.bfloat16)):
+            return super().__call__(layer, x, outputs)
+        return self.project([layer], x, outputs=outputs)[0]
 
-    def with_gradient(
-        self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None = None, known: Tensor | None = None
-    ) -> Tensor:
-        down, up, scale = layer.lora_for(outputs) or (None, None, 0.0)
-        weight, bias = self.parameters(layer, outputs)
-        return _LoraLinear.apply(x, weight, bias, down, up, scale, known, *getattr(x, "factors", ()))
+    def project(
+        self,
+        layers: Sequence[AdaptedLinear],
+        x: Tensor,
+        residual: Tensor | None = None,
+        outputs: Tensor | None = None,
+        known: Sequence[Tensor] | None = None,
+    ) -> Sequence[Tensor]:
+        """The results of layers with one input, plus any `residual`. Those that are `known` are not computed again."""
+        matrices, downs, scale = [], [], 1.0
+        for layer in layers:
+            up = None
+            if lora := layer.lora_for(outputs):
+                down, up, scale = lora
+                downs.append(down)
+            packed = self._packed_weight(layer) if outputs is None else None
+            matrices.append(_Matrices(*self.parameters(layer, outputs), up, packed))
+        stacked = torch.cat(downs) if len(downs) > 1 else next(iter(downs), None)
+        if torch.is_grad_enabled():
+            tensors = (tensor for own in matrices for tensor in own)
+            return _Project.apply(x, residual, stacked, scale, self._dtype, known, *tensors)
+        return known or _results(x, _narrow(x, stacked, scale), matrices, residual, self._dtype)
+
+    def _packed_weight(self, layer: AdaptedLinear) -> Tensor | None:
+        """Sampling packs a weight if memory allows. That changes no result, and the copy is freed with the weight."""
+        weight = layer.weight
+        if weight.is_inference():  # it was cast for this pass
+            return None
+        state, (packed_state, packed) = (weight._version, weight.data_ptr()), self._packed.get(weight, (None, None))
+        if packed_state == state:
+            return packed
+        if not torch.is_inference_mode_enabled():
+            return None
+        with torch.inference_mode(False), torch.no_grad():
+            packed = pack(self.parameters(layer)[0]) if weight.nbytes <= self._spare_bytes() else None
+        self._packed[weight] = state, packed
+        return packed
 
 
 def recomputable(x: Tensor, recompute: Callable[..., Tensor], *factors: Tensor) -> Tensor:
@@ -39,43 +77,64 @@ def recomputable(x: Tensor, recompute: Callable[..., Tensor], *factors: Tensor) 
     return x
 
 
-class _LoraLinear(torch.autograd.Function):
-    """Base and LoRA as one autograd node, with sums made in place. A `known` result is not computed again."""
+def _narrow(x: Tensor, down: Tensor | None, scale: float) -> Tensor | None:
+    return None if down is None else cpu_matmul(x, down, scale=scale)
 
+
+def _columns(matrices: Sequence[_Matrices]) -> list[slice]:
+    """Each layer's part of the stacked A matrices."""
+    stops = [0, *accumulate(0 if own.up is None else own.up.shape[1] for own in matrices)]
+    return list(map(slice, stops, stops[1:]))
+
+
+def _results(
+    x: Tensor, narrow: Any, matrices: Sequence[_Matrices], residual: Tensor | None, dtype: torch.dtype | None
+) -> list[Tensor]:
+    results = []
+    for (weight, bias, up, packed), columns in zip(matrices, _columns(matrices), strict=True):
+        lora = None if up is None else (narrow[:, columns], up)
+        results.append(cpu_matmul(x, weight, packed, lora, 1.0, bias, residual, dtype))
+    return results
+
+
+def _grouped(tensors: Sequence[Any]) -> list[_Matrices]:
+    return [_Matrices(*tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
+
+
+class _Project(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
         x: Tensor,
-        weight: Tensor,
-        bias: Tensor | None,
+        residual: Tensor | None,
         down: Tensor | None,
-        up: Tensor | None,
         scale: float,
-        known: Tensor | None,
-        *factors: Tensor,
-    ) -> Tensor:
-        narrow = None if down is None else cpu_matmul(x, down).mul_(scale)
-        kept = (factors or [x]) if down is not None or weight.requires_grad else []
-        ctx.save_for_backward(weight, down, up, narrow, *kept)
-        ctx.scale, ctx.recompute, ctx.factors = scale, getattr(x, "recompute", None), len(factors)
-        if known is not None:
-            return known
-        result = cpu_matmul(x, weight).contiguous()
-        if narrow is not None and up is not None:
-            result.addmm_(narrow, up.T)
-        return result if bias is None else result.add_(bias)
+        dtype: torch.dtype | None,
+        known: Sequence[Tensor] | None,
+        *tensors: Tensor | None,
+    ) -> tuple[Tensor, ...]:
+        matrices, narrow = _grouped(tensors), _narrow(x, down, scale)
+        needs_input = down is not None or any(own.weight.requires_grad for own in matrices)
+        kept = getattr(x, "factors", [x]) if needs_input else []
+        ctx.save_for_backward(down, narrow, *tensors, *kept)
+        ctx.scale, ctx.recompute, ctx.count = scale, getattr(x, "recompute", None), len(tensors)
+        return tuple(known or _results(x, narrow, matrices, residual, dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        weight, down, up, narrow, *kept = ctx.saved_tensors
+    def backward(ctx: Any, *given: Tensor) -> tuple[Tensor | None, ...]:
+        down, narrow, *saved = ctx.saved_tensors
+        matrices, kept = _grouped(saved[: ctx.count]), saved[ctx.count :]
         x: Any = ctx.recompute(*kept) if kept and ctx.recompute else next(iter(kept), None)
-        needs_x, needs_weight, needs_bias = ctx.needs_input_grad[:3]
-        grad, grad_down, grad_up = grad.contiguous(), None, None
-        grad_x = cpu_matmul(grad, weight.T) if needs_x else None
-        if down is not None:
-            grad_narrow = cpu_matmul(grad, up.T).mul_(ctx.scale)
-            grad_down, grad_up = cpu_matmul(grad_narrow.T, x.T), cpu_matmul(narrow.T, grad.T).T
-            if grad_x is not None:
-                grad_x.addmm_(grad_narrow, down)
-        grad_weight, grad_bias = grad.T @ x if needs_weight else None, grad.sum(0) if needs_bias else None
-        return grad_x, grad_weight, grad_bias, grad_down, grad_up, None, None, *[None] * ctx.factors
+        grad_x, grad_narrows, others = None, [], list[Tensor | None]()
+        layers = zip(given, matrices, _columns(matrices), _grouped(ctx.needs_input_grad[6:]), strict=True)
+        for grad, (weight, _, up, _), columns, needs in layers:
+            grad, lora, grad_up = grad.to(weight.dtype).contiguous(), None, None
+            if up is not None:
+                grad_narrows.append(cpu_matmul(grad, up.T, scale=ctx.scale))
+                lora, grad_up = (grad_narrows[-1], down[columns].T), cpu_matmul(narrow[:, columns].T, grad.T).T
+            if ctx.needs_input_grad[0]:
+                grad_x = cpu_matmul(grad, weight.T, lora=lora, residual=grad_x)
+            grad_weight = cpu_matmul(grad.T.contiguous(), x.T) if needs.weight else None
+            others += grad_weight, grad.sum(0) if needs.bias else None, grad_up, None
+        grad_down = cpu_matmul(torch.cat(grad_narrows, 1).T, x.T) if grad_narrows else None
+        return grad_x, given[0] if ctx.needs_input_grad[1] else None, grad_down, None, None, None, *others

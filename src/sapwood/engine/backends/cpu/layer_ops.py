@@ -1,64 +1,92 @@
-"""A Llama layer's elementwise work on a CPU: in place where it can be, and with little saved for backward."""
+"""A Llama layer's operations on a CPU, each one kernel, with little saved for backward."""
 
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import silu
 
-from sapwood.engine.backends.cpu.cpu_linear import recomputable
-from sapwood.engine.backends.cpu.matmul import FEW_ROWS
+from sapwood.engine.backends.cpu.cpu_linear import CpuDense, recomputable
+from sapwood.engine.backends.cpu.kernels.layers import rms_norm, rotate, swiglu, swiglu_backward
+from sapwood.engine.backends.llama_forward import LayerOps, has_hooks
+from sapwood.engine.model.linear import AdaptedLinear
+
+Projector = Callable[[CpuDense, Sequence[AdaptedLinear], Tensor, Tensor | None], Sequence[Tensor]]
+"""Stands in for `CpuDense.project`."""
 
 
-class CpuLayerOps:
-    def lay_out(self, hidden: Tensor) -> Tensor:
-        """Column-major is the layout that few-row matmuls return, and read fastest."""
-        return hidden.T.contiguous().T if len(hidden) <= FEW_ROWS and not torch.is_grad_enabled() else hidden
+def is_native(layer: AdaptedLinear) -> bool:
+    return isinstance(layer.op, CpuDense) and not has_hooks(layer)
+
+
+class CpuLayerOps(LayerOps):
+    _projector: Projector | None = None
+
+    @contextmanager
+    def redirected(self, projector: Projector | None) -> Iterator[None]:
+        self._projector = projector
+        try:
+            yield
+        finally:
+            self._projector = None
+
+    def project(self, layers: Sequence[AdaptedLinear], x: Tensor, residual: Tensor | None = None) -> Sequence[Tensor]:
+        if not all(map(is_native, layers)):
+            return super().project(layers, x, residual)
+        op: Any = layers[0].op
+        return (self._projector or CpuDense.project)(op, layers, x, residual)
 
     def norm(self, norm: Any, x: Tensor) -> Tensor:
-        wide = x.detach().float()
-        scale = torch.linalg.vecdot(wide, wide).div_(x.shape[-1]).add_(norm.variance_epsilon).rsqrt_()[..., None]
-        factors = x, norm.weight, scale
-        return recomputable(_Norm.apply(*factors), _scaled, *factors) if torch.is_grad_enabled() else _scaled(*factors)
+        x, eps = x.contiguous(), norm.variance_epsilon
+        if not torch.is_grad_enabled():
+            return rms_norm(x, norm.weight, eps)
+        return recomputable(_Norm.apply(x, norm.weight, eps), partial(rms_norm, eps=eps), x, norm.weight)
 
     def rotate(self, norm: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = x if norm is None else self.norm(norm, x)
-        return (x * cos).addcmul_(x.roll(x.shape[-1] // 2, -1), sin)
+        return (_Rotate.apply if torch.is_grad_enabled() else rotate)(x, cos.contiguous(), sin.contiguous())
 
     def gate(self, gate: Tensor, up: Tensor) -> Tensor:
-        return recomputable(_Gate.apply(gate, up), _gate, gate, up) if torch.is_grad_enabled() else _gate(gate, up)
-
-
-def _gate(gate: Tensor, up: Tensor) -> Tensor:
-    return silu(gate).mul_(up)
-
-
-def _scaled(x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-    return (x * scale).to(x.dtype).mul_(weight)
+        gate, up = gate.contiguous(), up.contiguous()
+        return recomputable(_Gate.apply(gate, up), swiglu, gate, up) if torch.is_grad_enabled() else swiglu(gate, up)
 
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, scale: Tensor) -> Tensor:
-        ctx.save_for_backward(x, weight, scale)
-        return _scaled(x, weight, scale)
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.eps = eps
+        return rms_norm(x, weight, eps)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, None]:
-        x, weight, scale = ctx.saved_tensors
-        unit, grad_unit = x * scale, (grad * weight).float()
-        along = torch.linalg.vecdot(unit, grad_unit)[..., None]
-        grad_x = grad_unit.addcmul_(unit, along, value=-1 / x.shape[-1]).mul_(scale).to(x.dtype)
-        return grad_x, (grad * unit).flatten(0, -2).sum(0) if ctx.needs_input_grad[1] else None, None
+        (x, weight), grad_weight = ctx.saved_tensors, None
+        if ctx.needs_input_grad[1]:
+            grad_weight = rms_norm(x, torch.ones_like(weight), ctx.eps).mul_(grad).flatten(0, -2).sum(0)
+        return rms_norm(x, weight, ctx.eps, grad.contiguous()), grad_weight, None
+
+
+class _Rotate(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        ctx.save_for_backward(cos, sin)
+        return rotate(x, cos, sin)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        cos, sin = ctx.saved_tensors
+        return rotate(grad.contiguous(), cos, sin, -1.0), None, None
 
 
 class _Gate(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, gate: Tensor, up: Tensor) -> Tensor:
         ctx.save_for_backward(gate, up)
-        return _gate(gate, up)
+        return swiglu(gate, up)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor]:
         gate, up = ctx.saved_tensors
-        return torch.ops.aten.silu_backward(grad, gate).mul_(up), silu(gate).mul_(grad)
+        return swiglu_backward(gate, up, grad.contiguous())

@@ -8,14 +8,13 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from sapwood.engine.backends.llama_forward import LayerOps
+
 TILE = 2048
 """The elements that one program takes, unless a single row has more."""
 
 
-class CudaLayerOps:
-    def lay_out(self, hidden: Tensor) -> Tensor:
-        return hidden
-
+class CudaLayerOps(LayerOps):
     def norm(self, norm: Any, x: Tensor) -> Tensor:
         return self.rotate(norm, x, None, None)
 

@@ -8,7 +8,7 @@ from sapwood.core.records import Ints
 from sapwood.engine.backends.cuda.sized_decoder import SizedDecoder
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Decoder
-from sapwood.engine.backends.logprobs import LogitRow, pick, score_targets
+from sapwood.engine.backends.logprobs import LogitRow, Pick, score_targets
 from sapwood.engine.backends.memory import LOGIT_BYTES, MemoryPlan, scratch_bytes
 from sapwood.engine.model import device
 from sapwood.engine.model.probe import Probe
@@ -24,7 +24,7 @@ class SizedBackend(TreeBackend):
     """A sharded model has none. Its ranks can't retry a pass and must cut a batch alike, so its sizes are fixed."""
     _scratch_bytes = 2**30
     """What a pass may take for a moment, for a chunk of logits or for a layer's gathered keys."""
-    _pick = staticmethod(pick)
+    _pick: Pick | None = None
     _kept: SizedDecoder | None = None
     """A model has one scheduler at a time, and a run makes one for each step. They take turns with this decoder."""
 

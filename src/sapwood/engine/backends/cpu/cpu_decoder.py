@@ -1,0 +1,100 @@
+"""`CpuDecoder`: decodes a Llama-like model by replaying a graph of kernels, and records results for the next update."""
+
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from typing import TYPE_CHECKING
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from sapwood.engine.backends.cpu.activation_reuse import ActivationReuse
+from sapwood.engine.backends.cpu.kernels.launch import Graph
+from sapwood.engine.backends.cpu.kernels.layers import write_rows
+from sapwood.engine.backends.cpu.matmul import takes_kernel
+from sapwood.engine.backends.generic.recurrent.scan import TreeScan
+from sapwood.engine.backends.generic.tree_backend import TreePass
+from sapwood.engine.backends.generic.tree_decoder import HIDDEN, TreeDecoder
+from sapwood.engine.backends.llama_forward import layer_inputs, run_layers
+from sapwood.engine.sampler.request import Request
+from sapwood.engine.tree.layer_states import KVCache
+from sapwood.engine.tree.prefix_tree import Tree
+
+if TYPE_CHECKING:
+    from sapwood.engine.backends.cpu.cpu_backend import CpuBackend
+
+MAX_GRAPHS = 8
+"""One is kept for each weight version that is being sampled, for its latest number of rows."""
+
+
+class CpuDecoder(TreeDecoder):
+    backend: "CpuBackend"
+
+    def __init__(self, backend: "CpuBackend") -> None:
+        self._steps: dict[Hashable, _Step] = {}
+        super().__init__(backend)
+
+    def before_moving(self) -> None:
+        self._steps.clear()
+
+    def clear(self) -> None:
+        self._steps.clear()
+        super().clear()
+
+    def fill(self, tree: Tree, owners: Sequence[Request], state_rows: Mapping[int, int]) -> None:
+        reuse = self.backend.reuse
+        with reuse.recording(tree) if reuse else nullcontext() as rows:
+            reuse = reuse if rows else None
+            if self._is_step(tree, owners):
+                self._step(tree, reuse).run(tree, rows)
+            else:
+                with self.backend.ops.redirected(reuse and reuse.recorder(torch.tensor(rows))):
+                    super().fill(tree, owners, state_rows)
+
+    def _is_step(self, tree: Tree, owners: Sequence[Request]) -> bool:
+        """Whether the pass is one text token for each branch, after an earlier pass has made the cache's tensors."""
+        if len(tree.tokens) > len(tree.branches) or any(owner.images for owner in owners):
+            return False
+        return HIDDEN in self.cache.pools and takes_kernel(len(tree.tokens), self.model.dtype)
+
+    def _step(self, tree: Tree, reuse: ActivationReuse | None) -> "_Step":
+        self.cache.grow(self.before_moving)
+        step = self._steps.pop(key := self.model.weights.key, None)
+        if not step or (step.size, step.reuse) != (len(tree.tokens), reuse):
+            step = _Step(self.backend, self.cache, tree, reuse)
+        self._steps = dict([*self._steps.items(), (key, step)][-MAX_GRAPHS:])
+        return step
+
+
+class _Step:
+    """A graph of all the layers, for passes with as many rows as `tree`. Capturing costs what one plain pass does."""
+
+    def __init__(self, backend: "CpuBackend", cache: KVCache, tree: Tree, reuse: ActivationReuse | None) -> None:
+        self._decoder, self._pools = backend.model.decoder, cache.pools
+        self.size, self.reuse = len(tree.tokens), reuse
+        self._slots, self._rows = (torch.empty(self.size, dtype=torch.int64) for _ in range(2))
+        self._inputs, self._attention = self._embed(tree), backend.attention(tree.branches)
+        tree_pass = TreePass(self._attention, TreeScan(tree.branches, None, backend.model.device), self)
+        self._graph = Graph()
+        with self._graph.capturing(), backend.ops.redirected(reuse and reuse.recorder(self._rows)):
+            self._write(HIDDEN, run_layers(self._decoder, backend.ops, *self._inputs, tree_pass))
+
+    def _embed(self, tree: Tree) -> list[Tensor]:
+        positions = torch.tensor([[branch.start for branch in tree.branches]])
+        hidden = self._decoder.embed_tokens(torch.from_numpy(tree.tokens))
+        return [x.contiguous() for x in layer_inputs(self._decoder, hidden, positions)]
+
+    def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+        return self._write((layer, "key"), key), self._write((layer, "value"), value)
+
+    def _write(self, name: Hashable, rows: Tensor) -> Tensor:
+        write_rows(pool := self._pools[name], self._slots, rows)
+        return pool
+
+    def run(self, tree: Tree, rows: list[int] | None) -> None:
+        for fixed, given in zip(self._inputs, self._embed(tree), strict=True):
+            fixed.copy_(given)
+        np.copyto(self._slots.numpy(), [branch.path[-1] for branch in tree.branches])
+        np.copyto(self._rows.numpy(), rows or 0)
+        self._attention.move_to(tree.branches)
+        self._graph.replay()

@@ -1,0 +1,150 @@
+"""Launches kernels on torch's own OpenMP threads, one at a time or as a recorded `Graph`.
+
+A second thread pool would compete with torch's for the same cores.
+"""
+
+import ctypes
+import struct
+import threading
+import weakref
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import cache
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from llvmlite import ir
+from numba import types
+from torch import Tensor
+
+from sapwood.engine.backends.cpu.kernels.compiling import compile_function, compile_kernel
+from sapwood.engine.backends.cpu.kernels.vectors import BF16, BF16_PAIR, Pointer, instruction
+
+TASK_ELEMENTS = 2**13
+"""Elementwise work is cut into tasks of about this size."""
+PAIRS = torch.int32
+"""The dtype of a tensor whose elements are each two bf16 values."""
+_ELEMENTS = {torch.float32: types.float32, torch.bfloat16: BF16, PAIRS: BF16_PAIR, torch.int64: types.int64}
+_TYPES = {int: types.int64, float: types.float64} | {x: types.CPointer(own) for x, own in _ELEMENTS.items()}
+NULL = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in _ELEMENTS}
+"""Null pointers, for a kernel's optional arguments."""
+_FUNCTION, _WORDS, _TASKS, _TAKEN, _ARGUMENTS = range(5)
+"""A launch is a run of 8-byte words with these fields."""
+
+
+class Kernel:
+    """Wraps a function that does one task, given its number and the launch's arguments, with tensors as pointers.
+
+    It is compiled when it is first launched with each combination of dtypes. Nothing checks its bounds.
+    """
+
+    def __init__(self, function: Callable[..., None]) -> None:
+        self._function = function
+        self._compiled: dict[tuple[Any, ...], tuple[Any, struct.Struct]] = {}
+
+    def __call__(self, tasks: int, *given: Any) -> None:
+        kinds = tuple([getattr(x, "dtype", None) or type(x) for x in given])
+        entry, layout = self._compiled.get(kinds) or self._compiled.setdefault(kinds, self._compile(kinds))
+        values = [x if type(x) is int or type(x) is float else x.data_ptr() for x in given]
+        launch = layout.pack(entry.address, _ARGUMENTS + len(given), tasks, 0, *values)
+        if _thread.graph:
+            _thread.graph.add(launch, given)
+        else:
+            _run(launch, tasks)
+
+    def _compile(self, kinds: Sequence[Any]) -> tuple[Any, struct.Struct]:
+        layout = struct.Struct("q" * _ARGUMENTS + "".join("d" if kind is float else "q" for kind in kinds))
+        return compile_kernel(self._function, [_TYPES[kind] for kind in kinds]), layout
+
+
+def row_tasks(rows: int, width: int) -> tuple[int, int]:
+    """For elementwise work: the number of tasks, and the rows in each."""
+    each = max(1, TASK_ELEMENTS // width)
+    return -(-rows // each), each
+
+
+def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """For a kernel's result."""
+    return _thread.graph.empty(shape, dtype) if _thread.graph else torch.empty(shape, dtype=dtype)
+
+
+class Graph:
+    """Launches on fixed addresses that are replayed in one call, with no Python between them, as in a CUDA graph."""
+
+    def __init__(self) -> None:
+        self._launches = bytearray()
+        self._held: list[Tensor] = []
+        self._buffers: dict[int, Any] = {}
+        self._free: defaultdict[int, list[Any]] = defaultdict(list)
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Kernels are recorded and not run. Of torch's own operations, only views may be used meanwhile."""
+        _thread.graph = self
+        try:
+            yield
+        finally:
+            _thread.graph = None
+
+    def add(self, launch: bytes, given: Sequence[Any]) -> None:
+        self._launches += launch
+        self._held += [x for x in given if isinstance(x, Tensor) and x.data_ptr() not in self._buffers]
+
+    def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """A result that nothing refers to any more gives up its buffer, so that all layers work in the same few."""
+        free = self._free[size := prod(shape) * dtype.itemsize]
+        buffer = free.pop() if free else torch.empty(size, dtype=torch.uint8).numpy()
+        weakref.finalize(lease := np.asarray(buffer.data), free.append, buffer)
+        self._buffers[buffer.ctypes.data] = buffer
+        return torch.from_numpy(lease).view(dtype).view(*shape)
+
+    def replay(self) -> None:
+        _run(bytes(self._launches), torch.get_num_threads())
+
+
+class _Thread(threading.local):
+    graph: Graph | None = None
+
+
+_thread = _Thread()
+
+
+def _run(launches: bytes, tasks: int) -> None:
+    parallel, barrier, work = _runtime()
+    words = ctypes.create_string_buffer(barrier + launches + bytes(8))
+    parallel(work.address, words, torch.get_num_threads() if tasks > 1 else 1, 0)
+
+
+@cache
+def _runtime() -> tuple[Any, bytes, Any]:
+    """LLVM's and Intel's OpenMP libraries have GNU's entry points too."""
+    openmp = ctypes.CDLL(torch._C.__file__)
+    openmp.GOMP_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
+    barrier = bytes(ctypes.cast(openmp.GOMP_barrier, ctypes.c_void_p))
+    return openmp.GOMP_parallel, barrier, compile_function(_work, types.CPointer(types.int64))
+
+
+@instruction(types.int64)
+def _take(builder: Any, counter: Any) -> Any:
+    return builder.atomic_rmw("add", counter, counter.type.pointee(1), "monotonic")
+
+
+@instruction(types.none)
+def _call(builder: Any, address: Any, *given: Any) -> None:
+    builder.call(builder.inttoptr(address, ir.FunctionType(ir.VoidType(), [x.type for x in given]).as_pointer()), given)
+
+
+def _work(words: Pointer) -> None:
+    """Every thread runs this. Each takes the next task as it finishes one, so a slow core holds up one task at most."""
+    barrier, launch = words[0], words + 1
+    while launch[_FUNCTION]:
+        task = _take(launch + _TAKEN)
+        while task < launch[_TASKS]:
+            _call(launch[_FUNCTION], task, launch + _ARGUMENTS)
+            task = _take(launch + _TAKEN)
+        launch = launch + launch[_WORDS]
+        if launch[_FUNCTION]:
+            _call(barrier)
