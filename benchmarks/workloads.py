@@ -17,6 +17,8 @@ LORA_ALPHA = 32
 BETA_KL = float(os.environ.get("BENCH_BETA_KL", 0.1))
 LEARNING_RATE = 1e-5
 MAX_NEW_TOKENS = {"classify": 4, "reason": 128, "agent": 16, "long": int(os.environ.get("BENCH_LONG_REPLY", 2000))}
+DECODING_PROMPT, DECODED = 78, 64
+"""Decoding alone is timed over so many steps, after a prompt that is as long as reason's."""
 
 TRIAGE = (
     "You sort the support tickets of a company that rents out servers. Read the record of one ticket and decide "

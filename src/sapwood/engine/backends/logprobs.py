@@ -171,7 +171,7 @@ def _score_with_gradient(
         is_likely, origins = own > -0.5, head.new_zeros(len(hidden), head.shape[1])
         weights[at[is_likely], ids[is_likely]] = own[is_likely].expm1().to(head.dtype)
         origins[at[is_likely]] = head[ids[is_likely]]
-        gradients = head[ids].float() - origins[at] - ops.mix_rows(weights, head)[at]
+        gradients = head[ids].float() - origins[at] - ops.mix_rows(weights, model.head)[at]
         gradients *= scale / torch.tensor(temperatures)[at, None]
     zero = ((hidden - hidden.detach()).float().index_select(0, at) * gradients).sum(1)
     return (own + zero)[:, None]

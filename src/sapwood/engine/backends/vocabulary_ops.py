@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor
 
+from sapwood.engine.model.linear import AdaptedLinear
+
 
 class VocabularyOps:
     def log_softmax(self, logits: Tensor) -> Tensor:
@@ -12,9 +14,9 @@ class VocabularyOps:
         """Uses softmax. `exp` gives the same, but on a CPU it is ten times as slow where results underflow."""
         return logprobs.softmax(-1).to(dtype)
 
-    def mix_rows(self, weights: Tensor, head: Tensor) -> Tensor:
-        """weights [rows, vocabulary] @ head [vocabulary, hidden]"""
-        return weights @ head
+    def mix_rows(self, weights: Tensor, head: AdaptedLinear) -> Tensor:
+        """weights [rows, vocabulary] @ the LM head's matrix [vocabulary, hidden]"""
+        return weights @ head.weight
 
     def inverse_cdf(self, logprobs: Tensor, uniform: Tensor) -> Tensor:
         """[rows, 1]: the first column where a row's cumulative probability passes its `uniform`, or else the width."""

@@ -51,9 +51,13 @@ class Weights:
         pairs = zip(lora.layers, map(lora_names, lora.layers), strict=True)
         return {layer: (self.tensors[down], self.tensors[up], lora.alpha / lora.rank) for layer, (down, up) in pairs}
 
+    @cached_property
+    def _dtypes(self) -> set[torch.dtype]:
+        return {x.dtype for x in self.tensors.values()}
+
     def cast(self, dtype: torch.dtype) -> "Weights":
         """Gradients flow back to these tensors."""
-        if all(x.dtype == dtype for x in self.tensors.values()):
+        if self._dtypes <= {dtype}:
             return self
         if self.lora:  # hundreds of small tensors, each of which would be a kernel launch in both directions
             flat = torch.cat([x.flatten() for x in self.tensors.values()]).to(dtype)

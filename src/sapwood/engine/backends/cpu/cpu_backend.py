@@ -16,6 +16,7 @@ from sapwood.engine.backends.cpu.kernels import vocabulary
 from sapwood.engine.backends.cpu.kernels.matmul import matmul
 from sapwood.engine.backends.cpu.layer_ops import CpuLayerOps, is_native
 from sapwood.engine.backends.cpu.matmul import cpu_matmul
+from sapwood.engine.backends.cpu.packed_weights import PackedWeights
 from sapwood.engine.backends.cpu.spare_memory import spare_bytes
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
@@ -37,8 +38,8 @@ def use_native_linears(model: Model) -> None:
     x = torch.arange(40 * 70.0).view(40, 70).sin().to(model.dtype)
     if not agree(matmul(x, x), x @ x.T, 0.02):
         raise ArithmeticError("a matmul gave other numbers than torch's")
-    spare = partial(spare_bytes, weakref.proxy(model))
-    body, head = CpuDense(spare), CpuDense(spare, torch.float32)  # in bf16, a logit of 20 would be off by up to 0.06
+    packed = PackedWeights(partial(spare_bytes, weakref.proxy(model)))
+    body, head = CpuDense(packed), CpuDense(packed, torch.float32)  # in bf16, a logit of 20 would be off by up to 0.06
     for layer in model.linears.values():
         if isinstance(layer.op, Dense):
             layer.op = head if layer is model.head else body
@@ -51,8 +52,9 @@ class _CpuVocabularyOps(VocabularyOps):
     def probabilities(self, logprobs: Tensor, dtype: torch.dtype) -> Tensor:
         return vocabulary.exponentials(logprobs, dtype)
 
-    def mix_rows(self, weights: Tensor, head: Tensor) -> Tensor:
-        return cpu_matmul(weights, head.T)
+    def mix_rows(self, weights: Tensor, head: AdaptedLinear) -> Tensor:
+        packed = head.op.packed.of(head, True)[1] if isinstance(head.op, CpuDense) else None
+        return cpu_matmul(weights, head.weight.T, packed)
 
     def inverse_cdf(self, logprobs: Tensor, uniform: Tensor) -> Tensor:
         return vocabulary.inverse_cdf(logprobs, uniform)

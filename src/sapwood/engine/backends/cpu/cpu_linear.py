@@ -6,10 +6,9 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
-from sapwood.engine.backends.cpu.kernels.matmul import pack
 from sapwood.engine.backends.cpu.matmul import cpu_matmul
+from sapwood.engine.backends.cpu.packed_weights import PackedWeights
 from sapwood.engine.model.linear import AdaptedLinear, Dense
 
 
@@ -19,13 +18,13 @@ class _Matrices(NamedTuple):
     up: Tensor | None
     """LoRA's B. The A matrices of layers with one input are stacked."""
     packed: Tensor | None
+    packed_transpose: Tensor | None
 
 
 class CpuDense(Dense):
-    def __init__(self, spare_bytes: Callable[[], int], dtype: torch.dtype | None = None) -> None:
+    def __init__(self, packed: PackedWeights, dtype: torch.dtype | None = None) -> None:
         """`dtype` is that of the results, if not the input's."""
-        self._spare_bytes, self._dtype = spare_bytes, dtype
-        self._packed = WeakIdKeyDictionary()
+        self.packed, self._dtype = packed, dtype
 
     def __call__(self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None = None) -> Tensor:
         if not (x.is_cpu and x.dtype == layer.weight.dtype and x.dtype in (torch.float32, torch.bfloat16)):
@@ -47,28 +46,13 @@ class CpuDense(Dense):
             if lora := layer.lora_for(outputs):
                 down, up, scale = lora
                 downs.append(down)
-            packed = self._packed_weight(layer) if outputs is None else None
-            matrices.append(_Matrices(*self.parameters(layer, outputs), up, packed))
+            packed = self.packed.of(layer, x.requires_grad) if outputs is None else (None, None)
+            matrices.append(_Matrices(*self.parameters(layer, outputs), up, *packed))
         stacked = torch.cat(downs) if len(downs) > 1 else next(iter(downs), None)
         if torch.is_grad_enabled():
             tensors = (tensor for own in matrices for tensor in own)
             return _Project.apply(x, residual, stacked, scale, self._dtype, known, *tensors)
         return known or _results(x, _narrow(x, stacked, scale), matrices, residual, self._dtype)
-
-    def _packed_weight(self, layer: AdaptedLinear) -> Tensor | None:
-        """Sampling packs a weight if memory allows. That changes no result, and the copy is freed with the weight."""
-        weight = layer.weight
-        if weight.is_inference():  # it was cast for this pass
-            return None
-        state, (packed_state, packed) = (weight._version, weight.data_ptr()), self._packed.get(weight, (None, None))
-        if packed_state == state:
-            return packed
-        if not torch.is_inference_mode_enabled():
-            return None
-        with torch.inference_mode(False), torch.no_grad():
-            packed = pack(self.parameters(layer)[0]) if weight.nbytes <= self._spare_bytes() else None
-        self._packed[weight] = state, packed
-        return packed
 
 
 def recomputable(x: Tensor, recompute: Callable[..., Tensor], *factors: Tensor) -> Tensor:
@@ -91,14 +75,14 @@ def _results(
     x: Tensor, narrow: Any, matrices: Sequence[_Matrices], residual: Tensor | None, dtype: torch.dtype | None
 ) -> list[Tensor]:
     results = []
-    for (weight, bias, up, packed), columns in zip(matrices, _columns(matrices), strict=True):
+    for (weight, bias, up, packed, _), columns in zip(matrices, _columns(matrices), strict=True):
         lora = None if up is None else (narrow[:, columns], up)
         results.append(cpu_matmul(x, weight, packed, lora, 1.0, bias, residual, dtype))
     return results
 
 
 def _grouped(tensors: Sequence[Any]) -> list[_Matrices]:
-    return [_Matrices(*tensors[i : i + 4]) for i in range(0, len(tensors), 4)]
+    return [_Matrices(*tensors[i : i + 5]) for i in range(0, len(tensors), 5)]
 
 
 class _Project(torch.autograd.Function):
@@ -127,14 +111,14 @@ class _Project(torch.autograd.Function):
         x: Any = ctx.recompute(*kept) if kept and ctx.recompute else next(iter(kept), None)
         grad_x, grad_narrows, others = None, [], list[Tensor | None]()
         layers = zip(given, matrices, _columns(matrices), _grouped(ctx.needs_input_grad[6:]), strict=True)
-        for grad, (weight, _, up, _), columns, needs in layers:
+        for grad, (weight, _, up, _, packed), columns, needs in layers:
             grad, lora, grad_up = grad.to(weight.dtype).contiguous(), None, None
             if up is not None:
                 grad_narrows.append(cpu_matmul(grad, up.T, scale=ctx.scale))
                 lora, grad_up = (grad_narrows[-1], down[columns].T), cpu_matmul(narrow[:, columns].T, grad.T).T
             if ctx.needs_input_grad[0]:
-                grad_x = cpu_matmul(grad, weight.T, lora=lora, residual=grad_x)
+                grad_x = cpu_matmul(grad, weight.T, packed, lora, residual=grad_x)
             grad_weight = cpu_matmul(grad.T.contiguous(), x.T) if needs.weight else None
-            others += grad_weight, grad.sum(0) if needs.bias else None, grad_up, None
+            others += grad_weight, grad.sum(0) if needs.bias else None, grad_up, None, None
         grad_down = cpu_matmul(torch.cat(grad_narrows, 1).T, x.T) if grad_narrows else None
         return grad_x, given[0] if ctx.needs_input_grad[1] else None, grad_down, None, None, None, *others

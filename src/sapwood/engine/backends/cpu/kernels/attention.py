@@ -26,6 +26,7 @@ from sapwood.engine.backends.cpu.kernels.vectors import (
     largest,
     load,
     maximum,
+    prefetch,
     scratch,
     store,
     total,
@@ -95,6 +96,14 @@ def _gather(target: Pointer, source: Pointer, source_row: int, path: Pointer, ke
 
 
 @helper
+def _prefetch(key: Pointer, value: Pointer, row: int, path: Pointer, keys: int, dim: int) -> None:
+    for j in range(keys):
+        for i in range(path[j] * row, path[j] * row + dim, LANES):
+            prefetch(key + i)
+            prefetch(value + i)
+
+
+@helper
 def _masked(scores: Vector, depth: int, window: int, first_key: int, hidden: float) -> Vector:
     """Hides the keys after a query at this depth, and those before its window."""
     return first_or(depth - window + 1 - first_key, hidden, first_or(depth + 1 - first_key, scores, hidden))
@@ -145,6 +154,7 @@ def _attend(
 
     for start in range(max(0, depth - window + 1) // KEYS * KEYS, depth + count, KEYS):
         size = min(KEYS, depth + count - start)
+        _prefetch(key + kv_head * dim, value + kv_head * dim, kv_heads * dim, path + start, size, dim)
         _gather(keys, key + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
         _gather(values, value + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
         fill_panels(panels, keys, padded, 1, size, dim)

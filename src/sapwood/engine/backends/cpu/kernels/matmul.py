@@ -27,15 +27,16 @@ def pack(weight: Tensor) -> Tensor:
     dtype, (columns, depth) = packed_dtype(weight), weight.shape
     panels = torch.empty(-(-columns // WIDTH), depth // 2 if dtype == PAIRS else depth, WIDTH, dtype=dtype)
     for part, rows in zip(panels.split(128), weight.split(128 * WIDTH), strict=True):
-        rows = (rows.bfloat16() if dtype == PAIRS else rows).contiguous()
-        _pack(len(part), part, rows, depth, len(rows), panels.shape[1])
+        rows = rows.bfloat16() if dtype == PAIRS else rows
+        rows = rows if rows.T.is_contiguous() else rows.contiguous()
+        _pack(len(part), part, rows, *rows.stride(), len(rows), panels.shape[1])
     return panels
 
 
 @Kernel
-def _pack(task: int, panels: Pointer, weight: Pointer, weight_row: int, columns: int, depth: int) -> None:
+def _pack(task: int, panels: Pointer, weight: Pointer, row: int, step: int, columns: int, depth: int) -> None:
     start = task * WIDTH
-    fill_panels(panels + start * depth, weight + start * weight_row, weight_row, 1, min(WIDTH, columns - start), depth)
+    fill_panels(panels + start * depth, weight + start * row, row, step, min(WIDTH, columns - start), depth)
 
 
 def matmul(
@@ -76,13 +77,13 @@ def matmul(
 
 def _task_shape(rows: int, columns: int, depth: int) -> tuple[int, int]:
     """With few rows, a task is a long run of panels, so that each can be fetched during the one before."""
-    wanted = max(1, min(rows * columns * depth // TASK_MULTIPLICATIONS, 2 * torch.get_num_threads()))
+    wanted = max(1, min(rows * columns * depth // TASK_MULTIPLICATIONS, torch.get_num_threads()))
     panels = -(-columns // WIDTH)
     if rows <= FEW_ROWS:
         across = min(panels, wanted if panels < 256 else 4 * wanted)
         task_columns = -(-panels // across) * WIDTH
     else:
-        task_columns, across, wanted = BLOCK_COLUMNS, -(-columns // BLOCK_COLUMNS), 4 * wanted
+        task_columns, across, wanted = BLOCK_COLUMNS, -(-columns // BLOCK_COLUMNS), 6 * wanted
     down = max(-(-rows // TASK_ROWS), wanted // across)
     return -(-rows // (down * ROWS)) * ROWS, task_columns
 

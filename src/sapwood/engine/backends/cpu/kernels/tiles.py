@@ -20,10 +20,12 @@ from sapwood.engine.backends.cpu.kernels.vectors import (
     VECTOR,
     Pointer,
     call,
+    fetch,
     helper,
     instruction,
     load,
     multiply_add,
+    prefetch,
     read,
     repeat,
     shuffle,
@@ -34,6 +36,7 @@ from sapwood.engine.backends.cpu.kernels.vectors import (
 
 ROWS, WIDTH = (8, 2 * LANES) if "+avx512f" in FEATURES else (6, LANES)
 HAS_BF16_DOT = "+avx512bf16" in FEATURES
+_ROWS_AHEAD = 16
 _LONG = ir.IntType(64)
 
 
@@ -93,8 +96,7 @@ def _emit_tile(height: int, builder: Any, *given: Any) -> None:
             builder.store(read(builder, place), own)
     stride = builder.mul(x_step, _LONG(2 if panel.type.pointee == INT else 1))
     with cgutils.for_range(builder, depth) as loop:
-        wanted = builder.gep(ahead, [builder.mul(loop.index, ahead_step)])
-        call(builder, "prefetch.p0", ir.VoidType(), wanted, INT(0), INT(2), INT(1))
+        fetch(builder, builder.gep(ahead, [builder.mul(loop.index, ahead_step)]))
         factors = [builder.gep(start, [builder.mul(loop.index, stride)]) for start in starts]
         _products(builder, sums, factors, x_step, builder.gep(panel, [builder.mul(loop.index, panel_row)]))
     for place, own in pairs:
@@ -179,6 +181,8 @@ def fill_panels(panels: Pointer, source: Pointer, source_row: int, source_step: 
         for k in range(depth):
             for n in range(0, -(-columns // WIDTH) * WIDTH, LANES):
                 place = source + k * each * source_step + n
+                for row in range(each):
+                    prefetch(place + (_ROWS_AHEAD + row) * source_step)
                 value = _load_pairs(place, source_step, columns - n) if each == 2 else load(place, columns - n)
                 store(panels + n // WIDTH * WIDTH * depth + k * WIDTH + n % WIDTH, value)
         return

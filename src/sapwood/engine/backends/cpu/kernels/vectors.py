@@ -188,6 +188,12 @@ def exp(builder: Any, x: Any) -> Any:
     return builder.select(builder.fcmp_ordered("<", x, FLOATS(-87.0)), FLOATS(0.0), result)
 
 
+def fetch(builder: Any, pointer: Any) -> None:
+    """Starts to bring a line into the L2 cache. The address needn't be valid."""
+    call(builder, "prefetch.p0", ir.VoidType(), builder.bitcast(pointer, FLOAT.as_pointer()), INT(0), INT(2), INT(1))
+
+
+prefetch = instruction(types.none)(fetch)
 store = instruction(types.none)(write)
 vector = instruction(VECTOR)(as_vector)
 fma = instruction(VECTOR)(multiply_add)
