@@ -1,7 +1,4 @@
-"""Launches kernels on torch's own OpenMP threads, one at a time or as a recorded `Graph`.
-
-A second thread pool would compete with torch's for the same cores.
-"""
+"""Launches kernels, one at a time or as a recorded `Graph`."""
 
 import ctypes
 import struct
@@ -21,6 +18,7 @@ from numba import types
 from torch import Tensor
 
 from sapwood.engine.backends.cpu.kernels.compiling import compile_function, compile_kernel
+from sapwood.engine.backends.cpu.kernels.threads import Threads
 from sapwood.engine.backends.cpu.kernels.vectors import BF16, BF16_PAIR, Pointer, instruction
 
 TASK_ELEMENTS = 2**13
@@ -113,18 +111,13 @@ _thread = _Thread()
 
 
 def _run(launches: bytes, tasks: int) -> None:
-    parallel, barrier, work = _runtime()
-    words = ctypes.create_string_buffer(barrier + launches + bytes(8))
-    parallel(work.address, words, torch.get_num_threads() if tasks > 1 else 1, 0)
+    threads, work = _runtime()
+    threads.run(work.address, ctypes.create_string_buffer(threads.barrier + launches + bytes(8)), tasks > 1)
 
 
 @cache
-def _runtime() -> tuple[Any, bytes, Any]:
-    """LLVM's and Intel's OpenMP libraries have GNU's entry points too."""
-    openmp = ctypes.CDLL(torch._C.__file__)
-    openmp.GOMP_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-    barrier = bytes(ctypes.cast(openmp.GOMP_barrier, ctypes.c_void_p))
-    return openmp.GOMP_parallel, barrier, compile_function(_work, types.CPointer(types.int64))
+def _runtime() -> tuple[Threads, Any]:
+    return Threads(), compile_function(_work, types.CPointer(types.int64))
 
 
 @instruction(types.int64)

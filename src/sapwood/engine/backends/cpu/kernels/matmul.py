@@ -77,13 +77,13 @@ def matmul(
 
 def _task_shape(rows: int, columns: int, depth: int) -> tuple[int, int]:
     """With few rows, a task is a long run of panels, so that each can be fetched during the one before."""
-    wanted = max(1, min(rows * columns * depth // TASK_MULTIPLICATIONS, torch.get_num_threads()))
+    wanted = max(1, min(rows * columns * depth // TASK_MULTIPLICATIONS, 2 * torch.get_num_threads()))
     panels = -(-columns // WIDTH)
     if rows <= FEW_ROWS:
         across = min(panels, wanted if panels < 256 else 4 * wanted)
         task_columns = -(-panels // across) * WIDTH
     else:
-        task_columns, across, wanted = BLOCK_COLUMNS, -(-columns // BLOCK_COLUMNS), 6 * wanted
+        task_columns, across, wanted = BLOCK_COLUMNS, -(-columns // BLOCK_COLUMNS), 3 * wanted
     down = max(-(-rows // TASK_ROWS), wanted // across)
     return -(-rows // (down * ROWS)) * ROWS, task_columns
 

@@ -1,0 +1,51 @@
+"""How many of the machine's cores this process can really use: within its container's quota, and beside other work."""
+
+import math
+import os
+import time
+from pathlib import Path
+
+import psutil
+
+_CGROUP = Path("/sys/fs/cgroup")
+_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+INTERVAL_SECONDS = 0.25
+STALE_SECONDS = 3.0
+
+
+def quota_cores() -> int | None:
+    """A container's CPU limit, in whole cores."""
+    for names in _QUOTA_FILES:
+        if (_CGROUP / names[0]).exists():
+            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
+            return None if quota in ("max", "-1") else math.ceil(int(quota) / int(period))
+    return None
+
+
+class FreeCores:
+    """Counts the cores that other programs leave free, a few times a second.
+
+    Threads that wait for one another should be no more than that. One that shares its core holds up all the others.
+    """
+
+    def __init__(self) -> None:
+        self._quota = quota_cores() or math.inf
+        self._time, (self._others, cores) = time.monotonic(), _others_seconds()
+        self._count = int(min(cores, self._quota))
+
+    def __call__(self) -> int:
+        if (elapsed := time.monotonic() - self._time) >= INTERVAL_SECONDS:
+            others, cores = _others_seconds()
+            if elapsed < STALE_SECONDS:  # after a longer pause, the others may be rewards that have finished
+                self._count = int(max(1, min(round(cores - (others - self._others) / elapsed), self._quota)))
+            self._time, self._others = self._time + elapsed, others
+        return self._count
+
+
+def _others_seconds() -> tuple[float, int]:
+    """The CPU time that other processes have had on the cores that this one may use, and the number of those."""
+    cores = psutil.cpu_times(percpu=True)
+    if hasattr(os, "sched_getaffinity") and len(allowed := os.sched_getaffinity(0)) < len(cores):
+        cores = [core for number, core in enumerate(cores) if number in allowed]
+    is_nice = os.nice(0) > 0  # otherwise nice processes make way for this one
+    return sum(core.user + core.system + core.nice * is_nice for core in cores) - time.process_time(), len(cores)
