@@ -144,7 +144,8 @@ def test_episodes_that_share_a_semaphore_finish_with_a_warning(client, monkeypat
 
 
 def test_free_episodes_start_sampling_together(monkeypatch):
-    monkeypatch.setattr("sapwood.text.rollout.lockstep.GATHER_SECONDS", 3600)
+    for name in "GATHER_SECONDS", "MOST_GATHER_SECONDS":
+        monkeypatch.setattr(f"sapwood.text.rollout.lockstep.{name}", 3600)
     events = []
 
     class Sampler:

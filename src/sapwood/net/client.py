@@ -1,12 +1,14 @@
 """The HTTP client for all of Sapwood. Its errors name the server and the cause, and never contain a key."""
 
+import asyncio
 import json
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import aclosing, contextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from http.cookiejar import CookieJar
 from ssl import SSLContext
 from typing import Any
 
@@ -55,17 +57,28 @@ class ConnectionPool:
     """Connections for one event loop. They expire early: servers often close idle ones at 5 s, which races a reuse."""
 
     def __init__(self, size: int | None = None, idle_seconds: float = 2.0) -> None:
-        self._limits = httpx.Limits(max_connections=size, keepalive_expiry=idle_seconds)
-        self._clients: dict[tuple[bool, SSLContext], httpx.AsyncClient] = {}
+        self._room = asyncio.Semaphore(size) if size else nullcontext()
+        self._options: dict[str, Any] = {"limits": httpx.Limits(keepalive_expiry=idle_seconds), "cookies": CookieJar()}
+        self._clients: list[httpx.AsyncClient] = []
+        self._idle: dict[tuple[bool, SSLContext], list[httpx.AsyncClient]] = {}
 
-    def client(self, trust_env: bool, verify: SSLContext) -> httpx.AsyncClient:
-        if (key := (trust_env, verify)) not in self._clients:
-            self._clients[key] = httpx.AsyncClient(limits=self._limits, trust_env=trust_env, verify=verify)
-        return self._clients[key]
+    @asynccontextmanager
+    async def client(self, trust_env: bool, verify: SSLContext) -> AsyncIterator[httpx.AsyncClient]:
+        """Lends one for a single request. httpx's own pool looks at all its connections each time, which is slow."""
+        async with self._room:
+            if not (idle := self._idle.setdefault((trust_env, verify), [])):
+                idle.append(httpx.AsyncClient(trust_env=trust_env, verify=verify, **self._options))
+                self._clients += idle
+            client = idle.pop()
+            try:
+                yield client
+            finally:
+                idle.append(client)
 
     async def aclose(self) -> None:
+        self._idle = {}
         while self._clients:
-            await self._clients.popitem()[1].aclose()
+            await self._clients.pop().aclose()
 
 
 @dataclass(frozen=True)
@@ -89,8 +102,8 @@ class HttpClient:
     async def request(
         self, method: str, route: str, body: Any = None, query: Any = None, max_bytes: float = math.inf
     ) -> HttpReply:
-        async with aclosing(ConnectionPool()) as own:
-            client, content = (self.pool or own).client(**self._transport), bytearray()
+        async with aclosing(ConnectionPool()) as own, (self.pool or own).client(**self._transport) as client:
+            content = bytearray()
             with self._wrap_errors(route):
                 async with client.stream(method, json=body, **self._options(route, query)) as response:
                     async for chunk in response.aiter_bytes():

@@ -21,8 +21,8 @@ STALL_SECONDS = 60.0
 """How long a round waits for an episode while nothing happens. It may be blocked on a lock that another holds."""
 STALLED_SECONDS = 0.1
 """How long a round waits after the batch has stalled once, and so is no longer reproducible."""
-GATHER_SECONDS = 0.1
-"""In `run_freely`, how long the first call waits for the others. Alone, it would cost a forward pass of its own."""
+GATHER_SECONDS, MOST_GATHER_SECONDS = 0.1, 1.0
+"""In `run_freely`, how long the first calls wait for one more, and for all. A late one costs passes of its own."""
 
 Result = TypeVar("Result")
 Complete = Callable[[Sequence[int], SamplingParams, Watcher | None], Awaitable[Sample]]
@@ -82,15 +82,20 @@ async def run_in_lockstep(
 
 async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]) -> list[Result]:
     """Runs episodes with continuous batching: the first calls start together, and later ones join as they arrive."""
-    gathered, calls = asyncio.Event(), 0
+    gathered, calls, loop = asyncio.Event(), 0, asyncio.get_running_loop()
+
+    def start_if_quiet(earlier_calls: int) -> None:
+        if calls == earlier_calls:
+            gathered.set()
 
     async def complete(prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
         nonlocal calls
         calls += 1
         if calls == len(episodes):
             gathered.set()
-        elif calls == 1:
-            asyncio.get_running_loop().call_later(GATHER_SECONDS, gathered.set)
+        elif not gathered.is_set():
+            loop.call_later(GATHER_SECONDS, start_if_quiet, calls)
+            loop.call_later(MOST_GATHER_SECONDS, gathered.set)
         await gathered.wait()
         return await sampler.submit(prompt, params, watcher)
 

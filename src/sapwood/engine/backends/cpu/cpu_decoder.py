@@ -11,6 +11,7 @@ from torch import Tensor
 from sapwood.engine.backends.cpu.activation_reuse import ActivationReuse
 from sapwood.engine.backends.cpu.kernels.launch import Graph
 from sapwood.engine.backends.cpu.kernels.layers import write_rows
+from sapwood.engine.backends.cpu.kernels.tiles import ROWS
 from sapwood.engine.backends.cpu.matmul import takes_kernel
 from sapwood.engine.backends.generic.recurrent.scan import TreeScan
 from sapwood.engine.backends.generic.tree_backend import TreePass
@@ -60,14 +61,19 @@ class CpuDecoder(TreeDecoder):
     def _step(self, tree: Tree, reuse: ActivationReuse | None) -> "_Step":
         self.cache.grow(self.before_moving)
         step = self._steps.pop(key := self.model.weights.key, None)
-        if not step or (step.size, step.reuse) != (len(tree.tokens), reuse):
+        if not (step and step.reuse is reuse and len(tree.tokens) <= step.size <= _with_padding(len(tree.tokens))):
             step = _Step(self.backend, self.cache, tree, reuse)
         self._steps = dict([*self._steps.items(), (key, step)][-MAX_GRAPHS:])
         return step
 
 
+def _with_padding(rows: int) -> int:
+    """A few more rows cost less than capturing again each time that a reply ends."""
+    return rows if rows < ROWS // 2 else -(-rows // ROWS) * ROWS
+
+
 class _Step:
-    """A graph of all the layers, for passes with as many rows as `tree`. Capturing costs what one plain pass does."""
+    """A graph of all the layers, for as many rows as `tree` has. Capturing costs what one plain pass does."""
 
     def __init__(self, backend: "CpuBackend", cache: KVCache, tree: Tree, reuse: ActivationReuse | None) -> None:
         self._decoder, self._pools = backend.model.decoder, cache.pools
@@ -92,9 +98,12 @@ class _Step:
         return pool
 
     def run(self, tree: Tree, rows: list[int] | None) -> None:
+        """Spare rows repeat the first, and so write the same values to the same places."""
+        order = [*range(len(tree.tokens)), *[0] * (self.size - len(tree.tokens))]
+        tree = Tree(tree.tokens[order], [tree.branches[i] for i in order])
         for fixed, given in zip(self._inputs, self._embed(tree), strict=True):
             fixed.copy_(given)
         np.copyto(self._slots.numpy(), [branch.path[-1] for branch in tree.branches])
-        np.copyto(self._rows.numpy(), rows or 0)
+        np.copyto(self._rows.numpy(), [rows[i] for i in order] if rows else 0)
         self._attention.move_to(tree.branches)
         self._graph.replay()

@@ -29,7 +29,7 @@ def cpu_matmul(
     dtype: torch.dtype | None = None,
 ) -> Tensor:
     """As `kernels.matmul.matmul`. torch rounds bf16 products, so the kernel makes all that are wanted in fp32."""
-    if takes_kernel(len(x), x.dtype) or dtype not in (None, x.dtype):
+    if takes_kernel(x.shape[0], x.dtype) or dtype not in (None, x.dtype):
         return matmul(x, weight, packed, lora, scale, bias, residual, dtype)
     result = linear(x, weight)
     if lora:

@@ -53,26 +53,33 @@ def matmul(
 
     Operands share a dtype, and sums are in fp32. The result has `dtype`, which by default is theirs. No gradient.
     """
-    (rows, depth), columns, null = x.shape, len(weight), NULL[x.dtype]
-    narrow, up = lora or (x[:, :0], weight[:, :0])
-    if weight.shape[1] != depth or (*narrow.shape, columns) != (rows, *up.shape[::-1]):
+    (rows, depth), (columns, weight_depth), null = x.shape, weight.shape, NULL[x.dtype]
+    if weight_depth != depth:
         raise ValueError(f"can't multiply {tuple(x.shape)} by {tuple(weight.shape)} transposed")
     result = empty((rows, columns), dtype or x.dtype)
-    weight, up = (own if 1 in own.stride() else own.contiguous() for own in (weight, up))
+    if not (rows and columns):
+        return result
+    (x_row, x_step), (weight, weight_row, weight_step) = x.stride(), _strided(weight)
     takes_pairs = x.dtype == torch.bfloat16 and depth % 2 == 0
-    if takes_pairs and (x.stride(1) != 1 or (weight.stride(1) == 1 and weight.stride(0) % 2)):
+    if takes_pairs and (x_step != 1 or (weight_step == 1 and weight_row % 2)):
         packed, takes_pairs = None, False
-    if rows and columns:
-        task_rows, task_columns = _task_shape(rows, columns, depth)
-        _matmul(
-            -(-rows // task_rows) * -(-columns // task_columns),
-            *(result, rows, columns, task_rows, task_columns, float(scale)),
-            *(null if bias is None else bias.contiguous(), null if residual is None else residual.contiguous()),
-            *(x, *x.stride(), weight, *weight.stride(), depth),
-            NULL[PAIRS if takes_pairs else torch.float32] if packed is None else packed,
-            *(narrow, *narrow.stride(), up, *up.stride(), up.shape[1]),
-        )
+    second = (lora[0], *lora[0].stride(), *_strided(lora[1]), lora[1].shape[1]) if lora else (null, 0, 0, null, 0, 0, 0)
+    task_rows, task_columns = _task_shape(rows, columns, depth)
+    _matmul(
+        -(-rows // task_rows) * -(-columns // task_columns),
+        *(result, rows, columns, task_rows, task_columns, float(scale)),
+        *(null if bias is None else bias.contiguous(), null if residual is None else residual.contiguous()),
+        *(x, x_row, x_step, weight, weight_row, weight_step, depth),
+        NULL[PAIRS if takes_pairs else torch.float32] if packed is None else packed,
+        *second,
+    )
     return result
+
+
+def _strided(matrix: Tensor) -> tuple[Tensor, int, int]:
+    """The matrix and its strides, one of which is 1."""
+    row, step = matrix.stride()
+    return (matrix, row, step) if row == 1 or step == 1 else (matrix.contiguous(), matrix.shape[1], 1)
 
 
 def _task_shape(rows: int, columns: int, depth: int) -> tuple[int, int]:
