@@ -1,6 +1,7 @@
 """Tiny random models, and the plain `transformers` and PEFT computations that the engine is compared with."""
 
 import asyncio
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -273,6 +274,16 @@ def sample_datum(prompt, sample, temperature=1.0):
 
 def sample(sampler, prompt, n=1, **params):
     return asyncio.run(sampler.sample(prompt, n, SamplingParams(**{"seed": 0, "max_tokens": 8} | params)))
+
+
+STEM = list(range(3, 40))
+PROMPTS = [[*STEM, 7, 8], [*STEM, 7, 8], [*STEM, 9], [5, 6]]
+
+
+def sampled_data(sampler, prompts=PROMPTS, max_tokens=6):
+    samples = [sample(sampler, prompt, 2, seed=i, max_tokens=max_tokens) for i, prompt in enumerate(prompts)]
+    data = [sample_datum(prompt, one) for prompt, some in zip(prompts, samples, strict=True) for one in some]
+    return [replace(datum, weights=[0.1] * len(datum.target_tokens)) for datum in data]
 
 
 def sample_each(sampler, prompts, **params):

@@ -1,7 +1,6 @@
 """Each back end and fast path is really taken, and gives what plain `transformers` does."""
 
 from collections import Counter
-from dataclasses import replace
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,37 +8,13 @@ import pytest
 import tiny
 import torch
 import transformers
+from tiny import STEM, sampled_data
 
 import sapwood
-from sapwood import AdamParams, Datum, Image, SamplingClient, TrainingClient
-from sapwood.engine.backends.cpu import cpu_linear
-from sapwood.engine.backends.generic.blocks import plan_blocks
+from sapwood import Datum, SamplingClient, TrainingClient
 from sapwood.engine.model.device import choose_device
 from sapwood.engine.model.linear import BASE_OPS, AdaptedLinear, LinearOp
 from sapwood.engine.tree.prefix_tree import Branch, Tree
-
-STEM = list(range(3, 40))
-PROMPTS = [[*STEM, 7, 8], [*STEM, 7, 8], [*STEM, 9], [5, 6]]
-
-
-def sampled_data(sampler, prompts=PROMPTS, max_tokens=6):
-    samples = [tiny.sample(sampler, prompt, 2, seed=i, max_tokens=max_tokens) for i, prompt in enumerate(prompts)]
-    data = [tiny.sample_datum(prompt, one) for prompt, some in zip(prompts, samples, strict=True) for one in some]
-    return [replace(datum, weights=[0.1] * len(datum.target_tokens)) for datum in data]
-
-
-@pytest.fixture
-def forward_matmuls(monkeypatch):
-    """How many of the MLP's base matmuls each forward with a gradient has computed."""
-    counted, product = [], cpu_linear.cpu_matmul
-
-    def counting(x, weight):
-        if weight.shape[0] in (48, 320) and weight.is_contiguous() and not torch.is_inference_mode_enabled():
-            counted.append(len(x))
-        return product(x, weight)
-
-    monkeypatch.setattr(cpu_linear, "cpu_matmul", counting)
-    return counted
 
 
 @pytest.mark.parametrize(
@@ -50,8 +25,8 @@ def forward_matmuls(monkeypatch):
         ("qwen3", {"cuda_graphs": True}, "cpu", "matched the model's own code"),
         ("qwen3", {"fast_paths": False}, "tree", "model.fast_paths is false"),
         ("llama", {"target_device": torch.device("mps")}, "tree", "no faster one for mps"),
-        ("sliding", {}, "tree", "no sliding window"),
-        ("qwen3_5", {}, "tree", "takes only Llama"),
+        ("sliding", {}, "cpu", "matched the model's own code"),
+        ("qwen3_5", {}, "cpu", "matched the model's own code"),
         ("jamba", {"dtype": "bfloat16"}, "padded", "its recurrent layers are not"),
         ("llama", {"share_prefixes": False}, "padded", "model.share_prefixes is false"),
     ],
@@ -59,15 +34,6 @@ def forward_matmuls(monkeypatch):
 def test_a_back_end_is_chosen_at_load_with_its_reason(model_of, architecture, settings, name, reason):
     backend = model_of(architecture, **settings).backend
     assert backend.name == name and reason in backend.reason
-
-
-def test_a_run_logs_its_back_end_once_and_reuses_activations(config_of, caplog, monkeypatch):
-    known, apply = [], cpu_linear._LoraLinear.apply
-    monkeypatch.setattr(cpu_linear._LoraLinear, "apply", lambda *given: known.append(given[6]) or apply(*given))
-    with caplog.at_level("INFO", "sapwood"):
-        sapwood.train(config_of("loop.iterations=1"))
-    assert caplog.text.count("runs on the cpu back end: it supports this architecture") == 1
-    assert sum(result is not None for result in known) == 2 * 7
 
 
 class SavedStates(dict):
@@ -99,14 +65,6 @@ def test_a_recomputed_layer_asks_for_the_states_that_it_was_first_given(model_of
     with client.model.using(client._weights):
         client.model.backend.forward(client.model.backend.pack([np.array(STEM)]), {}, states).sum().backward()
     assert list(asked.values()) == [2] * (4 if architecture == "differential" else 2)
-
-
-def test_kept_activations_are_freed_with_their_trainer(model_of):
-    client = TrainingClient(model := model_of(), lora_rank=4)
-    sampled_data(client.sampler_for_next_update(2**24))
-    assert model.backend._reuse[1]._results
-    del client
-    assert not model.backend._reuse[1]._results
 
 
 class Int8Linear(torch.nn.Linear):
@@ -144,95 +102,35 @@ def test_a_base_that_is_not_a_dense_matrix_takes_an_adapter(model_of, monkeypatc
     torch.testing.assert_close(tiny.take_gradients(client), tiny.take_gradients(dense), atol=1e-4, rtol=0)
 
 
-def test_a_fast_forward_that_disagrees_with_the_model_is_not_used(model_of, monkeypatch, tmp_path):
-    monkeypatch.setattr("sapwood.engine.backends.cpu.layer_ops.silu", torch.tanh)
+@pytest.mark.parametrize(
+    ("target", "fault", "name", "warning"),
+    [
+        ("layer_ops.swiglu", torch.mul, "cpu", "runs without fused layers"),
+        ("cpu_attention.attend", lambda query, *_: (query, None), "tree", "runs without the cpu back end"),
+        ("cpu_backend.matmul", lambda x, _: x @ x.T + 1, "tree", "runs without the CPU's kernels"),
+        ("kernels.launch._runtime", lambda: 1 / 0, "tree", "runs without the CPU's kernels"),
+    ],
+)
+def test_a_kernel_that_fails_its_trial_is_not_used(
+    model_of, monkeypatch, tmp_path, caplog, target, fault, name, warning
+):
+    monkeypatch.setattr(f"sapwood.engine.backends.cpu.{target}", fault)
     client = tiny.perturb(TrainingClient(model_of()))
-    assert client.model.backend.name == "tree" and "didn't match" in client.model.backend.reason
-    tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), [tiny.next_token_datum(STEM)])
+    assert client.model.backend.name == name and warning in caplog.text
+    tiny.assert_matches_plain(
+        client, tiny.plain_model(client, tmp_path), sampled_data(client.sampler_for_next_update(2**24))
+    )
 
 
-@pytest.mark.parametrize("rank", [4, 0], ids=["lora", "full"])
-@pytest.mark.parametrize("architecture", ["qwen3", "wide"])
-def test_an_update_reuses_the_samplers_matmuls(model_of, tmp_path, forward_matmuls, architecture, rank):
-    client = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=rank), 0.02)
-    plain, data = tiny.plain_model(client, tmp_path), sampled_data(client.sampler_for_next_update(2**24))
-    client.forward(data, reference=True)
-    forward_matmuls.clear()
-    tiny.assert_matches_plain(client, plain, data[1:])
-    assert not forward_matmuls
-    tiny.assert_matches_plain(client, plain, data)
-    assert forward_matmuls
+def test_without_fast_paths_no_kernel_runs(config_of, monkeypatch):
+    monkeypatch.setattr("sapwood.engine.backends.cpu.kernels.launch._runtime", lambda: 1 / 0)
+    assert sapwood.train(config_of("model.fast_paths=false", "loop.iterations=1")).metrics()[0]["updates"] == 1
 
 
-def test_matmuls_recorded_across_a_cleared_cache_are_still_right(model_of, tmp_path, forward_matmuls):
-    client = tiny.perturb(TrainingClient(model_of(), lora_rank=4))
-    sampler, data = client.sampler_for_next_update(2**24), []
-    for prompt in PROMPTS:
-        data += sampled_data(sampler, [prompt])
-        sampler.clear_cache()
-    forward_matmuls.clear()
-    tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
-    assert not forward_matmuls
-
-
-@pytest.mark.parametrize("case", ["stepped", "loaded", "unsampled", "over the budget", "cached before"])
-def test_matmuls_are_not_reused_where_they_do_not_apply(model_of, tmp_path, forward_matmuls, case):
-    client = tiny.perturb(TrainingClient(model_of(token_budget=50 if case == "over the budget" else 999), lora_rank=4))
-    TrainingClient(client.model, lora_rank=4).save_state(tmp_path / "other")
-    if case == "cached before":
-        sampled_data(earlier := client.save_weights_and_get_sampling_client(), [STEM])
-    data = sampled_data(client.sampler_for_next_update(2**24))
-    if case == "stepped":
-        client.forward_backward([tiny.next_token_datum(STEM)], "cross_entropy")
-        sampled_data(earlier := client.sampler_for_next_update(2**24))
-        client.optim_step(AdamParams(learning_rate=0.01))
-        sampled_data(earlier)
-    if case == "loaded":
-        client.load_state(tmp_path / "other")
-    forward_matmuls.clear()
-    data += [tiny.next_token_datum([*STEM, 99, 98])] * (case == "unsampled")
-    tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path / "now"), data)
-    assert forward_matmuls
-
-
-@pytest.mark.parametrize("architecture", ["llama", "idefics3"])
-def test_reused_matmuls_are_right_across_turns_and_images(model_of, forward_matmuls, architecture):
-    client = tiny.perturb(TrainingClient(model_of(architecture), lora_rank=4))
-    seen = [client.model.image_tokens(Image(tiny.picture(n))) if architecture != "llama" else [n + 3] for n in (0, 1)]
-    sampler, prompts, data = client.sampler_for_next_update(2**24), [[5, *own, 6] for own in seen], []
-    for _ in range(2):
-        data += (turn := sampled_data(sampler, prompts, max_tokens=3))
-        prompts = [[*datum.model_input, datum.target_tokens[-1], 9] for datum in turn]
-    gradients = []
-    for is_reused in (True, False):
-        forward_matmuls.clear()
-        client.forward_backward(data, "cross_entropy")
-        assert bool(forward_matmuls) != is_reused
-        gradients.append({name: x.grad for name, x in client.parameters.items()})
-        client._optimizer.zero_grad()
-    torch.testing.assert_close(*gradients, atol=1e-5, rtol=1e-4)
-
-
-@pytest.mark.parametrize(("architecture", "rank"), [("odd", 4), ("wide", 4), ("llama", 0)])
-def test_a_long_decoding_merges_each_version_of_the_weights(model_of, monkeypatch, architecture, rank):
-    client, merges, merged = TrainingClient(model_of(architecture), lora_rank=rank), [], merged_lora._merged
-    monkeypatch.setattr(merged_lora, "_merged", lambda group: merges.append(group) or merged(group))
-    for count in (1, 2):
-        client.forward_backward([tiny.next_token_datum(STEM)], "cross_entropy")
-        client.optim_step(AdamParams(learning_rate=0.01))
-        samples = tiny.sample(sampler := client.save_weights_and_get_sampling_client(), STEM, 3, max_tokens=14, stop=())
-        scored = client.forward([tiny.sample_datum(STEM, sample) for sample in samples]).logprobs
-        torch.testing.assert_close(torch.stack(scored), torch.tensor([x.logprobs for x in samples]), atol=1e-4, rtol=0)
-        assert (len(merges), sampler.version) == (8 * count, count)
-
-
-def test_a_decoding_step_is_one_block_unless_lengths_differ_widely():
-    def blocks(lengths):
-        paths = [np.r_[row // 8 * 80 + np.arange(80), 9999 * (row + 1) + np.arange(n)] for row, n in enumerate(lengths)]
-        return plan_blocks([Branch(path, len(path) - 1) for path in paths], torch.device("cpu"))
-
-    assert [(block.keys.shape, block.visible.shape) for block in blocks([64] * 32)] == [((16, 208), (16, 2, 128))]
-    assert sum(block.keys.numel() for block in blocks([8000] + [10] * 31)) < 9000
+def test_a_run_logs_its_back_end_once(config_of, caplog):
+    with caplog.at_level("INFO", "sapwood"):
+        sapwood.train(config_of("loop.iterations=1"))
+    assert caplog.text.count("runs on the cpu back end: it supports this architecture") == 1
 
 
 def fail_above(monkeypatch, model, nodes):

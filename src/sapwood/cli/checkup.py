@@ -112,7 +112,12 @@ def _costs(checkup: CheckResult, config: Config) -> dict[str, str]:
     memory = f"about {checkup.peak_gb:.1f} GB at the peak of this step"
     if checkup.device_gb is not None:
         memory += f", and {checkup.device_gb:.1f} GB on the GPU"
-    return {"Time": time, "Memory": memory + (". The cluster's workers are not counted" if config.cluster else "")}
+    rows = {"Time": time, "Memory": memory + (". The cluster's workers are not counted" if config.cluster else "")}
+    if checkup.bf16_would_pay:
+        rows["Faster"] = (
+            "this processor has native bf16: model.dtype=bfloat16 takes less time and memory, and rounds more"
+        )
+    return rows
 
 
 def _duration(seconds: float) -> str:

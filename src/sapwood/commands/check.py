@@ -48,6 +48,7 @@ class CheckResult:
     peak_gb: float
     device_gb: float | None
     findings: list[Finding]
+    bf16_would_pay: bool
 
 
 def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = None) -> CheckResult:
@@ -131,6 +132,7 @@ async def _measure(
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
         _device_gb(),
         diagnose(history),
+        isinstance(setup, TextSetup) and setup.bf16_would_pay,
     )
 
 

@@ -18,6 +18,7 @@ from sapwood.service.settings import Settings
 from sapwood.service.store import Job, Status, Store
 from sapwood.system.children import STOPPED_STATUS, start_sapwood
 from sapwood.system.files import try_lock
+from sapwood.system.memory import LIMIT_VARIABLE
 from sapwood.system.secrets import SECRET_VARIABLE
 
 MAX_KILLS = 5
@@ -73,6 +74,8 @@ class Runner:
                 return self._finish(job, "cancelled")
             arguments = folder.prepare_command(run)
             environment = _environment(job, self._settings.permissions) | folder.secrets()
+            if not job.trusted:  # or it would size its caches for the whole machine
+                environment[LIMIT_VARIABLE] = str(self._settings.max_job_memory_gb)
             step, log_start, status_time = _newest_step(run), output.tell(), _status_time(run)
             event = ("resumed", f"from step {step}") if run.exists() else ("started", "")
             self._store.change(job.id, *event, status="running")

@@ -3,23 +3,18 @@
 import math
 import os
 import time
-from pathlib import Path
 
 import psutil
 
-_CGROUP = Path("/sys/fs/cgroup")
-_QUOTA_FILES = (("cpu.max",), ("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"))
+from sapwood.system.cgroups import cpu_limits
+
 INTERVAL_SECONDS = 0.25
 STALE_SECONDS = 3.0
 
 
 def quota_cores() -> int | None:
     """A container's CPU limit, in whole cores."""
-    for names in _QUOTA_FILES:
-        if (_CGROUP / names[0]).exists():
-            quota, period = " ".join((_CGROUP / name).read_text() for name in names).split()
-            return None if quota in ("max", "-1") else math.ceil(int(quota) / int(period))
-    return None
+    return min(map(math.ceil, cpu_limits()), default=None)
 
 
 class FreeCores:

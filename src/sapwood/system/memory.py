@@ -3,27 +3,31 @@
 import ctypes
 import os
 import platform
-from pathlib import Path
 
 import psutil
+
+from sapwood.core.errors import InputError
+from sapwood.system.cgroups import memory_limits
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_BYTES = 2**31 - 1
 MMAP_BYTES = 2**30
 LEAN_MMAP_BYTES = 2**17
-_CGROUP_LIMITS = (Path("/sys/fs/cgroup/memory.max"), Path("/sys/fs/cgroup/memory/memory.limit_in_bytes"))
+LIMIT_VARIABLE = "SAPWOOD_MEMORY_GB"
 
 
 def machine_bytes() -> int:
     """The machine's memory, or its container's limit if that is lower."""
-    limits = (path.read_text().strip() for path in _CGROUP_LIMITS if path.exists())
-    physical = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return min([physical, *(int(limit) for limit in limits if limit != "max")])
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *memory_limits()])
 
 
 def available_bytes() -> int:
     """What this process could still take. A container's own count would include its file cache, which can be freed."""
-    return min(psutil.virtual_memory().available, machine_bytes() - psutil.Process().memory_info().rss)
+    try:
+        limit = int(min(float(os.environ.get(LIMIT_VARIABLE) or "inf") * 1e9, machine_bytes()))
+    except ValueError:
+        raise InputError(f"{LIMIT_VARIABLE} must be a number, not {os.environ[LIMIT_VARIABLE]!r}") from None
+    return min(psutil.virtual_memory().available, limit - psutil.Process().memory_info().rss)
 
 
 def keep_freed_memory() -> None:

@@ -9,6 +9,7 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model.base_model import Model
 from sapwood.system.files import write_atomically
 from sapwood.system.format_version import current_fields, with_version
+from sapwood.system.memory import machine_bytes
 
 log = logging.getLogger(__name__)
 
@@ -18,12 +19,16 @@ FILE = "memory.json"
 def reuse_limit(model: Model, gb: float | Literal["auto"], folder: Path | None) -> int:
     """In bytes: what was configured, or what the run in `folder` chose before, or a new choice that is stored there."""
     if gb != "auto":
+        if gb * 1e9 > machine_bytes():
+            raise InputError(
+                f"model.activation_cache_gb is {gb:g}, and this machine has {machine_bytes() / 1e9:.1f} GB"
+            )
         return round(gb * 1e9)
-    spare, stored = model.backend.reusable_bytes(), folder and _read(folder / FILE)
+    spare, stored = model.backend.reusable_bytes(), _read(folder / FILE) if folder else None
     if stored is not None and stored <= spare:
         return stored
     limit = spare // 2  # the rest is for packed weights, rewards and other programs
-    if stored:
+    if stored and model.device.type == "cpu":
         log.warning(
             "This run kept up to %.1f GB of the sampler's activations, and now has room for %.1f GB. It goes on with "
             "that, so its rounding may differ. To insist, set model.activation_cache_gb=%s.",

@@ -71,6 +71,10 @@ class TextSetup:
         model.log_backend()
         return model
 
+    @property
+    def bf16_would_pay(self) -> bool:
+        return self._model.backend.bf16_would_pay
+
     async def open(self) -> Collector[Any]:
         config, share = self._config, self._share
         if config.engine and len(config.engine.url) != share.count:

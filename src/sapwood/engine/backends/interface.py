@@ -84,6 +84,11 @@ class Backend(ABC):
     @abstractmethod
     def new_decoder(self) -> Decoder: ...
 
+    @property
+    def bf16_would_pay(self) -> bool:
+        """Whether the model is in fp32 on hardware where `auto` takes that, though bf16 is faster."""
+        return False
+
     def reusable_bytes(self) -> int:
         """How much memory is free to keep the sampler's activations in. It is 0 if they can't be reused."""
         return 0

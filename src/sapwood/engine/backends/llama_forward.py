@@ -86,7 +86,7 @@ def layer_inputs(decoder: Any, hidden: Tensor, positions: Tensor) -> tuple[Tenso
     """The layers' inputs: hidden [nodes, hidden], and RoPE's cos and sin [nodes, 1, dim]."""
     cos, sin = (x.flatten(0, 1)[:, None] for x in decoder.rotary_emb(hidden, positions))
     first, second = sin.chunk(2, -1)
-    return hidden, cos, torch.cat([-first, second], -1)  # so that RoPE's rotate_half is a roll
+    return hidden, cos.contiguous(), torch.cat([-first, second], -1)  # so that RoPE's rotate_half is a roll
 
 
 def run_layers(decoder: Any, ops: LayerOps, hidden: Tensor, cos: Tensor, sin: Tensor, tree: TreePass) -> Tensor:

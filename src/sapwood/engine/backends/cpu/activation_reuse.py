@@ -3,6 +3,7 @@
 The trainer's forward pass then does only the cheap work between them, which builds the graph for backward.
 """
 
+import logging
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import accumulate
@@ -16,10 +17,15 @@ from sapwood.engine.backends.cpu.kernels.layers import read_rows, write_rows
 from sapwood.engine.backends.cpu.layer_ops import Projector
 from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.tree.prefix_tree import Tree
+from sapwood.system.memory import available_bytes
+
+log = logging.getLogger(__name__)
 
 CHECKED_BRANCHES, CHECKED_EVERY = 4, 128
 """The trainer computes some nodes itself, so that `logprob_gap` still compares it with the sampler: the last node of
 this many branches, which nearly always predicts a sampled token, and one in so many of all."""
+GROWTH, LEAST_FREE_BYTES = 64, 2**30
+"""Free memory is looked at each time that this many more rows are used, and this much of it is left alone."""
 _ROOT = -1
 
 
@@ -28,8 +34,9 @@ class ActivationReuse:
 
     def __init__(self, layers: Sequence[AdaptedLinear], dtype: torch.dtype, max_bytes: int) -> None:
         stops = [0, *accumulate(layer.out_features for layer in layers)]
-        self.max_bytes, self.max_nodes = max_bytes, max_bytes // (stops[-1] * dtype.itemsize)
-        memory = np.empty((self.max_nodes, stops[-1] * dtype.itemsize), np.uint8)  # numpy asks for huge pages
+        self._row_bytes, self._rows_used = stops[-1] * dtype.itemsize, 0
+        self.max_bytes, self.max_nodes = max_bytes, max_bytes // self._row_bytes
+        memory = np.empty((self.max_nodes, self._row_bytes), np.uint8)  # numpy asks for huge pages
         pool = torch.from_numpy(memory).view(dtype) if self.max_nodes else torch.empty(0, stops[-1])
         self._pools = {layer: pool[:, start:stop] for layer, start, stop in zip(layers, stops, stops[1:], strict=False)}
         self.start(None)
@@ -56,7 +63,7 @@ class ActivationReuse:
         firsts = {int(branch.path[branch.start]): branch for branch in tree.branches}
         slots = np.concatenate([branch.path[branch.start :] for branch in tree.branches]).tolist()
         parents = (int(branch.path[branch.start - 1]) for branch in tree.branches if branch.start)
-        if len(self._rows) + len(slots) > self.max_nodes or set(parents).difference(self._slot_rows, slots):
+        if not self._has_room(len(self._rows) + len(slots)) or set(parents).difference(self._slot_rows, slots):
             return None  # in the second case, a prefix was cached before recording began
         rows, row = [], _ROOT
         for slot, token in zip(slots, tree.tokens.tolist(), strict=True):
@@ -65,6 +72,15 @@ class ActivationReuse:
             self._slot_rows[slot] = row = self._rows.setdefault((row, token), len(self._rows))
             rows.append(row)
         return rows
+
+    def _has_room(self, rows: int) -> bool:
+        """Memory that was spare when the run began may have gone since, as to another run that began with it."""
+        if self._rows_used < rows <= self.max_nodes:
+            if available_bytes() < (rows + GROWTH - self._rows_used) * self._row_bytes + LEAST_FREE_BYTES:
+                log.warning("Memory is nearly full, so no more activations are kept. This may change the rounding.")
+                self.max_nodes = self._rows_used
+            self._rows_used = rows + GROWTH
+        return rows <= self.max_nodes
 
     def recorder(self, rows: Tensor) -> Projector:
         def record(

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.cpu.kernels.attention import BLOCK_ROWS, attend, attend_backward, plan_queries
+from sapwood.engine.backends.cpu.kernels.attention import BLOCK_ROWS, attend, plan_queries
+from sapwood.engine.backends.cpu.kernels.attention_backward import attend_backward
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec, sink_grads
 from sapwood.engine.tree.prefix_tree import Branch
 

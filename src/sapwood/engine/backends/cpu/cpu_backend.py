@@ -14,6 +14,7 @@ from sapwood.engine.backends.cpu.cpu_decoder import CpuDecoder
 from sapwood.engine.backends.cpu.cpu_linear import CpuDense
 from sapwood.engine.backends.cpu.kernels import vocabulary
 from sapwood.engine.backends.cpu.kernels.matmul import matmul
+from sapwood.engine.backends.cpu.kernels.tiles import HAS_BF16_DOT
 from sapwood.engine.backends.cpu.layer_ops import CpuLayerOps, is_native
 from sapwood.engine.backends.cpu.matmul import cpu_matmul
 from sapwood.engine.backends.cpu.packed_weights import PackedWeights
@@ -88,6 +89,10 @@ class CpuBackend(TreeBackend):
 
     def attention(self, branches: Sequence[Branch]) -> CpuAttention:
         return CpuAttention(branches, partial(super().attention, branches))
+
+    @property
+    def bf16_would_pay(self) -> bool:
+        return HAS_BF16_DOT and self.model.dtype == torch.float32 and not self.model.quantization
 
     def reusable_bytes(self) -> int:
         return spare_bytes(self.model) if self._is_native and not self.model.recomputes else 0

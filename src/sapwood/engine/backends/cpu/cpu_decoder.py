@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from sapwood.engine.backends.cpu.activation_reuse import ActivationReuse
-from sapwood.engine.backends.cpu.kernels.launch import Graph
+from sapwood.engine.backends.cpu.kernels.launch import Graph, capturing
 from sapwood.engine.backends.cpu.kernels.layers import write_rows
 from sapwood.engine.backends.cpu.kernels.tiles import ROWS
 from sapwood.engine.backends.cpu.matmul import takes_kernel
@@ -24,23 +24,22 @@ from sapwood.engine.tree.prefix_tree import Tree
 if TYPE_CHECKING:
     from sapwood.engine.backends.cpu.cpu_backend import CpuBackend
 
-MAX_GRAPHS = 8
-"""One is kept for each weight version that is being sampled, for its latest number of rows."""
-
 
 class CpuDecoder(TreeDecoder):
     backend: "CpuBackend"
 
     def __init__(self, backend: "CpuBackend") -> None:
         self._steps: dict[Hashable, _Step] = {}
+        """One for each weight version that is being sampled."""
         super().__init__(backend)
 
     def before_moving(self) -> None:
         self._steps.clear()
 
-    def clear(self) -> None:
-        self._steps.clear()
-        super().clear()
+    def release(self, request: Request) -> None:
+        super().release(request)
+        if not any(other.weights.key == request.weights.key for other in self._leases):
+            self._steps.pop(request.weights.key, None)  # a graph keeps its weights alive
 
     def fill(self, tree: Tree, owners: Sequence[Request], state_rows: Mapping[int, int]) -> None:
         reuse = self.backend.reuse
@@ -49,7 +48,7 @@ class CpuDecoder(TreeDecoder):
             if self._is_step(tree, owners):
                 self._step(tree, reuse).run(tree, rows)
             else:
-                with self.backend.ops.redirected(reuse and reuse.recorder(torch.tensor(rows))):
+                with self.backend.ops.redirected(reuse.recorder(torch.tensor(rows)) if reuse else None):
                     super().fill(tree, owners, state_rows)
 
     def _is_step(self, tree: Tree, owners: Sequence[Request]) -> bool:
@@ -60,10 +59,9 @@ class CpuDecoder(TreeDecoder):
 
     def _step(self, tree: Tree, reuse: ActivationReuse | None) -> "_Step":
         self.cache.grow(self.before_moving)
-        step = self._steps.pop(key := self.model.weights.key, None)
+        step = self._steps.get(key := self.model.weights.key)
         if not (step and step.reuse is reuse and len(tree.tokens) <= step.size <= _with_padding(len(tree.tokens))):
-            step = _Step(self.backend, self.cache, tree, reuse)
-        self._steps = dict([*self._steps.items(), (key, step)][-MAX_GRAPHS:])
+            step = self._steps[key] = _Step(self.backend, self.cache, tree, reuse)
         return step
 
 
@@ -82,13 +80,13 @@ class _Step:
         self._inputs, self._attention = self._embed(tree), backend.attention(tree.branches)
         tree_pass = TreePass(self._attention, TreeScan(tree.branches, None, backend.model.device), self)
         self._graph = Graph()
-        with self._graph.capturing(), backend.ops.redirected(reuse and reuse.recorder(self._rows)):
+        with capturing(self._graph), backend.ops.redirected(reuse.recorder(self._rows) if reuse else None):
             self._write(HIDDEN, run_layers(self._decoder, backend.ops, *self._inputs, tree_pass))
 
-    def _embed(self, tree: Tree) -> list[Tensor]:
+    def _embed(self, tree: Tree) -> tuple[Tensor, Tensor, Tensor]:
         positions = torch.tensor([[branch.start for branch in tree.branches]])
         hidden = self._decoder.embed_tokens(torch.from_numpy(tree.tokens))
-        return [x.contiguous() for x in layer_inputs(self._decoder, hidden, positions)]
+        return layer_inputs(self._decoder, hidden, positions)
 
     def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
         return self._write((layer, "key"), key), self._write((layer, "value"), value)

@@ -46,7 +46,7 @@ class CpuLayerOps(LayerOps):
 
     def rotate(self, norm: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         x = x if norm is None else self.norm(norm, x)
-        return (_Rotate.apply if torch.is_grad_enabled() else rotate)(x, cos.contiguous(), sin.contiguous())
+        return (_Rotate.apply if torch.is_grad_enabled() else rotate)(x, cos, sin)
 
     def gate(self, gate: Tensor, up: Tensor) -> Tensor:
         gate, up = gate.contiguous(), up.contiguous()

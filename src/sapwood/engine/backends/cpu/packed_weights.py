@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
+from sapwood.engine.backends.cpu.kernels.launch import capturing
 from sapwood.engine.backends.cpu.kernels.matmul import pack
 from sapwood.engine.model.linear import AdaptedLinear
 
@@ -36,7 +37,7 @@ class PackedWeights:
                 return None, None
             copies = self._copies[weight] = _Copies(state)
         for is_transpose in {False, with_transpose}.difference(copies.packed):
-            with torch.inference_mode(False), torch.no_grad():
+            with torch.inference_mode(False), torch.no_grad(), capturing(None):
                 matrix = weight.T if is_transpose != layer.transposed else weight
                 copies.packed[is_transpose] = pack(matrix) if weight.nbytes <= self._spare_bytes() else None
         return copies.packed[False], copies.packed.get(True)

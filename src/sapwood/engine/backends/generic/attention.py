@@ -66,7 +66,7 @@ def _parts(block: Block, key: Tensor, value: Tensor, spec: AttentionSpec) -> lis
 
 
 class _Gathered:
-    """A block's tensors as a kernel takes them, [lanes, heads, queries or keys, dim].
+    """A block's tensors as a kernel takes them, [1, heads, queries or keys, dim].
 
     Query heads that share a key head are folded into its queries, so the keys are read once and never repeated. The
     CPU kernel handles grouped-query attention itself, so there they are folded only when the queries are few.

@@ -23,27 +23,25 @@ BLOCK_OVERHEAD = {"cpu": 1_500}
 ACCELERATOR_BLOCK_OVERHEAD = 1_000_000
 GATHER_COST = 4
 """The cost of gathering one key, as a number of queries attending to it."""
-MAX_PADDING = 1.5
-"""Lanes are not batched into one block if padding would multiply their keys by more than this."""
 KEPT_BIAS = 2**17
 """A larger bias is rebuilt in each layer. Caching those would take memory quadratic in the prompt's length."""
 
-_Lane = list[tuple[Branch, int]]
-"""One batch row of a block: adjacent branches, each with the prefix length whose keys it shares with the previous."""
+_Run = list[tuple[Branch, int]]
+"""A block's adjacent branches, each with the prefix length whose keys it shares with the previous."""
 
 
 @dataclass
 class Block:
-    """One attention kernel call. Each lane (batch row) has the same number of queries, consecutive in `rows`."""
+    """One attention kernel call, for the consecutive nodes in `rows`. Its tensors start with a batch dimension of 1."""
 
     rows: slice
     least_depth: int
     keys: Tensor
-    """[lanes, keys], numbered as in the branches' paths."""
+    """[1, keys], numbered as in the branches' paths."""
     key_depths: Tensor
     query_depths: Tensor
     visible: Tensor
-    """[lanes, queries, last keys]: True where the key belongs to the query's node or to an ancestor. The keys before
+    """[1, queries, last keys]: True where the key belongs to the query's node or to an ancestor. The keys before
     those are the start of every query's path, so a long prefix takes no room here."""
     _biases: dict[tuple[int | None, int], Tensor] = field(default_factory=dict, init=False)
     _windows: dict[int, "Block"] = field(default_factory=dict, init=False)
@@ -72,7 +70,7 @@ class Block:
         return self.keys.shape[1] - self.visible.shape[2]
 
     def bias(self, window: int | None, repeats: int, dtype: torch.dtype) -> Tensor | None:
-        """[lanes, 1, queries * repeats, keys], to add to the scores: 0 where the key is visible, else -inf."""
+        """[1, 1, queries * repeats, keys], to add to the scores: 0 where the key is visible, else -inf."""
         if window is None and not self.visible.shape[2]:
             return None
         if (window, repeats) in self._biases:
@@ -94,11 +92,9 @@ def plan_blocks(branches: Sequence[Branch], device: torch.device, ahead: Ints | 
         ahead = np.zeros(sum(len(branch.path) - branch.start for branch in branches), np.int64)
     chunks = list(_chunk_branches(branches, ahead))
     members = [(chunks[0], 0), *((branch, shared_length(last.path, branch.path)) for last, branch in pairwise(chunks))]
-    is_decoding = device.type == "cpu" and all(len(branch.path) - branch.start == 1 for branch in chunks)
-    stacks = _batch_decode_lanes(members) if is_decoding else None
     blocks: list[Block] = []
-    for lanes in stacks or ([lane] for lane in _merge_into_lanes(members, device)):
-        blocks.append(_block(lanes, blocks[-1].rows.stop if blocks else 0, ahead, device))
+    for run in _merge_into_runs(members, device):
+        blocks.append(_block(run, blocks[-1].rows.stop if blocks else 0, ahead, device))
     return blocks
 
 
@@ -117,8 +113,8 @@ def _cost(queries: int, keys: int) -> int:
     return (queries + GATHER_COST) * keys
 
 
-def _merge_into_lanes(members: _Lane, device: torch.device) -> Iterator[_Lane]:
-    """Merges adjacent branches into one lane while that costs less than separate blocks."""
+def _merge_into_runs(members: _Run, device: torch.device) -> Iterator[_Run]:
+    """Merges adjacent branches into one block while that costs less than separate blocks."""
     overhead = BLOCK_OVERHEAD.get(device.type, ACCELERATOR_BLOCK_OVERHEAD)
     start = queries = keys = 0
     for number, (branch, shared) in enumerate(members):
@@ -131,42 +127,22 @@ def _merge_into_lanes(members: _Lane, device: torch.device) -> Iterator[_Lane]:
     yield members[start:]
 
 
-def _batch_decode_lanes(members: _Lane) -> list[list[_Lane]] | None:
-    """For one query per branch: lanes of the cheapest width, padded into one block, and any remainder in another."""
-
-    def keys_at(width: int) -> list[int]:
-        return [_key_count(members[i : i + width]) for i in range(0, len(members), width)]
-
-    keys = {2**power: keys_at(2**power) for power in range(min(len(members), MAX_QUERIES).bit_length())}
-    width = min(keys, key=lambda width: len(keys[width]) * _cost(width, max(keys[width])))
-    if len(keys[width]) * max(keys[width]) > MAX_PADDING * sum(keys[width]):
-        return None
-    lanes, whole = [members[i : i + width] for i in range(0, len(members), width)], len(members) // width
-    return [stack for stack in (lanes[:whole], lanes[whole:]) if stack]
-
-
-def _key_count(lane: _Lane) -> int:
-    return sum(len(branch.path) - shared for branch, shared in lane) + lane[0][1]
-
-
-def _block(lanes: Sequence[_Lane], first_row: int, ahead: Ints, device: torch.device) -> Block:
-    queries, width = sum(len(branch.path) - branch.start for branch, _ in lanes[0]), max(map(_key_count, lanes))
-    keys = np.full((len(lanes), width), lanes[0][0][0].path[0])  # padding is a real key, so it is never NaN
-    key_depths, query_depths = np.zeros_like(keys), np.empty((len(lanes), queries), np.int64)
-    starts = [branch.start for lane in lanes for branch, _ in lane]
-    prefix = min([*starts, *(common for lane in lanes for _, common in lane[1:])])
-    visible = np.zeros((len(lanes), queries, width - prefix), bool)
-    for number, lane in enumerate(lanes):
-        columns: Ints = np.empty(0, np.int64)
-        row = used = 0
-        for branch, common in lane:
-            depths, shared = np.arange(len(branch.path)), common if row else 0
-            columns = np.concatenate([columns[:shared], depths[shared:] - shared + used])
-            keys[number, columns], key_depths[number, columns] = branch.path, depths
-            own = depths[branch.start :]
-            query_depths[number, row : row + len(own)] = own
-            last_seen = own + ahead[first_row + number * queries + row :][: len(own)]
-            visible[number, row : row + len(own)][:, columns[prefix:] - prefix] = depths[prefix:] <= last_seen[:, None]
-            row, used = row + len(own), used + len(depths) - shared
-    tensors = (to_device(array, device) for array in (keys, key_depths, query_depths, visible))
-    return Block(slice(first_row, first_row + query_depths.size), int(query_depths.min()), *tensors)
+def _block(run: _Run, first_row: int, ahead: Ints, device: torch.device) -> Block:
+    queries = sum(len(branch.path) - branch.start for branch, _ in run)
+    width = sum(len(branch.path) - shared for branch, shared in run) + run[0][1]
+    keys, key_depths, query_depths = (np.empty(size, np.int64) for size in (width, width, queries))
+    prefix = min([*(branch.start for branch, _ in run), *(common for _, common in run[1:])])
+    visible = np.zeros((queries, width - prefix), bool)
+    columns: Ints = np.empty(0, np.int64)
+    row = used = 0
+    for branch, common in run:
+        depths, shared = np.arange(len(branch.path)), common if row else 0
+        columns = np.concatenate([columns[:shared], depths[shared:] - shared + used])
+        keys[columns], key_depths[columns] = branch.path, depths
+        own = depths[branch.start :]
+        query_depths[row : row + len(own)] = own
+        last_seen = own + ahead[first_row + row :][: len(own)]
+        visible[row : row + len(own)][:, columns[prefix:] - prefix] = depths[prefix:] <= last_seen[:, None]
+        row, used = row + len(own), used + len(depths) - shared
+    tensors = (to_device(array[None], device) for array in (keys, key_depths, query_depths, visible))
+    return Block(slice(first_row, first_row + queries), int(query_depths.min()), *tensors)

@@ -5,7 +5,6 @@ One kernel serves decoding, prefill and training, and takes a path in the same c
 
 import math
 from collections.abc import Sequence
-from functools import reduce
 
 import numpy as np
 import torch
@@ -20,7 +19,6 @@ from sapwood.engine.backends.cpu.kernels.vectors import (
     at_address,
     exp,
     first_or,
-    fma,
     helper,
     is_given,
     largest,
@@ -70,29 +68,16 @@ def attend(
     return output, log_sums
 
 
-def attend_backward(
-    grad: Tensor, saved: Sequence[Tensor], blocks: Tensor, scale: float, window: int | None
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The gradients of query, key and value. `saved` are those three, and then the results of `attend`."""
-    query, key = saved[:2]
-    (keys, kv_heads, dim), heads = key.shape, query.shape[1]
-    grad_query, by_head = torch.empty_like(query), torch.empty(heads, 2, keys, dim, dtype=torch.float32)
-    sizes = len(blocks), keys, heads, kv_heads, dim
-    _attend_backward(heads, grad_query, by_head, grad, *saved, blocks, *sizes, float(scale), window or NO_WINDOW)
-    grad_key, grad_value = reduce(torch.add, by_head.unflatten(0, (kv_heads, -1)).unbind(1)).permute(1, 2, 0, 3)
-    return grad_query, *(torch.empty_like(key).copy_(x) for x in (grad_key, grad_value))  # type: ignore[return-value]
-
-
 @helper
-def _copy(target: Pointer, source: Pointer, dim: int, padded: int, scale: float) -> None:
+def copy_row(target: Pointer, source: Pointer, dim: int, padded: int, scale: float) -> None:
     for i in range(0, padded, LANES):
         store(target + i, load(source + i, dim - i) * scale)
 
 
 @helper
-def _gather(target: Pointer, source: Pointer, source_row: int, path: Pointer, keys: int, dim: int, padded: int) -> None:
+def gather(target: Pointer, source: Pointer, source_row: int, path: Pointer, keys: int, dim: int, padded: int) -> None:
     for j in range(keys):
-        _copy(target + j * padded, source + path[j] * source_row, dim, padded, 1.0)
+        copy_row(target + j * padded, source + path[j] * source_row, dim, padded, 1.0)
 
 
 @helper
@@ -104,19 +89,19 @@ def _prefetch(key: Pointer, value: Pointer, row: int, path: Pointer, keys: int, 
 
 
 @helper
-def _masked(scores: Vector, depth: int, window: int, first_key: int, hidden: float) -> Vector:
+def masked(scores: Vector, depth: int, window: int, first_key: int, hidden: float) -> Vector:
     """Hides the keys after a query at this depth, and those before its window."""
     return first_or(depth - window + 1 - first_key, hidden, first_or(depth + 1 - first_key, scores, hidden))
 
 
 @helper
-def _scores(result: Pointer, x: Pointer, rows: int, panels: Pointer, keys: int, dim: int, padded: int) -> None:
+def score_keys(result: Pointer, x: Pointer, rows: int, panels: Pointer, keys: int, dim: int, padded: int) -> None:
     for j in range(0, keys, WIDTH):
         multiply_tile(result + j, KEYS, True, x, padded, 1, rows, panels + j * dim, WIDTH, dim, panels, 0)
 
 
 @helper
-def _mix(result: Pointer, weights: Pointer, rows: int, values: Pointer, keys: int, padded: int) -> None:
+def mix_values(result: Pointer, weights: Pointer, rows: int, values: Pointer, keys: int, padded: int) -> None:
     for i in range(0, padded, WIDTH):
         multiply_tile(result + i, padded, False, weights, KEYS, 1, rows, values + i, padded, keys, values, 0)
 
@@ -148,25 +133,25 @@ def _attend(
         store(sums + i, vector(0.0))
     for row in range(rows):
         head = kv_head * group + row % group
-        _copy(queries + row * padded, query + ((node + row // group) * heads + head) * dim, dim, padded, scale)
+        copy_row(queries + row * padded, query + ((node + row // group) * heads + head) * dim, dim, padded, scale)
         highest[row] = sinks[head] if is_given(sinks) else _LOWEST
         store(totals + row * LANES, first_or(1 if is_given(sinks) else 0, 1.0, 0.0))
 
     for start in range(max(0, depth - window + 1) // KEYS * KEYS, depth + count, KEYS):
         size = min(KEYS, depth + count - start)
         _prefetch(key + kv_head * dim, value + kv_head * dim, kv_heads * dim, path + start, size, dim)
-        _gather(keys, key + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
-        _gather(values, value + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
+        gather(keys, key + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
+        gather(values, value + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
         fill_panels(panels, keys, padded, 1, size, dim)
         for top in range(max(0, start - depth) * group // ROWS * ROWS, rows, ROWS):
             height = min(ROWS, rows - top)
             seen = min(size, depth + (top + height - 1) // group + 1 - start)
-            _scores(scores, queries + top * padded, height, panels, seen, dim, padded)
+            score_keys(scores, queries + top * padded, height, panels, seen, dim, padded)
             for row in range(top, top + height):
                 own, best = scores + (row - top) * KEYS, vector(highest[row])
                 if start + KEYS > depth or depth + count - window > start:
                     for j in range(0, seen, LANES):
-                        store(own + j, _masked(load(own + j), depth + row // group, window, start + j, -math.inf))
+                        store(own + j, masked(load(own + j), depth + row // group, window, start + j, -math.inf))
                 for j in range(0, seen, LANES):
                     best = maximum(load(own + j), best)
                 higher = largest(best)
@@ -179,94 +164,10 @@ def _attend(
                 store(totals + row * LANES, summed)
                 for i in range(row * padded, (row + 1) * padded, LANES):
                     store(sums + i, load(sums + i) * decay)
-            _mix(sums + top * padded, scores, height, values, seen, padded)
+            mix_values(sums + top * padded, scores, height, values, seen, padded)
 
     for row in range(rows):
         at, divisor = (node + row // group) * heads + kv_head * group + row % group, total(load(totals + row * LANES))
         log_sums[at] = highest[row] + math.log(divisor)
         for i in range(0, dim, LANES):
             store(output + at * dim + i, load(sums + row * padded + i) / divisor, dim - i)
-
-
-@helper
-def _add_to_keys(
-    grads: Pointer, path: Pointer, weights: Pointer, rows: int, x: Pointer, keys: int, dim: int, padded: int
-) -> None:
-    """Adds weights [rows, keys].T @ x [rows, dim] to the rows of `grads` on the path."""
-    tile = scratch(ROWS * WIDTH)
-    for top in range(0, keys, ROWS):
-        for left in range(0, dim, WIDTH):
-            multiply_tile(tile, WIDTH, True, weights + top, 1, KEYS, keys - top, x + left, padded, rows, x, 0)
-            for j in range(min(ROWS, keys - top)):
-                for i in range(left, min(left + WIDTH, dim), LANES):
-                    place = grads + path[top + j] * dim + i
-                    store(place, load(place, dim - i) + load(tile + j * WIDTH + (i - left)), dim - i)
-
-
-@Kernel
-def _attend_backward(
-    head: int,
-    grad_query: Pointer,
-    by_head: Pointer,
-    grad: Pointer,
-    query: Pointer,
-    key: Pointer,
-    value: Pointer,
-    output: Pointer,
-    log_sums: Pointer,
-    blocks: Pointer,
-    block_count: int,
-    key_count: int,
-    heads: int,
-    kv_heads: int,
-    dim: int,
-    scale: float,
-    window: int,
-) -> None:
-    """A task is one head of queries. It sums the gradients of keys and values in its own part of `by_head`."""
-    padded, kv_head, grad_key = -(-dim // WIDTH) * WIDTH, head * kv_heads // heads, by_head + head * 2 * key_count * dim
-    room = BLOCK_ROWS + ROWS
-    queries, grads, sums, along = scratch(room * padded), scratch(room * padded), scratch(room * padded), scratch(room)
-    keys, key_panels, value_panels = scratch(KEYS * padded), scratch(KEYS * padded), scratch(KEYS * padded)
-    weights, slopes = scratch(room * KEYS), scratch(room * KEYS)
-    for i in range(2 * key_count * dim):
-        grad_key[i] = 0.0
-    for number in range(block_count):
-        block = blocks + number * 4
-        first, rows, depth, path = block[0] * heads + head, block[1], block[2], at_address(block[3])
-        for i in range(0, (rows + ROWS) * padded, LANES):
-            store(sums + i, vector(0.0))
-        for row in range(rows):
-            at, dot = (first + row * heads) * dim, vector(0.0)
-            _copy(queries + row * padded, query + at, dim, padded, scale)
-            _copy(grads + row * padded, grad + at, dim, padded, 1.0)
-            for i in range(0, dim, LANES):
-                dot = fma(load(grads + row * padded + i), load(output + at + i, dim - i), dot)
-            along[row] = total(dot)
-
-        for start in range(max(0, depth - window + 1), depth + rows, KEYS):
-            size, skipped = min(KEYS, depth + rows - start), max(0, start - depth)
-            _gather(keys, value + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
-            fill_panels(value_panels, keys, padded, 1, size, dim)
-            _gather(keys, key + kv_head * dim, kv_heads * dim, path + start, size, dim, padded)
-            fill_panels(key_panels, keys, padded, 1, size, dim)
-            for top in range(skipped, rows, ROWS):
-                seen = min(size, depth + top + ROWS - start)
-                _scores(weights + top * KEYS, queries + top * padded, rows - top, key_panels, seen, dim, padded)
-                _scores(slopes + top * KEYS, grads + top * padded, rows - top, value_panels, seen, dim, padded)
-                for row in range(top, min(top + ROWS, rows)):
-                    for j in range(0, size, LANES):
-                        at = row * KEYS + j
-                        weight = exp(load(weights + at) - log_sums[first + row * heads])
-                        slope = weight * (load(slopes + at) - along[row])
-                        store(weights + at, _masked(weight, depth + row, window, start + j, 0.0))
-                        store(slopes + at, _masked(slope, depth + row, window, start + j, 0.0))
-                _mix(sums + top * padded, slopes + top * KEYS, rows - top, keys, seen, padded)
-            by_key, by_row, own = skipped * KEYS, skipped * padded, path + start
-            grad_value = grad_key + key_count * dim
-            _add_to_keys(grad_key, own, slopes + by_key, rows - skipped, queries + by_row, size, dim, padded)
-            _add_to_keys(grad_value, own, weights + by_key, rows - skipped, grads + by_row, size, dim, padded)
-
-        for row in range(rows):
-            for i in range(0, dim, LANES):
-                store(grad_query + (first + row * heads) * dim + i, load(sums + row * padded + i) * scale, dim - i)

@@ -20,7 +20,7 @@ _kernel: Any = None
 def compile_function(function: Callable[..., None], *argument_types: Any, **constants: Any) -> Any:
     """A C function, whose `address` is valid while it is alive. `constants` replace some of its globals."""
     own = FunctionType(function.__code__, function.__globals__ | constants)
-    # numba notices an edit only to the function's own file, and two processes that add to one name can mix up its files.
+    # numba notices an edit only to the function's own file, and processes that add to one name can mix up its files.
     identity = _sources(), argument_types, [value.__qualname__ for value in constants.values()]
     own.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     try:

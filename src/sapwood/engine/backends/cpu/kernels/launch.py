@@ -78,15 +78,6 @@ class Graph:
         self._buffers: dict[int, Any] = {}
         self._free: defaultdict[int, list[Any]] = defaultdict(list)
 
-    @contextmanager
-    def capturing(self) -> Iterator[None]:
-        """Kernels are recorded and not run. Of torch's own operations, only views may be used meanwhile."""
-        _thread.graph = self
-        try:
-            yield
-        finally:
-            _thread.graph = None
-
     def add(self, launch: bytes, given: Sequence[Any]) -> None:
         self._launches += launch
         self._held += [x for x in given if isinstance(x, Tensor) and x.data_ptr() not in self._buffers]
@@ -101,6 +92,16 @@ class Graph:
 
     def replay(self) -> None:
         _run(bytes(self._launches), torch.get_num_threads())
+
+
+@contextmanager
+def capturing(graph: Graph | None) -> Iterator[None]:
+    """Kernels are added to the graph, and not run. torch's operations may meanwhile make only views and constants."""
+    outer, _thread.graph = _thread.graph, graph
+    try:
+        yield
+    finally:
+        _thread.graph = outer
 
 
 class _Thread(threading.local):

@@ -50,7 +50,7 @@ def _rms_norm(
 
 
 def rotate(x: Tensor, cos: Tensor, sin: Tensor, direction: float = 1.0) -> Tensor:
-    """RoPE on x [nodes, heads, dim]. `sin` has its first half negated. A `direction` of -1 turns it back."""
+    """RoPE on x [nodes, heads, dim], by the second halves of `cos` and `sin`. A `direction` of -1 turns it back."""
     (nodes, heads, dim), result = x.shape, empty(x.shape, x.dtype)
     tasks, each = row_tasks(nodes, heads * dim)
     _rotate(tasks, result, x, cos, sin, direction, nodes, each, heads, dim // 2)

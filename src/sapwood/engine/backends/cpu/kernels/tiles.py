@@ -61,7 +61,7 @@ def _products(builder: Any, sums: list[list[Any]], rows: list[Any], step: Any, p
         rows = [builder.gep(row, [step]) for row in rows]
 
 
-class _Bf16(ir.Type):
+class _Bf16(ir.Type):  # type: ignore[misc]
     def _to_string(self) -> str:
         return "bfloat"
 

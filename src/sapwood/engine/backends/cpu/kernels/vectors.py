@@ -7,7 +7,7 @@ import math
 import operator
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from llvmlite import ir
 from numba import types
@@ -17,7 +17,8 @@ from numba.core.typing.templates import AbstractTemplate, infer_global
 from numba.extending import lower_builtin, models, register_model, type_callable
 
 LANES = 16
-Pointer = Vector = Any
+Vector: TypeAlias = Any
+Pointer: TypeAlias = Any
 """In a kernel, a tensor is a pointer to its first element, and adding to a pointer moves it by elements."""
 FLOAT, INT = ir.FloatType(), ir.IntType(32)
 FLOATS, INTS = ir.VectorType(FLOAT, LANES), ir.VectorType(INT, LANES)
