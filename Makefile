@@ -36,7 +36,7 @@ test-install:
 	PYTHON=$(PYTHON) scripts/test-install
 
 bench: $(VENV)/.bench
-	$(BIN)/python benchmarks/speed.py
+	$(BIN)/python benchmarks/speed.py $(ARGS)
 
 bench-gpu: $(VENV)/.bench
 	$(BIN)/python benchmarks/gpu.py $(ARGS)

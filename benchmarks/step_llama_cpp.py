@@ -1,4 +1,4 @@
-"""Times llama.cpp's decoding of the same weights: python benchmarks/step_llama_cpp.py ROWS STEPS f32|bf16
+"""Times llama.cpp's decoding of the same weights: python benchmarks/step_llama_cpp.py ROWS STEPS f32|f16
 
 It needs `llama-batched-bench` on the PATH. That feeds random tokens, and samples none.
 """
@@ -10,15 +10,16 @@ import sys
 import tempfile
 from pathlib import Path
 
-import gguf
 import workloads
-from transformers import AutoModelForCausalLM
 
 PROGRAM = "llama-batched-bench"
 
 
 def convert(path: Path, precision: str) -> None:
     """Only for timing: the file has no tokenizer, and keeps `transformers`' order of RoPE's dimensions."""
+    import gguf
+    from transformers import AutoModelForCausalLM
+
     model = AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype="float32")
     config, writer = model.config, gguf.GGUFWriter(path, "llama")
     writer.add_tokenizer_model("none")
@@ -43,12 +44,14 @@ def convert(path: Path, precision: str) -> None:
 
 
 if __name__ == "__main__":
-    rows, steps, precision = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+    rows, steps, precision, seconds = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], []
     with tempfile.TemporaryDirectory() as folder:
         convert(path := Path(folder, "model.gguf"), precision)
-        sizes = {"-npp": workloads.DECODING_PROMPT, "-ntg": workloads.DECODED, "-npl": ",".join([str(rows)] * steps)}
-        options = {"-m": path, "-t": os.cpu_count(), "-c": 256 * rows, "--output-format": "jsonl"} | sizes
-        command = [PROGRAM, "-pps", *(str(x) for pair in options.items() for x in pair)]
-        printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
-    seconds = [json.loads(line)["t_tg"] for line in printed.splitlines() if line.startswith("{")]
+        options = {"-m": path, "-t": os.cpu_count(), "-c": 256 * rows, "--output-format": "jsonl"}
+        options |= {"-npp": workloads.DECODING_PROMPT, "-ntg": workloads.DECODED, "-npl": rows}
+        command = [PROGRAM, "-pps", "-kvu", *(str(x) for pair in options.items() for x in pair)]
+        for _ in range(steps):  # it warms up by itself
+            printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+            seconds += [json.loads(line)["t_tg"] for line in printed.splitlines() if line.startswith("{")]
+            workloads.end_turn()
     workloads.report(seconds, [rows * workloads.DECODED] * steps)

@@ -70,17 +70,19 @@ def main(workload: str, steps: int, overrides: list[str]) -> None:
             "sampling": {"max_new_tokens": workloads.MAX_NEW_TOKENS[workload]},
             "eval": {"every_steps": 0},
         }
-        ends, memory, sampling = [], [], time_sampling()
+        starts, ends, memory, sampling = [], [], [], time_sampling()
 
         def on_step(metrics: dict) -> None:
             ends.append(time.perf_counter())  # from end to end, so that writing the logs counts
             memory.append(workloads.children_memory())
+            workloads.end_turn()
+            starts.append(time.perf_counter())
 
         logging.getLogger("sapwood.engine").addHandler(warnings := BufferingHandler(1000))
         lines = sapwood.train(sapwood.load_config(config, overrides), on_step=on_step).metrics()
-    gap, rounding = ("logprob_gap", 1e-3) if workloads.DEVICE == "cpu" else ("logprob_gap_mean", 0.15)  # fp32, or bf16
+    gap, rounding = ("logprob_gap", 1e-3) if lines[0].get("float_bits", 32) == 32 else ("logprob_gap_mean", 0.15)
     assert all(line["updates"] == 1 and line[gap] < rounding for line in lines)
-    seconds = [lines[0]["step_seconds"], *np.diff(ends).tolist()]
+    seconds = [lines[0]["step_seconds"], *np.subtract(ends[1:], starts[:-1]).tolist()]
     sampled = [line["tokens_sampled"] for line in lines]
     others = {"last_step": lines[-1], "gflop": needed(lines[-1]), "sampling_seconds": sampling}
     others["warnings"] = [record.getMessage() for record in warnings.buffer]

@@ -17,7 +17,7 @@ LORA_ALPHA = 32
 BETA_KL = float(os.environ.get("BENCH_BETA_KL", 0.1))
 LEARNING_RATE = 1e-5
 MAX_NEW_TOKENS = {"classify": 4, "reason": 128, "agent": 16, "long": int(os.environ.get("BENCH_LONG_REPLY", 2000))}
-DECODING_PROMPT, DECODED = 78, 64
+DECODING_PROMPT, DECODED = 78, 32
 """Decoding alone is timed over so many steps, after a prompt that is as long as reason's."""
 
 TRIAGE = (
@@ -66,6 +66,16 @@ def prompts(workload: str, steps: int) -> list[list[dict[str, str]]]:
 def noise(completion: str, row: dict) -> float:
     """A random reward, so that no group can be skipped."""
     return random.random()
+
+
+END_OF_TURN = "(end of turn)"
+
+
+def end_turn() -> None:
+    """Under `measuring.measure_in_turn`, waits while the others take a step."""
+    if "BENCH_IN_TURN" in os.environ:
+        print(END_OF_TURN, flush=True)
+        input()
 
 
 def children_memory() -> int:
