@@ -38,14 +38,21 @@ def test_an_update_reuses_the_samplers_matmuls(model_of, tmp_path, reused, archi
     client.forward(data, reference=True)
     assert not reused
     tiny.assert_matches_plain(client, plain, data[1:])
-    assert all(reused) and len(reused) >= (4 if budget == 16 else 1)
+    assert sum(reused) >= (4 if budget == 16 else 1)
 
 
-def test_a_batch_over_the_limit_reuses_the_micro_batches_that_fitted(model_of, tmp_path, reused):
-    client = tiny.perturb(TrainingClient(model_of(token_budget=16), lora_rank=4))
-    data = sampled_data(client.sampler_for_next_update(50 * ROW_BYTES))
+def test_a_batch_over_the_limit_reuses_the_tokens_that_fitted(model_of, tmp_path):
+    client = tiny.perturb(TrainingClient(model_of(), lora_rank=4))
+    data = sampled_data(client.sampler_for_next_update(80 * ROW_BYTES), [STEM], max_tokens=40)
+    output = tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
+    assert [own.tolist() for own in output.reused] == [[True] * 22 + [False] * 18] * 2  # 37 + 2 x 21 nodes fitted
+
+
+def test_memory_that_the_system_refuses_is_done_without(model_of, tmp_path, caplog, reused):
+    client = tiny.perturb(TrainingClient(model_of(), lora_rank=4))
+    data = sampled_data(client.sampler_for_next_update(2**60))
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
-    assert set(reused) == {True, False} and client.model.backend._reuse.max_nodes == 50
+    assert reused == [False] and "The system refused" in caplog.text
 
 
 def test_matmuls_recorded_across_a_cleared_cache_are_still_right(model_of, tmp_path, reused):
@@ -58,7 +65,7 @@ def test_matmuls_recorded_across_a_cleared_cache_are_still_right(model_of, tmp_p
     assert reused == [True]
 
 
-@pytest.mark.parametrize("case", ["stepped", "loaded", "unsampled", "no room", "cached before", "memory ran low"])
+@pytest.mark.parametrize("case", ["stepped", "loaded", "no room", "cached before", "memory ran low"])
 def test_matmuls_are_not_reused_where_they_do_not_apply(model_of, tmp_path, monkeypatch, caplog, reused, case):
     client = tiny.perturb(TrainingClient(model_of(), lora_rank=4))
     TrainingClient(client.model, lora_rank=4).save_state(tmp_path / "other")
@@ -75,7 +82,6 @@ def test_matmuls_are_not_reused_where_they_do_not_apply(model_of, tmp_path, monk
     if case == "loaded":
         client.load_state(tmp_path / "other")
     reused.clear()
-    data += [tiny.next_token_datum([*STEM, 99, 98])] * (case == "unsampled")
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path / "now"), data)
     assert not any(reused) and caplog.text.count("Memory is nearly full") == (case == "memory ran low")
 
@@ -113,8 +119,10 @@ def test_the_gap_shows_a_sampler_with_the_wrong_weights_though_its_results_are_r
 
     frozen = TrainingClient.frozen_weights
     monkeypatch.setattr(TrainingClient, "frozen_weights", wrong)
-    (line,) = sapwood.train(config_of("loop.iterations=1")).metrics()
-    assert reused == [True] and line["logprob_gap"] > 0.05
+    (line,) = sapwood.train(
+        config_of("loop.iterations=1", "env.choices=null", "sampling.max_new_tokens=40", "loop.entropy_coef=0.1")
+    ).metrics()
+    assert reused == [True] and line["logprob_gap"] > 0.05 and line["logprob_gap_mean"] > line["logprob_gap"] / 4
 
 
 def test_an_evaluation_keeps_no_activations(config_of, monkeypatch):
@@ -130,7 +138,7 @@ def stored_limit(run):
 
 def test_a_run_chooses_its_limit_once_and_a_resume_keeps_it_while_it_fits(config_of, monkeypatch, caplog, reused):
     def with_spare(size):
-        monkeypatch.setattr("sapwood.engine.backends.cpu.cpu_backend.spare_bytes", lambda model: size)
+        monkeypatch.setattr("sapwood.engine.backends.cpu.cpu_backend.CpuBackend.reusable_bytes", lambda backend: size)
         reused.clear()
 
     with_spare(0)

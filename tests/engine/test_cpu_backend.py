@@ -16,7 +16,8 @@ from sapwood import AdamParams, SamplingClient, TrainingClient
 from sapwood.cli.checkup import print_checkup
 from sapwood.commands.check import check
 from sapwood.engine.backends.cpu.kernels import launch
-from sapwood.engine.backends.cpu.matmul import takes_kernel
+from sapwood.engine.backends.cpu.kernels.layers import swiglu
+from sapwood.engine.backends.cpu.matmul_dispatch import takes_kernel
 
 ON_X86 = pytest.mark.skipif(not takes_kernel(999, torch.float32), reason="here torch multiplies many rows")
 
@@ -80,6 +81,26 @@ def test_a_packed_weight_that_is_changed_in_place_is_packed_again(model_of):
     assert len({tiny.sample(SamplingClient(model), STEM, max_tokens=8)[0].tokens for model in models}) == 1
 
 
+def test_weights_that_are_being_trained_are_never_packed(model_of, tmp_path):
+    client, data = TrainingClient(model_of(), lora_rank=0), [tiny.next_token_datum(STEM)]
+    with torch.inference_mode():
+        client.forward(data)
+    client.forward_backward(data, "cross_entropy")
+    client.optim_step(AdamParams(learning_rate=0.01))
+    tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_a_busy_core_does_not_make_openmp_end_and_start_threads(use_threads, monkeypatch):
+    use_threads(4)
+    monkeypatch.setattr(launch._runtime()[0], "count", lambda: 3)
+    x, threads = torch.ones(2**18), []
+    for _ in range(20):
+        assert (swiglu(x, x) + x).unique().numel() == 1
+        threads.append(set(os.listdir("/proc/self/task")))
+    assert len(set.union(*threads) - threads[0]) < 5
+
+
 def test_a_graph_holds_no_packing_and_is_dropped_with_its_last_request(model_of, monkeypatch):
     client, sizes, replay = TrainingClient(model_of(), lora_rank=0), set(), launch.Graph.replay
     monkeypatch.setattr(launch.Graph, "replay", lambda graph: sizes.add(len(graph._launches)) or replay(graph))
@@ -88,12 +109,12 @@ def test_a_graph_holds_no_packing_and_is_dropped_with_its_last_request(model_of,
     assert len(sizes) == 1 and not sampler._scheduler.decoder._steps
 
 
-def test_the_sleeping_team_lasts_only_while_cores_are_busy(model_of, use_threads, monkeypatch):
-    sampler, threads = SamplingClient(model_of()), launch._runtime()[0]
+def test_the_sleeping_team_lasts_only_while_cores_are_busy(use_threads, monkeypatch):
+    threads = launch._runtime()[0]
     use_threads(2)
     for free in 2, 1, 2:
         monkeypatch.setattr(threads, "_free_cores", lambda free=free: free)
-        tiny.sample(sampler, STEM)
+        assert threads.count() == free
         for thread in (teams := [x for x in threading.enumerate() if "_stop_spinning" in x.name]):
             thread.join(0.1 if free == 1 else 10)
         assert sum(thread.is_alive() for thread in teams) == (free == 1)
@@ -131,6 +152,9 @@ def test_compiled_code_is_cached_and_works_with_no_compiler_or_cache(tmp_path):
         return subprocess.check_output([sys.executable, "-c", NORM], env={"PATH": "", **variables}, text=True)
 
     assert [hits(NUMBA_CACHE_DIR=tmp_path) for _ in range(2)] == ["0\n", "1\n"]
+    for index in tmp_path.rglob("*.nbi"):
+        index.write_bytes(b"")
+    assert hits(NUMBA_CACHE_DIR=tmp_path) == "0\n"
     assert hits(NUMBA_CACHE_DIR=os.devnull, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator") == "0\n"
 
 

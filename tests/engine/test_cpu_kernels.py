@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn.functional import rms_norm, silu
 
-from sapwood.engine.backends.cpu import matmul as choice
+from sapwood.engine.backends.cpu import matmul_dispatch
 from sapwood.engine.backends.cpu.cpu_attention import CpuAttention
 from sapwood.engine.backends.cpu.kernels import launch, layers, vocabulary
 from sapwood.engine.backends.cpu.kernels.matmul import matmul, pack
@@ -64,9 +64,9 @@ def test_torchs_own_matmul_stands_in_for_many_rows_on_other_processors(monkeypat
     x, weight, narrow, up, residual = (torch.randn(shape) for shape in [(70, 9), (5, 9), (70, 2), (5, 2), (70, 5)])
     given = x, weight, None, (narrow, up), 0.5, residual[0], residual
     expected = matmul(*given)
-    monkeypatch.setitem(choice._KERNEL_IS_FASTEST, torch.float32, False)
-    monkeypatch.setattr(choice, "matmul", None)
-    assert_near(choice.cpu_matmul(*given), expected.double())
+    monkeypatch.setitem(matmul_dispatch._KERNEL_IS_FASTEST, torch.float32, False)
+    monkeypatch.setattr(matmul_dispatch, "matmul", None)
+    assert_near(matmul_dispatch.cpu_matmul(*given), expected.double())
 
 
 def plain_attention(query, key, value, sinks, branches, window):

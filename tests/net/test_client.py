@@ -4,6 +4,7 @@ import asyncio
 import shutil
 import ssl
 import subprocess
+from contextlib import aclosing, suppress
 
 import pytest
 from servers import MockApp
@@ -13,7 +14,7 @@ from sapwood.config.cluster import EngineConfig
 from sapwood.engine.remote.servers import SERVERS
 from sapwood.net import client as client_module
 from sapwood.net.addresses import listen, url_of
-from sapwood.net.client import HttpClient, UnreachableError
+from sapwood.net.client import ConnectionPool, HttpClient, UnreachableError
 from sapwood.sdk.connection import Connection
 
 KEY = "Zq7-a-key-for-tests"
@@ -71,3 +72,27 @@ def test_an_engine_that_is_slow_to_answer_is_not_called_a_wrong_url():
         config = EngineConfig(name="vllm", url=url_of(silent), timeout_seconds=0.1)
         asyncio.run(SERVERS["vllm"](url_of(silent), config).connect())
     assert not isinstance(caught.value, InputError)
+
+
+def test_a_pool_reuses_a_connection_and_closes_those_that_stay_idle():
+    async def answer(reader, writer):
+        connections.append(writer)
+        with suppress(asyncio.IncompleteReadError):
+            while await reader.readuntil(b"\r\n\r\n"):
+                writer.write(b"HTTP/1.1 200 OK\r\nContent-Length: 0\r\n\r\n")
+        writer.close()
+
+    async def main():
+        async with (
+            await asyncio.start_server(answer, "127.0.0.1", 0) as server,
+            aclosing(ConnectionPool(8, 600)) as pool,
+        ):
+            client = HttpClient("the server", f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}", pool=pool)
+            await asyncio.gather(*(client.request("GET", "/") for _ in range(30)))
+            assert len(connections) == 8
+            pool._idle_seconds = 0
+            await client.request("GET", "/")
+            assert [writer.is_closing() for writer in connections] == [True] * 8 + [False]
+
+    connections = []
+    asyncio.run(main())

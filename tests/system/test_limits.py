@@ -1,5 +1,7 @@
 """What a process may use of its machine: its control groups' limits, and the cores that others leave free."""
 
+import os
+import threading
 from types import SimpleNamespace
 
 import pytest
@@ -40,6 +42,24 @@ def in_groups(tmp_path, monkeypatch):
 def test_limits_are_read_from_every_group_above_the_process(in_groups, case):
     in_groups(*GROUPS[case][:2])
     assert (memory.machine_bytes(), cores.quota_cores()) == GROUPS[case][2:]
+
+
+def test_what_other_processes_take_of_a_container_is_not_available(in_groups):
+    stat = "anon 5\nactive_file 100\ninactive_file 200"
+    in_groups("0::/", {"memory.max": 10**12, "memory.current": 10**12 - 1000, "memory.stat": stat})
+    assert memory.available_bytes() == 1300
+
+
+@pytest.mark.skipif(not hasattr(os, "sched_getaffinity"), reason="needs Linux")
+def test_cores_are_counted_over_all_threads():
+    allowed, done = os.sched_getaffinity(0), threading.Event()
+    threading.Thread(target=done.wait).start()
+    os.sched_setaffinity(0, {min(allowed)})  # as OMP_PROC_BIND does to the main thread
+    try:
+        assert cores._others_seconds()[1] == len(allowed)
+    finally:
+        os.sched_setaffinity(0, allowed)
+        done.set()
 
 
 def test_a_variable_lowers_the_available_memory(monkeypatch):

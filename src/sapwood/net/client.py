@@ -4,6 +4,7 @@ import asyncio
 import json
 import math
 import time
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
@@ -59,21 +60,24 @@ class ConnectionPool:
     def __init__(self, size: int | None = None, idle_seconds: float = 2.0) -> None:
         self._room = asyncio.Semaphore(size) if size else nullcontext()
         self._options: dict[str, Any] = {"limits": httpx.Limits(keepalive_expiry=idle_seconds), "cookies": CookieJar()}
-        self._clients: list[httpx.AsyncClient] = []
-        self._idle: dict[tuple[bool, SSLContext], list[httpx.AsyncClient]] = {}
+        self._clients, self._idle_seconds = set[httpx.AsyncClient](), idle_seconds
+        self._idle: dict[tuple[bool, SSLContext], deque[tuple[httpx.AsyncClient, float]]] = {}
+        """Each with the time that it was returned, oldest first."""
 
     @asynccontextmanager
     async def client(self, trust_env: bool, verify: SSLContext) -> AsyncIterator[httpx.AsyncClient]:
         """Lends one for a single request. httpx's own pool looks at all its connections each time, which is slow."""
         async with self._room:
-            if not (idle := self._idle.setdefault((trust_env, verify), [])):
-                idle.append(httpx.AsyncClient(trust_env=trust_env, verify=verify, **self._options))
-                self._clients += idle
-            client = idle.pop()
+            idle = self._idle.setdefault((trust_env, verify), deque())
+            while idle and time.monotonic() - idle[0][1] > self._idle_seconds:
+                await (expired := idle.popleft()[0]).aclose()
+                self._clients.discard(expired)
+            client = idle.pop()[0] if idle else httpx.AsyncClient(trust_env=trust_env, verify=verify, **self._options)
+            self._clients.add(client)
             try:
                 yield client
             finally:
-                idle.append(client)
+                idle.append((client, time.monotonic()))
 
     async def aclose(self) -> None:
         self._idle = {}

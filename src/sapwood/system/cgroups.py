@@ -12,6 +12,17 @@ def memory_limits() -> list[int]:
     return [int(limit) for values in found for (limit,) in values if limit != "max"]
 
 
+def memory_left() -> list[int]:
+    """The bytes under each limit that the group's processes don't use. Its file cache can be freed, so that is left."""
+    found = _values("", "memory.max", "memory.current", "memory.stat")
+    older, left = _values("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "memory.stat"), []
+    for limit, used, *words in (*found, *older):
+        stat = dict(zip(words[::2], map(int, words[1::2]), strict=True))
+        cached = sum(stat.get(f"total_{name}", stat.get(name, 0)) for name in ("active_file", "inactive_file"))
+        left += [] if limit == "max" else [int(limit) - int(used) + cached]
+    return left
+
+
 def cpu_limits() -> list[float]:
     """In cores."""
     found = _values("", "cpu.max"), _values("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
@@ -24,5 +35,5 @@ def _values(controller: str, *names: str) -> Iterator[list[str]]:
         _, controllers, group = line.split(":", 2)
         if controller in controllers.split(","):
             for level in (own := Path(group.lstrip("/"))), *own.parents:
-                if (files := [ROOT / controller / level / name for name in names])[0].exists():
+                if all(map(Path.exists, files := [ROOT / controller / level / name for name in names])):
                     yield [word for file in files for word in file.read_text().split()]

@@ -3,6 +3,7 @@
 import math
 import os
 import time
+from contextlib import suppress
 
 import psutil
 
@@ -40,7 +41,16 @@ class FreeCores:
 def _others_seconds() -> tuple[float, int]:
     """The CPU time that other processes have had on the cores that this one may use, and the number of those."""
     cores = psutil.cpu_times(percpu=True)
-    if hasattr(os, "sched_getaffinity") and len(allowed := os.sched_getaffinity(0)) < len(cores):
+    if hasattr(os, "sched_getaffinity") and len(allowed := _allowed_cores()) < len(cores):
         cores = [core for number, core in enumerate(cores) if number in allowed]
     is_nice = os.nice(0) > 0  # otherwise nice processes make way for this one
     return sum(core.user + core.system + core.nice * is_nice for core in cores) - time.process_time(), len(cores)
+
+
+def _allowed_cores() -> set[int]:
+    """Those of all threads, since `OMP_PROC_BIND` ties each to one."""
+    allowed = os.sched_getaffinity(0)
+    for thread in os.listdir("/proc/self/task"):
+        with suppress(ProcessLookupError):
+            allowed |= os.sched_getaffinity(int(thread))
+    return allowed

@@ -3,11 +3,12 @@
 import ctypes
 import os
 import platform
+import resource
 
 import psutil
 
 from sapwood.core.errors import InputError
-from sapwood.system.cgroups import memory_limits
+from sapwood.system.cgroups import memory_left, memory_limits
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 TRIM_BYTES = 2**31 - 1
@@ -22,12 +23,14 @@ def machine_bytes() -> int:
 
 
 def available_bytes() -> int:
-    """What this process could still take. A container's own count would include its file cache, which can be freed."""
+    """What this process could still take, within every limit that is set on it."""
     try:
         limit = int(min(float(os.environ.get(LIMIT_VARIABLE) or "inf") * 1e9, machine_bytes()))
     except ValueError:
         raise InputError(f"{LIMIT_VARIABLE} must be a number, not {os.environ[LIMIT_VARIABLE]!r}") from None
-    return min(psutil.virtual_memory().available, limit - psutil.Process().memory_info().rss)
+    own, (addresses, _) = psutil.Process().memory_info(), resource.getrlimit(resource.RLIMIT_AS)
+    unmapped = [] if addresses == resource.RLIM_INFINITY else [addresses - own.vms]
+    return min(psutil.virtual_memory().available, limit - own.rss, *memory_left(), *unmapped)
 
 
 def keep_freed_memory() -> None:

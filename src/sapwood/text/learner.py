@@ -36,6 +36,8 @@ class _Substep:
     grad_norm: float
     gaps: Floats
     """How far the trainer's log-prob of each token is from the sampler's, where both had the same weights."""
+    recomputed_gaps: Floats
+    """Those for which the trainer didn't reuse the sampler's activations. The others would hide a fault in a mean."""
 
 
 class TextLearner:
@@ -130,13 +132,14 @@ class TextLearner:
         logged: Counter[str] = Counter()
         for result in done:
             logged.update(result.output.metrics)
-        tokens, gaps = sum(result.tokens for result in done), done[0].gaps if done else np.empty(0)
+        tokens = sum(result.tokens for result in done)
+        gaps, recomputed = (done[0].gaps, done[0].recomputed_gaps) if done else (np.empty(0), np.empty(0))
         return {
             **loss_metrics(logged, tokens),
             "loss": sum(result.output.loss for result in done) / len(done) if done else 0.0,
             "grad_norm": fmean(result.grad_norm for result in done) if done else 0.0,
             "logprob_gap": float(gaps.max()) if len(gaps) else None,
-            "logprob_gap_mean": float(gaps.mean()) if len(gaps) else None,
+            "logprob_gap_mean": float(recomputed.mean()) if len(recomputed) else None,
             "float_bits": 8 * self._client.model.dtype.itemsize,
             "updates": sum(math.isfinite(result.grad_norm) for result in done),
             **_sampling_metrics([call for group in groups for episode in group for call in episode.calls]),
@@ -167,16 +170,16 @@ class TextLearner:
 
         data = [datum for _, datum in pairs]
         output = self._client.forward_backward(data, total_loss(config, kl_weight), entropy=bool(config.entropy_coef))
-        gaps = [
-            np.abs(logprobs.numpy() - sampled_logprobs(call))
-            for (call, _), logprobs in zip(pairs, output.logprobs, strict=True)
-            if call.version == self._client.version
-        ]
+        gaps, recomputed = [np.empty(0)], [np.empty(0)]
+        for (call, _), logprobs, reused in zip(pairs, output.logprobs, output.reused, strict=True):
+            if call.version == self._client.version:
+                gaps.append(np.abs(logprobs.numpy() - sampled_logprobs(call)))
+                recomputed.append(gaps[-1][reused.numpy() == 0])
         try:
             norm = self._client.optim_step(adam)
         except GradientError:  # the loop stops the run after it has logged this step
             norm = math.nan
-        return _Substep(output, sum(lengths), norm, np.concatenate([[], *gaps]))
+        return _Substep(output, sum(lengths), norm, np.concatenate(gaps), np.concatenate(recomputed))
 
 
 def _sampling_metrics(calls: Sequence[Call]) -> Metrics:

@@ -27,7 +27,7 @@ def reuse_limit(model: Model, gb: float | Literal["auto"], folder: Path | None) 
     spare, stored = model.backend.reusable_bytes(), _read(folder / FILE) if folder else None
     if stored is not None and stored <= spare:
         return stored
-    limit = spare // 2  # the rest is for packed weights, rewards and other programs
+    limit = spare // 2  # the rest is for rewards and other programs
     if stored and model.device.type == "cpu":
         log.warning(
             "This run kept up to %.1f GB of the sampler's activations, and now has room for %.1f GB. It goes on with "

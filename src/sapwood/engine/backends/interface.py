@@ -6,6 +6,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.core.images import ImageToken
@@ -86,7 +87,7 @@ class Backend(ABC):
 
     @property
     def bf16_would_pay(self) -> bool:
-        """Whether the model is in fp32 on hardware where `auto` takes that, though bf16 is faster."""
+        """Whether `model.dtype=bfloat16` would make this model faster on this machine."""
         return False
 
     def reusable_bytes(self) -> int:
@@ -95,6 +96,10 @@ class Backend(ABC):
 
     def expect_update(self, weights: Weights, max_bytes: int) -> None:  # noqa: B027 (optional)
         """A hint that these weights will next train on their own samples, so sampling activations may be kept."""
+
+    def reused_nodes(self, tree: Tree) -> NDArray[np.bool_]:
+        """[nodes]: where `forward` takes the sampler's activations in place of its own."""
+        return np.zeros(len(tree.tokens), bool)
 
     def before_moving(self) -> None:  # noqa: B027 (optional)
         """Called before the model moves to another device, to drop whatever holds its tensors' addresses."""

@@ -70,6 +70,8 @@ class BatchScorer:
 
         names = output_names(entropy, value_head)
         self.outputs = {name: torch.zeros(len(self._nodes), device=model.device) for name in names}
+        self.reused = np.zeros(len(self._nodes), bool)
+        """The targets that were scored from the sampler's activations."""
         self._grads: Outputs = {}
 
     def score(self, batch: MicroBatch) -> Scored:
@@ -78,6 +80,7 @@ class BatchScorer:
         rows = batch.nodes.searchsorted(self._nodes[near])
         is_here = batch.nodes[rows] == self._nodes[near]
         places, rows = near[is_here], rows[is_here]
+        self.reused[places] = self._model.backend.reused_nodes(batch.tree)[rows]
         outputs = self._run(lambda: self._forward(batch, places, rows))
         targets = to_device(places, self._model.device)
         for name, values in outputs.items():

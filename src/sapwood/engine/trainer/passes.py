@@ -22,6 +22,8 @@ from sapwood.engine.tree.micro_batches import MicroBatch
 from sapwood.engine.tree.tensors import to_device
 from sapwood.system.progress import note_progress
 
+_REUSED = "reused"
+
 
 class BatchLoss:
     """A loss function with its batch: it builds each micro-batch's `TokenBatch`, and sums the result."""
@@ -88,6 +90,8 @@ class ForwardOutput:
     """What the loss logged, summed over tokens."""
     tokens_recomputed: int = 0
     """How many of the tokens also had an earlier forward pass, for the states that their descendants start from."""
+    reused: Sequence[Tensor] = ()
+    """For each datum, [targets]: whether the sampler's activations stood in for the trainer's."""
 
 
 @dataclass(frozen=True)
@@ -110,10 +114,11 @@ class Passes:
         scores, metrics = ChainMap(*(rank.outputs for rank in ranks)), Counter[str]()
         for rank in ranks:
             metrics.update(rank.metrics)
-        found = {key: [scores.get(i, {}).get(key, torch.empty(0)) for i in range(len(data))] for key in self.names}
+        names = [*self.names, _REUSED]
+        found = {key: [scores.get(i, {}).get(key, torch.empty(0)) for i in range(len(data))] for key in names}
         loss, tokens = sum(rank.loss for rank in ranks), sum(rank.tokens_computed for rank in ranks)
         others = found.get("entropy"), found.get("values"), dict(metrics), sum(rank.tokens_recomputed for rank in ranks)
-        return ForwardOutput(found["logprobs"], loss, tokens, *others)
+        return ForwardOutput(found["logprobs"], loss, tokens, *others, found[_REUSED])
 
     def scorer(self, data: Sequence[Targets]) -> BatchScorer:
         return BatchScorer(self.plan.model, data, self.entropy, self.value_head, self.plan.forward)
@@ -164,6 +169,7 @@ class Passes:
         own.loss = _total(losses)
         own.metrics = {name: _total(sums) for name, sums in batch_loss.sums.items()} if batch_loss else {}
         columns = {name: values.cpu() for name, values in scorer.outputs.items()}
+        columns[_REUSED] = torch.from_numpy(scorer.reused)
         for i, span in scorer.spans.items():
             own.outputs[indices[i]] = {name: x[span].clone() for name, x in columns.items()}  # a view pickles its base
         return own

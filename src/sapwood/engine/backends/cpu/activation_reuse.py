@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from sapwood.core.records import Ints
 from sapwood.engine.backends.cpu.cpu_linear import CpuDense
 from sapwood.engine.backends.cpu.kernels.layers import read_rows, write_rows
 from sapwood.engine.backends.cpu.layer_ops import Projector
@@ -26,7 +27,7 @@ CHECKED_BRANCHES, CHECKED_EVERY = 4, 128
 this many branches, which nearly always predicts a sampled token, and one in so many of all."""
 GROWTH, LEAST_FREE_BYTES = 64, 2**30
 """Free memory is looked at each time that this many more rows are used, and this much of it is left alone."""
-_ROOT = -1
+_ROOT, _ABSENT = -1, -2
 
 
 class ActivationReuse:
@@ -36,8 +37,11 @@ class ActivationReuse:
         stops = [0, *accumulate(layer.out_features for layer in layers)]
         self._row_bytes, self._rows_used = stops[-1] * dtype.itemsize, 0
         self.max_bytes, self.max_nodes = max_bytes, max_bytes // self._row_bytes
-        memory = np.empty((self.max_nodes, self._row_bytes), np.uint8)  # numpy asks for huge pages
-        pool = torch.from_numpy(memory).view(dtype) if self.max_nodes else torch.empty(0, stops[-1])
+        try:  # numpy asks for huge pages
+            pool = torch.from_numpy(np.empty((max(1, self.max_nodes), self._row_bytes), np.uint8)).view(dtype)
+        except MemoryError:
+            log.warning("The system refused %.1f GB for the sampler's activations, so none are kept.", max_bytes / 1e9)
+            pool, self.max_nodes = torch.empty(0, stops[-1]), 0
         self._pools = {layer: pool[:, start:stop] for layer, start, stop in zip(layers, stops, stops[1:], strict=False)}
         self.start(None)
 
@@ -93,34 +97,33 @@ class ActivationReuse:
 
         return record
 
-    def replayer(self, tree: Tree) -> Projector | None:
-        """A projector for a trainer's pass, if all its nodes were recorded."""
-        if not (found := self._find(tree)):
-            return None
+    def rows_to_reuse(self, tree: Tree) -> Ints:
+        """Each node's row, or -1 where the trainer computes it: it wasn't recorded, or it is one of those checked."""
+        found: list[int] = []
+        for branch, tokens in zip(tree.branches, tree.sequences, strict=False):  # a tree may have no sequences
+            row, path = _ROOT, []
+            for token in np.asarray(tokens[: len(branch.path)]).tolist():
+                path.append(row := self._rows.get((row, token), _ABSENT))
+            found += path[branch.start :]
+        rows = np.maximum(found or [_ABSENT] * len(tree.tokens), -1)
         ends = np.cumsum([len(branch.path) - branch.start for branch in tree.branches]) - 1
-        ends = ends[:: -(-len(ends) // CHECKED_BRANCHES)]
-        rows, checked = torch.tensor(found), torch.from_numpy(np.union1d(ends, np.arange(0, len(found), CHECKED_EVERY)))
+        rows[ends[:: -(-len(ends) // CHECKED_BRANCHES)]] = rows[::CHECKED_EVERY] = -1
+        return rows
+
+    def replayer(self, tree: Tree) -> Projector | None:
+        """A projector for a trainer's pass, if it can reuse anything."""
+        if (found := self.rows_to_reuse(tree)).max() < 0:
+            return None
+        rows, computed = torch.from_numpy(found.clip(0)), torch.from_numpy(np.flatnonzero(found < 0))
 
         def replay(
             op: CpuDense, layers: Sequence[AdaptedLinear], x: Tensor, residual: Tensor | None
         ) -> Sequence[Tensor]:
             with torch.no_grad():
-                fresh = op.project(layers, x[checked], None if residual is None else residual[checked])
+                fresh = op.project(layers, x[computed], None if residual is None else residual[computed])
             known = [read_rows(self._pools[layer], rows) for layer in layers]
             for result, own in zip(known, fresh, strict=True):
-                write_rows(result, checked, own)
+                write_rows(result, computed, own)
             return op.project(layers, x, residual, known=known)
 
         return replay
-
-    def _find(self, tree: Tree) -> list[int]:
-        rows: list[int] = []
-        for branch, tokens in zip(tree.branches, tree.sequences, strict=False):  # a tree may have no sequences
-            row = _ROOT
-            for depth, token in enumerate(np.asarray(tokens[: len(branch.path)]).tolist()):
-                if (row, token) not in self._rows:
-                    return []
-                row = self._rows[row, token]
-                if depth >= branch.start:
-                    rows.append(row)
-        return rows

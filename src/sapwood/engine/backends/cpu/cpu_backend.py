@@ -5,7 +5,9 @@ import weakref
 from collections.abc import Sequence
 from functools import partial
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from sapwood.engine.backends.cpu.activation_reuse import ActivationReuse
@@ -16,7 +18,7 @@ from sapwood.engine.backends.cpu.kernels import vocabulary
 from sapwood.engine.backends.cpu.kernels.matmul import matmul
 from sapwood.engine.backends.cpu.kernels.tiles import HAS_BF16_DOT
 from sapwood.engine.backends.cpu.layer_ops import CpuLayerOps, is_native
-from sapwood.engine.backends.cpu.matmul import cpu_matmul
+from sapwood.engine.backends.cpu.matmul_dispatch import cpu_matmul, takes_kernel
 from sapwood.engine.backends.cpu.packed_weights import PackedWeights
 from sapwood.engine.backends.cpu.spare_memory import spare_bytes
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
@@ -35,7 +37,7 @@ log = logging.getLogger(__name__)
 
 
 def use_native_linears(model: Model) -> None:
-    """These are faster under every back end. It raises an error, and changes nothing, if a trial fails."""
+    """Gives dense layers the matmul kernel, under any back end. If its trial fails, this raises and changes nothing."""
     x = torch.arange(40 * 70.0).view(40, 70).sin().to(model.dtype)
     if not agree(matmul(x, x), x @ x.T, 0.02):
         raise ArithmeticError("a matmul gave other numbers than torch's")
@@ -54,7 +56,8 @@ class _CpuVocabularyOps(VocabularyOps):
         return vocabulary.exponentials(logprobs, dtype)
 
     def mix_rows(self, weights: Tensor, head: AdaptedLinear) -> Tensor:
-        packed = head.op.packed.of(head, True)[1] if isinstance(head.op, CpuDense) else None
+        is_wanted = takes_kernel(len(weights), weights.dtype)
+        packed = head.op.packed.of(head, is_wanted)[1] if isinstance(head.op, CpuDense) else None
         return cpu_matmul(weights, head.weight.T, packed)
 
     def inverse_cdf(self, logprobs: Tensor, uniform: Tensor) -> Tensor:
@@ -95,7 +98,8 @@ class CpuBackend(TreeBackend):
         return HAS_BF16_DOT and self.model.dtype == torch.float32 and not self.model.quantization
 
     def reusable_bytes(self) -> int:
-        return spare_bytes(self.model) if self._is_native and not self.model.recomputes else 0
+        to_pack = sum(layer.weight.nbytes for layer in self.model.linears.values())
+        return max(0, spare_bytes(self.model) - to_pack) if self._is_native and not self.model.recomputes else 0
 
     def expect_update(self, weights: Weights, max_bytes: int) -> None:
         if not self._is_native or self.model.recomputes:
@@ -112,11 +116,18 @@ class CpuBackend(TreeBackend):
         reuse = self._reuse
         return reuse if reuse and reuse.key == self.model.weights.key else None
 
+    @property
+    def _replayable(self) -> ActivationReuse | None:
+        """The sampler records in inference mode, and a layer that backward recomputes must do the same work again."""
+        return None if torch.is_inference_mode_enabled() or self.model.recomputes else self.reuse
+
+    def reused_nodes(self, tree: Tree) -> NDArray[np.bool_]:
+        return self._replayable.rows_to_reuse(tree) >= 0 if self._replayable else super().reused_nodes(tree)
+
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
-        reuse = None if torch.is_inference_mode_enabled() or self.model.recomputes else self.reuse
-        if not reuse:
+        if not self._replayable:
             return super().forward(tree, images, states)
-        with self.ops.redirected(reuse.replayer(tree)):
+        with self.ops.redirected(self._replayable.replayer(tree)):
             return super().forward(tree, images, states)
 
     def new_decoder(self) -> Decoder:

@@ -12,7 +12,7 @@ from sapwood.engine.backends.cpu.activation_reuse import ActivationReuse
 from sapwood.engine.backends.cpu.kernels.launch import Graph, capturing
 from sapwood.engine.backends.cpu.kernels.layers import write_rows
 from sapwood.engine.backends.cpu.kernels.tiles import ROWS
-from sapwood.engine.backends.cpu.matmul import takes_kernel
+from sapwood.engine.backends.cpu.matmul_dispatch import takes_kernel
 from sapwood.engine.backends.generic.recurrent.scan import TreeScan
 from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.generic.tree_decoder import HIDDEN, TreeDecoder

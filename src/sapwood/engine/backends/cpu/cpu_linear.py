@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.cpu.matmul import cpu_matmul
+from sapwood.engine.backends.cpu.matmul_dispatch import cpu_matmul, takes_kernel
 from sapwood.engine.backends.cpu.packed_weights import PackedWeights
 from sapwood.engine.model.linear import AdaptedLinear, Dense
 
@@ -41,12 +41,13 @@ class CpuDense(Dense):
     ) -> Sequence[Tensor]:
         """The results of layers with one input, plus any `residual`. Those that are `known` are not computed again."""
         matrices, downs, scale = [], [], 1.0
+        needs_transpose = x.requires_grad and takes_kernel(x.shape[0], x.dtype)
         for layer in layers:
             up = None
             if lora := layer.lora_for(outputs):
                 down, up, scale = lora
                 downs.append(down)
-            packed = self.packed.of(layer, x.requires_grad) if outputs is None else (None, None)
+            packed = self.packed.of(layer, needs_transpose) if outputs is None else (None, None)
             matrices.append(_Matrices(*self.parameters(layer, outputs), up, *packed))
         stacked = torch.cat(downs) if len(downs) > 1 else next(iter(downs), None)
         if torch.is_grad_enabled():
@@ -62,6 +63,7 @@ def recomputable(x: Tensor, recompute: Callable[..., Tensor], *factors: Tensor) 
 
 
 def _narrow(x: Tensor, down: Tensor | None, scale: float) -> Tensor | None:
+    """LoRA's down projection [rows, rank]."""
     return None if down is None else cpu_matmul(x, down, scale=scale)
 
 

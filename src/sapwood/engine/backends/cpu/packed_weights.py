@@ -29,7 +29,7 @@ class PackedWeights:
     def of(self, layer: AdaptedLinear, with_transpose: bool) -> tuple[Tensor | None, Tensor | None]:
         """The layer's matrix [out, in] and, for a backward pass, its transpose."""
         weight = layer.weight
-        if weight.is_inference():  # it was cast for this pass
+        if weight.is_inference() or weight.requires_grad:  # cast for this pass, or changed by Adam with no count
             return None, None
         state, copies = (weight._version, weight.data_ptr()), self._copies.get(weight)
         if not (copies and copies.state == state):

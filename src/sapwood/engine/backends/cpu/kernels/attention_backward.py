@@ -84,9 +84,9 @@ def _attend_backward(
     """A task is one head of queries. It sums the gradients of keys and values in its own part of `by_head`."""
     padded, kv_head, grad_key = -(-dim // WIDTH) * WIDTH, head * kv_heads // heads, by_head + head * 2 * key_count * dim
     room = BLOCK_ROWS + ROWS
-    queries, grads, sums, along = scratch(room * padded), scratch(room * padded), scratch(room * padded), scratch(room)
+    queries, grads, sums, delta = scratch(room * padded), scratch(room * padded), scratch(room * padded), scratch(room)
     keys, key_panels, value_panels = scratch(KEYS * padded), scratch(KEYS * padded), scratch(KEYS * padded)
-    weights, slopes = scratch(room * KEYS), scratch(room * KEYS)
+    weights, grad_scores = scratch(room * KEYS), scratch(room * KEYS)
     for i in range(2 * key_count * dim):
         grad_key[i] = 0.0
     for number in range(block_count):
@@ -100,7 +100,7 @@ def _attend_backward(
             copy_row(grads + row * padded, grad + at, dim, padded, 1.0)
             for i in range(0, dim, LANES):
                 dot = fma(load(grads + row * padded + i), load(output + at + i, dim - i), dot)
-            along[row] = total(dot)
+            delta[row] = total(dot)
 
         for start in range(max(0, depth - window + 1), depth + rows, KEYS):
             size, skipped = min(KEYS, depth + rows - start), max(0, start - depth)
@@ -111,18 +111,18 @@ def _attend_backward(
             for top in range(skipped, rows, ROWS):
                 seen = min(size, depth + top + ROWS - start)
                 score_keys(weights + top * KEYS, queries + top * padded, rows - top, key_panels, seen, dim, padded)
-                score_keys(slopes + top * KEYS, grads + top * padded, rows - top, value_panels, seen, dim, padded)
+                score_keys(grad_scores + top * KEYS, grads + top * padded, rows - top, value_panels, seen, dim, padded)
                 for row in range(top, min(top + ROWS, rows)):
                     for j in range(0, size, LANES):
                         at = row * KEYS + j
                         weight = exp(load(weights + at) - log_sums[first + row * heads])
-                        slope = weight * (load(slopes + at) - along[row])
+                        grad_score = weight * (load(grad_scores + at) - delta[row])
                         store(weights + at, masked(weight, depth + row, window, start + j, 0.0))
-                        store(slopes + at, masked(slope, depth + row, window, start + j, 0.0))
-                mix_values(sums + top * padded, slopes + top * KEYS, rows - top, keys, seen, padded)
+                        store(grad_scores + at, masked(grad_score, depth + row, window, start + j, 0.0))
+                mix_values(sums + top * padded, grad_scores + top * KEYS, rows - top, keys, seen, padded)
             by_key, by_row, own = skipped * KEYS, skipped * padded, path + start
             grad_value = grad_key + key_count * dim
-            _add_to_keys(grad_key, own, slopes + by_key, rows - skipped, queries + by_row, size, dim, padded)
+            _add_to_keys(grad_key, own, grad_scores + by_key, rows - skipped, queries + by_row, size, dim, padded)
             _add_to_keys(grad_value, own, weights + by_key, rows - skipped, grads + by_row, size, dim, padded)
 
         for row in range(rows):

@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
+from pickle import UnpicklingError
 from types import FunctionType
 from typing import Any
 
@@ -25,7 +26,7 @@ def compile_function(function: Callable[..., None], *argument_types: Any, **cons
     own.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     try:
         return cfunc(types.none(*argument_types), cache=True, **OPTIONS)(own)
-    except (RuntimeError, OSError):  # no folder can be written to, or the disk is full
+    except (RuntimeError, OSError, EOFError, UnpicklingError):  # the cache can't be written, or is damaged
         return cfunc(types.none(*argument_types), **OPTIONS)(own)
 
 

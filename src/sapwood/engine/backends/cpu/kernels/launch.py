@@ -29,8 +29,13 @@ _ELEMENTS = {torch.float32: types.float32, torch.bfloat16: BF16, PAIRS: BF16_PAI
 _TYPES = {int: types.int64, float: types.float64} | {x: types.CPointer(own) for x, own in _ELEMENTS.items()}
 NULL = {dtype: torch.empty(0, dtype=dtype, device="cpu") for dtype in _ELEMENTS}
 """Null pointers, for a kernel's optional arguments."""
-_FUNCTION, _WORDS, _TASKS, _TAKEN, _ARGUMENTS = range(5)
-"""A launch is a run of 8-byte words with these fields."""
+_YIELD, _THREADS, _JOINED, _LAUNCHES = range(4)
+_FUNCTION, _WORDS, _TASKS, _TAKEN, _DONE, _ARGUMENTS = range(6)
+"""The threads are given a run of 8-byte words: the first fields, then these for each launch, and then a 0."""
+_HEADER = struct.Struct("q" * _LAUNCHES)
+_SCHED_YIELD = ctypes.cast(ctypes.CDLL(None).sched_yield, ctypes.c_void_p).value
+_SPINS = 2000
+"""After this many looks at a counter, a waiting thread offers its core to others."""
 
 
 class Kernel:
@@ -47,7 +52,7 @@ class Kernel:
         kinds = tuple([getattr(x, "dtype", None) or type(x) for x in given])
         entry, layout = self._compiled.get(kinds) or self._compiled.setdefault(kinds, self._compile(kinds))
         values = [x if type(x) is int or type(x) is float else x.data_ptr() for x in given]
-        launch = layout.pack(entry.address, _ARGUMENTS + len(given), tasks, 0, *values)
+        launch = layout.pack(entry.address, _ARGUMENTS + len(given), tasks, 0, 0, *values)
         if _thread.graph:
             _thread.graph.add(launch, given)
         else:
@@ -113,7 +118,9 @@ _thread = _Thread()
 
 def _run(launches: bytes, tasks: int) -> None:
     threads, work = _runtime()
-    threads.run(work.address, ctypes.create_string_buffer(threads.barrier + launches + bytes(8)), tasks > 1)
+    count = threads.count() if tasks > 1 else 1
+    words = ctypes.create_string_buffer(_HEADER.pack(_SCHED_YIELD, count, 0) + launches + bytes(8))
+    threads.run(work.address, words, count > 1)
 
 
 @cache
@@ -122,8 +129,14 @@ def _runtime() -> tuple[Threads, Any]:
 
 
 @instruction(types.int64)
-def _take(builder: Any, counter: Any) -> Any:
-    return builder.atomic_rmw("add", counter, counter.type.pointee(1), "monotonic")
+def _increment(builder: Any, counter: Any) -> Any:
+    """Returns the counter's earlier value."""
+    return builder.atomic_rmw("add", counter, counter.type.pointee(1), "acq_rel")
+
+
+@instruction(types.int64)
+def _count(builder: Any, counter: Any) -> Any:
+    return builder.load_atomic(counter, "acquire", 8)
 
 
 @instruction(types.none)
@@ -133,12 +146,18 @@ def _call(builder: Any, address: Any, *given: Any) -> None:
 
 def _work(words: Pointer) -> None:
     """Every thread runs this. Each takes the next task as it finishes one, so a slow core holds up one task at most."""
-    barrier, launch = words[0], words + 1
+    launch = words + _LAUNCHES
+    if _increment(words + _JOINED) >= words[_THREADS]:
+        return
     while launch[_FUNCTION]:
-        task = _take(launch + _TAKEN)
+        task, spins = _increment(launch + _TAKEN), 0
         while task < launch[_TASKS]:
             _call(launch[_FUNCTION], task, launch + _ARGUMENTS)
-            task = _take(launch + _TAKEN)
-        launch = launch + launch[_WORDS]
-        if launch[_FUNCTION]:
-            _call(barrier)
+            _increment(launch + _DONE)
+            task = _increment(launch + _TAKEN)
+        following = launch + launch[_WORDS]
+        while following[_FUNCTION] and _count(launch + _DONE) < launch[_TASKS]:
+            spins += 1
+            if spins > _SPINS:
+                _call(words[_YIELD])
+        launch = following

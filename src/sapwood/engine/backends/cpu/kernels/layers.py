@@ -35,17 +35,21 @@ def _rms_norm(
     task: int, result: Pointer, x: Pointer, weight: Pointer, grad: Pointer, rows: int, each: int, dim: int, eps: float
 ) -> None:
     for at in range(task * each * dim, min((task + 1) * each, rows) * dim, dim):
-        squares, along = vector(0.0), vector(0.0)
+        squares, dots = vector(0.0), vector(0.0)
         for i in range(0, dim, LANES):
             own = load(x + at + i, dim - i)
             squares = fma(own, own, squares)
             if is_given(grad):
-                along = fma(own, load(grad + at + i, dim - i) * load(weight + i, dim - i), along)
+                dots = fma(own, load(grad + at + i, dim - i) * load(weight + i, dim - i), dots)
         scale = 1 / math.sqrt(total(squares) / dim + eps)
-        radial = total(along) * scale * scale / dim
+        projection = total(dots) * scale * scale / dim
         for i in range(0, dim, LANES):
             own, gain = load(x + at + i, dim - i), load(weight + i, dim - i)
-            own = (load(grad + at + i, dim - i) * gain - own * radial) * scale if is_given(grad) else own * scale * gain
+            own = (
+                (load(grad + at + i, dim - i) * gain - own * projection) * scale
+                if is_given(grad)
+                else own * scale * gain
+            )
             store(result + at + i, own, dim - i)
 
 

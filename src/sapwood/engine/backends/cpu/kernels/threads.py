@@ -10,28 +10,30 @@ from sapwood.system.cores import FreeCores, quota_cores
 
 
 class Threads:
-    """Runs a C function on as many threads as there are free cores."""
-
     def __init__(self) -> None:
         """LLVM's and Intel's OpenMP libraries have GNU's entry points too."""
         self._openmp = openmp = ctypes.CDLL(torch._C.__file__)
         openmp.GOMP_parallel.argtypes = ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint
-        self.barrier = bytes(ctypes.cast(openmp.GOMP_barrier, ctypes.c_void_p))
-        """The address of a function that returns once all the threads have called it."""
-        self._free_cores, self._has_room = FreeCores(), threading.Event()
-        self._has_room.set()
+        self._free_cores, self._lock = FreeCores(), threading.Lock()
+        self._cores_freed: threading.Event | None = None
         if (quota := quota_cores()) and quota < torch.get_num_threads() and "OMP_NUM_THREADS" not in os.environ:
             torch.set_num_threads(quota)  # torch counts the host's cores
 
+    def count(self) -> int:
+        """How many should work now. That is never under half: on a full host, what it gave up would not come back."""
+        with self._lock:
+            wanted, free = torch.get_num_threads(), self._free_cores()
+            if free < wanted and not self._cores_freed:
+                self._cores_freed = threading.Event()
+                threading.Thread(target=self._stop_spinning, args=[self._cores_freed], daemon=True).start()
+            elif free >= wanted and self._cores_freed:
+                self._cores_freed.set()
+                self._cores_freed = None
+        return min(wanted, max(free, -(-wanted // 2)))
+
     def run(self, function: int, argument: ctypes.Array[ctypes.c_char], is_parallel: bool) -> None:
-        wanted, free = torch.get_num_threads(), self._free_cores()
-        if free >= wanted:
-            if not self._has_room.is_set():
-                self._has_room.set()
-        elif self._has_room.is_set():
-            self._has_room = threading.Event()
-            threading.Thread(target=self._stop_spinning, args=[self._has_room], daemon=True).start()
-        self._openmp.GOMP_parallel(function, argument, min(wanted, free) if is_parallel else 1, 0)
+        """Calls a C function on this thread, or on all. For a team of any other size, OpenMP would end the rest."""
+        self._openmp.GOMP_parallel(function, argument, torch.get_num_threads() if is_parallel else 1, 0)
 
     def _stop_spinning(self, until: threading.Event) -> None:
         """Makes waiting threads sleep at once, where they would spin for milliseconds on a core that is needed.
