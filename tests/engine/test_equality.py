@@ -63,7 +63,7 @@ def pair(folder_of, tmp_path_factory):
 @given(data=random_trees(), budget=BUDGETS)
 def test_tree_logprobs_and_gradients_equal_plain_transformers(pair, architecture, rank, device, data, budget):
     client, plain = pair(architecture, device, rank)
-    assert client.model.backend.name in (["cuda"] if device == "cuda" else ["cpu", "tree"])
+    assert client.model.backend.name == device
     client.model.token_budget = budget
     trained, scored = tiny.assert_matches_plain(client, plain, data), client.forward(data)
     torch.testing.assert_close(scored.logprobs, trained.logprobs, atol=1e-4, rtol=0)
@@ -180,7 +180,7 @@ def test_bf16_error_is_at_most_twice_that_of_plain_transformers(pair, folder_of,
     data = [tiny.next_token_datum(stem + rng.integers(3, 200, 30).tolist()) for _ in range(6)]
     model = Model(folder_of(architecture), device=device, dtype="bfloat16", token_budget=64)
     client = tiny.perturb(TrainingClient(model, lora_rank=rank, lora_alpha=12), 0.02)
-    assert model.backend.name in (["cuda"] if device == "cuda" else ["cpu", "tree"])
+    assert model.backend.name == device
 
     exact_logprobs, exact_gradients = tiny.plain_cross_entropy(pair(architecture, device, rank)[1], data)
 

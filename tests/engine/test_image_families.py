@@ -105,7 +105,7 @@ def test_tokens_logprobs_and_gradients_equal_plain_transformers(saved, tmp_path,
         pytest.importorskip("torchvision")
     monkeypatch.setattr(blocks, "MAX_QUERIES", 32)  # so that images straddle blocks
     model = Model(saved(family), device="cpu", **SETTINGS[settings])
-    assert model.backend.name == ("padded" if settings == "padded" else "tree")
+    assert model.backend.name == ("padded" if settings == "padded" else "cpu")
     assert_equals_plain(model, tmp_path)
 
 

@@ -29,6 +29,7 @@ from sapwood.runs.rollouts import RolloutLog
 from sapwood.runs.stored import read_record, write_record
 from sapwood.runs.trained_tasks import TrainedTasks
 from sapwood.system.files import try_lock, write_atomically, write_table, writing
+from sapwood.system.memory import REUSE_LIMIT_FILE
 
 _FIRST_FILES = ("trained_tasks.jsonl", "provenance.json", "run.json")
 _BEFORE_CONFIG = {".lock", *_FIRST_FILES, *(f".{name}.partial" for name in (*_FIRST_FILES, "config.yaml"))}
@@ -177,7 +178,7 @@ class Run:
             raise InputError(f"{self.folder} is not empty. Choose another output_dir.")
 
     def _remove(self, keep_folder: bool) -> None:
-        for name in ("config.yaml", self.status_path.name, *_BEFORE_CONFIG):
+        for name in ("config.yaml", REUSE_LIMIT_FILE, self.status_path.name, *_BEFORE_CONFIG):
             (self.folder / name).unlink(missing_ok=True)
         for name in ("eval", "rollouts", "checkpoints", "tensorboard", "wandb"):
             shutil.rmtree(self.folder / name, ignore_errors=True)

@@ -15,6 +15,8 @@ TRIM_BYTES = 2**31 - 1
 MMAP_BYTES = 2**30
 LEAN_MMAP_BYTES = 2**17
 LIMIT_VARIABLE = "SAPWOOD_MEMORY_GB"
+REUSE_LIMIT_FILE = "memory.json"
+"""In a run folder, what the run chose to give to the sampler's activations."""
 
 
 def machine_bytes() -> int:

@@ -9,11 +9,9 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model.base_model import Model
 from sapwood.system.files import write_atomically
 from sapwood.system.format_version import current_fields, with_version
-from sapwood.system.memory import machine_bytes
+from sapwood.system.memory import REUSE_LIMIT_FILE, machine_bytes
 
 log = logging.getLogger(__name__)
-
-FILE = "memory.json"
 
 
 def reuse_limit(model: Model, gb: float | Literal["auto"], folder: Path | None) -> int:
@@ -24,7 +22,7 @@ def reuse_limit(model: Model, gb: float | Literal["auto"], folder: Path | None) 
                 f"model.activation_cache_gb is {gb:g}, and this machine has {machine_bytes() / 1e9:.1f} GB"
             )
         return round(gb * 1e9)
-    spare, stored = model.backend.reusable_bytes(), _read(folder / FILE) if folder else None
+    spare, stored = model.backend.reusable_bytes(), _read(folder / REUSE_LIMIT_FILE) if folder else None
     if stored is not None and stored <= spare:
         return stored
     limit = spare // 2  # the rest is for rewards and other programs
@@ -35,7 +33,7 @@ def reuse_limit(model: Model, gb: float | Literal["auto"], folder: Path | None) 
             *(stored / 1e9, limit / 1e9, stored / 1e9),
         )
     if folder and model.device.type == "cpu":
-        write_atomically(folder / FILE, json.dumps(with_version({"activation_cache_bytes": limit})) + "\n")
+        write_atomically(folder / REUSE_LIMIT_FILE, json.dumps(with_version({"activation_cache_bytes": limit})) + "\n")
     return limit
 
 

@@ -88,4 +88,4 @@ def _inverse_cdf(task: int, drawn: Pointer, logprobs: Pointer, uniform: Pointer,
             if mass > remaining:
                 break
             remaining, column = remaining - mass, column + step
-    drawn[task] = min(column, width)
+    drawn[task] = min(column, width) if uniform[task] < 1 else width  # a number just under 1 rounds to 1 in fp32
