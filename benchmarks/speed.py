@@ -45,10 +45,12 @@ def steps(part: str, release: dict[str, str], with_trl: bool) -> dict[str, dict]
     entrants = {"Sapwood": Entrant(given, model), "the first release": Entrant(given, model | release)}
     if part in ("classify", "reason"):
         entrants["Sapwood, bf16"] = Entrant((*given, "model.dtype=bfloat16"), model)
-        entrants["Sapwood, short of memory"] = Entrant(given, model | SHORT_MEMORY)
     if part == "classify":
+        entrants["Sapwood, short of memory"] = Entrant(given, model | SHORT_MEMORY)
         entrants["Sapwood, task app"] = Entrant(("step_sapwood.py", "app", STEPS[part]), model)
         entrants["Sapwood, one core busy"] = Entrant(given, model, busy_cores=1)
+    if part == "reason":  # for its memory, which two steps show
+        entrants["Sapwood, short of memory"] = Entrant(("step_sapwood.py", workload, 2), model | SHORT_MEMORY)
     results = measure_in_turn(entrants)
     if with_trl and part in ("classify", "reason"):  # a step takes minutes, so there is only one
         results["TRL"] = measure("step_trl.py", workload, 1, 4, environment=model | PEER_ENVIRONMENT, warm_up=0)
@@ -61,7 +63,7 @@ def decoding(part: str, release: dict[str, str], vllm: str | None) -> dict[str, 
     given = "step_decoding.py", rows, count
     ours = *given, "sapwood"
     entrants = {"Sapwood": Entrant(ours, model), "the first release": Entrant(ours, model | release)}
-    for precision in ["f32", "f16"][: 1 + (rows == 1)] if shutil.which(PROGRAM) else ():
+    for precision in ["f32", "f16"][: 1 + (part == "decode-1")] if shutil.which(PROGRAM) else ():
         entrants[f"llama.cpp, {precision}"] = Entrant(("step_llama_cpp.py", rows, count, precision), model)
     if vllm:
         entrants["vLLM"] = Entrant((*given, "vllm"), model | VLLM_ENVIRONMENT, python=vllm)
