@@ -35,10 +35,11 @@ class Waiting(sapwood.Env):
 
 
 def overhead(rounds: int = 2) -> None:
-    seconds: dict[str, list[float]] = {"one process": [], "collocated": []}
+    seconds: dict[str, list[float]] = {"one process": [], "no reuse": [], "collocated": []}
+    modes = MODES | {"no reuse": ["model.activation_cache_gb=0"]}  # as on Ray, where another process samples
     for _ in range(rounds):
         for mode, own in seconds.items():
-            own += measure("step_sapwood.py", "reason", 4, *MODES.get(mode, []))["seconds"]
+            own += measure("step_sapwood.py", "reason", 4, *modes.get(mode, []))["seconds"]
     for mode, own in seconds.items():
         ratio = median(own) / median(seconds["one process"])
         print(f"| {mode} | {median(own):.1f} s a step ({min(own):.1f} to {max(own):.1f}) | {ratio:.2f} |", flush=True)

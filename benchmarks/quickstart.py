@@ -1,4 +1,4 @@
-"""The quickstart on three seeds, and how much of its gain is only format: python benchmarks/quickstart.py"""
+"""The quickstart on three seeds in each dtype, and how much of its gain is format: python benchmarks/quickstart.py"""
 
 import asyncio
 import subprocess
@@ -16,16 +16,16 @@ CONFIG = Path(__file__).parents[1] / "configs/rl/first_run.yaml"
 SEEDS = (0, 1, 2)
 
 
-def train(seed: int) -> tuple[float, float]:
+def train(seed: int, dtype: str) -> tuple[float, float]:
     with tempfile.TemporaryDirectory() as folder:
         began = time.perf_counter()
         command = [sys.executable, "-m", "sapwood", "train", CONFIG, f"seed={seed}", f"output_dir={folder}"]
-        subprocess.run(command, check=True, capture_output=True)
+        subprocess.run([*command, f"model.dtype={dtype}"], check=True, capture_output=True)
         seconds, run = time.perf_counter() - began, Run(folder)
         before, *_, after = run.evaluations()
         gap = max(line["logprob_gap"] or 0 for line in run.metrics())
     changes = ", ".join(f"{name} {before[name]:.3f} to {after[name]:.3f}" for name in ("correct", "format"))
-    print(f"seed {seed}: {changes}, largest logprob_gap {gap:.1e}, {seconds:.0f} s", flush=True)
+    print(f"{dtype}, seed {seed}: {changes}, largest logprob_gap {gap:.1e}, {seconds:.0f} s", flush=True)
     return before["correct"], after["correct"]
 
 
@@ -53,5 +53,7 @@ async def forgive_the_format() -> None:
 
 
 if __name__ == "__main__":
-    print(f"mean gain in held-out correct: {fmean(after - before for before, after in map(train, SEEDS)):.3f}")
+    for dtype in "float32", "bfloat16":
+        scores = [train(seed, dtype) for seed in SEEDS]
+        print(f"mean gain in held-out correct: {fmean(after - before for before, after in scores):.3f}")
     asyncio.run(forgive_the_format())

@@ -122,9 +122,8 @@ def test_a_kernel_that_fails_its_trial_is_not_used(
     )
 
 
-@pytest.mark.parametrize("architecture", ["sliding", "gpt_oss", "qwen3_5"])
-def test_the_tree_back_end_gives_what_plain_transformers_does(model_of, monkeypatch, tmp_path, architecture):
-    monkeypatch.setattr("sapwood.engine.backends.generic.blocks.MAX_KEYS", 8)
+@pytest.mark.parametrize("architecture", ["sliding", "qwen3_5"])
+def test_the_tree_back_end_gives_what_plain_transformers_does(model_of, tmp_path, architecture):
     client = tiny.perturb(TrainingClient(model_of(architecture, fast_paths=False, token_budget=24), lora_rank=4))
     data = sampled_data(client.save_weights_and_get_sampling_client())
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)

@@ -64,7 +64,7 @@ def test_what_backward_keeps_beyond_the_states_does_not_grow_with_the_length(mod
 @pytest.mark.parametrize("architecture", ["qwen3", "gpt_oss", "gemma2"])
 def test_a_long_prefix_is_attended_to_in_parts_with_the_same_results(model_of, monkeypatch, tmp_path, architecture):
     monkeypatch.setattr("sapwood.engine.backends.generic.blocks.MAX_KEYS", 50)
-    client = tiny.perturb(TrainingClient(model_of(architecture, token_budget=150), lora_rank=0), 0.02)
+    client = tiny.perturb(TrainingClient(model_of(architecture, token_budget=150, fast_paths=False), lora_rank=0), 0.02)
     plain, data = tiny.plain_model(client, tmp_path), group(200, 20, 3)
     tiny.assert_matches_plain(client, plain, data)
     prompts = [datum.model_input for datum in data]
