@@ -56,7 +56,12 @@ def assert_trainer_agrees(client, prompts, samples):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "rank"), [("qwen3", 4), ("llama", 0), ("gemma2", 4), ("gpt_oss", 0), ("qwen3_5", 4)]
+    ("architecture", "rank"),
+    [
+        ("qwen3", 4),
+        ("qwen3_5", 4),
+        *(pytest.param(*case, marks=pytest.mark.slow) for case in [("llama", 0), ("gemma2", 4), ("gpt_oss", 0)]),
+    ],
 )
 def test_samples_logprobs_and_gradients_equal_plain_transformers(model_of, tmp_path, architecture, rank):
     client = tiny.perturb(TrainingClient(model_of(architecture, token_budget=50), lora_rank=rank), 0.02)
@@ -68,7 +73,9 @@ def test_samples_logprobs_and_gradients_equal_plain_transformers(model_of, tmp_p
     tiny.assert_matches_plain(client, plain, [replace(x, weights=[0.1] * len(x.target_tokens)) for x in data])
 
 
-@pytest.mark.parametrize(("rank", "captures"), [(4, [1, 1]), (0, [1, 2])], ids=["lora", "full"])
+@pytest.mark.parametrize(
+    ("rank", "captures"), [(4, [1, 1]), pytest.param(0, [1, 2], marks=pytest.mark.slow)], ids=["lora", "full"]
+)
 def test_an_adapters_versions_share_a_graph_and_each_gets_its_own_results(model_of, monkeypatch, rank, captures):
     client, made, graph = TrainingClient(model_of(), lora_rank=rank), [], graphs._Graph
     monkeypatch.setattr(graphs, "_Graph", lambda *given: made.append(1) or graph(*given))
@@ -82,6 +89,7 @@ def test_an_adapters_versions_share_a_graph_and_each_gets_its_own_results(model_
         assert len(made) == count
 
 
+@pytest.mark.slow
 def test_graphs_are_captured_again_when_the_cache_or_the_slot_table_moves(model_of):
     client = TrainingClient(model_of())
     sampler, seen = client.save_weights_and_get_sampling_client(), []
@@ -114,7 +122,7 @@ def test_requests_are_admitted_by_the_length_that_replies_have_had(model_of, mon
     assert batches == [2, 4]  # at first there is room for two of 20 tokens
 
 
-@pytest.mark.parametrize("cache", ["auto", 1e-3])
+@pytest.mark.parametrize("cache", ["auto", pytest.param(1e-3, marks=pytest.mark.slow)])
 def test_a_step_that_runs_out_of_memory_is_retried_with_a_smaller_cache_or_budget(model_of, monkeypatch, cache):
     client, faults, decode = TrainingClient(model_of(kv_cache_gb=cache)), [0, 1], cuda_decoder.CudaDecoder._decode
 

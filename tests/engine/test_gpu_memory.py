@@ -52,7 +52,7 @@ def outline(tmp_path_factory):
     ("overrides", "card", "remedies"),
     [
         ([], 6, []),
-        ([], 16, ["model.quantization=nf4"]),
+        pytest.param([], 16, ["model.quantization=nf4"], marks=pytest.mark.slow),
         pytest.param(["model.lora_rank=0"], 80, ["model.lora_rank=16"], marks=pytest.mark.slow),
         (["model.dtype=float32", "model.kv_cache_gb=0.1"], 24, ["model.kv_cache_gb=auto", "model.dtype=bfloat16"]),
         (["sampling.max_new_tokens=30000"], 24, ["model.gradient_checkpointing=true", "model.max_seq_length"]),
