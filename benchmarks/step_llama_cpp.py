@@ -50,7 +50,9 @@ if __name__ == "__main__":
         options = {"-m": path, "-t": os.cpu_count(), "-c": 256 * rows, "--output-format": "jsonl"}
         options |= {"-npp": workloads.DECODING_PROMPT, "-ntg": workloads.DECODED, "-npl": rows}
         command = [PROGRAM, "-pps", "-kvu", *(str(x) for pair in options.items() for x in pair)]
-        for _ in range(steps):  # it warms up by itself
+        for _ in range(3 * steps):  # its logger sometimes exits before it has printed the result
+            if len(seconds) == steps:
+                break
             printed = subprocess.run(command, check=True, capture_output=True, text=True).stdout
             seconds += [json.loads(line)["t_tg"] for line in printed.splitlines() if line.startswith("{")]
             workloads.end_turn()

@@ -76,7 +76,7 @@ def test_free_cores_follow_other_programs_within_the_quota(in_groups, monkeypatc
     monkeypatch.setattr(cores, "time", SimpleNamespace(monotonic=lambda: now.seconds))
     monkeypatch.setattr(cores, "_others_seconds", lambda: (now.others, 8))
     free, found = cores.FreeCores(), []
-    for seconds, busy in (1, 0), (1, 3.2), (1, 8), (1, 0.3), (60, 8):  # the last is a wait for slow rewards
+    for seconds, busy in (1, 0), (1, 3.2), (1, 8), (1, 8), (1, 0.3), (60, 8), (60, 8):  # the last wait for rewards
         now.seconds, now.others = now.seconds + seconds, now.others + seconds * busy
         found.append(free())
-    assert found == [6, 5, 1, 6, 6]
+    assert found == [6, 6, 5, 1, 6, 6, 6]

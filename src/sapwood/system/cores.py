@@ -27,15 +27,17 @@ class FreeCores:
     def __init__(self) -> None:
         self._quota = quota_cores() or math.inf
         self._time, (self._others, cores) = time.monotonic(), _others_seconds()
-        self._count = int(min(cores, self._quota))
+        self._counts = (int(min(cores, self._quota)),) * 2
+        """The last two readings. The higher counts, so that a short burst, as of a task app, changes nothing."""
 
     def __call__(self) -> int:
         if (elapsed := time.monotonic() - self._time) >= INTERVAL_SECONDS:
             others, cores = _others_seconds()
             if elapsed < STALE_SECONDS:  # after a longer pause, the others may be rewards that have finished
-                self._count = int(max(1, min(round(cores - (others - self._others) / elapsed), self._quota)))
+                free = round(cores - (others - self._others) / elapsed)
+                self._counts = self._counts[1], int(max(1, min(free, self._quota)))
             self._time, self._others = self._time + elapsed, others
-        return self._count
+        return max(self._counts)
 
 
 def _others_seconds() -> tuple[float, int]:

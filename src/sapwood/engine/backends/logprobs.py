@@ -165,6 +165,7 @@ def _score_with_gradient(
     with torch.no_grad():
         logits, _ = allowed_logits(model, hidden, [x.allowed for x in logit_rows])
         logprobs = ops.log_softmax(tempered(logits, temperatures))
+        del logits  # so that the probabilities can take their memory
         own, weights = logprobs[at, ids], ops.probabilities(logprobs, head.dtype)
         # For a near-certain token the two rows almost cancel, and half precision would leave only noise. So the mean
         # is taken relative to that token's row.

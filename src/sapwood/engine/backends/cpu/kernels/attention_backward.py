@@ -16,7 +16,7 @@ from sapwood.engine.backends.cpu.kernels.attention import (
     mix_values,
     score_keys,
 )
-from sapwood.engine.backends.cpu.kernels.launch import Kernel
+from sapwood.engine.backends.cpu.kernels.launch import Kernel, empty
 from sapwood.engine.backends.cpu.kernels.tiles import ROWS, WIDTH, fill_panels, multiply_tile
 from sapwood.engine.backends.cpu.kernels.vectors import (
     LANES,
@@ -39,7 +39,7 @@ def attend_backward(
     """The gradients of query, key and value. `saved` are those three, and then the results of `attend`."""
     query, key = saved[:2]
     (keys, kv_heads, dim), heads = key.shape, query.shape[1]
-    grad_query, by_head = torch.empty_like(query), torch.empty(heads, 2, keys, dim, dtype=torch.float32)
+    grad_query, by_head = empty(query.shape, query.dtype), empty((heads, 2, keys, dim), torch.float32)
     sizes = len(blocks), keys, heads, kv_heads, dim
     _attend_backward(heads, grad_query, by_head, grad, *saved, blocks, *sizes, float(scale), window or NO_WINDOW)
     grad_key, grad_value = reduce(torch.add, by_head.unflatten(0, (kv_heads, -1)).unbind(1)).permute(1, 2, 0, 3)

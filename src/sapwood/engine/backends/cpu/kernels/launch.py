@@ -23,6 +23,7 @@ from sapwood.engine.backends.cpu.kernels.vectors import BF16, BF16_PAIR, Pointer
 
 TASK_ELEMENTS = 2**13
 """Elementwise work is cut into tasks of about this size."""
+LARGE_ELEMENTS = 2**16
 PAIRS = torch.int32
 """The dtype of a tensor whose elements are each two bf16 values."""
 _ELEMENTS = {torch.float32: types.float32, torch.bfloat16: BF16, PAIRS: BF16_PAIR, torch.int64: types.int64}
@@ -71,7 +72,14 @@ def row_tasks(rows: int, width: int) -> tuple[int, int]:
 
 def empty(shape: Sequence[int], dtype: torch.dtype) -> Tensor:
     """For a kernel's result."""
-    return _thread.graph.empty(shape, dtype) if _thread.graph else torch.empty(shape, dtype=dtype)
+    if _thread.graph:
+        return _thread.graph.empty(shape, dtype)
+    if (count := prod(shape)) < LARGE_ELEMENTS:
+        return torch.empty(shape, dtype=dtype)
+    # glibc doesn't give a freed block to an aligned request of the same size, as torch's are, so the heap would grow by
+    # each layer's temporaries. A plain request, aligned here, does get it.
+    memory = np.empty(count * dtype.itemsize + 64, np.uint8)
+    return torch.frombuffer(memory, dtype=dtype, count=count, offset=-memory.ctypes.data % 64).resize_(*shape)
 
 
 class Graph:

@@ -92,7 +92,7 @@ def swiglu(gate: Tensor, up: Tensor) -> Tensor:
 
 
 def swiglu_backward(gate: Tensor, up: Tensor, grad: Tensor) -> tuple[Tensor, Tensor]:
-    grad_gate, grad_up = torch.empty_like(gate), torch.empty_like(up)
+    grad_gate, grad_up = empty(gate.shape, gate.dtype), empty(up.shape, up.dtype)
     _swiglu(-(-gate.numel() // TASK_ELEMENTS), grad_gate, grad_up, gate, up, grad, gate.numel())
     return grad_gate, grad_up
 

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from sapwood.engine.backends.cpu.kernels.launch import TASK_ELEMENTS, Kernel
+from sapwood.engine.backends.cpu.kernels.launch import TASK_ELEMENTS, Kernel, empty
 from sapwood.engine.backends.cpu.kernels.vectors import (
     LANES,
     Pointer,
@@ -27,12 +27,12 @@ RUN = 256
 
 def log_softmax(logits: Tensor) -> Tensor:
     """Of contiguous logits [rows, columns]."""
-    _log_softmax(len(logits), result := torch.empty_like(logits), logits, logits.shape[1])
+    _log_softmax(len(logits), result := empty(logits.shape, logits.dtype), logits, logits.shape[1])
     return result
 
 
 def exponentials(logprobs: Tensor, dtype: torch.dtype) -> Tensor:
-    result = torch.empty_like(logprobs, dtype=dtype)
+    result = empty(logprobs.shape, dtype)
     _exponentials(-(-logprobs.numel() // TASK_ELEMENTS), result, logprobs, logprobs.numel())
     return result
 
