@@ -3,6 +3,7 @@
 It replaces only the `forward` of the decoder and of its layers, so parameters, and hooks on layers, stay as they are.
 """
 
+import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -18,6 +19,8 @@ from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.interface import Backend
 from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.model.probe import Probe
+
+log = logging.getLogger(__name__)
 
 FAMILY = {"llama", "mistral", "qwen2", "qwen3"}
 
@@ -51,20 +54,21 @@ def is_llama_like(config: Any) -> bool:
     return config.model_type in FAMILY and config.hidden_act == "silu" and not getattr(config, "sliding_window", None)
 
 
-def use_fast_forward(backend: Backend, probe: Probe, ops: LayerOps) -> str | None:
-    """Installs the fast forward, or returns why not. It is checked, since `transformers` may change these layers."""
+def use_fast_forward(backend: Backend, probe: Probe, ops: LayerOps) -> bool:
+    """Returns whether the fast forward was installed. It is checked, since `transformers` may change these layers."""
     decoder = backend.model.decoder
     if not is_llama_like(decoder.config):
-        return f"the {backend.name} back end takes only Llama, Mistral and Qwen, with SiLU and no sliding window"
+        return False
     decoder.forward = partial(_decoder, decoder, ops)
     for layer in decoder.layers:
         layer.forward = partial(_layer, layer, ops)
     with suppress(Exception):  # a changed layer, or a kernel, may fail in any way
         if backend.matches(probe):
-            return None
+            return True
     for module in decoder, *decoder.layers:
         del module.forward
-    return f"the {backend.name} back end didn't match the model's own code in a trial"
+    log.warning("%s runs without fused layers, which failed a trial against its own code.", backend.model.name)
+    return False
 
 
 def _decoder(

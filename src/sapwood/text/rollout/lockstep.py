@@ -95,7 +95,8 @@ async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], A
             gathered.set()
         elif not gathered.is_set():
             loop.call_later(GATHER_SECONDS, start_if_quiet, calls)
-            loop.call_later(MOST_GATHER_SECONDS, gathered.set)
+            if calls == 1:
+                loop.call_later(MOST_GATHER_SECONDS, gathered.set)
         await gathered.wait()
         return await sampler.submit(prompt, params, watcher)
 

@@ -1,6 +1,5 @@
 """`CpuBackend`: the tree back end with native kernels and, for the Llama family, fused layers and activation reuse."""
 
-import logging
 import weakref
 from collections.abc import Sequence
 from functools import partial
@@ -24,7 +23,7 @@ from sapwood.engine.backends.cpu.spare_memory import spare_bytes
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
 from sapwood.engine.backends.interface import Decoder, Images
-from sapwood.engine.backends.llama_forward import is_llama_like, use_fast_forward
+from sapwood.engine.backends.llama_forward import use_fast_forward
 from sapwood.engine.backends.vocabulary_ops import VocabularyOps
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import AdaptedLinear, Dense
@@ -32,8 +31,6 @@ from sapwood.engine.model.probe import Probe, agree
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.tree.layer_states import LayerStates
 from sapwood.engine.tree.prefix_tree import Branch, Tree
-
-log = logging.getLogger(__name__)
 
 
 def use_native_linears(model: Model) -> None:
@@ -80,9 +77,7 @@ class CpuBackend(TreeBackend):
                 return "with its kernels, a trial on a small tree gave other numbers than the model's own code"
         except Exception as error:  # a kernel may fail to compile in any way
             return f"its trial failed: {error!r}"
-        self._is_fused = not use_fast_forward(self, probe, self.ops)
-        if not self._is_fused and is_llama_like(self.model.decoder.config):
-            log.warning("%s runs without fused layers, which failed a trial against its own code.", self.model.name)
+        self._is_fused = use_fast_forward(self, probe, self.ops)
         return None
 
     @property

@@ -22,7 +22,7 @@ from sapwood.engine.backends.cuda.trial import describe_setup, kernel_failure
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Images
-from sapwood.engine.backends.llama_forward import is_llama_like, use_fast_forward
+from sapwood.engine.backends.llama_forward import use_fast_forward
 from sapwood.engine.backends.logprobs import LogitRow
 from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.model.base_model import Model
@@ -83,10 +83,8 @@ class CudaBackend(SizedBackend):
         return None
 
     def _use_fused_layers(self, probe: Probe) -> None:
-        if not use_fast_forward(self, probe, CudaLayerOps()):
+        if use_fast_forward(self, probe, CudaLayerOps()):
             self.memory = MemoryPlan.of(self)  # they save less for backward
-        elif is_llama_like(self.model.decoder.config):
-            log.warning("%s runs without fused layers, which failed a trial against its own code.", self.model.name)
 
     def _choose_graphs(self, probe: Probe) -> None:
         if self._cuda_graphs is not False and (obstacle := graph_obstacle(self._decoder, probe)):
