@@ -26,6 +26,8 @@ SUPERVISED = "env={name: supervised, path: a.jsonl}"
         ("eval.max_tasks", "9", "eval.every_steps=0", "seed=0"),
         ("model.cuda_graphs", "true", "model.device=cpu", "model.device=cuda"),
         ("model.kv_cache_gb", "1", "engine={name: vllm, url: 'http://localhost:1'}", "seed=0"),
+        ("model.activation_cache_gb", "1", "engine={name: vllm, url: 'http://localhost:1'}", "seed=0"),
+        ("model.activation_cache_gb", "1", "cluster={}", "seed=0"),
         ("scoring.workers", "2", "env.reward=[exact_match, token_f1]", "env.reward=[{name: regex, pattern: a}]"),
         ("cluster.node_groups.big", "{a: b}", "seed=0", "cluster.component_placement.actor.node_group=big"),
     ],

@@ -34,7 +34,10 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
     if model.device in ("cpu", "mps") and model.cuda_graphs:
         yield ["model.cuda_graphs"], f"model.device is {model.device}"
     if config.engine:
-        yield ["model.kv_cache_gb", "model.cuda_graphs"], f"{config.engine.name} does the sampling"
+        keys = ["model.kv_cache_gb", "model.cuda_graphs", "model.activation_cache_gb"]
+        yield keys, f"{config.engine.name} does the sampling"
+    elif config.cluster and model.activation_cache_gb:
+        yield ["model.activation_cache_gb"], "on a cluster, other processes do the sampling"
     if env.traits.is_supervised:
         yield ["loop.mask_cut_off"], "supervised learning samples nothing"
         if not config.eval.inspect:
