@@ -120,6 +120,16 @@ def test_the_sleeping_team_lasts_only_while_cores_are_busy(use_threads, monkeypa
         assert sum(thread.is_alive() for thread in teams) == (free == 1)
 
 
+@pytest.mark.parametrize(("host_cores", "teams"), [(4, [4]), (256, [])])
+def test_no_sleeping_team_is_started_in_a_small_share_of_a_large_host(monkeypatch, host_cores, teams):
+    threads, started, done = launch._runtime()[0], [], threading.Event()
+    monkeypatch.setattr(threads._openmp, "omp_get_num_procs", lambda: host_cores)
+    monkeypatch.setattr(threads._openmp, "GOMP_parallel", lambda *given: started.append(given[2]))
+    done.set()
+    threads._stop_spinning(2, done)
+    assert started == teams
+
+
 @pytest.mark.slow
 def test_bf16_keeps_graphs_packing_and_reuse(config_of, monkeypatch):
     functions, call = set(), launch.Kernel.__call__
@@ -149,13 +159,14 @@ print(*(entry.cache_hits for entry, _ in layers._rms_norm._compiled.values()))
 @pytest.mark.slow
 def test_compiled_code_is_cached_and_works_with_no_compiler_or_cache(tmp_path):
     def hits(**variables):
-        return subprocess.check_output([sys.executable, "-c", NORM], env={"PATH": "", **variables}, text=True)
+        done = subprocess.run([sys.executable, "-c", NORM], env={"PATH": "", **variables}, capture_output=True)
+        return int(done.stdout), b"Set NUMBA_CACHE_DIR" in done.stderr
 
-    assert [hits(NUMBA_CACHE_DIR=tmp_path) for _ in range(2)] == ["0\n", "1\n"]
+    assert [hits(NUMBA_CACHE_DIR=tmp_path) for _ in range(2)] == [(0, False), (1, False)]
     for index in tmp_path.rglob("*.nbi"):
         index.write_bytes(b"")
-    assert hits(NUMBA_CACHE_DIR=tmp_path) == "0\n"
-    assert hits(NUMBA_CACHE_DIR=os.devnull, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator") == "0\n"
+    assert hits(NUMBA_CACHE_DIR=tmp_path) == (0, True)
+    assert hits(NUMBA_CACHE_DIR=os.devnull, NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator") == (0, True)
 
 
 @pytest.mark.slow

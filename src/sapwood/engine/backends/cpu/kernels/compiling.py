@@ -1,6 +1,7 @@
 """Compiles kernels for this processor, through numba's cache on disk."""
 
 import hashlib
+import logging
 from collections.abc import Callable
 from functools import cache
 from importlib.resources import files
@@ -12,6 +13,8 @@ from numba import cfunc, config, types
 from numba.core.codegen import get_host_cpu_features
 
 from sapwood.engine.backends.cpu.kernels.vectors import OPTIONS, helper
+
+log = logging.getLogger(__name__)
 
 FEATURES = frozenset((get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES).split(","))
 """Such as `+avx2`."""
@@ -26,7 +29,8 @@ def compile_function(function: Callable[..., None], *argument_types: Any, **cons
     own.__qualname__ = f"{function.__name__}_{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}"
     try:
         return cfunc(types.none(*argument_types), cache=True, **OPTIONS)(own)
-    except (RuntimeError, OSError, EOFError, UnpicklingError):  # the cache can't be written, or is damaged
+    except (RuntimeError, OSError, EOFError, UnpicklingError):
+        _warn_of_no_cache()
         return cfunc(types.none(*argument_types), **OPTIONS)(own)
 
 
@@ -37,6 +41,14 @@ def compile_kernel(function: Callable[..., None], argument_types: list[Any]) -> 
 
 def _entry(task: int, arguments: Any) -> None:
     _kernel(task, *arguments[0])
+
+
+@cache
+def _warn_of_no_cache() -> None:
+    log.warning(
+        "The cache of compiled kernels is damaged or can't be written, so each start takes some seconds more. "
+        "Set NUMBA_CACHE_DIR to an empty folder."
+    )
 
 
 @cache

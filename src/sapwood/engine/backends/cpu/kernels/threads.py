@@ -25,7 +25,7 @@ class Threads:
             wanted, free = torch.get_num_threads(), self._free_cores()
             if free < wanted and not self._cores_freed:
                 self._cores_freed = threading.Event()
-                threading.Thread(target=self._stop_spinning, args=[self._cores_freed], daemon=True).start()
+                threading.Thread(target=self._stop_spinning, args=[wanted, self._cores_freed], daemon=True).start()
             elif free >= wanted and self._cores_freed:
                 self._cores_freed.set()
                 self._cores_freed = None
@@ -35,13 +35,14 @@ class Threads:
         """Calls a C function on this thread, or on all. For a team of any other size, OpenMP would end the rest."""
         self._openmp.GOMP_parallel(function, argument, torch.get_num_threads() if is_parallel else 1, 0)
 
-    def _stop_spinning(self, until: threading.Event) -> None:
+    def _stop_spinning(self, wanted: int, until: threading.Event) -> None:
         """Makes waiting threads sleep at once, where they would spin for milliseconds on a core that is needed.
 
         torch's own operations keep their number of threads, since their rounding may depend on it. GNU OpenMP reads
         its settings only as it loads, but it stops spinning while it has more threads than the machine has cores. So
-        this starts a team of that many, which sleeps until this thread ends.
+        this starts a team of that many, which sleeps until this thread ends. A small container on a large host may not
+        be allowed so many threads, and OpenMP would end the process, so there it is not tried.
         """
-        nothing = ctypes.cast(self._openmp.omp_get_thread_num, ctypes.c_void_p)
-        self._openmp.GOMP_parallel(nothing, None, self._openmp.omp_get_num_procs(), 0)
+        if (size := self._openmp.omp_get_num_procs()) <= 2 * wanted:
+            self._openmp.GOMP_parallel(ctypes.cast(self._openmp.omp_get_thread_num, ctypes.c_void_p), None, size, 0)
         until.wait()
