@@ -1,4 +1,4 @@
-"""The quickstart on three seeds in each dtype, and how much of its gain is format: python benchmarks/quickstart.py"""
+"""The quickstart on eight seeds in each dtype, and how much of its gain is format: python benchmarks/quickstart.py"""
 
 import asyncio
 import subprocess
@@ -13,7 +13,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.runs.run_folder import Run
 
 CONFIG = Path(__file__).parents[1] / "configs/rl/first_run.yaml"
-SEEDS = (0, 1, 2)
+SEEDS = range(8)
 
 
 def train(seed: int, dtype: str) -> tuple[float, float]:
