@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from statistics import fmean, median
 
+import psutil
 from matplotlib.figure import Figure
 from measuring import PEER_ENVIRONMENT, Entrant, measure, measure_in_turn, processor, spread
 from step_llama_cpp import PROGRAM
@@ -121,6 +122,7 @@ def main(release: dict[str, str]) -> None:
     parser.add_argument("--vllm", default=os.environ.get("VLLM_PYTHON"), help="a Python that has vLLM and psutil")
     parser.add_argument("--plot", type=Path, default=Path("runs/speed.png"))
     options, began = parser.parse_args(), time.perf_counter()
+    psutil.cpu_times_percent()  # the next call covers the time since this one
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     if not shutil.which(PROGRAM):
         print(f"llama.cpp is left out. To include it, put {PROGRAM} on the PATH.", file=sys.stderr)
@@ -147,6 +149,8 @@ def main(release: dict[str, str]) -> None:
         print(f"{part}: sampling takes {median(results['Sapwood']['sampling_seconds']):.3g} s of Sapwood's step")
     versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "transformers", "trl", "peft"))
     print(f"\n{processor()}, {rate:.0f} GFLOP/s; Python {platform.python_version()}, {versions}")
+    if stolen := getattr(psutil.cpu_times_percent(), "steal", 0):
+        print(f"This virtual machine's host gave {stolen:.1f}% of the cores' time to others")
     print(f"{(time.perf_counter() - began) / 60:.1f} minutes in all; plot: {options.plot}")
 
 
