@@ -254,7 +254,7 @@ def assert_matches_plain(client, plain, data):
     output = client.forward_backward(data, "cross_entropy")
     gradients = take_gradients(client)
     torch.testing.assert_close(output.logprobs, expected_logprobs, atol=1e-4, rtol=0)
-    torch.testing.assert_close(gradients, expected_gradients, atol=1e-4, rtol=0)
+    torch.testing.assert_close(gradients, expected_gradients, atol=1e-4, rtol=1e-5)  # some reach 40
     return output
 
 

@@ -136,6 +136,7 @@ def test_bf16_keeps_graphs_packing_and_reuse(config_of, monkeypatch):
     monkeypatch.setattr(
         launch.Kernel, "__call__", lambda x, *given: functions.add(x._function.__name__) or call(x, *given)
     )
+    monkeypatch.setattr("sapwood.engine.backends.logprobs.FEW_TOKENS", 0)  # so that whole rows of logits are made
     run = sapwood.train(config_of("model.dtype=bfloat16"))
     assert {"_pack", "_copy_rows", "_swiglu", "_attend_backward", "_exponentials"} <= functions
     assert all(line["float_bits"] == 16 and line["logprob_gap"] < 0.05 for line in run.metrics())
