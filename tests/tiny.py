@@ -249,12 +249,12 @@ def take_gradients(client):
     return gradients
 
 
-def assert_matches_plain(client, plain, data):
+def assert_matches_plain(client, plain, data, gradient_rtol=0):
     expected_logprobs, expected_gradients = plain_cross_entropy(plain, data)
     output = client.forward_backward(data, "cross_entropy")
     gradients = take_gradients(client)
     torch.testing.assert_close(output.logprobs, expected_logprobs, atol=1e-4, rtol=0)
-    torch.testing.assert_close(gradients, expected_gradients, atol=1e-4, rtol=1e-5)  # some reach 40
+    torch.testing.assert_close(gradients, expected_gradients, atol=1e-4, rtol=gradient_rtol)
     return output
 
 

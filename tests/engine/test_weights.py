@@ -39,9 +39,9 @@ def trained(folder, quantization=None, **settings):
     return tiny.perturb(TrainingClient(model, **{"lora_rank": 3} | settings))
 
 
-def assert_peft_and_the_merge_agree(client, base, folder):
+def assert_peft_and_the_merge_agree(client, base, folder, gradient_rtol=0):
     client.save_state(folder / "adapter")
-    tiny.assert_matches_plain(client, checkpoints.with_adapter(base, folder / "adapter"), DATA)
+    tiny.assert_matches_plain(client, checkpoints.with_adapter(base, folder / "adapter"), DATA, gradient_rtol)
     client.save_merged(folder / "merged")
     merged = checkpoints.load(folder / "merged")
     assert type(merged) is type(base)
@@ -56,7 +56,8 @@ def test_adapted_experts_match_peft_and_merge(saved, tmp_path, family, routers):
     client = trained(saved(family), lora_routers=routers)
     assert any(".experts.base_layer.lora_A" in name for name in client.parameters)
     assert any(".router." in name or ".gate." in name for name in client.parameters) == routers
-    assert_peft_and_the_merge_agree(client, checkpoints.load(saved(family)), tmp_path)
+    rtol = 1e-5 if routers and family == "whole_qwen3_5_moe" else 0  # its gradients reach 40
+    assert_peft_and_the_merge_agree(client, checkpoints.load(saved(family)), tmp_path, gradient_rtol=rtol)
 
 
 def test_no_experts_weights_are_merged_to_train_or_sample(saved, monkeypatch):
