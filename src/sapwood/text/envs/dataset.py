@@ -14,14 +14,14 @@ from sapwood.config.choice import RewardChoice
 from sapwood.core.errors import InputError
 from sapwood.core.limits import check_size
 from sapwood.core.records import Message
-from sapwood.core.values import as_text, is_chat, plain
-from sapwood.rewards.matching import as_number, comparable
+from sapwood.core.values import as_text, plain
 from sapwood.rewards.weighted import needs_answer
 from sapwood.text.data.chats import chat_in, chat_of
 from sapwood.text.data.image_column import ImageColumn
 from sapwood.text.data.row import Columns, Row, Template, column_text
 from sapwood.text.data.sources import Source
 from sapwood.text.data.version import is_version_1
+from sapwood.text.envs.answer_check import AnswerCheck
 from sapwood.text.envs.env import Holdout, SingleTurnEnv, Task
 from sapwood.text.envs.row_env import RowEnv, RowSource
 
@@ -51,13 +51,11 @@ class DatasetEnv(RowEnv, SingleTurnEnv):
     ) -> None:
         super().__init__(reward, holdout, choices)
         self._labels = choices
-        self._good_answers = set[str]()
-        """Those found among the choices, which would be slow to find again for every row."""
         self._system, self._prompt, self._answer = (
             None if text is None else Template(text, f"env.{option}")
             for option, text in (("system", system), ("prompt", prompt), ("answer", answer))
         )
-        self._needs_answer, self._reward_traits = needs_answer(reward), reward.traits
+        self._needs_answer, self._answer_check = needs_answer(reward), AnswerCheck(reward, choices)
         self._images = ImageColumn.of(image, image_folder, str(path))
         self._source = RowSource(str(path), encoding, split, self._needed_columns())
         if self._prompt and not self._prompt.fields and not image:
@@ -89,33 +87,14 @@ class DatasetEnv(RowEnv, SingleTurnEnv):
         if self._answer:
             row[row.find("answer") or "answer"] = self._answer.value(row)
         answer = row.get("answer")
-        if self._needs_answer and not (type(answer) is str and answer in self._good_answers):
-            self._check_answer(answer)
+        if self._needs_answer:
+            self._answer_check(answer)
         if self._images:
             prompt = self._images.attach(Task(prompt).messages, row)
         if type(answer) is not str and not is_version_1():
             with suppress(InputError):  # bytes that are not text, which a custom reward may read
                 answer = plain(answer)
         return Task(prompt, answer, system, row)
-
-    def _check_answer(self, answer: Any) -> None:
-        """A task that no reply can get right would only waste samples and lower the score."""
-        reward, traits = self.reward_choice, self._reward_traits
-        if isinstance(answer, dict | list) and traits.answer in ("text", "number"):
-            raise InputError(f"the answer {answer!r:.60} is not text or a number, as {reward.name} needs")
-        if is_chat(answer):
-            if is_version_1():
-                return
-            raise InputError(f"the answer is a list of messages, and {reward.name} compares with text")
-        if not comparable(answer):
-            raise InputError(f"there is no answer, and {reward.name} needs one")
-        if traits.answer == "number" and as_number(answer) is None:
-            raise InputError(f"the answer {answer!r} is not a number")
-        scores = (reward.bind()(label, {"answer": answer})["correct"] for label in self._labels or ())
-        if traits.is_match and self._labels and not any(scores):
-            raise InputError(f"the answer {answer!r} is not one of env.choices ({', '.join(self._labels)})")
-        if traits.is_match and self._labels and type(answer) is str:
-            self._good_answers.add(answer)
 
 
 def _warning_of_other_answers(tasks: Iterator[Task], choices: Sequence[str]) -> Iterator[Task]:
