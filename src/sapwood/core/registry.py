@@ -114,6 +114,7 @@ REWARDS = Registry(
         "math": "sapwood.rewards.math_answers:math",
         "reward_model": "sapwood.rewards.reward_model:reward_model",
         "judge": "sapwood.rewards.judge:judge",
+        "ranking_judge": "sapwood.rewards.judge:ranking_judge",
         "unit_tests": "sapwood.rewards.unit_tests:unit_tests",
         "weighted": "sapwood.rewards.weighted:weighted",
     },
@@ -122,6 +123,7 @@ ENVS = Registry(
     "environment",
     "sapwood.envs",
     {
+        "agent": "sapwood.text.envs.agent:AgentEnv",
         "arithmetic": "sapwood.text.envs.arithmetic:ArithmeticEnv",
         "dataset": "sapwood.text.envs.dataset:DatasetEnv",
         "math_tasks": "sapwood.text.envs.arithmetic:MathTasksEnv",
