@@ -91,7 +91,7 @@ class SingleTurnEnv(Env):
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
         reply = await policy.chat(task.messages, choices=self._choices, regex=self._regex)
-        return await self._score(reply.text, task)
+        return await self.score_reply(reply.text, task, policy)
 
     def with_constraints(self, turn: Turn) -> Turn:
         """`turn` as an episode asks for it. A constraint can change the prompt, by switching thinking off."""
@@ -100,12 +100,13 @@ class SingleTurnEnv(Env):
     async def best_constant_reward(self, tasks: Sequence[Task]) -> float | None:
         means = []
         for choice in self._choices or ():
-            scores = await asyncio.gather(*(self._score(choice, task) for task in tasks))
+            scores = await asyncio.gather(*(self.score_reply(choice, task) for task in tasks))
             if rewards := [score.reward for score in scores if score.reward is not None]:
                 means.append(fmean(rewards))
         return max(means, default=None)
 
-    async def _score(self, completion: str, task: Task) -> Score:
+    async def score_reply(self, completion: str, task: Task, policy: Policy | None = None) -> Score:
+        """What `episode` returns for its final reply. A reward that asks for the transcript gets `policy`'s calls."""
         row = Row(task.row)
         row.messages = task.messages
         assert self.configured_scorer is not None
