@@ -56,7 +56,8 @@ if TYPE_CHECKING:
     from sapwood.text.envs.arithmetic import MathTask as MathTask
     from sapwood.text.envs.env import Env as Env, SingleTurnEnv as SingleTurnEnv, Task as Task
     from sapwood.text.groups import EnvGroupBuilder as EnvGroupBuilder
-    from sapwood.text.rollout.policy import Policy as Policy, ScriptedPolicy as ScriptedPolicy
+    from sapwood.text.rollout.policy import Policy as Policy
+    from sapwood.text.rollout.scripted_policy import ScriptedPolicy as ScriptedPolicy
     from sapwood.training.evaluation import InlineEvaluator as InlineEvaluator
 
 _SOURCE = ast.parse(pkgutil.get_data(__name__, "__init__.py") or b"")

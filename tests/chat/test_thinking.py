@@ -20,7 +20,8 @@ from sapwood.config.sections import ChatConfig
 from sapwood.core.records import Call, Sample, Score
 from sapwood.engine.model.grammars import Grammars
 from sapwood.text.learner import scoring_datum
-from sapwood.text.rollout.policy import Policy, ScriptedPolicy
+from sapwood.text.rollout.policy import Policy
+from sapwood.text.rollout.scripted_policy import ScriptedPolicy
 
 HELLO = [{"role": "user", "content": "Hi"}]
 LOOK = ToolSpec("look", "Looks.", Schema({"type": "object", "properties": {"at": {"type": "string"}}}))

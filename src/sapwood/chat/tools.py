@@ -92,25 +92,30 @@ def tool(
 
 
 async def call(function: Handler, /, *arguments: Any, **keywords: Any) -> Any:
-    """Awaits a sync or async function. A sync one gets a daemon thread, so a hang blocks neither episodes nor exit."""
+    """Awaits a sync or async tool."""
     if inspect.iscoroutinefunction(function):
         return await function(*arguments, **keywords)
+    result = await in_thread("the tool", function, *arguments, **keywords)
+    return await result if inspect.isawaitable(result) else result
+
+
+async def in_thread(name: str, function: Handler, /, *arguments: Any, **keywords: Any) -> Any:
+    """Calls user code in a daemon thread, so that a hang blocks neither other episodes nor the process's exit."""
     outcome: Future[Any] = Future()
 
     def work() -> None:
         if outcome.set_running_or_notify_cancel():
             try:
-                with user_code("the tool", passes=()):
+                with user_code(name, passes=()):
                     result = function(*arguments, **keywords)
                 outcome.set_result(result)
             except StopIteration as error:  # an asyncio future refuses it, and would never be done
-                outcome.set_exception(RuntimeError(f"the tool raised {error!r}"))
+                outcome.set_exception(RuntimeError(f"{name} raised {error!r}"))
             except Exception as error:
                 outcome.set_exception(error)
 
-    UserThread(target=work, name="tool", daemon=True).start()
-    result = await asyncio.wrap_future(outcome)
-    return await result if inspect.isawaitable(result) else result
+    UserThread(target=work, name=name.removeprefix("the "), daemon=True).start()
+    return await asyncio.wrap_future(outcome)
 
 
 def _types_of(handler: Handler) -> type[BaseModel]:

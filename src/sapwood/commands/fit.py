@@ -17,6 +17,7 @@ from sapwood.core.records import REASONING_KEYS, Message
 from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model import device
 from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit, refuse_untrainable
+from sapwood.text.envs.agent import AgentEnv
 from sapwood.text.envs.env import SingleTurnEnv, Task
 from sapwood.text.factories import load_model
 from sapwood.text.groups import EnvGroupBuilder
@@ -205,7 +206,7 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     linear = sum(layer.weight.numel() for layer in model.linears.values() if layer is not model.head)
     is_supervised, is_bounded = config.env.traits.is_supervised, bool(settings.max_seq_length)
     prompt, answer = max(_lengths(builder.tasks, model.tokenizer, is_supervised), key=sum)
-    is_whole = isinstance(builder.env, SingleTurnEnv) or is_supervised
+    is_whole = (isinstance(builder.env, SingleTurnEnv) and not isinstance(builder.env, AgentEnv)) or is_supervised
     prompt = min(prompt, model.context - 1)  # a longer one is refused, and takes no memory
     reply = model.context - prompt
     if is_whole or not is_bounded:

@@ -14,7 +14,7 @@ from sapwood.examples import recipe
 from sapwood.rewards.matching import token_f1
 from sapwood.text.data.corpus import Corpus, Question, read_corpus
 from sapwood.text.data.retrieval import Bm25, RemoteRetriever
-from sapwood.text.rollout.policy import Player
+from sapwood.text.rollout.scripted_policy import Player
 
 SYSTEM = "Think, then search or answer."
 _THOUGHT = "Think: [^\n]{1,60}\n"

@@ -9,7 +9,7 @@ from typing import Literal, get_args
 from sapwood import Env, Policy, Task
 from sapwood.core.records import Message
 from sapwood.examples import recipe
-from sapwood.text.rollout.policy import Player
+from sapwood.text.rollout.scripted_policy import Player
 
 FACTS = {
     "Can it fly?": {"bee", "eagle", "duck", "swan"},

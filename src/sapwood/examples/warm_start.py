@@ -15,7 +15,7 @@ from sapwood.runs.run_folder import Run
 from sapwood.system.files import write_atomically
 from sapwood.text.envs.env import Task
 from sapwood.text.groups import EnvGroupBuilder
-from sapwood.text.rollout.policy import Player, ScriptedPolicy
+from sapwood.text.rollout.scripted_policy import Player, ScriptedPolicy
 
 WARM_BATCH, WARM_RATE = 8, 1e-3
 

@@ -15,7 +15,7 @@ from sapwood.config.base import Text
 from sapwood.config.permissions import ListenHost, Url
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.errors import InputError, suggest
-from sapwood.core.records import Failure, Score
+from sapwood.core.records import Score
 from sapwood.core.traits import Traits
 from sapwood.net.addresses import below, is_loopback, listen, parse_url, url_of
 from sapwood.net.client import HttpReply, UnreachableError
@@ -24,6 +24,7 @@ from sapwood.system.deadline import own_timeout
 from sapwood.text.envs.app_client import AppClient, refuses_key, score_of
 from sapwood.text.envs.env import Env, Holdout, Task
 from sapwood.text.rollout.policy import Policy
+from sapwood.text.rollout.unanswered import GAVE_UP, failure_of
 
 log = logging.getLogger(__name__)
 
@@ -163,18 +164,14 @@ class TaskAppEnv(Env):
             except UnreachableError as error:
                 raise _TransportFault(f"the connection failed: {error}") from None
             unanswered = await session.last_unanswered()
-        # If a model call went unanswered, the app's reply reflects that failure and not the model's output.
         if unanswered is None:
             return self._score(answer, has_calls=bool(policy.calls))
-        if refusal := unanswered.refusal:
-            failure: Failure = "too_long" if refusal.get("code") == "context_length_exceeded" else "error"
-            return Score(None, failure=failure, detail=f"its call to the model was refused: {refusal['message']}")
-        if unanswered.was_streaming:
-            return Score(None, failure="error", detail="it left in mid-stream. To end a reply early, send `stop`.")
+        if failure := failure_of(unanswered):
+            return failure
         if limit == self._limit > 1:
             self._limit, self._slots_to_retire = limit // 2, self._slots_to_retire + limit - limit // 2
             log.warning("The app gave up waiting for the model, so only %d episodes now run at once.", self._limit)
-        raise _TransportFault("it gave up waiting for the model. Lower sampling.max_new_tokens")
+        raise _TransportFault(GAVE_UP)
 
     def _score(self, answer: HttpReply, has_calls: bool) -> Score:
         if answer.status == 200 and answer.json is None:

@@ -1,16 +1,15 @@
-"""`Policy`: how one episode talks to the model, with every call recorded. `ScriptedPolicy` needs no model."""
+"""`Policy`: how one episode talks to the model, with every call recorded."""
 
 import json
 import math
-import re
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import replace
 from typing import Any
 
 from sapwood.chat.history import calls_of, parsed, reasoning_of
-from sapwood.chat.image_parts import without_images
+from sapwood.chat.mcp_tools import McpServer, opened
 from sapwood.chat.prompt import Prompt
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.tools import Handler, Tool, Transcript, run_tool_loop
@@ -29,6 +28,9 @@ class Policy:
         self.template = template
         self.params = params
         self.roles: dict[str, Policy] = {}
+        self.max_calls: float = math.inf
+        """`prepare` refuses a call after this many."""
+        self.last_reply = ""
         self._complete = complete
         self._seed = seed
         self._sampler = sampler
@@ -88,7 +90,7 @@ class Policy:
     async def use_tools(
         self,
         messages: Sequence[Message],
-        tools: Sequence[Tool | Handler],
+        tools: Sequence[Tool | Handler | McpServer],
         *,
         context: Any = None,
         required: bool = False,
@@ -99,8 +101,6 @@ class Policy:
         thinking_budget: int | None = None,
     ) -> Transcript:
         """Runs the tool loop until a tool returns a `reward` or, unless calls are `required`, the model answers."""
-        offered = [Tool.of(given) for given in tools]
-        specs = [ToolSpec(tool.name, tool.description, Schema(tool.parameters)) for tool in offered]
 
         async def ask(chat: Sequence[Message]) -> Message:
             turn = self._turn(tuple(chat), template_options, thinking_budget)
@@ -112,18 +112,22 @@ class Policy:
                 made["id"] = f"{len(chat):05d}{number:04d}"  # not random, since a template may show it
             return message | ({"has_broken_call": True} if prompt.reader.has_broken_call(reply) else {})
 
-        return await run_tool_loop(
-            messages,
-            offered,
-            ask,
-            context=context,
-            max_turns=max_turns,
-            may_answer=not required,
-            timeout_seconds=timeout_seconds,
-        )
+        async with opened(tools) as offered:
+            specs = [ToolSpec(tool.name, tool.description, Schema(tool.parameters)) for tool in offered]
+            return await run_tool_loop(
+                messages,
+                offered,
+                ask,
+                context=context,
+                max_turns=max_turns,
+                may_answer=not required,
+                timeout_seconds=timeout_seconds,
+            )
 
     def prepare(self, turn: Turn) -> Prompt:
         """Builds the prompt. An earlier reply that the chat repeats in parsed form is restored to its sampled text."""
+        if len(self.calls) >= self.max_calls:
+            raise InputError(f"the episode has called the model {self.max_calls} times, which is its limit")
         messages, previous = list(turn.messages), self._previous
         for place, message in enumerate(messages):
             said = Reply(str(message.get("content") or ""), reasoning_of(message), calls_of(message))
@@ -146,8 +150,8 @@ class Policy:
         sample = await self._complete(prompt.tokens, params, watcher)
         version = self._sampler.version
         self.calls.append(Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, version))
-        reply = prompt.reader.read(sample.text)
-        self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1], prompt.reader.completion(sample.text)
+        reply, self.last_reply = prompt.reader.read(sample.text), prompt.reader.completion(sample.text)
+        self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1], self.last_reply
         return sample
 
     def restart(self) -> None:
@@ -195,47 +199,3 @@ def _reply_key(reply: Reply) -> str:
     """Includes the reasoning, so a reply that is sent back without it doesn't match, and doesn't have it restored."""
     calls = [(call.name, parsed(call.arguments)) for call in reply.tool_calls]
     return json.dumps([reply.content.strip(), reply.reasoning.strip(), calls], sort_keys=True)
-
-
-Player = Callable[[Sequence[Message]], str]
-
-
-class _ByteTokenizer:
-    """A byte-level tokenizer with only the methods that `ChatTemplate` needs."""
-
-    chat_template = None
-
-    def encode(self, text: str, **options: Any) -> list[int]:
-        return list(text.encode())
-
-    def decode(self, tokens: list[int], **options: Any) -> str:
-        return bytes(tokens).decode()
-
-    def get_added_vocab(self) -> dict[str, int]:
-        return {}
-
-
-class _TextOnlyTemplate(ChatTemplate):
-    def refuse_unread(self, options: Mapping[str, Any], source: str) -> None:
-        """The options are for the template of a real model."""
-
-    def prepare(self, turn: Turn, previous: Call | None = None) -> Prompt:
-        """Leaves images out of the tokens. They stay in `messages`, for the scripted `player`."""
-        words = replace(turn, messages=without_images(turn.messages), options={})
-        return replace(super().prepare(words, previous), messages=tuple(turn.messages))
-
-
-class ScriptedPolicy(Policy):
-    """`player` maps a chat to the reply's text, for every role. The text must fit a turn's `choices` or `regex`."""
-
-    def __init__(self, player: Player) -> None:
-        super().__init__(None, _TextOnlyTemplate(_ByteTokenizer()), SamplingParams(), 0, None)  # type: ignore[arg-type]
-        self._player = player
-
-    async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None = None) -> Sample:
-        text = self._player(prompt.messages)
-        if text not in (params.choices or [text]) or (params.regex and not re.fullmatch(params.regex, text)):
-            raise InputError(f"the model could not have said {text!r}: it is held to {params.choices or params.regex}")
-        sample = Sample((), (), (), text, "stop")
-        self.calls.append(Call(prompt.messages, (), sample, 1.0, 0))
-        return sample

@@ -1,0 +1,1 @@
+"""Runs an agent that knows nothing of Sapwood: a Python function, or any command."""
