@@ -19,9 +19,9 @@ from typer.testing import CliRunner
 import sapwood
 from sapwood.cli.main import app
 from sapwood.cli.run_summary import print_account
+from sapwood.runs.local_paths import PathShortener
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.html_page import write_report
-from sapwood.service.dashboard.local_paths import PathShortener
 from sapwood.service.dashboard.overview import Entry, overview, summary
 from sapwood.service.job_queue import JobQueue
 from sapwood.service.store import Job

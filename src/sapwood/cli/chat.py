@@ -6,12 +6,12 @@ from dataclasses import replace
 
 from sapwood.chat.turn import Turn
 from sapwood.cli.terminal import err, out, short_path
+from sapwood.commands.exported_model import TrainedModel
 from sapwood.core.errors import PromptTooLongError
 from sapwood.core.records import Message, SamplingParams
-from sapwood.runs.saved_model import SavedModel
 
 
-def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bool) -> None:
+def chat(saved: TrainedModel, system: str | None, params: SamplingParams, free: bool) -> None:
     """Runs the chat loop. Unless `free`, replies are constrained by the run's `choices` and stop strings."""
     sampler, trained = saved.sampler(), saved.prompting
     choices, params = (None, params) if free else (trained.choices, replace(params, stop=trained.stops or None))
@@ -19,6 +19,8 @@ def chat(saved: SavedModel, system: str | None, params: SamplingParams, free: bo
     opening: list[Message] = [{"role": "system", "content": system}] if system else []
     template, messages = trained.template(sampler.model), opening
     err.print(f"Talking to {short_path(saved.checkpoint)}. /new starts over, and Ctrl-D quits.")
+    if system is None and trained.system_template:
+        err.print("Its system message was filled from each row, so there is none here. Give one with --system.")
     while True:
         try:
             line = input("> " if sys.stdin.isatty() else "").strip()

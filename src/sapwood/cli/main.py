@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 import sapwood
-from sapwood.cli import jobs, serving
+from sapwood.cli import jobs, serving, trained
 from sapwood.cli.containment import ContainedGroup, whole_process
 from sapwood.cli.process import as_command
 from sapwood.core.errors import InputError
@@ -17,7 +17,6 @@ from sapwood.system.children import follow_parent
 
 if TYPE_CHECKING:
     from sapwood.commands.fit import Fit
-    from sapwood.runs.saved_model import SavedModel
 
 app = typer.Typer(
     cls=ContainedGroup,
@@ -29,9 +28,6 @@ app = typer.Typer(
 )
 
 ConfigFile = Annotated[Path, typer.Argument(metavar="CONFIG", help="A YAML or TOML file.")]
-Trained = Annotated[str, typer.Argument(metavar="RUN", help="A run folder, a checkpoint, or a tinker:// path.")]
-DataDir = Annotated[Path | None, typer.Option(help="For a tinker:// path: the service's --data-dir, if it has one.")]
-Step = Annotated[int | None, typer.Option(help="Which checkpoint. By default the newest.")]
 Overrides = Annotated[
     list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", help="Overrides, such as loop.iterations=10.")
 ]
@@ -182,61 +178,8 @@ def sweep(
     run_sweep(config, grid, output_dir or Path("runs", f"{config.stem}-sweep"))
 
 
-@app.command()
-def export(
-    run: Trained,
-    out: Annotated[Path, typer.Argument(metavar="OUT", help="A new folder.")],
-    merge: Annotated[bool, typer.Option("--merge", help="Write a whole transformers model, not an adapter.")] = False,
-    keep_dtype: Annotated[bool, typer.Option("--keep-dtype", help="Write it in the base model's dtype.")] = False,
-    step: Step = None,
-    data_dir: DataDir = None,
-) -> None:
-    """Write a PEFT adapter, a plain transformers folder, or an action policy as a torch program."""
-    from sapwood.commands.export import export
-
-    saved = _saved(run, step, data_dir)
-    print(f"Exported {saved.checkpoint.name}. Load it with {export(saved, out, merge=merge, keep_dtype=keep_dtype)}")
-    if (trained := saved.prompting).system:
-        print(f"It was trained with the system message {json.dumps(trained.system)}.")
-    if options := trained.chat.template_options:
-        print(f'It was trained with "chat_template_kwargs": {json.dumps(options)}.')
-    if trained.thinking_budget is not None:
-        print(f'It was trained with "thinking_budget": {trained.thinking_budget}.')
-    if trained.choices:
-        print(f'It was trained with "choices": {json.dumps(trained.choices)}. Send those, or it replies freely.')
-
-
-@app.command()
-def chat(
-    run: Trained,
-    step: Step = None,
-    system: Annotated[str | None, typer.Option(help="By default the run's env.system, if it is fixed text.")] = None,
-    temperature: Annotated[float, typer.Option(help="0 is greedy.")] = 0.0,
-    max_tokens: Annotated[int, typer.Option(help="The longest reply.")] = 256,
-    free: Annotated[bool, typer.Option("--free", help="Ignore the run's choices and stop strings.")] = False,
-    data_dir: DataDir = None,
-) -> None:
-    """Talk to the trained model."""
-    from sapwood.cli.chat import chat
-
-    params = sapwood.SamplingParams(max_tokens=max_tokens, temperature=temperature)
-    chat(_saved(run, step, data_dir), system, params, free)
-
-
-def _saved(run: str, step: int | None, data_dir: Path | None) -> "SavedModel":
-    from sapwood.runs.saved_model import SavedModel
-    from sapwood.sdk.connection import default_data_dir
-    from sapwood.service.tinker.checkpoint_store import SCHEME, CheckpointStore, TinkerPath
-
-    if not run.startswith(SCHEME):
-        if data_dir:
-            raise InputError(f"--data-dir is only for a {SCHEME} path")
-        return SavedModel.find(run, step)
-    if step is not None:
-        raise InputError(f"--step is for a run folder: a {SCHEME} path is one checkpoint")
-    return CheckpointStore(data_dir or default_data_dir()).open(TinkerPath.parse(run))
-
-
+app.command()(trained.export)
+app.command()(trained.chat)
 app.command()(serving.ui)
 app.command()(serving.serve)
 app.command()(serving.task_app)

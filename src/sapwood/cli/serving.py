@@ -17,7 +17,7 @@ def serve(
     port: Port = 8000,
     data_dir: Annotated[Path | None, typer.Option(help="By default SAPWOOD_DATA_DIR, or your data folder.")] = None,
     model: Annotated[
-        list[str] | None, typer.Option(metavar="NAME", help="A base model to offer. Repeat it for more.")
+        list[str] | None, typer.Option(metavar="NAME", help="A base model or an export to offer. Repeat it for more.")
     ] = None,
     allow_code: Annotated[bool, typer.Option("--allow-code", help="Let jobs import code, and so read files.")] = False,
     allow_files: Annotated[
@@ -57,11 +57,14 @@ def serve(
     from sapwood.sdk import connection
     from sapwood.service import app
     from sapwood.service.job_sizes import parse_limits
+    from sapwood.service.models import source_of
     from sapwood.service.settings import Settings
     from sapwood.system.memory import machine_bytes
 
     folder = (data_dir or connection.default_data_dir()).resolve()
     models = [ModelConfig.parse({"name": name}).name for name in model or [ModelConfig().name]]
+    for name in models:  # a damaged export is refused before the greeting
+        source_of(name)
     hosts = [name.lower() for name in allow_host or ()]
     permissions = Permissions(models, allow_code, allow_files, allow_env or (), hosts, parse_limits(max_job_size or ()))
     if 0 in (max_job_hours, max_job_memory_gb):

@@ -1,46 +1,87 @@
-"""Takes a trained model out of its run, in a form that needs no Sapwood."""
+"""Takes a trained model out of its run, in a form that needs no Sapwood, with its prompts and a model card."""
 
 import json
 import logging
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from sapwood.commands.exported_model import ExportedModel, TrainedModel
+from sapwood.commands.model_card import CARD_FILE, Contents, model_card
 from sapwood.config.choice import PolicyChoice
-from sapwood.config.peft_adapter import read_peft_config
+from sapwood.config.peft_adapter import CONFIG_FILE, read_peft_config
 from sapwood.core.errors import InputError
+from sapwood.runs.export_record import ExportRecord, public_name
 from sapwood.runs.saved_model import SavedModel
 from sapwood.system.files import require_writable, try_lock, writing
 
 log = logging.getLogger(__name__)
 
+_Loader = Callable[[str, Callable[[str], str]], str]
+"""Gives the Python that loads an export, from its folder and a function that writes the base model's name."""
 
-def export(saved: SavedModel, out: Path, *, merge: bool, keep_dtype: bool = False) -> str:
-    """Writes a PEFT adapter, a whole model or an action policy, atomically. Returns the Python that loads it."""
+
+def export(saved: TrainedModel, out: Path, *, merge: bool, keep_dtype: bool = False, gguf: bool = False) -> str:
+    """Writes a PEFT adapter, a whole model, a GGUF or an action policy, atomically. Returns how to load it."""
     if out.exists() and (not out.is_dir() or any(out.iterdir())):
         raise InputError(f"{out} already exists. Choose a new or empty folder.")
-    if merge and saved.policy is not None:
-        raise InputError(f"--merge is for a language model's adapter, and {saved.run.folder} holds an action policy")
-    if keep_dtype and (saved.policy is not None or (saved.config.lora_rank and not merge)):
-        raise InputError("--keep-dtype is for a whole language model. For one from an adapter, add --merge.")
+    _refuse_idle_flags(saved, merge, keep_dtype, gguf)
+    if gguf:
+        from sapwood.commands.gguf import require_gguf
+
+        require_gguf(saved.base.name)
+    record = ExportRecord.of(saved) if isinstance(saved, SavedModel) else saved.record
     given, out = out, out.resolve()
     require_writable(out.parent)
     with writing(given), _scratch_folder(out) as folder:
-        if saved.policy is not None:
-            from sapwood.control.exporting import export_policy
-
-            base = export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder)
-            program = f"torch.export.load({str(given / 'policy.pt2')!r}).module()"
-            loader = _adapter_loader(given, base) if base else program
-        elif merge or saved.config.lora_rank == 0:
-            loader = f"transformers.{_write_whole(saved, folder, keep_dtype)}.from_pretrained({str(given)!r})"
-        else:
-            _write_adapter(saved, folder)
-            loader = _adapter_loader(given, saved.config.name) + _how_to_load_base(saved)
+        loader = _write_weights(saved, folder, merge, keep_dtype, gguf)
+        if record:
+            record.write(folder)
+            shown = loader(out.name, public_name) if loader else None
+            contents = Contents(out.name, shown, (folder / CONFIG_FILE).exists(), gguf, keep_dtype)
+            (folder / CARD_FILE).write_text(model_card(record, contents), "utf-8")
         folder.rename(out)
-    return loader
+    loaders = [loader(str(given), str)] if loader else []
+    return ", or ".join(loaders + [f"llama.cpp or Ollama, from {given / 'model.gguf'} and its Modelfile"] * gguf)
+
+
+def _refuse_idle_flags(saved: TrainedModel, merge: bool, keep_dtype: bool, gguf: bool) -> None:
+    is_adapter = bool(saved.config.lora_rank)
+    if isinstance(saved, SavedModel) and saved.policy is not None:
+        for flag, is_given in (("--merge", merge), ("--keep-dtype", keep_dtype), ("--gguf", gguf)):
+            if is_given:
+                raise InputError(f"{flag} is for a language model, and {saved.run.folder} holds an action policy")
+    elif isinstance(saved, ExportedModel) and not is_adapter and (merge or keep_dtype or not gguf):
+        raise InputError(f"{saved.checkpoint} is already a whole model. Only --gguf, alone, makes something new of it.")
+    elif isinstance(saved, ExportedModel) and not (merge or gguf):
+        raise InputError(f"{saved.checkpoint} is already an adapter. Add --merge or --gguf.")
+    elif keep_dtype and is_adapter and not (merge or gguf):
+        raise InputError("--keep-dtype is for a whole language model. For one from an adapter, add --merge.")
+
+
+def _write_weights(saved: TrainedModel, folder: Path, merge: bool, keep_dtype: bool, gguf: bool) -> _Loader | None:
+    """Returns None if it wrote nothing that Python loads."""
+    if isinstance(saved, SavedModel) and saved.policy is not None:
+        from sapwood.control.exporting import export_policy
+
+        if base := export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder):
+            return _adapter_loader(base)
+        return lambda place, _: f"torch.export.load({str(Path(place, 'policy.pt2'))!r}).module()"
+    if saved.config.lora_rank and not (merge or gguf):
+        _write_adapter(saved, folder)
+        return _adapter_loader(saved.config.name, _how_to_load_base(saved))
+    if isinstance(saved, ExportedModel) and not saved.config.lora_rank:
+        whole, kind = saved.checkpoint, None
+    else:
+        whole = folder if merge or not gguf else folder.with_name("merged")
+        kind = _write_whole(saved, whole, keep_dtype)
+    if gguf:
+        from sapwood.commands.gguf import write_gguf
+
+        write_gguf(whole, folder, saved.prompting)
+    return (lambda place, _: f"transformers.{kind}.from_pretrained({place!r})") if whole == folder else None
 
 
 @contextmanager
@@ -51,14 +92,15 @@ def _scratch_folder(out: Path) -> Iterator[Path]:
         raise InputError(f"another export is writing {out}")
     try:
         with lock:
-            shutil.rmtree(folder := scratch / "model", ignore_errors=True)
-            folder.mkdir()
+            for left in filter(Path.is_dir, scratch.iterdir()):
+                shutil.rmtree(left, ignore_errors=True)
+            (folder := scratch / "model").mkdir()
             yield folder
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
 
 
-def _write_adapter(saved: SavedModel, folder: Path) -> None:
+def _write_adapter(saved: TrainedModel, folder: Path) -> None:
     """The base model is named as it is now, since its folder may have moved."""
     shutil.copyfile(saved.checkpoint / "adapter_model.safetensors", folder / "adapter_model.safetensors")
     config = json.loads((saved.checkpoint / "adapter_config.json").read_bytes())
@@ -66,11 +108,11 @@ def _write_adapter(saved: SavedModel, folder: Path) -> None:
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _adapter_loader(folder: Path, base: str) -> str:
-    return f"peft.PeftModel.from_pretrained(base, {str(folder)!r}), where base is {base}"
+def _adapter_loader(base: str, how: str = "") -> _Loader:
+    return lambda place, shown: f"peft.PeftModel.from_pretrained(base, {place!r}), where base is {shown(base)}{how}"
 
 
-def _how_to_load_base(saved: SavedModel) -> str:
+def _how_to_load_base(saved: TrainedModel) -> str:
     """On a multimodal model's text class, an adapter's keys would match nothing."""
     adapter = read_peft_config(saved.checkpoint)
     is_multimodal = any("language_model." in name for name in (*adapter.target_modules, *adapter.target_parameters))
@@ -81,11 +123,10 @@ def _how_to_load_base(saved: SavedModel) -> str:
     return kind + (bits if saved.config.quantization else "")
 
 
-def _write_whole(saved: SavedModel, folder: Path, keep_dtype: bool) -> str:
+def _write_whole(saved: TrainedModel, folder: Path, keep_dtype: bool) -> str:
     """Returns the name of the class that loads it."""
-    from sapwood.text.factories import load_model, new_client
+    from sapwood.text.factories import load_model
 
-    client = new_client(load_model(saved.base.model_copy(update={"device": "cpu"})), saved.config)
-    client.load_state(saved.checkpoint)
+    client = saved.client(load_model(saved.base.model_copy(update={"device": "cpu"})))
     client.save_merged(folder, keep_dtype=keep_dtype)
     return "AutoModelForImageTextToText" if client.model.is_vision_language else "AutoModelForCausalLM"

@@ -1,23 +1,22 @@
 """Opens a trained model: given a run folder or one of its checkpoints, finds the weights and the base model."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
-from functools import cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sapwood.chat.template import ChatTemplate
 from sapwood.config.model import ModelConfig
 from sapwood.config.schema import CONTROL, TEXT, Domain
-from sapwood.config.sections import ChatConfig
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoints import PruneGuard, all_checkpoints, examine, step_of
+from sapwood.runs.prompting import Prompting as Prompting
 from sapwood.runs.run_folder import Run
 
 if TYPE_CHECKING:
     from sapwood.engine.model.base_model import Model
     from sapwood.engine.sampler.sampling_client import SamplingClient
+    from sapwood.engine.trainer.training_client import TrainingClient
 
 log = logging.getLogger(__name__)
 
@@ -48,23 +47,9 @@ def _guarded_checkpoint(path: Path, step: int | None) -> tuple[Path, PruneGuard]
     raise InputError(f"{path} has no whole checkpoint{'' if step is None else f' of step {step}'}. Its steps: {whole}.")
 
 
-def _is_lost(model_name: str) -> bool:
+def is_lost(model_name: str) -> bool:
+    """Whether the model is a folder that is no longer there."""
     return Path(model_name).is_absolute() and not Path(model_name).is_dir()
-
-
-@dataclass(frozen=True)
-class Prompting:
-    """What all of a run's rollouts were prompted and sampled with. The model was trained only under these."""
-
-    system: str | None = None
-    choices: Sequence[str] | None = None
-    stops: tuple[str | int, ...] = ()
-    chat: ChatConfig = field(default_factory=ChatConfig)
-    thinking_budget: int | None = None
-
-    def template(self, model: "Model", image_size: int | None = None) -> ChatTemplate:
-        images = cache(partial(model.image_tokenizer, image_size))
-        return ChatTemplate(model.tokenizer, model.eos_ids, images, self.chat, self.thinking_budget)
 
 
 @dataclass(frozen=True)
@@ -86,11 +71,7 @@ class SavedModel:
     def prompting(self) -> Prompting:
         if self.policy is not None or not self.run.exists():  # a Tinker checkpoint has no config
             return Prompting()
-        saved = self.run.saved_config()
-        system, stops = saved["env"].get("system"), (*saved["sampling"]["stop"], *saved["sampling"]["stop_token_ids"])
-        is_fixed = isinstance(system, str) and "{" not in system
-        chat, budget = ChatConfig.parse(saved.get("chat")), saved["sampling"].get("thinking_budget")
-        return Prompting(system if is_fixed else None, saved["env"].get("choices"), stops, chat, budget)
+        return Prompting.of(self.run.saved_config())
 
     @classmethod
     def find(cls, path: str | Path, step: int | None = None) -> "SavedModel":
@@ -100,14 +81,14 @@ class SavedModel:
         # The machine that opens a model need not be the one that trained it.
         saved = run.saved_config()
         section = saved["model"] | {"device": "auto", "dtype": "auto"}
-        lost = {"name": section.pop("name")} if _is_lost(section.get("name", "")) else {}  # an adapter needs no base
+        lost = {"name": section.pop("name")} if is_lost(section.get("name", "")) else {}  # an adapter needs no base
         config = ModelConfig.parse(section, lambda _: str(run.config_path)).model_copy(update=lost)
         return cls(run, checkpoint, config, saved.get("policy"), guard)
 
     @property
     def base(self) -> ModelConfig:
         """The config to load the base model with."""
-        if _is_lost(self.config.name):
+        if is_lost(self.config.name):
             raise InputError(
                 f"{self.run.config_path}: there is no model folder {self.config.name}. If it has moved, set model.name "
                 "in that file."
@@ -118,10 +99,13 @@ class SavedModel:
         """A sampler with the checkpoint's weights. Pass `base` to reuse a base model that is already loaded."""
         if self.policy is not None:
             raise InputError(f"{self.run.folder} holds an action policy, which can't chat")
+        sampler = self.client(base).save_weights_and_get_sampling_client()
+        sampler.image_size = self.config.image_size
+        return sampler
+
+    def client(self, base: "Model | None" = None) -> "TrainingClient":
         from sapwood.text.factories import load_model, new_client
 
         client = new_client(base or load_model(self.base), self.config)
         client.load_state(self.checkpoint)
-        sampler = client.save_weights_and_get_sampling_client()
-        sampler.image_size = self.config.image_size
-        return sampler
+        return client

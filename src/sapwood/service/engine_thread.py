@@ -13,9 +13,9 @@ from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeVar
 
+from sapwood.commands.exported_model import TrainedModel
 from sapwood.config.model import ModelConfig
 from sapwood.core.errors import PromptTooLongError
-from sapwood.runs.saved_model import SavedModel
 from sapwood.service.settings import Settings
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class ModelSource:
 
     base: str
     key: Hashable = None
-    find: Callable[[], SavedModel] | None = field(default=None, compare=False)
+    find: Callable[[], TrainedModel] | None = field(default=None, compare=False)
 
 
 class EngineThread:

@@ -1,4 +1,4 @@
-"""The models served on the OpenAI routes: base models, jobs' checkpoints and Tinker checkpoints."""
+"""The models served on the OpenAI routes: base models, exports, jobs' checkpoints and Tinker checkpoints."""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable
@@ -16,11 +16,15 @@ from sapwood.chat.prompt import Prompt
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.token_limit import TokenLimit
 from sapwood.chat.turn import Turn
+from sapwood.commands.exported_model import ExportedModel, is_export
 from sapwood.config.model import ModelConfig
+from sapwood.config.peft_adapter import is_adapter
 from sapwood.core.errors import suggest
 from sapwood.core.records import Sample, SamplingParams, Watcher
 from sapwood.net.server import ApiError
-from sapwood.runs.saved_model import Prompting, SavedModel
+from sapwood.runs.export_record import RECORD_FILE
+from sapwood.runs.prompting import Prompting
+from sapwood.runs.saved_model import SavedModel
 from sapwood.service.engine_thread import DEFAULT_MAX_TOKENS, GREEDY_TEMPERATURE, EngineThread, ModelSource
 from sapwood.service.job_queue import JobQueue, model_id
 from sapwood.service.settings import Settings
@@ -39,22 +43,32 @@ class _ServedModel:
     template: ChatTemplate
     sampler: "SamplingClient"
     engine: EngineThread
+    stored: Prompting
+    """What an export gives a chat that doesn't say. It is empty for any other model."""
+    is_as_trained: bool = False
+    """Whether this request's chat asks for the kind of reply that the stored cap and stop strings were made for."""
 
     def settings(self, request: SamplingRequest) -> SamplingParams:
         request.refuse_unsupported()
-        default = 16
+        default, stored = 16, self.stored
         if isinstance(request, ChatRequest):
             default = DEFAULT_MAX_TOKENS + (request.thinking_budget or self.template.thinking_budget or 0)
+            default = (stored.max_tokens or default) if self.is_as_trained else max(stored.max_tokens or 0, default)
         return SamplingParams(
             max_tokens=request.max_completion_tokens or request.max_tokens or default,
             temperature=request.temperature if request.top_p and request.temperature > GREEDY_TEMPERATURE else 0,
             top_k=request.top_k,
             top_p=request.top_p or 1.0,
-            stop=request.stop,
+            stop=request.stop or (stored.stops if self.is_as_trained else ()),
         )
 
     async def prepare(self, turn: Turn) -> Prompt:
-        return await in_prompt_thread(self.template.prepare, turn)
+        stored = self.stored
+        is_freed, has_new_tools = stored.choices and turn.choices == (), turn.tools and stored.rows
+        has_new_options = not turn.options.items() <= stored.chat.template_options.items()
+        thinks_otherwise = has_new_options or turn.thinking_budget not in (None, stored.thinking_budget)
+        self.is_as_trained = not (is_freed or has_new_tools or thinks_otherwise or turn.schema)
+        return await in_prompt_thread(self.template.prepare, stored.completed(turn))
 
     async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None) -> Sample:
         self.engine.check_length("the prompt", len(prompt.tokens))
@@ -66,22 +80,32 @@ class _ServedModel:
         return await self.engine.run(submit())
 
 
+def source_of(name: str) -> ModelSource:
+    """A hub id or a folder. An export's settings are read now, so that a fault in them shows before any request."""
+    folder = Path(name)
+    if not (folder.is_absolute() and is_export(folder) and (is_adapter(folder) or (folder / RECORD_FILE).exists())):
+        return ModelSource(name)
+    export = ExportedModel.open(folder)
+    return ModelSource(export.config.name, folder, lambda: export)
+
+
 class Models:
     def __init__(self, settings: Settings, engine: EngineThread, jobs: JobQueue, store: CheckpointStore) -> None:
         self._settings, self._engine, self._jobs, self._store = settings, engine, jobs, store
         self._offered = engine.offered
-        short = {Path(name).name: name for name in reversed(self._offered or ()) if Path(name).is_absolute()}
-        self._bases = short | {name: name for name in self._offered or ()}
-        """Maps a requested name to a base model. A local model can also be requested by its folder's basename."""
+        sources = {name: source_of(name) for name in self._offered or ()}
+        short = {Path(name).name: sources[name] for name in reversed(sources) if Path(name).is_absolute()}
+        self._sources = short | sources
+        """The offered models, by the names they are requested by. A local one also has its folder's basename."""
         self._samples = 0
-        self._templates: dict[tuple[str, Hashable, int | None], ChatTemplate] = {}
+        self._templates: dict[tuple[str, Hashable], tuple[ChatTemplate, Prompting]] = {}
         """A checkpoint is prompted as its run was, so each has its own."""
 
     def model_names(self, request: Request) -> list[str]:
         return [*(self._offered or ()), *(name for name in self._job_models() if name.startswith("rl:"))]
 
     def require_model(self, request: Request, name: str) -> None:
-        if name not in self._bases:
+        if name not in self._sources:
             self._find(name)
 
     @asynccontextmanager
@@ -92,8 +116,7 @@ class Models:
         self._samples += samples
         try:
             name = model or (self._offered or [ModelConfig.model_fields["name"].default])[0]
-            base = self._bases.get(name)
-            source = ModelSource(base) if base else await asyncio.to_thread(self._find, name)
+            source = self._sources.get(name) or await asyncio.to_thread(self._find, name)
             yield await self._engine.call(self._open, name, source)
         finally:
             self._samples -= samples
@@ -117,18 +140,22 @@ class Models:
             base, checkpoint = found
             return ModelSource(base, checkpoint, partial(SavedModel.find, checkpoint))
         elif self._offered is None and not name.startswith("rl:"):
-            return ModelSource(ModelConfig.parse({"name": name}).name)
+            return source_of(ModelConfig.parse({"name": name}).name)
         hint = "Trained weights are served if their base model is offered." if name.startswith(("rl:", SCHEME)) else ""
         hint = hint or suggest(name, self._offered or ())
         raise ApiError(404, f"there is no model {name!r}. {hint}", "model_not_found")
 
     def _open(self, name: str, source: ModelSource) -> _ServedModel:
         sampler = self._engine.sampler(source)
-        model, size = sampler.model, sampler.image_size if source.find else self._settings.image_size
-        if (key := (source.base, source.key, size)) not in self._templates:
-            prompting = source.find().prompting if source.find else Prompting()
-            self._templates[key] = template = prompting.template(model, size)
+        if (key := (source.base, source.key)) not in self._templates:
+            found = source.find() if source.find else None
+            prompting = found.prompting if found else Prompting()
+            is_checkpoint = isinstance(found, SavedModel)
+            size = sampler.image_size if is_checkpoint else prompting.image_size or self._settings.image_size
+            template = prompting.template(sampler.model, size)
             template.token_limit = TokenLimit(self._settings.max_prompt_tokens, "--max-prompt-tokens")
+            self._templates[key] = template, Prompting() if is_checkpoint else prompting
             if len(self._templates) > MAX_TEMPLATES:
                 del self._templates[next(iter(self._templates))]
-        return _ServedModel(name, self._templates[key], sampler, self._engine)
+        template, stored = self._templates[key]
+        return _ServedModel(name, template, sampler, self._engine, stored)

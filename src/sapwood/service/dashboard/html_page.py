@@ -8,10 +8,10 @@ from pathlib import Path
 
 from sapwood.config.loading import map_text
 from sapwood.core.errors import InputError
+from sapwood.runs.local_paths import PathShortener
 from sapwood.runs.rollouts import Kind
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.episodes import Json, group
-from sapwood.service.dashboard.local_paths import PathShortener
 from sapwood.service.dashboard.overview import Entry, overview
 from sapwood.system.files import write_atomically
 from sapwood.system.secrets import json_without_secrets, remember_secrets_in, secret_hider

@@ -1,4 +1,4 @@
-"""Shortens the absolute paths in a report, which is made to be shared, to their last part."""
+"""Shortens the absolute paths in a report or a model card, which are made to be shared, to their last part."""
 
 import os
 import re
@@ -6,6 +6,11 @@ from pathlib import Path
 
 _TASK_TEXT_KEY = re.compile(r"(prompt|system|answer|choices|regex|stop|template|rubric|instructions?)(\.\d+)?$")
 _SEGMENT = r"""[^\s/'"`,;:()\[\]{}<>]+"""
+
+
+def is_task_text(key: str) -> bool:
+    """Whether a config's key holds text for a model or a reward, in which a path is only a quotation."""
+    return bool(_TASK_TEXT_KEY.search(key))
 
 
 class PathShortener:
@@ -27,7 +32,7 @@ class PathShortener:
         return self._inside.sub(lambda path: path[0] if path[0].rstrip(".") in keep else _shortened(path[0]), text)
 
     def in_setting(self, key: str, text: str) -> str:
-        if _TASK_TEXT_KEY.search(key):
+        if is_task_text(key):
             return text
         return _shortened(text) if self._whole.fullmatch(text) and " /" not in text else self.in_message(text)
 
