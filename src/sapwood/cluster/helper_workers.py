@@ -17,6 +17,7 @@ from sapwood.control.envs.driver import Arrays
 from sapwood.control.envs.vector_env import RowsInfo, RowsStep, VectorEnv
 from sapwood.core.errors import WorkerLostError
 from sapwood.core.records import Score, Share
+from sapwood.rewards.rollout import Scored
 from sapwood.rewards.scorer import Scorer
 from sapwood.system.deadline import own_timeout
 from sapwood.system.progress import note_progress
@@ -117,28 +118,31 @@ class RewardWorker(Worker):
         fields = sent.resolve(self.code_root)
         self._scorer = Scorer(RewardChoice.parse(fields["reward"]), ScoringConfig.parse(fields["scoring"]))
 
-    async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
-        score = await self._scorer.score(completion, row)
+    async def score_group(self, episodes: Sequence[Scored]) -> list[Score]:
+        scores = await self._scorer.score_group(episodes)
         note_progress()  # for the calls that queue behind this one
-        return score
+        return scores
 
     async def close(self) -> None:  # type: ignore[override]
         await self._scorer.close()
 
 
 class RemoteScorer:
-    """Sends each completion to the worker with the fewest pending calls from here. The caller updates `members`."""
+    """Sends each call to the worker with the fewest pending calls from here. The caller updates `members`."""
 
     def __init__(self, members: Sequence[Member]) -> None:
         self._members = members
         self._busy: Counter[str] = Counter()
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
+        return (await self.score_group([(completion, row)]))[0]
+
+    async def score_group(self, episodes: Sequence[Scored]) -> list[Score]:
         member = min(self._members, key=lambda member: self._busy[member.info.id])
         self._busy[member.info.id] += 1
         try:
             with own_timeout():
-                return (await Handle([member], "score", completion, row))[0]
+                return (await Handle([member], "score_group", episodes))[0]
         finally:
             self._busy[member.info.id] -= 1
 

@@ -4,7 +4,7 @@ import inspect
 import os
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache, partial
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, get_args
 
@@ -15,11 +15,13 @@ from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code
 from sapwood.core.errors import InputError
 from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
+from sapwood.core.reward_form import FORMS, RewardForm, reward_form
 from sapwood.core.traits import Traits, traits_of
 from sapwood.system.extras import require_extra
 from sapwood.system.secrets import remember_secrets_in
 
 MAX_REWARD_PARTS = 64
+_UNSET = inspect.Parameter.empty
 
 
 class Choice(Section):
@@ -54,9 +56,13 @@ class Choice(Section):
     def options_schema(cls, name: str) -> type[Section]:
         entry = cls.permitted_entry(name)
         try:
-            return _options_schema(entry, len(cls.arguments))
+            return _options_schema(entry, len(cls.arguments), cls._form_of(entry))
         except (NameError, TypeError, AttributeError, PydanticUserError) as error:
             raise InputError(f"can't read the options of {name} from its signature: {error}") from None
+
+    @classmethod
+    def _form_of(cls, entry: Callable[..., Any]) -> RewardForm | None:
+        return None
 
     @model_validator(mode="before")
     @classmethod
@@ -68,7 +74,7 @@ class Choice(Section):
         options = cls.options_schema(name).model_validate({key: x for key, x in data.items() if key not in own})
         name = locate_file(name)
         cls._check_call(name, cls.registry.get(name))
-        return {**own, "name": name, **{key.removeprefix("option_"): value for key, value in options}}
+        return {**own, "name": name, **{key.removeprefix("option_"): x for key, x in options if x is not _UNSET}}
 
     @classmethod
     def _check_call(cls, name: str, entry: Callable[..., Any]) -> None:
@@ -129,6 +135,21 @@ class RewardChoice(Choice):
             return {"parts": data}
         return super().spelt_out(data)
 
+    @classmethod
+    def _form_of(cls, entry: Callable[..., Any]) -> RewardForm | None:
+        return reward_form(entry)
+
+    @classmethod
+    def _check_call(cls, name: str, entry: Callable[..., Any]) -> None:
+        if reward_form(entry) is None:
+            raise ValueError(f"{name} takes ({', '.join(inspect.signature(entry).parameters)}), and must take {FORMS}")
+
+    @property
+    def form(self) -> RewardForm:
+        form = reward_form(self.entry)
+        assert form is not None
+        return form
+
     @model_validator(mode="before")
     @classmethod
     def _check_parts(cls, data: Any) -> Any:
@@ -159,25 +180,53 @@ def locate_file(reference: str) -> str:
     return f"{locate(getattr(reference, 'folder', Path()) / os.path.expanduser(source))}:{name}"
 
 
-@cache
-def _options_schema(entry: Callable[..., Any], arguments: int) -> type[Section]:
-    """A function's options are its keyword-only parameters; a class's are all but the first `arguments`."""
-    is_class = isinstance(entry, type)
-    function = inspect.unwrap(entry.__init__ if is_class else entry)
-    namespace = getattr(function, "__globals__", None) or vars(sys.modules[entry.__module__])
+_SCHEMAS: dict[tuple[int, int], tuple[Callable[..., Any], type[Section]]] = {}
+"""Keyed by an entry's id, since a callable may be unhashable. The entry is kept, so that its id isn't reused."""
+
+
+def _options_schema(entry: Callable[..., Any], arguments: int, form: RewardForm | None = None) -> type[Section]:
+    if (key := (id(entry), arguments)) not in _SCHEMAS:
+        _SCHEMAS[key] = entry, create_model("Options", __base__=Section, **_option_fields(entry, arguments, form))
+    return _SCHEMAS[key][1]
+
+
+def _option_fields(entry: Callable[..., Any], arguments: int, form: RewardForm | None) -> dict[str, Any]:
+    """A function's options are its keyword-only parameters; a class's are all but the first `arguments`.
+
+    A reward that is called by name may also be given any other parameter, which otherwise comes from a column.
+    """
+    is_class, is_by_name = isinstance(entry, type), form is not None and form.kind != "positional"
     fields: dict[str, Any] = {}
     for place, (name, parameter) in enumerate(inspect.signature(entry).parameters.items()):
-        is_positional_option = is_class and place >= arguments and parameter.kind is parameter.POSITIONAL_OR_KEYWORD
-        if parameter.kind is parameter.KEYWORD_ONLY or is_positional_option:
+        is_keyword, is_plain = (
+            parameter.kind is parameter.KEYWORD_ONLY,
+            parameter.kind is parameter.POSITIONAL_OR_KEYWORD,
+        )
+        if form and name in form.supplied:
+            continue
+        # An object that `functools.partial` holds, such as a tokenizer, can't be saved with the config.
+        is_object = form and name in form.filled and not isinstance(parameter.default, str | int | float | list | dict)
+        if is_object or (form and is_by_name and (is_plain or (is_keyword and form.has_kwargs))):
+            annotation, field = Any, Field(_UNSET, alias=name)
+        elif is_keyword or (is_class and place >= arguments and is_plain):
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
             if isinstance(annotation, str):  # evaluate options only: a tensor argument's type may not be importable
-                annotation = eval(annotation, namespace)
+                annotation = eval(annotation, _namespace(entry))
             if Path in (annotation, *get_args(annotation)):
                 annotation = Annotated[annotation, BeforeValidator(locate)]
             default = ... if parameter.default is parameter.empty else parameter.default
-            # The prefix lets an option be called `schema` or `json`, which pydantic keeps for itself.
-            fields[f"option_{name}"] = annotation, Field(default, alias=name, validate_default=default is not None)
-    return create_model("Options", __base__=Section, **fields)
+            field = Field(default, alias=name, validate_default=default is not None)
+        else:
+            continue
+        # The prefix lets an option be called `schema` or `json`, which pydantic keeps for itself.
+        fields[f"option_{name}"] = annotation, field
+    return fields
+
+
+def _namespace(entry: Callable[..., Any]) -> dict[str, Any]:
+    entry = entry.func if isinstance(entry, partial) else entry
+    function = inspect.unwrap(entry.__init__ if isinstance(entry, type) else entry)  # type: ignore[misc]
+    return getattr(function, "__globals__", None) or vars(sys.modules[entry.__module__])
 
 
 def env_traits(data: Mapping[str, Any]) -> Traits:

@@ -38,6 +38,9 @@ class Scoring(Protocol):
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score: ...
 
+    async def score_group(self, episodes: Sequence[tuple[str, Mapping[str, Any]]]) -> list[Score]:
+        """Scores one task's completions, each with its row. A reward that takes a group gets them in one call."""
+
     async def close(self) -> None: ...
 
 

@@ -1,4 +1,4 @@
-"""A reward from a `transformers` sequence-classification model, and the chat that it and a judge are shown."""
+"""A reward from a `transformers` sequence-classification model."""
 
 import importlib
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from sapwood.core.completion import answer_of
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.records import Message
 from sapwood.core.traits import Traits
+from sapwood.rewards.rollout import conversation
 from sapwood.system.hub import loading
 
 
@@ -66,14 +67,6 @@ def _load(name: str, device: str) -> tuple[Any, Any]:
         raise InputError(f"{name} is not a trained classifier: it has no weights for {missing[0]}")
     classifier = classifier.float() if device == "cpu" else classifier.to(device)
     return tokenizer, classifier.requires_grad_(False)
-
-
-def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:
-    """The chat plus the answer. A run's row carries the chat; any other row gives its `messages` or `prompt`."""
-    asked = getattr(row, "messages", None) or row.get("messages") or row.get("prompt") or []
-    before = [{"role": "user", "content": asked}] if isinstance(asked, str) else list(asked)
-    prefill = before.pop()["content"] if before and before[-1]["role"] == "assistant" else ""
-    return [*before, {"role": "assistant", "content": answer_of(prefill) + answer_of(completion)}]
 
 
 def _transcript(chat: Sequence[Message]) -> str:

@@ -3,28 +3,33 @@
 import asyncio
 import inspect
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
 from sapwood.core.records import Score
 from sapwood.core.registry import import_reference
+from sapwood.core.reward_form import reward_form
+from sapwood.rewards.calling import RewardCall
+from sapwood.rewards.rollout import Scored
 from sapwood.system.exits import report_of, user_code
 
 
 @contextmanager
-def timed_reward(function: Any, options: Mapping[str, Any]) -> Iterator[Callable[..., tuple[Score, float]]]:
-    """Yields a function that maps a completion and its row to their score and the seconds that scoring took."""
+def timed_reward(function: Any, options: Mapping[str, Any]) -> Iterator[Callable[..., tuple[list[Score], float]]]:
+    """Yields a function that maps one call's episodes to their scores and the seconds that scoring took."""
     reward = import_reference(function) if isinstance(function, str) else function
+    form = reward_form(reward)
+    assert form is not None
 
-    def score(completion: str, row: Mapping[str, Any]) -> tuple[Score, float]:
-        began = time.perf_counter()
+    def score(episodes: Sequence[Scored]) -> tuple[list[Score], float]:
+        began, call = time.perf_counter(), RewardCall(form, episodes)
         try:
             with user_code("the reward", passes=()):
-                result = reward(completion, row, **options)
-                found = Score.of(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
+                result = call.start(reward, options)
+                found = call.scores(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
         except Exception as error:
-            found = Score(None, failure="error", detail=report_of(error))
+            found = [Score(None, failure="error", detail=report_of(error))] * len(episodes)
         return found, time.perf_counter() - began
 
     with asyncio.Runner() as runner:

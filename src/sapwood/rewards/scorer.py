@@ -1,9 +1,10 @@
 """Runs rewards in parallel in worker processes, each call with a timeout."""
 
 import asyncio
+import logging
 import pickle
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 from importlib.machinery import PathFinder
 from types import ModuleType
@@ -15,11 +16,15 @@ from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Score
+from sapwood.rewards.calling import RewardCall
 from sapwood.rewards.reward_process import timed_reward
+from sapwood.rewards.rollout import Scored
 from sapwood.rewards.weighted import combine, parts_of
 from sapwood.system.deadline import own_timeout
 from sapwood.system.source_digest import source_digest
 from sapwood.system.worker_process import ChildExitedError, WorkerProcess
+
+log = logging.getLogger(__name__)
 
 START_SECONDS = 300.0
 """How long a worker may take to import the reward's file, which may load a model."""
@@ -31,7 +36,11 @@ class Scorer:
     """Scores completions with one reward. Workers start when needed, and stay until `close`."""
 
     def __init__(self, reward: RewardChoice, config: ScoringConfig) -> None:
-        self._function, traits = reward.bind(), reward.traits
+        self._form, traits = reward.form, reward.traits
+        if name := self._form.misleading_name:
+            advice = "To have `%s` passed by name, as TRL, verl and verifiers do, add **kwargs."
+            log.warning(f"The reward %s is called with a completion and its row. {advice}", reward.name, name)
+        self._entry, self._options = reward.entry, reward.options
         self._reward, self._digest = reward, _imported_code(reward)
         self._slots, self._busy = asyncio.Semaphore(1), 0
         self._spare_slots = 0 if traits.loads_model else config.workers - 1
@@ -44,15 +53,20 @@ class Scorer:
         self._seconds = config.timeout_seconds + reward.options.get(traits.timeout_option or "", 0)
 
     async def score(self, completion: str, row: Mapping[str, Any]) -> Score:
+        return (await self.score_group([(completion, row)]))[0]
+
+    async def score_group(self, episodes: Sequence[Scored]) -> list[Score]:
         if self._parts:
-            scores = await asyncio.gather(*(scorer.score(completion, row) for scorer in self._part_scorers))
-            return combine(self._parts, scores)
+            by_part = await asyncio.gather(*(scorer.score_group(episodes) for scorer in self._part_scorers))
+            return [combine(self._parts, scores) for scores in zip(*by_part, strict=True)]
+        if len(episodes) > 1 and self._form.kind != "group":
+            return await asyncio.gather(*(self.score(*episode) for episode in episodes))
         if self._pickled_reward is None:
-            return Score.of(self._function(completion, row))
+            return RewardCall(self._form, episodes).run(self._entry, self._options)
         with own_timeout():
             process = await self._take_slot()
             try:
-                return await self._call(process, self._pickled_reward, completion, row)
+                return await self._call(process, self._pickled_reward, episodes)
             finally:
                 self._busy -= 1
                 self._slots.release()
@@ -74,25 +88,25 @@ class Scorer:
                     "with the new code."
                 )
 
-    async def _call(
-        self, process: WorkerProcess | None, recipe: bytes, completion: str, row: Mapping[str, Any]
-    ) -> Score:
-        healthy, seconds = False, self._seconds + (0 if process else self._first_call_seconds)
+    async def _call(self, process: WorkerProcess | None, recipe: bytes, episodes: Sequence[Scored]) -> list[Score]:
+        limit = self._seconds * len(episodes)
+        healthy, seconds = False, limit + (0 if process else self._first_call_seconds)
         timer = asyncio.get_running_loop().call_later(STUCK_SECONDS, self._use_all_workers)
         try:
             if process is None:
                 process = WorkerProcess("the reward's process", recipe)
                 await process.call(None, START_SECONDS)
-            score, taken = await process.call((completion, row), seconds)
+            scores, taken = await process.call((episodes,), seconds)
             healthy, is_quick = True, taken < QUICK_SECONDS
-            return score
+            return scores
         except TimeoutError:
-            detail = f"the reward took over {self._seconds:g} s (scoring.timeout_seconds)"
-            return Score(None, failure="timeout", detail=detail)
+            each = f" for each of {len(episodes)} episodes" if len(episodes) > 1 else ""
+            detail = f"the reward took over {limit:g} s (scoring.timeout_seconds{each})"
+            return [Score(None, failure="timeout", detail=detail)] * len(episodes)
         except ChildExitedError:
-            return Score(None, failure="error", detail="the reward's process exited or crashed")
+            return [Score(None, failure="error", detail="the reward's process exited or crashed")] * len(episodes)
         except SapwoodError as error:  # the worker couldn't import the reward
-            return Score(None, failure="error", detail=str(error))
+            return [Score(None, failure="error", detail=str(error))] * len(episodes)
         finally:
             timer.cancel()
             if not (healthy and is_quick):
@@ -116,7 +130,8 @@ class Scorer:
 
 def _unimportable_module(reward: RewardChoice) -> ModuleType | None:
     """The script or notebook that defines the reward, if a worker can't import it."""
-    if ":" in reward.name or not (module := sys.modules.get(getattr(reward.entry, "__module__", ""))):
+    entry = reward.entry.func if isinstance(reward.entry, partial) else reward.entry
+    if ":" in reward.name or not (module := sys.modules.get(getattr(entry, "__module__", None) or "")):
         return None
     package = module.__name__.partition(".")[0]
     return module if package == "__main__" or (package != "sapwood" and not PathFinder.find_spec(package)) else None

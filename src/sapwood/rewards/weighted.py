@@ -1,12 +1,14 @@
 """A weighted sum of rewards, which logs each part."""
 
 from collections.abc import Mapping, Sequence
+from textwrap import indent
 from typing import Annotated, Any
 
 from pydantic import AfterValidator, Field
 
 from sapwood.config.choice import RewardChoice
-from sapwood.core.records import Score
+from sapwood.core.score import Score, joined
+from sapwood.rewards.calling import RewardCall, Skipped
 
 
 class Part(RewardChoice):
@@ -34,19 +36,23 @@ def weighted(
 ) -> Score:
     """In a run, the scorer gives each part its own workers and timeout, and calls `combine` itself."""
     checked = [Part.parse(part) if not isinstance(part, Part) else part for part in parts]
-    return combine(checked, [Score.of(part.bind()(completion, row)) for part in checked])
+    return combine(checked, [RewardCall(x.form, [(completion, row)]).run(x.entry, x.options)[0] for x in checked])
 
 
 def combine(parts: Sequence[Part], scores: Sequence[Score]) -> Score:
-    """If any part has no reward, the sum has none: a missing part is never taken as 0."""
+    """If any part has no reward, the sum has none. Only a group function's None leaves just that part out."""
     total, metrics = 0.0, dict[str, float]()
     for part, score in zip(parts, scores, strict=True):
-        if score.reward is None:
+        if score.reward is None and not isinstance(score, Skipped):
             return score
-        total += part.weight * score.reward
         metrics |= {f"{part.metric}_{name}" if name in metrics else name: x for name, x in score.metrics.items()}
-        metrics[part.metric] = score.reward
-    return Score(total, metrics)
+        if score.reward is not None:
+            total += part.weight * score.reward
+            metrics[part.metric] = score.reward
+    detail = joined(*(f"{x.metric}:\n{indent(y.detail, '  ')}" for x, y in zip(parts, scores, strict=True) if y.detail))
+    if all(isinstance(score, Skipped) for score in scores):
+        return Skipped(None, failure="unscored", detail=detail)
+    return Score(total, metrics, detail=detail)
 
 
 def parts_of(reward: RewardChoice) -> Sequence[Part]:
@@ -55,3 +61,8 @@ def parts_of(reward: RewardChoice) -> Sequence[Part]:
 
 def needs_answer(reward: RewardChoice) -> bool:
     return bool(reward.traits.answer) or any(map(needs_answer, parts_of(reward)))
+
+
+def leaves_of(reward: RewardChoice) -> list[RewardChoice]:
+    """The rewards that do the scoring: a sum's parts, or else the reward itself."""
+    return [leaf for part in parts_of(reward) for leaf in leaves_of(part)] or [reward]

@@ -14,6 +14,8 @@ from sapwood.config.schema import Config
 from sapwood.core.errors import InputError, PromptTooLongError, SapwoodError, WorkerLostError
 from sapwood.core.protocols import Sampler
 from sapwood.core.records import WHOLE, Call, Episode, Group, Sample, SamplingParams, Score, Share, Watcher
+from sapwood.rewards.pending import PendingScore, settle
+from sapwood.rewards.rollout import TrainerState
 from sapwood.system.deadline import Deadline, HungError
 from sapwood.system.exits import report_of
 from sapwood.system.progress import note_progress
@@ -32,6 +34,7 @@ class TextCollector:
     def __init__(self, builder: EnvGroupBuilder, template: ChatTemplate, config: Config, share: Share = WHOLE) -> None:
         self._builder, self._share, self._timeout = builder, share, config.rollouts.timeout_seconds
         self._template, self._evaluation, sampling = template, config.eval, config.sampling
+        self._loop = config.loop
         self._params = SamplingParams(
             max_tokens=sampling.max_new_tokens,
             temperature=sampling.temperature,
@@ -41,26 +44,39 @@ class TextCollector:
         )
 
     async def collect(self, policy: Sampler, step: int, draw: int) -> list[Group]:
-        return await self._roll_out(policy, self._builder.training_groups(step, draw), self._params)
+        groups = self._builder.training_groups(step, draw)
+        return await self._roll_out(policy, groups, self._params, self._state_after(step - 1))
 
     async def evaluate(self, policy: Sampler) -> list[Group]:
         groups = self._builder.evaluation_groups(self._evaluation.max_tasks, self._evaluation.samples)
-        results = await self._roll_out(policy, groups, replace(self._params, temperature=self._evaluation.temperature))
+        params = replace(self._params, temperature=self._evaluation.temperature)
+        results = await self._roll_out(policy, groups, params, self._state_after(self._loop.iterations))
         return [group for group in results if group[0].role is None]
 
-    async def _roll_out(self, sampler: Sampler, groups: Sequence[EnvGroup], params: SamplingParams) -> list[Group]:
+    def _state_after(self, steps: int) -> TrainerState:
+        return TrainerState(steps, self._loop.iterations, steps * self._loop.batch_size / len(self._builder.training))
+
+    async def _roll_out(
+        self, sampler: Sampler, groups: Sequence[EnvGroup], params: SamplingParams, state: TrainerState
+    ) -> list[Group]:
         total = sum(len(group.sampling_seeds) for group in groups)
         groups = self._share.of(groups)  # whole groups, so that a group's episodes share their prompt's KV cache
         env, failures = self._builder.env, list[Score]()
         sampler = UntimedSampler(sampler, deadline := Deadline(self._timeout))
 
-        async def run_episode(group: EnvGroup, seed: int, complete: Complete) -> list[Episode]:
+        def counted(score: Score) -> Score:
+            note_progress()
+            if score.failure:
+                failures.append(score)
+                limit_failures(failures, total, env.max_failure_rate)
+            return score
+
+        async def run_episode(group: EnvGroup, seed: int, complete: Complete) -> tuple[Score, Policy]:
             calls = _Calls(complete)
             policy = Policy(calls.complete, self._template, params, seed, sampler)
             try:
-                score = Score.of(
-                    await deadline.run(env.episode(group.task, policy, Random(group.start_seed)), calls.open)
-                )
+                result = await deadline.run(env.episode(group.task, policy, Random(group.start_seed)), calls.open)
+                score = result if isinstance(result, PendingScore) and result.is_open else Score.of(result)
             except (HungError, BlockedError) as error:
                 score = Score(None, failure="timeout", detail=str(error))
             except PromptTooLongError as error:
@@ -71,11 +87,14 @@ class TextCollector:
                 score = Score(None, failure="error", detail=hide_secrets(report_of(error)))
             finally:
                 calls.is_over = True
-            note_progress()
-            if score.failure:
-                failures.append(score)
-                limit_failures(failures, total, env.max_failure_rate)
-            return _episodes_by_role(group, score, policy)
+            return counted(score), policy
+
+        async def finish(group: EnvGroup, members: Sequence[tuple[Score, Policy]]) -> list[Episode]:
+            """A reward that takes a group runs only now. Waiting for it inside an episode would stall lockstep."""
+            episodes = []
+            for (given, policy), score in zip(members, await settle([x for x, _ in members], state), strict=True):
+                episodes += _episodes_by_role(group, score if score is given else counted(score), policy)
+            return episodes
 
         episodes = [partial(run_episode, group, seed) for group in groups for seed in group.sampling_seeds]
         try:
@@ -86,9 +105,16 @@ class TextCollector:
         finally:
             # A KV cache left by one batch would change the next one's shapes and rounding. A resumed run has none.
             sampler.clear_cache()
+        tasks = [asyncio.create_task(finish(x, [next(results) for _ in x.sampling_seeds])) for x in groups]
+        try:
+            finished = await asyncio.gather(*tasks)
+        finally:
+            for task in tasks:
+                task.cancel()
+            await asyncio.gather(*tasks, return_exceptions=True)
         by_role: dict[tuple[int, str | None], list[Episode]] = {}
-        for number, group in enumerate(groups):
-            for episode in (part for _ in group.sampling_seeds for part in next(results)):
+        for number, members in enumerate(finished):
+            for episode in members:
                 by_role.setdefault((number, episode.role), []).append(episode)
         return [tuple(members) for members in by_role.values()]
 
