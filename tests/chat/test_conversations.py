@@ -17,7 +17,7 @@ from servers import wait_for
 from templates import EVERY_TEMPLATE, tokenizer_for
 
 from sapwood import SamplingParams
-from sapwood.api.openai_routes import openai_routes
+from sapwood.api.routes import inference_routes
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import ToolSpec
 from sapwood.core.records import Token
@@ -76,7 +76,7 @@ def stage():
     async def responder(*_):
         yield stage.actor
 
-    app.include_router(openai_routes(SimpleNamespace(responder=responder)))
+    app.include_router(inference_routes(SimpleNamespace(responder=responder)))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
         url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"

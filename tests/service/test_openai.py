@@ -177,7 +177,7 @@ def test_a_model_is_found_under_every_name_that_chat_takes(client, folder_of):
 
 def test_an_unsupported_route_says_which_are_supported(client, served):
     for call in (
-        lambda: client.responses.create(model="any", input="Hello"),
+        lambda: client.conversations.create(),
         lambda: client.embeddings.create(model="any", input="Hello"),
         lambda: client.files.create(file=b"not JSON", purpose="batch"),
         client.batches.list,

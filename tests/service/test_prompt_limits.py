@@ -56,7 +56,7 @@ def test_a_task_app_is_told_of_a_long_prompt_and_of_a_route_that_is_missing(conf
         if not replies:
             replies.append(ask(body, messages=[{"role": "user", "content": "word " * 600_000}]))
             url = replies[0].request.url
-            for path in (url.path.replace("chat/completions", "responses"), "/r/stale/v1/chat/completions"):
+            for path in (url.path.replace("chat/completions", "embeddings"), "/r/stale/v1/chat/completions"):
                 replies.append(httpx.post(url.copy_with(path=path), content=b"not JSON", trust_env=False))
             replies.append(httpx.get(url.copy_with(path=url.path.replace("chat/completions", "models/any"))))
         return 200, {"metrics": {"mean_return": len(ask(body, max_tokens=3).text) % 3}}

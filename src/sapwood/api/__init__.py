@@ -1,1 +1,1 @@
-"""The OpenAI-compatible routes, for served models and for training episodes alike."""
+"""The inference routes, in OpenAI's and Anthropic's dialects, for served models and for training episodes alike."""

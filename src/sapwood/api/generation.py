@@ -3,10 +3,13 @@
 import asyncio
 from collections.abc import AsyncGenerator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractAsyncContextManager
 from dataclasses import dataclass, replace
 from typing import Any, Protocol, TypeVar
 
-from sapwood.api.openai_requests import SamplingRequest
+from fastapi import Request
+
+from sapwood.api.openai_requests import ChatRequest, SamplingRequest
 from sapwood.chat.prompt import Prompt
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.thinking import before_any
@@ -34,6 +37,20 @@ class Responder(Protocol):
     async def prepare(self, turn: Turn) -> Prompt: ...
 
     async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None) -> Sample: ...
+
+
+class ModelHost(Protocol):
+    def model_names(self, request: Request) -> Sequence[str]: ...
+
+    def require_model(self, request: Request, name: str) -> None:
+        """Raises unless `responder` takes this name, as it may take one that isn't listed. It loads no model."""
+
+    def responder(self, request: Request, model: str | None, samples: int) -> AbstractAsyncContextManager[Responder]:
+        """A context that lasts as long as the request. If the client disconnects, the task inside is cancelled."""
+
+
+async def chat_prompt(responder: Responder, request: ChatRequest) -> Prompt:
+    return await responder.prepare(await in_prompt_thread(request.turn))
 
 
 @dataclass(frozen=True)

@@ -1,11 +1,13 @@
 """The bodies of OpenAI's two completion routes, and their meaning in Sapwood's terms. Unknown keys are ignored."""
 
+# ruff: noqa: RUF012 (pydantic copies a field's default)
 from collections.abc import Sequence
 from itertools import groupby
 from typing import Annotated, Any, Literal
 
-from pydantic import AliasChoices, BaseModel, ConfigDict, Field, field_validator, model_validator
+from pydantic import AliasChoices, Field, field_validator
 
+from sapwood.api.body import Body, ChatExtensions, CommonFields, Stop, Stops, TokenCount, ToolName
 from sapwood.chat.turn import Schema, ToolSpec, Turn
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.images import PLACE, from_data_url
@@ -13,45 +15,34 @@ from sapwood.core.records import REASONING_KEYS, Message
 
 MAX_N = 16
 MAX_IMAGES = 16
-ToolName = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.-]{1,128}$")]
-Stop = Annotated[str, Field(min_length=1, max_length=1000)]
 
 
-class _Body(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    @model_validator(mode="before")
-    @classmethod
-    def _null_means_absent(cls, data: Any) -> Any:
-        return {key: value for key, value in data.items() if value is not None} if isinstance(data, dict) else data
-
-
-class TextPart(_Body):
+class TextPart(Body):
     type: Literal["text"]
     text: str
 
 
-class ImageUrl(_Body):
+class ImageUrl(Body):
     url: str
 
 
-class ImagePart(_Body):
+class ImagePart(Body):
     type: Literal["image_url"]
     image_url: ImageUrl
 
 
-class CalledFunction(_Body):
+class CalledFunction(Body):
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class MessageToolCall(_Body):
+class MessageToolCall(Body):
     id: str = ""
     type: Literal["function"] = "function"
     function: CalledFunction
 
 
-class ChatMessage(_Body):
+class ChatMessage(Body):
     role: Literal["system", "developer", "user", "assistant", "tool"]
     content: str | list[Annotated[TextPart | ImagePart, Field(discriminator="type")]] = ""
     name: str | None = None
@@ -94,14 +85,14 @@ def _text_of(parts: Sequence[TextPart | ImagePart]) -> str:
     )
 
 
-class Function(_Body):
+class Function(Body):
     name: ToolName
     description: str = ""
     parameters: dict[str, Any] = {}
     strict: bool = False
 
 
-class FunctionTool(_Body):
+class FunctionTool(Body):
     """A tool's definition. `tool_choice` uses the same shape to name a tool."""
 
     type: Literal["function"] = "function"
@@ -112,22 +103,22 @@ class FunctionTool(_Body):
         return ToolSpec(self.function.name, self.function.description, Schema(parameters, self.function.strict))
 
 
-class AllowedTools(_Body):
+class AllowedTools(Body):
     mode: Literal["auto", "required"]
     tools: list[FunctionTool]
 
 
-class AllowedToolsChoice(_Body):
+class AllowedToolsChoice(Body):
     type: Literal["allowed_tools"]
     allowed_tools: AllowedTools
 
 
-class NamedSchema(_Body):
+class NamedSchema(Body):
     body: dict[str, Any] = Field({}, alias="schema")
     strict: bool = False
 
 
-class ResponseFormat(_Body):
+class ResponseFormat(Body):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: NamedSchema | None = None
 
@@ -139,27 +130,15 @@ class ResponseFormat(_Body):
         return Schema(self.json_schema.body, self.json_schema.strict)
 
 
-class StreamOptions(_Body):
+class StreamOptions(Body):
     include_usage: bool = False
 
 
-class TemplateOptions(_Body):
-    model_config = ConfigDict(extra="allow")
-
-    enable_thinking: bool | None = None
-
-
-class SamplingRequest(_Body):
-    model: str | None = None
-    max_tokens: Annotated[int, Field(ge=1)] | None = None
-    max_completion_tokens: Annotated[int, Field(ge=1)] | None = None
-    temperature: float = Field(1.0, ge=0, le=100)
-    top_p: float = Field(1.0, ge=0, le=1)
-    top_k: int = -1
+class SamplingRequest(CommonFields):
+    max_tokens: TokenCount | None = None
+    max_completion_tokens: TokenCount | None = None
     n: int = Field(1, ge=1, le=MAX_N)
-    stop: Stop | Annotated[list[Stop], Field(max_length=16)] = []
-    seed: int | None = None
-    stream: bool = False
+    stop: Stop | Stops = []
     stream_options: StreamOptions = StreamOptions()
     frequency_penalty: float = 0.0
     presence_penalty: float = 0.0
@@ -182,7 +161,7 @@ class CompletionRequest(SamplingRequest):
         return [self.prompt] if is_one else list(self.prompt)  # type: ignore[list-item, arg-type]
 
 
-class ChatRequest(SamplingRequest):
+class ChatRequest(SamplingRequest, ChatExtensions):
     messages: list[ChatMessage] = Field(min_length=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=20)
@@ -192,13 +171,8 @@ class ChatRequest(SamplingRequest):
     parallel_tool_calls: bool | None = None
     response_format: ResponseFormat = ResponseFormat(type="text")
     reasoning_effort: str | None = None
-    chat_template_kwargs: TemplateOptions = TemplateOptions()
-    thinking_budget: Annotated[int, Field(ge=0)] | None = Field(
-        None, validation_alias=AliasChoices("thinking_budget", "thinking_token_budget")
-    )
     continue_final_message: bool = False
     add_generation_prompt: bool = True
-    choices: Annotated[list[Annotated[str, Field(min_length=1, max_length=1000)]], Field(max_length=1000)] = []
 
     def turn(self) -> Turn:
         if self.functions:
@@ -217,7 +191,7 @@ class ChatRequest(SamplingRequest):
             self.parallel_tool_calls,
             self.response_format.required_schema(),
             self._template_options(),
-            self.choices or None,
+            None if self.choices is None else tuple(self.choices),
             continues=self.continue_final_message or not self.add_generation_prompt or self.messages[-1].prefix,
             thinking_budget=self.thinking_budget,
         )

@@ -105,7 +105,7 @@ class ChatTemplate(TokenCodec):
             ),
             grammar,
             frame_tokens,
-            choices=turn.choices and [gap + choice.removeprefix(gap) for choice in turn.choices],
+            choices=[gap + choice.removeprefix(gap) for choice in turn.choices] if turn.choices else None,
             thought=thought,
             end_token=None if self.config.version == 1 else self._end_token(turn.required),
             stop_ids=tuple(token for token in self.eos_ids if token not in self._own_eos_ids),

@@ -58,7 +58,7 @@ class Turn:
     options: Mapping[str, Any] = field(default_factory=dict)
     """Variables for the chat template, such as `enable_thinking`, over those of the config."""
     choices: Sequence[str] | None = None
-    """The only replies that may be given."""
+    """The only replies that may be given. Empty and None both leave it free, but None lets a model's own apply."""
     pattern: str | None = None
     """The regex to which the caller constrains the reply. It is empty for a constraint of another kind."""
     continues: bool = False

@@ -1,4 +1,4 @@
-"""The base of Sapwood's HTTP servers: errors in OpenAI's format, request size limits, and uvicorn to run them."""
+"""The base of Sapwood's HTTP servers: errors in each client's format, request size limits, and uvicorn."""
 
 import asyncio
 import base64
@@ -28,8 +28,17 @@ MAX_BODY_BYTES = 4_000_000
 MAX_IMAGE_BYTES = 16_000_000
 """How much a chat request's images, as data URLs, may add to its body size limit."""
 _USUAL_LIMITS = ConnectionLimits()
-_IMAGE_URL = re.compile(rb'"url"\s*:\s*"data:[^"]*"')
+_BASE64_SOURCE = re.compile(rb'"data"\s*:\s*"[A-Za-z0-9+/=\\]*"')
+_IMAGES = {
+    "/chat/completions": re.compile(rb'"url"\s*:\s*"data:[^"]*"'),
+    "/responses": re.compile(rb'"image_url"\s*:\s*"data:[^"]*"'),
+    "/messages": _BASE64_SOURCE,
+    "/messages/count_tokens": _BASE64_SOURCE,
+}
+"""How an image appears in a body, by the end of the route's path."""
 _ERROR_TYPES = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_ANTHROPIC_ERROR_TYPES = _ERROR_TYPES | {404: "not_found_error", 413: "request_too_large"}
+_ANTHROPIC_PATH = re.compile(r"(/r/[^/]+)?/v1/messages(/.*)?")
 
 
 class ApiError(SapwoodError):
@@ -67,8 +76,17 @@ class ApiError(SapwoodError):
         kind = "server_error" if self.status >= 500 else _ERROR_TYPES.get(self.status, "invalid_request_error")
         return {"error": {"message": str(self), "type": kind, "param": self.param, "code": self.code}}
 
-    def response(self) -> Response:
-        return Response(json.dumps(self.body), self.status, self.headers, "application/json")
+    @property
+    def anthropic_body(self) -> dict[str, Any]:
+        """Anthropic's errors have no `code`. It is added so that a program can tell one cause from another."""
+        kind = "api_error" if self.status >= 500 else _ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error")
+        return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code}}
+
+    def response(self, scope: Scope) -> Response:
+        """In the format that the request's client reads."""
+        is_anthropic = _ANTHROPIC_PATH.fullmatch(scope["path"]) or "anthropic-version" in Headers(scope=scope)
+        body = self.anthropic_body if is_anthropic else self.body
+        return Response(json.dumps(body), self.status, self.headers, "application/json")
 
 
 def _field_path(location: Sequence[str | int]) -> str:
@@ -88,7 +106,7 @@ def new_app(
     binary_paths: Collection[str] = (),
 ) -> FastAPI:
     async def handle(request: Request, error: Exception) -> Response:
-        return ApiError.of(error).response()
+        return ApiError.of(error).response(request.scope)
 
     handled = (SapwoodError, HTTPException, RequestValidationError, Exception)
     app = FastAPI(
@@ -114,15 +132,16 @@ class BodyLimitMiddleware:
             return await self._app(scope, receive, send)
         headers = MutableHeaders(scope=scope)
         try:
-            limit, may_have_images = self._guard(scope["path"], headers), scope["path"].endswith("/chat/completions")
-            body = await _read(receive, headers, limit + MAX_IMAGE_BYTES * may_have_images)
-            if len(body) > limit and len(_IMAGE_URL.sub(b"", body)) > limit:
+            limit = self._guard(scope["path"], headers)
+            images = next((pattern for end, pattern in _IMAGES.items() if scope["path"].endswith(end)), None)
+            body = await _read(receive, headers, limit + (MAX_IMAGE_BYTES if images else 0))
+            if images and len(body) > limit and len(images.sub(b"", body)) > limit:
                 raise ApiError(413, f"without its images, the body is over this route's limit of {limit / 1e6:g} MB")
             if scope["path"] not in self._binary_paths:
                 _require_json(body)
                 headers["content-type"] = "application/json"
         except ApiError as error:
-            return await error.response()(scope, receive, send)
+            return await error.response(scope)(scope, receive, send)
         unread: list[Message] = [{"type": "http.request", "body": body}]
 
         async def replay() -> Message:

@@ -10,7 +10,7 @@ from fastapi import Depends, FastAPI
 from fastapi.security import HTTPBearer
 from starlette.datastructures import Headers
 
-from sapwood.api.openai_routes import openai_routes, refuse_other_routes
+from sapwood.api.routes import inference_routes, refuse_other_routes
 from sapwood.net.connections import ConnectionLimits
 from sapwood.net.server import new_app, require_key, serve_until_signalled
 from sapwood.service import job_routes
@@ -66,7 +66,7 @@ def build_app(settings: Settings, jobs: JobQueue, engine: EngineThread) -> FastA
 
     store = CheckpointStore(settings.data_dir)
     documents_the_key = Depends(HTTPBearer(auto_error=False))
-    for router in (job_routes.job_routes(jobs), openai_routes(Models(settings, engine, jobs, store))):
+    for router in (job_routes.job_routes(jobs), inference_routes(Models(settings, engine, jobs, store))):
         app.include_router(router, dependencies=[documents_the_key])
     app.include_router(tinker.tinker_routes(settings, engine, store))
     app.include_router(dashboard.dashboard_routes(lambda: runs_of(jobs)))

@@ -13,8 +13,9 @@ from fastapi import Request
 from starlette.datastructures import Headers
 from starlette.types import Message, Receive, Scope, Send
 
+from sapwood.api.answer import STREAM_ERROR
 from sapwood.api.openai_requests import SamplingRequest
-from sapwood.api.openai_routes import openai_routes, refuse_other_routes
+from sapwood.api.routes import inference_routes, refuse_other_routes
 from sapwood.chat.prompt import Prompt
 from sapwood.chat.turn import Turn
 from sapwood.core.records import Sample, SamplingParams, Watcher
@@ -22,7 +23,9 @@ from sapwood.net.server import MAX_BODY_BYTES, ApiError, new_app
 from sapwood.text.rollout.policy import Policy
 
 _TOKEN_PREFIX = re.compile(r"/r/([^/]+)")
-_ROUTE_IN_QUERY = re.compile(rb"(chat/completions|completions|models|responses|embeddings)$")
+_ROUTE_IN_QUERY = re.compile(
+    rb"(chat/completions|completions|models|responses|embeddings|messages|messages/count_tokens)([?&]beta=true)?$"
+)
 
 
 async def _poll_sockets() -> None:
@@ -36,13 +39,13 @@ class Unanswered:
     """A request from the task app whose response has not been fully sent."""
 
     refusal: dict[str, Any] | None = None
-    """The error that the app got instead, in OpenAI's format."""
+    """The error that the app got instead, even in mid-stream. In every dialect it has a `message` and a `code`."""
     was_streaming: bool = False
     is_over: bool = False
 
 
 class Session:
-    """Answers one episode's OpenAI requests, and tracks those that are unanswered."""
+    """Answers one episode's requests, and tracks those that are unanswered."""
 
     def __init__(self, policy: Policy) -> None:
         self.name = policy.model_name
@@ -89,7 +92,7 @@ class EpisodeHost:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._app = new_app("Sapwood rollouts", self._guard)
-        self._app.include_router(openai_routes(self), prefix="/r/{token}")
+        self._app.include_router(inference_routes(self), prefix="/r/{token}")
 
     @contextmanager
     def session(self, policy: Policy) -> Iterator[Session]:
@@ -129,7 +132,7 @@ class EpisodeHost:
         # The openai client, like plain concatenation, puts the route after the query.
         if route := _ROUTE_IN_QUERY.search(scope["query_string"].replace(b"%2F", b"/")):
             scope = {**scope, "path": f"{found[0]}/v1/{route[1].decode()}", "query_string": b""}
-        if scope["method"] != "POST":
+        if scope["method"] != "POST" or scope["path"].endswith("/count_tokens"):  # it asks for no reply
             return await self._app(scope, receive, send)
         return await self._watch(session, scope, receive, send)
 
@@ -152,6 +155,8 @@ class EpisodeHost:
                 return
             elif status != 200:
                 request.refusal = json.loads(message["body"] or "{}").get("error") or {"message": f"status {status}"}
+            elif error := message.get(STREAM_ERROR):
+                request.refusal = error.body["error"]
             elif message.get("more_body"):
                 request.was_streaming = True
             else:
