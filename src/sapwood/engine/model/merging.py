@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from sapwood.engine.model.adapted_parameters import merged
+from sapwood.engine.model.ollama_keys import add_ollama_keys
 from sapwood.engine.model.pretrained import checkpoint_dtype, load_pretrained, without_progress_bars
 from sapwood.engine.model.quantization import dequantize, is_four_bit, stored_quantization
 from sapwood.engine.model.weights import Weights, match_permissions
@@ -50,6 +51,7 @@ def write_merged(base_model: str, quantization: str | None, weights: Weights, fo
     with _saving(folder):
         module.save_pretrained(folder, state_dict=module.state_dict() | unloaded)
     tokenizer.save_pretrained(folder)
+    add_ollama_keys(folder, tokenizer)
     if getattr(module.config, "sub_configs", None):
         _copy_processor_files(base_model, folder)
 
@@ -61,7 +63,7 @@ def _restore_from_files(module: Any, name: str) -> dict[str, Tensor]:
     """
     rounded = {key: x for key, x in module.named_parameters() if x.dtype != torch.float32}
     skipped, own, unloaded = module._keys_to_ignore_on_load_unexpected or (), module.state_dict(), {}  # noqa: SLF001
-    for path in _weight_files(name):
+    for path in weight_files(name):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 if key in rounded and file.get_slice(key).get_dtype() == "F32":
@@ -71,7 +73,8 @@ def _restore_from_files(module: Any, name: str) -> dict[str, Tensor]:
     return unloaded
 
 
-def _weight_files(name: str) -> list[str]:
+def weight_files(name: str) -> list[str]:
+    """The paths of a model's safetensors files."""
     with loading(name) as source:
         find = partial(cached_file, source, _raise_exceptions_for_missing_entries=False)
         if whole := find(SAFE_WEIGHTS_NAME):
