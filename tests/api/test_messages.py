@@ -95,6 +95,7 @@ def test_the_tool_runner_runs_to_an_answer(host, connect, stream):
     with host.episode(TWO_CALLS, "Known.\n</think>\n\nRain.") as episode:
         reply = connect(episode).beta.messages.tool_runner(**USUAL, tools=[weather], stream=stream).until_done()
     assert reply.content[-1].text == "Rain." and episode.extends(1) and "rain in 007" in episode.prompts[1]
+    assert not episode.session.unanswered  # the runner's first request, for a thread, was refused
 
 
 @pytest.mark.parametrize("arguments", ['["Oslo"]', '{"city": NaN}', '{"city": 1e999}'])
@@ -126,7 +127,7 @@ def test_a_reply_says_why_it_ended(host, connect, stream):
 def test_a_last_message_of_the_assistants_is_continued(host, connect):
     with host.episode(" is rain.") as episode:
         reply = create(connect(episode), messages=[*GO, {"role": "assistant", "content": "The answer"}])
-    assert episode.prompts[0].endswith("Hm.\n</think>\n\n\n\nThe answer") and reply.content[0].text == " is rain."
+    assert episode.prompts[0].endswith("</think>\n\nThe answer") and reply.content[0].text == " is rain."
 
 
 def test_a_budget_switches_thinking_on_and_closes_the_thought(host, connect):
@@ -135,7 +136,7 @@ def test_a_budget_switches_thinking_on_and_closes_the_thought(host, connect):
         create(connect(episode), thinking={"type": "adaptive"})
     tokens, template = episode.policy.calls[0].sample.tokens, episode.policy.template
     assert reply.content[0].thinking == template.decode(tokens[:3]).strip() and reply.content[1].text
-    assert episode.prompts[0].endswith("<think>\n") and episode.prompts[1].endswith("Hm.\n</think>\n\n\n\n")
+    assert episode.prompts[0].endswith("<think>\n") and episode.prompts[1].endswith("</think>\n\n")
 
 
 def test_errors_reach_the_client_and_the_episode(host, connect):

@@ -183,7 +183,8 @@ def test_openai_agents_calls_tools_hands_off_and_gives_a_typed_output(host, stre
 
     async def run(url):
         async with openai.AsyncOpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as client:
-            config = agents.RunConfig(model_provider=agents.OpenAIProvider(openai_client=client), tracing_disabled=True)
+            provider = agents.OpenAIProvider(openai_client=client)
+            config = agents.RunConfig(model="policy", model_provider=provider, tracing_disabled=True)
             writer = agents.Agent(name="writer", instructions="You write it up.", output_type=Forecast)
             first = agents.Agent(name="first", instructions="You look it up.", tools=[weather], handoffs=[writer])
             if not stream:

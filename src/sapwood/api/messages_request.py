@@ -10,16 +10,16 @@ from pydantic import Field
 from sapwood.api.body import Body, Json, Stops, TokenCount, ToolName, only_types, refuse_keys, text_or_list
 from sapwood.api.translation import ChatBuilder, TranslatedRequest, image_part, text_part
 from sapwood.core.errors import InputError
+from sapwood.net.server import ApiError
 
 INVALID_INPUT = "INVALID_JSON"
 """A call's input must be an object, so any other arguments that a model writes go under this key, as text."""
 _BILLING_HEADER = "x-anthropic-billing-header:"
 """Begins a system block of Claude Code's that is meant for the server. It would make every prompt's start differ."""
-_NO_STATE = "Send the whole conversation in messages."
+_NO_STATE = "Sapwood stores no conversation, so send all of it in messages."
 _REFUSED = {
     "container": "Run code in your own program, as a tool.",
     "mcp_servers": "Connect to them in your own program, and send their tools as tools.",
-    "thread": _NO_STATE,
     "resumption": _NO_STATE,
     "compaction": "Shorten the conversation in your own program.",
 }
@@ -169,10 +169,13 @@ class MessagesRequest(TranslatedRequest):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None
     """The name that `output_config.format` had as a beta."""
+    thread: dict[str, Any] | None = None
 
     _refuse = refuse_keys(_REFUSED)
 
     def chat_fields(self) -> Json:
+        if self.thread is not None:  # the client's tool runner asks for one, and goes on without at this code
+            raise ApiError(400, f"thread is not supported. {_NO_STATE}", "thread_unsupported_request")
         switch = {"enabled": True, "disabled": False}.get(self.thinking.type)
         fields = self.tool_choice.chat_fields() | {
             "messages": self._messages(),

@@ -78,9 +78,10 @@ class ApiError(SapwoodError):
 
     @property
     def anthropic_body(self) -> dict[str, Any]:
-        """Anthropic's errors have no `code`. It is added so that a program can tell one cause from another."""
+        """The code is where Anthropic's client looks for one, and also where it is in OpenAI's format."""
         kind = "api_error" if self.status >= 500 else _ANTHROPIC_ERROR_TYPES.get(self.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code}}
+        details = {"details": {"error_code": self.code}} if self.code else {}
+        return {"type": "error", "error": {"type": kind, "message": str(self), "code": self.code} | details}
 
     def response(self, scope: Scope) -> Response:
         """In the format that the request's client reads."""
