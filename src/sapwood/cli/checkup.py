@@ -6,11 +6,12 @@ from typing import TYPE_CHECKING
 
 from rich.table import Table
 
-from sapwood.cli.terminal import excerpt, out, print_findings, shown_prompt, shown_reply
+from sapwood.cli.terminal import out, print_findings
 from sapwood.commands.check import CheckResult
 from sapwood.config.schema import TEXT, Config
 from sapwood.core.figures import number
 from sapwood.runs.metrics import group_rewards
+from sapwood.runs.summary import excerpt, shown_prompt, shown_reply
 
 if TYPE_CHECKING:
     from sapwood.commands.fit import Fit

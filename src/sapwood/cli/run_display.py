@@ -1,20 +1,16 @@
 """What the terminal shows of training: its progress, and then its account and what to try next."""
 
-import time
-from collections import deque
 from collections.abc import Callable
-from datetime import timedelta
 
 import typer
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, SpinnerColumn, TextColumn
 
 from sapwood.cli.run_summary import print_account
 from sapwood.cli.terminal import command, err, out, short_path
-from sapwood.commands.launch import OnStep
 from sapwood.config.schema import Config
-from sapwood.core.figures import number
 from sapwood.runs.account import Account
-from sapwood.runs.reports import StepMetrics
+from sapwood.runs.pace import Pace
+from sapwood.runs.reports import OnStep, StepMetrics
 from sapwood.runs.run_folder import Run
 from sapwood.system.children import STOPPED_STATUS, is_child
 
@@ -30,24 +26,14 @@ def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume:
     total = config.loop.iterations
     columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
     progress = Progress(*columns, console=err, refresh_per_second=2, disable=not err.is_terminal)
-    bar = progress.add_task("loading the model and starting", total=total)
-    recent: deque[float] = deque(maxlen=20)
-    score = "no episode has ended yet"
+    pace = Pace(config)
+    bar = progress.add_task(pace.status, total=total)
 
     def on_step(metrics: StepMetrics) -> None:
-        nonlocal score
-        step = metrics["step"]
-        if config.control.is_cloning:
-            score = f"loss {number(metrics['loss'])}"
-        elif metrics["reward"] is not None or not config.control.horizon:  # otherwise no episode has just ended
-            score = f"reward {number(metrics['reward'])}"
-        recent.append(time.monotonic())  # wall-clock time, so that evaluations and checkpoints count
-        pace = (recent[-1] - recent[0]) / (len(recent) - 1) if len(recent) > 1 else metrics["step_seconds"]
-        left = timedelta(seconds=round(pace * (total - step)))
-        status = f"{score}  {left} left"
-        progress.update(bar, completed=step, description=status)
-        if not err.is_terminal and (step % config.log.every_steps == 0 or step == total):
-            err.print(f"step {step}/{total}  {status}")
+        pace.record(metrics)
+        progress.update(bar, completed=pace.step, description=pace.status)
+        if not err.is_terminal and (pace.step % config.log.every_steps == 0 or pace.step == total):
+            err.print(f"step {pace.step}/{total}  {pace.status}")
 
     try:
         with progress:
@@ -56,7 +42,7 @@ def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume:
         err.print(f"Stopped, with step {_saved_step(config)} saved. {how_to_resume}")
         raise typer.Exit(STOPPED_STATUS if is_child() else 1) from None
     except Exception as error:
-        if recent and not is_child():
+        if pace.step and not is_child():
             error.add_note(f"Step {_saved_step(config)} is saved. {how_to_resume}")
         raise
 

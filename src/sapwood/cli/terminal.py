@@ -12,9 +12,6 @@ from rich.padding import Padding
 from rich.segment import Segment
 from rich.text import Text
 
-from sapwood.chat.calls.any_format import calls_in
-from sapwood.core.completion import answer_of
-from sapwood.core.records import Message
 from sapwood.system.secrets import hide_secrets
 from sapwood.system.streams import plain, unguarded
 
@@ -48,21 +45,6 @@ class _PlainConsole(Console):
 
 
 out, err = _PlainConsole(stderr=False), _PlainConsole(stderr=True)
-
-
-def excerpt(text: str, length: int) -> str:
-    text = " ".join(hide_secrets(text).split())
-    return text if len(text) <= length else text[:length] + "…"
-
-
-def shown_prompt(messages: Sequence[Message]) -> str:
-    return excerpt(str(messages[-1]["content"]).strip().rpartition("\n")[2], 60)
-
-
-def shown_reply(text: str) -> str:
-    """A short excerpt of a reply's answer. For a tool call, only the arguments are shown: the rest is boilerplate."""
-    text = answer_of(text) or text
-    return excerpt(" ".join(made.arguments for made in calls_in(text)) or text, 80)
 
 
 def print_findings(findings: Sequence["Finding"]) -> None:

@@ -1,4 +1,4 @@
-"""`WorkerConfig`: a run's config as its workers get it, with the files and registered entries that it names."""
+"""`WorkerConfig`: a run's config as its workers get it, with the files, entries and objects that it names."""
 
 import os
 from collections.abc import Callable
@@ -6,10 +6,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sapwood.cluster.runtime.serialization import pack
 from sapwood.config.choice import RewardChoice
 from sapwood.config.loading import map_text
+from sapwood.config.python_objects import references_in
 from sapwood.config.saving import texts_of
 from sapwood.config.schema import Config
+from sapwood.core.errors import InputError
+from sapwood.core.objects import adopt, object_of
 from sapwood.core.registry import REGISTRIES
 
 _SENT = ("env", "reward", "policy", "loop", "control")
@@ -23,6 +27,7 @@ class WorkerConfig:
     fields: dict[str, Any]
     files: list[Path]
     entries: list[tuple[str, str, Callable[..., Any]]]
+    objects: dict[str, Any]
 
     @classmethod
     def of(cls, config: Config, reward: RewardChoice | None) -> "WorkerConfig":
@@ -41,10 +46,12 @@ class WorkerConfig:
             # An entry defined in a file that the config names is registered when the worker imports that file.
             if name in texts and not getattr(entry, "__module__", "").startswith("_sapwood_")
         ]
-        return cls(fields, [*files, *config.cluster.files], entries)
+        objects = {reference: _sendable(key, reference) for key, reference in references_in(fields)}
+        return cls(fields, [*files, *config.cluster.files], entries, objects)
 
     def resolve(self, root: Path) -> dict[str, Any]:
         """In a worker: registers the entries, and returns the fields with paths moved to the copies under `root`."""
+        adopt(self.objects)
         for kind, name, entry in self.entries:
             REGISTRIES[kind].register(name)(entry)
 
@@ -57,6 +64,16 @@ class WorkerConfig:
 
     def config(self, root: Path) -> Config:
         return Config.parse({name: value for name, value in self.resolve(root).items() if name != "reward"})
+
+
+def _sendable(key: str, reference: str) -> Any:
+    try:
+        pack(given := object_of(reference))
+    except Exception as error:  # a `__reduce__` may raise anything
+        raise InputError(
+            f"{key} can't be sent to the cluster's workers ({error}). Put it in a file, and name it as file.py:NAME."
+        ) from error
+    return given
 
 
 def _file_in(text: str) -> str:

@@ -1,12 +1,13 @@
 """`OfflineEvaluator`: scores a run's checkpoints after the fact."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 from sapwood.commands.launch import extra_scores, resumed_config, setup_of
-from sapwood.commands.lineage import provenance_from, resumed_conditions
+from sapwood.commands.lineage import ignoring_state, provenance_from, resumed_conditions
+from sapwood.config.loading import Overrides, as_list
 from sapwood.core.errors import InputError
 from sapwood.core.figures import listed
 from sapwood.runs.checkpoints import Checkpoint, PruneGuard, all_checkpoints, examine
@@ -27,9 +28,9 @@ _IN_THIS_PROCESS = ("cluster=null", "engine=null", "loop.max_staleness=0")
 class OfflineEvaluator:
     """The overrides apply to this evaluation alone. It changes nothing that training wrote, so the run may be going."""
 
-    def __init__(self, run: str | Path, overrides: Sequence[str] = ()) -> None:
+    def __init__(self, run: str | Path, overrides: Overrides = ()) -> None:
         self._run = Run(run)
-        self._config = config = resumed_config(run, [*_IN_THIS_PROCESS, *overrides])
+        self._config = config = resumed_config(run, [*_IN_THIS_PROCESS, *as_list(overrides)])
         self._setup = setup_of(config)
         if not self._setup.held_out_tasks and not config.eval.inspect:
             raise InputError(f"{run} held out no task, so there is nothing to score it on")
@@ -53,7 +54,8 @@ class OfflineEvaluator:
 
         require_writable(self.csv_path.parent)
         rows: list[Row] = []
-        run_until_signalled(self._evaluate(rows, on_row or (lambda _: None)))
+        with ignoring_state(self._config):
+            run_until_signalled(self._evaluate(rows, on_row or (lambda _: None)))
         write_table(self.csv_path, rows)
         plot_held_out({self._run.folder.resolve().name: rows}, self.plot_path)
         return rows

@@ -2,15 +2,21 @@
 
 import asyncio
 import logging
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from sapwood.cluster.setup import ClusterSetup
-from sapwood.commands.lineage import has_same_tasks, inherited_tasks, provenance_from, resumed_conditions
+from sapwood.commands.lineage import (
+    has_same_tasks,
+    ignoring_state,
+    inherited_tasks,
+    provenance_from,
+    resumed_conditions,
+)
 from sapwood.config.idle_keys import warn_of_idle_keys
-from sapwood.config.loading import load_config, load_continued_config, unused_run_folder
+from sapwood.config.loading import Overrides, as_list, load_config, load_continued_config, unused_run_folder
 from sapwood.config.model import ADAPTER_KEYS, MIXTURE_KEYS
 from sapwood.config.peft_adapter import is_foreign_adapter, read_peft_config
 from sapwood.config.schema import TEXT, Config
@@ -22,15 +28,18 @@ from sapwood.core.protocols import Setup
 from sapwood.core.records import Metrics
 from sapwood.runs.checkpoints import CheckpointManager, PruneGuard
 from sapwood.runs.conditions import Conditions
+from sapwood.runs.kept_rows import keep_rows, with_kept_rows
+from sapwood.runs.notebook import showing_progress
 from sapwood.runs.provenance import Period, Provenance
 from sapwood.runs.relocation import moved_paths
-from sapwood.runs.reports import StepMetrics
+from sapwood.runs.reports import OnStep
 from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel, find_checkpoint
 from sapwood.runs.sinks import copying_to_sinks
 from sapwood.runs.status import recording_status
 from sapwood.system.exits import user_code
 from sapwood.system.signals import run_until_signalled
+from sapwood.text.data.readers import name_of
 from sapwood.text.setup import TextSetup
 from sapwood.training.evaluation import InlineEvaluator
 from sapwood.training.loop import run_loop
@@ -38,13 +47,11 @@ from sapwood.training.loop import run_loop
 log = logging.getLogger(__name__)
 
 
-OnStep = Callable[[StepMetrics], None]
-
-
-def setup_of(config: Config) -> Setup:
+def setup_of(config: Config, keeps_rows: bool = False) -> Setup:
+    """With `keeps_rows`, a cluster's workers read the run folder's copy of `env.rows`, which they can all reach."""
     with user_code("the environment"):
         local: Setup = (TextSetup if config.domain is TEXT else ControlSetup)(config)
-    return ClusterSetup(config, local) if config.cluster else local
+    return ClusterSetup(with_kept_rows(config) if keeps_rows else config, local) if config.cluster else local
 
 
 def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | None = None) -> Run:
@@ -55,46 +62,54 @@ def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | 
     folder = config.output_dir or unused_run_folder("run").resolve()
     config = config.model_copy(update={"output_dir": folder})
     guard = PruneGuard(config.model.init_from)  # until this run has its own copy
-    setup, run = setup_of(config), Run(folder, config.rollouts.max_mb)
+    setup, run = setup_of(config, keeps_rows=True), Run(folder, config.rollouts.max_mb)
     tasks, (inherited, is_known) = setup.fingerprint(), inherited_tasks(config)
     conditions = Conditions.of(config, tasks)
     provenance = Provenance((Period(conditions),), knows_training=is_known)
     with run.created(config, tasks, provenance, inherited), recording_status(run):
-        run_until_signalled(_train(config, setup, run, tasks, conditions, on_step, guard.release))
+        kept = with_kept_rows(config)
+        with ignoring_state(config), showing_progress(kept, run, on_step) as on_step:
+            run_until_signalled(_train(kept, setup, run, tasks, conditions, on_step, guard.release))
     return run
 
 
 def resume(
     folder: str | Path,
-    overrides: Sequence[str] = (),
+    overrides: Overrides = (),
     *,
     allow_changed_tasks: bool = False,
     on_step: OnStep | None = None,
 ) -> Run:
-    """Continues a run from its newest intact checkpoint. The overrides become part of its config."""
+    """Continues a run from its newest intact checkpoint. The overrides become part of its config.
+
+    They also give any Python objects again, as in `{"env.reward": reward}`.
+    """
     return continue_run(resumed_config(folder, overrides), allow_changed_tasks, on_step)
 
 
 def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | None) -> Run:
     assert config.output_dir is not None
-    setup = setup_of(config)
+    setup = setup_of(config, keeps_rows=True)
     run = Run(config.output_dir, config.rollouts.max_mb)
     conditions = resumed_conditions(run, config, tasks := setup.fingerprint())
     if not allow_changed_tasks and not has_same_tasks(run, tasks, conditions):
-        source = config.env.options.get("path", f"the environment {config.env.name}")
+        source = name_of(config.env.options.get("path", f"the environment {config.env.name}"))
         raise InputError(
             f"the tasks from {source} have changed since this run began, so it can't continue exactly and its held-out "
             "scores would not be comparable. Put them back, or pass --allow-changed-tasks."
         )
     with run.locked(), recording_status(run):
-        run_until_signalled(_train(config, setup, run, tasks, conditions, on_step))
+        kept = keep_rows(config)
+        with ignoring_state(config), showing_progress(kept, run, on_step) as on_step:
+            run_until_signalled(_train(kept, setup, run, tasks, conditions, on_step))
     return run
 
 
-def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
-    run = Run(folder)
+def resumed_config(folder: str | Path, overrides: Overrides) -> Config:
+    run, overrides = Run(folder), as_list(overrides)
     run.identity()
-    if any(override.startswith("output_dir=") for override in overrides):
+    keys = [str(key) for x in overrides for key in ([x.partition("=")[0]] if isinstance(x, str) else x)]
+    if "output_dir" in keys:
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
     moved = moved_paths(read_saved_config(run.config_path), run.folder)
     config = load_continued_config(run.config_path, [moved, *overrides], run.config_path)
@@ -102,7 +117,7 @@ def resumed_config(folder: str | Path, overrides: Sequence[str]) -> Config:
     for key in sorted(ADAPTER_KEYS | {"image_size", "init_from", "quantization"}):
         if given["model"].get(key) != saved["model"].get(key):
             raise InputError(f"model.{key} can't change within a run, and this one has {saved['model'].get(key)}")
-    if any(override.startswith("policy") for override in overrides) and given.get("policy") != saved.get("policy"):
+    if any(key.startswith("policy") for key in keys) and given.get("policy") != saved.get("policy"):
         raise InputError("the policy can't change within a run. Start another from this one, with model.init_from.")
     is_adapted = config.loop.kl_target and saved["loop"]["beta_kl"]
     if is_adapted and config.loop.beta_kl != saved["loop"]["beta_kl"] and run.checkpoint_steps():

@@ -1,9 +1,11 @@
 """Works out a run's `Provenance` as it starts or resumes, and keeps tasks that were trained on out of its scores."""
 
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from dataclasses import replace
 
 from sapwood.config.peft_adapter import is_foreign_adapter
+from sapwood.config.python_objects import objects_in
 from sapwood.config.saving import texts_of
 from sapwood.config.schema import TEXT, Config
 from sapwood.config.upgrade import read_saved_config
@@ -13,6 +15,7 @@ from sapwood.runs.conditions import TASKS, Conditions
 from sapwood.runs.provenance import Provenance
 from sapwood.runs.relocation import moved_paths
 from sapwood.runs.run_folder import Run
+from sapwood.system.object_digest import count_as_unchanged, object_digest
 
 
 def inherited_tasks(config: Config) -> tuple[set[int], bool]:
@@ -30,6 +33,17 @@ def resumed_conditions(run: Run, config: Config, tasks: str) -> Conditions:
     saved = read_saved_config(run.config_path)
     written = texts_of(saved)
     return Conditions.of(config, tasks, {new: written[key] for key, new in moved_paths(saved, run.folder).items()})
+
+
+@contextmanager
+def ignoring_state(config: Config) -> Iterator[None]:
+    """Wraps a run, so that what it does to the config's Python objects isn't taken for an edit when they go on."""
+    digests = [(given, object_digest(given)) for given in objects_in(config).values()]
+    try:
+        yield
+    finally:
+        for given, digest in digests:
+            count_as_unchanged(given, digest)
 
 
 def has_same_tasks(run: Run, tasks: str, conditions: Conditions) -> bool:

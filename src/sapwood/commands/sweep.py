@@ -17,6 +17,7 @@ from sapwood.config.schema import Config
 from sapwood.config.syntax import read_value
 from sapwood.core.errors import InputError
 from sapwood.runs.account import Account
+from sapwood.runs.reports import OnStep
 from sapwood.runs.run_folder import Run
 from sapwood.runs.status import status_of
 from sapwood.system.secrets import hide_secrets
@@ -40,7 +41,7 @@ class Point:
     def is_finished(self) -> bool:
         return self.run.exists() and status_of(self.run).state == "finished"
 
-    def train(self, on_step: launch.OnStep) -> Run:
+    def train(self, on_step: OnStep) -> Run:
         if self.run.config_path.exists():
             return launch.continue_run(launch.pin_start(self.config), False, on_step)
         return launch.train(self.config, on_step=on_step)

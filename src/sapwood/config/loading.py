@@ -1,62 +1,112 @@
 """Composes a config from a file, the files that it extends and `key=value` overrides, and then validates it."""
 
-import os
 import re
+import shutil
+import tempfile
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from operator import is_not
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from sapwood.config.base import Written
 from sapwood.config.budget import MAX_CONFIG_SIZE, MAX_DIGITS, MAX_SAVED_SIZE, Budget
+from sapwood.config.given_rows import GivenRows, env_options, refuse_rows, with_rows_as_path
 from sapwood.config.interpolation import FillError, interpolate
-from sapwood.config.merging import COMMAND_LINE, OVERRIDES, Layer, Origin, merge
-from sapwood.config.permissions import permit_files
+from sapwood.config.layer_reader import LayerReader
+from sapwood.config.merging import Layer, Origin, merge
+from sapwood.config.python_objects import refuse_objects, require_objects, with_references
 from sapwood.config.schema import Config
-from sapwood.config.syntax import read_config_file, read_value
-from sapwood.config.synth import SynthTables, translate_synth
+from sapwood.config.syntax import read_config_file
+from sapwood.config.synth import translate_synth
 from sapwood.config.upgrade import values_before_keys
 from sapwood.core.errors import InputError
-from sapwood.core.limits import MAX_DEPTH, too_deep
+from sapwood.core.limits import MAX_DEPTH
 
 MAX_PATH = 500
 """The longest dotted path of a key. Every key below it repeats it, in messages and in lists of secrets."""
 MAX_SECTIONS = 50_000
 """In one list. More than this fit only if they are nearly empty, and each then takes several errors to report."""
-_SUFFIXES = (".yaml", ".yml", ".toml")
 _TOO_LARGE = 10**MAX_DIGITS
 
+Overrides = Mapping[str, Any] | Sequence[str | Mapping[str, Any]]
+"""Each is `dotted.key=value`, or a dict of dotted keys and their values."""
+Composed = tuple[dict[str, Any], Callable[[str], str]]
+"""The keys as they will be validated, and a function that names the file that set one."""
 
-def load_config(source: str | Path | Mapping[str, Any], overrides: Sequence[str] = ()) -> Config:
-    """`source` is a YAML or TOML file, or its content. Each override is `dotted.key=value`."""
-    data, source_of = compose(source, overrides)
+
+def load_config(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Config:
+    """`source` is a YAML or TOML file, or its content, which may hold rows, functions and an environment themselves."""
+    data, source_of = _compose_with_rows(source, as_list(overrides), {}, MAX_CONFIG_SIZE)
     if data.get("output_dir") is None:
         data["output_dir"] = unused_run_folder("run" if isinstance(source, Mapping) else Path(source).stem)
-    return Config.parse(data, source_of)
+    return _parse(data, source_of)
 
 
-def load_continued_config(source: Path, overrides: Sequence[str | Mapping[str, Any]], saved: Path) -> Config:
+def load_continued_config(source: Path, overrides: Overrides, saved: Path) -> Config:
     """The config that continues a run. Keys that are newer than its `saved` config default to how it ran."""
-    return Config.parse(*compose(source, overrides, values_before_keys(read_config_file(saved)), MAX_SAVED_SIZE))
+    defaults = values_before_keys(read_config_file(saved))
+    data, source_of = _compose_with_rows(source, as_list(overrides), defaults, MAX_SAVED_SIZE)
+    require_objects(data, saved.parent)
+    return _parse(data, source_of)
 
 
-def compose(
+def as_list(overrides: Overrides) -> list[str | Mapping[str, Any]]:
+    return [overrides] if isinstance(overrides, Mapping | str) else list(overrides)
+
+
+def compose(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Composed:
+    """For a config that can be sent to another process, and so holds no Python object."""
+    data, source_of = _compose(source, as_list(overrides), {}, MAX_CONFIG_SIZE)
+    refuse_objects(data)
+    return data, source_of
+
+
+def _compose_with_rows(
     source: str | Path | Mapping[str, Any],
-    overrides: Sequence[str | Mapping[str, Any]] = (),
-    defaults: Mapping[str, Any] | None = None,
-    max_size: int = MAX_CONFIG_SIZE,
-) -> tuple[dict[str, Any], Callable[[str], str]]:
-    """The keys as they will be validated, and a function that names the file that set one."""
+    overrides: list[str | Mapping[str, Any]],
+    defaults: Mapping[str, Any],
+    max_size: int,
+) -> Composed:
+    first, *rest = moved = [with_rows_as_path(x) if isinstance(x, Mapping) else x for x in (source, *overrides)]
+    if any(map(is_not, moved, (source, *overrides))):
+        composed = _compose(first, cast(Any, rest), {**defaults, "env": {"name": "dataset"}}, max_size)
+        if "rows" not in env_options(composed[0]):  # or else it is an option of the user's own environment
+            return composed
+    return _compose(source, overrides, defaults, max_size)
+
+
+def _parse(data: dict[str, Any], source_of: Callable[[str], str]) -> Config:
+    """Any rows go in a temporary file, which lasts as long as the config's `env`, whichever copy has that."""
+    env = data.get("env")
+    if not isinstance(env, dict) or not isinstance(rows := env.get("path"), GivenRows):
+        return Config.parse(data, source_of)
+    options = env_options(data)
+    with ExitStack() as on_error:
+        on_error.callback(shutil.rmtree, folder := tempfile.mkdtemp(prefix="sapwood-rows-"), ignore_errors=True)
+        config = Config.parse(data | {"env": rows.written(env, options, Path(folder)) if options else env}, source_of)
+        weakref.finalize(config.env, on_error.pop_all().close)
+    return config
+
+
+def _compose(
+    source: str | Path | Mapping[str, Any],
+    overrides: Sequence[str | Mapping[str, Any]],
+    defaults: Mapping[str, Any],
+    max_size: int,
+) -> Composed:
     path = None if isinstance(source, Mapping) else Path(source)
     budget = Budget(max_size)
-    reader = _LayerReader(Origin(str(path or "config"), path.parent if path else Path()), budget)
+    reader = LayerReader(Origin(str(path or "config"), path.parent if path else Path()), budget)
     reader.add_file(source if isinstance(source, Mapping) else Path(source))
     for override in overrides:
         if isinstance(override, str):
             reader.add_override(override)
         else:
             reader.add_keys(override)
-    merged, origins = merge([Layer(defaults or {}, reader.main), *reader.files, *reader.overrides])
+    merged, origins = merge([Layer(defaults, reader.main), *reader.files, *reader.overrides])
     if len(reader.files) + len(reader.overrides) > 1:
         budget.check(merged, reader.main.name)
 
@@ -69,7 +119,8 @@ def compose(
     except FillError as error:
         raise InputError(f"{source_of(error.key)}: {error.key:.{MAX_PATH}} {error}") from None
     budget.check(data, reader.main.name)
-    data = Config.all_spelt_out(_anchored(data, origins, reader.main))
+    data = Config.all_spelt_out(with_references(_anchored(data, origins, reader.main), Config))
+    refuse_rows(data, source_of)
     return translate_synth(data, source_of), source_of
 
 
@@ -80,80 +131,6 @@ def unused_run_folder(name: str) -> Path:
         number += 1
         folder = first.with_name(f"{first.name}-{number}")
     return folder
-
-
-class _LayerReader:
-    """Collects the layers of a config, within one budget. Overrides go on top of all files, config groups included."""
-
-    def __init__(self, main: Origin, budget: Budget) -> None:
-        self.main = main
-        self.files: list[Layer] = []
-        self.overrides: list[Layer] = []
-        self._budget = budget
-
-    def add_file(self, source: Path | Mapping[str, Any]) -> None:
-        self.files += self._layers_of(source, ())
-
-    def _layers_of(self, source: Path | Mapping[str, Any], chain: tuple[str, ...]) -> Iterator[Layer]:
-        """Those of the files that `source` extends, and then its own."""
-        if isinstance(source, Mapping):
-            content, origin = source, self.main
-        else:
-            content, origin = read_config_file(source, self._budget), Origin(str(source), source.parent)
-        self._budget.check(content, origin.name)
-        parents = content.get("extends") or []
-        for parent in parents if isinstance(parents, list) else [parents]:
-            permit_files("extend a file of the server's")
-            if not isinstance(parent, str | Path) or not str(parent).isprintable():
-                raise InputError(f"{origin.name}: extends should be a file's name, or a list of them")
-            if (real := os.path.realpath(path := origin.folder / parent)) in chain:
-                raise InputError(f"{origin.name}: extends goes round in a circle through {path}")
-            yield from self._layers_of(path, (*chain, real))
-        yield Layer({key: value for key, value in content.items() if key != "extends"}, origin)
-
-    def add_override(self, text: str) -> None:
-        key, equals, raw = text.partition("=")
-        if not equals or not all(key.split(".")):
-            start = re.sub(r"(?s)(?<=[^A-Za-z_.]).+", "…", text[:100])  # the rest may be a secret
-            raise InputError(f"an override is written key=value, such as loop.iterations=10, not {start!r}")
-        is_section = key in Config.sections() or key in SynthTables.sections()
-        groups = [self.main.folder / key / f"{raw}{suffix}" for suffix in _SUFFIXES] if is_section else []
-        if path := next(filter(os.path.isfile, groups), None):
-            return self._add_group(key, path)
-        value = read_value(raw, self._budget)
-        if key == "model" and isinstance(value, str):
-            raise InputError(f"command line: there is no {groups[0]}. For a hub id or folder, write model.name={raw}")
-        self.overrides.append(_nested(key, value, Origin(COMMAND_LINE, Path()), self._budget))
-        return None
-
-    def _add_group(self, section: str, path: Path) -> None:
-        """It replaces what the files give for the section, and an earlier `section=NAME` or `section=null`."""
-        self.files = [_without(layer, section) for layer in self.files]
-        self.files += (Layer({section: layer.value}, layer.origin) for layer in self._layers_of(path, ()))
-        self.overrides = [
-            layer if isinstance(layer.value.get(section), Mapping) else _without(layer, section)
-            for layer in self.overrides
-        ]
-
-    def add_keys(self, values: Mapping[str, Any]) -> None:
-        """Dotted keys and their values."""
-        origin = Origin(OVERRIDES, Path())
-        self.overrides += (_nested(key, value, origin, self._budget) for key, value in values.items())
-
-
-def _without(layer: Layer, section: str) -> Layer:
-    return Layer({key: value for key, value in layer.value.items() if key != section}, layer.origin)
-
-
-def _nested(key: str, value: Any, origin: Origin, budget: Budget) -> Layer:
-    if not isinstance(key, str) or not all(parts := key.split(".")):
-        raise InputError(f"{origin.name}: a key is written like loop.iterations, not {key!r:.100}")
-    if len(parts) > MAX_DEPTH:
-        raise InputError(too_deep(f"{origin.name}: {key:.60}"))
-    for part in reversed(parts):
-        value = {part: value}
-    budget.check(value, f"{origin.name}: {key:.60}")
-    return Layer(value, origin)
 
 
 def _anchored(

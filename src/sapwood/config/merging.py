@@ -3,24 +3,25 @@
 The schema says which keys are choices or have a short form, down to the options of a user's own entry.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from types import UnionType
-from typing import Annotated, Any, TypeVar, Union, get_args, get_origin
+from typing import Any
 
 from pydantic import BaseModel
 
+from sapwood.config.annotations import class_in, item_type
 from sapwood.config.base import Section, Written
 from sapwood.config.choice import Choice
 from sapwood.config.interpolation import interpolate
+from sapwood.config.python_objects import named
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
+from sapwood.core.objects import is_live, is_reference
 
 COMMAND_LINE, OVERRIDES = "command line", "overrides"
 """What messages call the two kinds of override."""
-_Class = TypeVar("_Class")
 
 
 @dataclass(frozen=True, eq=False)
@@ -60,7 +61,9 @@ class _Merger:
     def merge(self, layers: Sequence[Layer], kind: LazyType, path: tuple[str, ...]) -> Any:
         if len(path) == 1 and _ignores_empty_heading(path[0], layers):
             layers = [layer for layer in layers if layer.value is not None] or layers
-        if len(layers) > 1 and _has_mapping(layers) and (section := _class_in(kind(), Section)):
+        if len(layers) > 1 and _has_mapping(layers) and (section := class_in(kind(), Section)):
+            if issubclass(section, Choice):
+                layers = [replace(layer, value=named(layer.value, section)) for layer in layers]
             layers = [replace(layer, value=section.spelt_out(layer.value)) for layer in layers]
             layers = _of_last_entry(layers, section) if issubclass(section, Choice) else layers
         base = max((place for place, layer in enumerate(layers) if not isinstance(layer.value, Mapping)), default=-1)
@@ -68,8 +71,8 @@ class _Merger:
         if base >= 0 and isinstance(layers[base].value, list | tuple) and all(map(_sets_items, patches)):
             early = [layer for layer in layers[:base] if layer.origin.is_override and _sets_items(layer)]
             return self._merge_items(layers[base], [*early, *patches], kind, path)
-        is_reference = base >= 0 and isinstance(text := layers[base].value, str) and text.startswith("${")
-        if is_reference and patches and patches[0].origin.is_override:
+        is_expression = base >= 0 and isinstance(text := layers[base].value, str) and text.startswith("${")
+        if is_expression and patches and patches[0].origin.is_override:
             raise InputError(f"{patches[0].origin.name}: {'.'.join(path)} is a ${{...}}, so a part of it can't be set")
         self.origins[path] = (patches[0] if patches else layers[base]).origin
         return self.merge_keys(patches, kind, path) if len(patches) > 1 else layers[-1].value
@@ -95,7 +98,7 @@ class _Merger:
                     raise InputError(f"{patch.origin.name}: {'.'.join(path)} {has}, so it has no item {key!s:.20}")
                 by_index.setdefault(int(key), [Layer(items[int(key)], base.origin)]).append(Layer(value, patch.origin))
         for index, own in by_index.items():
-            items[index] = self.merge(own, lambda: _item_type(kind()), (*path, str(index)))
+            items[index] = self.merge(own, lambda: item_type(kind()), (*path, str(index)))
         return items
 
 
@@ -116,6 +119,8 @@ def _of_last_entry(layers: Sequence[Layer], choice: type[Choice]) -> list[Layer]
     """Options belong to their entry, so naming another drops them. An override that names none is for the last one."""
     names = [layer.value.get("name") if isinstance(layer.value, Mapping) else None for layer in layers]
     last = next((name for name in reversed(names) if name is not None), None)
+    if is_reference(last) or ":" in str(last):  # code that replaces a saved run's Python object gets its options
+        names = [last if is_reference(name) and not is_live(name) else name for name in names]
     others = [place for place, name in enumerate(names) if name not in (None, last)]
     dropped, kept = {layers[place].origin for place in others}, list(layers)
     for place, layer in enumerate(layers if others else ()):
@@ -127,30 +132,9 @@ def _of_last_entry(layers: Sequence[Layer], choice: type[Choice]) -> list[Layer]
     return kept
 
 
-def _arms(annotation: Any) -> Iterator[Any]:
-    """The types that an annotation allows, without `Annotated` and unions."""
-    if get_origin(annotation) in (Annotated, Union, UnionType):
-        for argument in get_args(annotation):
-            yield from _arms(argument)
-    else:
-        yield annotation
-
-
-def _class_in(annotation: Any, base: type[_Class]) -> type[_Class] | None:
-    return next((arm for arm in _arms(annotation) if isinstance(arm, type) and issubclass(arm, base)), None)
-
-
-def _item_type(annotation: Any) -> Any:
-    """That of a list's items or a mapping's values."""
-    for arm in _arms(annotation):
-        if arguments := [argument for argument in get_args(arm) if argument is not ...]:
-            return arguments[-1]
-    return None
-
-
 def _fields(kind: LazyType, names: Sequence[Layer]) -> dict[str, Any] | None:
     """The type of each key of a section, or of the entry that `names` end with. None if that entry can't be found."""
-    if not (model := _class_in(kind(), BaseModel)):
+    if not (model := class_in(kind(), BaseModel)):
         return {}
     fields = dict(model.model_fields)
     if issubclass(model, Choice):
@@ -168,4 +152,4 @@ def _fields(kind: LazyType, names: Sequence[Layer]) -> dict[str, Any] | None:
 
 def _type_of_key(kind: LazyType, fields: Callable[[], dict[str, Any] | None], key: str) -> Any:
     """Under an entry that is not known yet, such as one named by `${key}`, any option may be a choice."""
-    return Choice if (known := fields()) is None else known.get(key) if known else _item_type(kind())
+    return Choice if (known := fields()) is None else known.get(key) if known else item_type(kind())

@@ -6,8 +6,10 @@ from typing import Any
 
 from sapwood.config.interpolation import escaped
 from sapwood.config.loading import map_text
+from sapwood.config.python_objects import objects_to_pass, references_in
 from sapwood.config.schema import Config
 from sapwood.config.syntax import to_yaml
+from sapwood.core.objects import is_live, saved_reference
 from sapwood.system.secrets import variables_named_like_secrets
 
 _SECRET_NAME = re.compile(r"(^|_)(api_?key|access_key|private_key|secret|secret_key|password|authorization)$", re.I)
@@ -27,15 +29,21 @@ def _split_at_secrets(text: str) -> list[tuple[str, str]]:
 
 
 def config_to_yaml(config: Config) -> str:
-    return to_yaml(saved_form(config))
+    saved = saved_form(config)
+    if not (references := dict(references_in(saved))):
+        return to_yaml(saved)
+    advice = f"sapwood.resume(FOLDER, {objects_to_pass(references)})"
+    return f"# This run was given Python objects, which are not kept. Pass them again:\n# {advice}\n{to_yaml(saved)}"
 
 
 def saved_form(config: Config, defaults: bool = True) -> dict[str, Any]:
     """A secret that can't be read back from the environment becomes `???`, which must be given again on resuming.
 
-    With `defaults=False` the result stays the same when a later version adds a key, as a fingerprint must.
+    So must a Python object, of which only the name is saved. With `defaults=False` the result stays the same when a
+    later version adds a key, as a fingerprint must.
     """
-    return map_text(config.model_dump(mode="json", exclude_defaults=not defaults), _redact)
+    fields = config.model_dump(mode="json", exclude_defaults=not defaults)
+    return map_text(fields, lambda path, text: saved_reference(text) if is_live(text) else _redact(path, text))
 
 
 def _redact(path: str, text: str) -> str:

@@ -31,8 +31,8 @@ class Image:
     """Made from a path, a file's bytes, a data URL, a Pillow image or a uint8 array. No URL is ever fetched."""
 
     def __init__(self, source: Any) -> None:
-        self._content = _content_of(source)
-        if len(self._content) > MAX_BYTES and isinstance(source, str | bytes | Path):
+        self.content = _content_of(source)
+        if len(self.content) > MAX_BYTES and isinstance(source, str | bytes | Path):
             raise InputError(f"an image file may have {MAX_BYTES / 1e6:g} MB, and this one has more")
         with self._opened() as picture:
             width, height = picture.size
@@ -40,13 +40,13 @@ class Image:
             raise InputError(f"an image may have {MAX_PIXELS:,} pixels, and this is {width} by {height}")
         self.size = self.pixels().size
         """Width and height after EXIF rotation. Decoding now finds a corrupt file while its source can be named."""
-        self.digest = hashlib.sha256(self._content).hexdigest()
+        self.digest = hashlib.sha256(self.content).hexdigest()
 
     @contextmanager
     def _opened(self) -> Iterator[PIL.Image.Image]:
         try:
             with warnings.catch_warnings(action="ignore"):  # Pillow warns of large images; our limit is lower
-                yield PIL.Image.open(io.BytesIO(self._content), formats=_FORMATS)
+                yield PIL.Image.open(io.BytesIO(self.content), formats=_FORMATS)
         except PIL.UnidentifiedImageError:
             raise InputError(f"this is not an image in one of the formats {', '.join(_FORMATS)}") from None
         except Exception as error:  # each decoder raises its own exception types
@@ -92,6 +92,13 @@ def _content_of(source: Any) -> bytes:
     upright = upright if upright.mode in ("1", "L", "LA", "P", "RGBA", "I;16") else upright.convert("RGB")
     upright.save(written := io.BytesIO(), "PNG", compress_level=1)
     return written.getvalue()
+
+
+def image_file(picture: Any) -> bytes | None:
+    """The bytes of an `Image`'s file, or of a Pillow image as a PNG. None for anything else."""
+    if isinstance(picture, Image):
+        return picture.content
+    return _content_of(picture) if isinstance(picture, PIL.Image.Image) else None
 
 
 def from_data_url(url: str) -> Image:

@@ -12,6 +12,7 @@ from types import ModuleType
 from typing import Any
 
 from sapwood.core.errors import InputError, suggest
+from sapwood.core.objects import entry_of, is_reference, object_of
 from sapwood.core.traits import Entry, Traits, traits_of
 
 
@@ -42,7 +43,9 @@ class Registry:
         return traits_of(self.get(name)) if name in self.builtins else Traits()
 
     def get(self, name: str) -> Callable[..., Any]:
-        """Finds a registered name, `package.module:name` or `file.py:name`."""
+        """Finds a registered name, `package.module:name`, `file.py:name`, or an object that a config was given."""
+        if is_reference(name):
+            return entry_of(name, is_class_registry=self is ENVS)
         if name in self.registered:
             return self.registered[name]
         if name in self.builtins or ":" in name:
@@ -69,6 +72,8 @@ def import_source(source: str) -> ModuleType:
 
 
 def import_reference(reference: str) -> Callable[..., Any]:
+    if is_reference(reference):
+        return object_of(reference)
     source, _, name = reference.rpartition(":")
     module = import_source(source)
     found = getattr(module, name, None)

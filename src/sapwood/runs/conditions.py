@@ -14,9 +14,13 @@ from pydantic_core import to_jsonable_python
 
 from sapwood.config.choice import Choice
 from sapwood.config.loading import map_text
+from sapwood.config.python_objects import objects_in
+from sapwood.config.row_file import is_row_file
 from sapwood.config.saving import saved_form
 from sapwood.config.schema import TEXT, Config
+from sapwood.core.objects import is_reference
 from sapwood.core.registry import ENVS
+from sapwood.system.object_digest import object_digest
 from sapwood.system.source_digest import file_digest, source_digest
 
 TASKS, UNKNOWN = "the tasks", "the tasks or their scoring"
@@ -45,7 +49,9 @@ class Conditions:
             parts[key] = _hashed(_without_location(value, by_content=key.startswith("env.reward.")))
             if reference := re.fullmatch(r"(/.+\.py):\w+", str(value)):  # such as a simulator's id, or a tool
                 code[key.removesuffix(".name")] = file_digest(Path(reference[1]))
-        code |= {key: found for key, choice in _choices("env", config.env) if (found := source_digest(choice.entry))}
+        in_files = ((key, choice) for key, choice in _choices("env", config.env) if not is_reference(choice.name))
+        code |= {key: found for key, choice in in_files if (found := source_digest(choice.entry))}
+        code |= {key: object_digest(x) for key, x in objects_in(config).items() if _is_under(key, ["env"])}
         portable = tasks
         if config.domain is not TEXT:  # a simulator's fingerprint holds its paths
             demonstrations = _without_location(str(config.control.demonstrations), by_content=True)
@@ -88,6 +94,8 @@ def _ignored_keys(config: Config) -> list[str]:
         keys += ["sampling.top_k", "sampling.top_p"]
     if config.env.name in ENVS.builtins:
         keys += ["env.path"]  # the tasks stand for the file, whatever it is called
+    if is_row_file(config.env.options.get("path")):
+        keys += ["env.path", "env.image_folder"]
     if config.domain is not TEXT or config.env.traits.key_variable:
         keys += [f"env.{name}" for name in (_APP_ACCESS if config.domain is TEXT else _SIMULATOR_ACCESS)]
     for key, choice in _choices("env", config.env):

@@ -19,8 +19,11 @@ Rows = Sequence[Mapping[str, Any]]
 
 
 def plot_rewards(run: Run) -> None:
+    write_atomically(run.plot_path, reward_png(run, Account.of(run)))
+
+
+def reward_png(run: Run, account: Account) -> bytes:
     figure, axes = _new_figure(run.folder.resolve().name)
-    account = Account.of(run)
     period_of = account.provenance.period_of
     rewarded = (line for line in account.history.lines if line["reward"] is not None)
     for _, lines in groupby(rewarded, lambda line: period_of(line["step"], evaluation=False)):
@@ -30,7 +33,7 @@ def plot_rewards(run: Run) -> None:
         _draw_held_out(axes, list(rows), "held out, with 95% interval", "#23654a")
     for change in account.breaks:
         axes.axvline(change.after_step + 0.5, color="grey", linestyle=":", label="the tasks or their scoring changed")
-    _save(figure, axes, run.plot_path)
+    return _png(figure, axes)
 
 
 def plot_held_out(curves: Mapping[str, Rows], path: Path) -> None:
@@ -43,7 +46,7 @@ def plot_held_out(curves: Mapping[str, Rows], path: Path) -> None:
         _draw_held_out(axes, rows, name, None, nudge)
     for level in {row["constant_reward"] for rows in curves.values() for row in rows if "constant_reward" in row}:
         axes.axhline(level, color="grey", linestyle="--", linewidth=1, label=f"best constant answer ({level:.2f})")
-    _save(figure, axes, path)
+    write_atomically(path, _png(figure, axes))
 
 
 def _new_figure(title: str) -> tuple[Figure, Any]:
@@ -62,7 +65,7 @@ def _draw_held_out(axes: Any, rows: Rows, label: str, colour: str | None, nudge:
     axes.errorbar(steps + nudge, means, [means - low, high - means], fmt="o-", color=colour, capsize=3, label=label)
 
 
-def _save(figure: Figure, axes: Any, path: Path) -> None:
+def _png(figure: Figure, axes: Any) -> bytes:
     labels = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     columns = max(1, 72 // (max(map(len, labels), default=1) + 8))
     figure.set_figheight(4 + 0.22 * math.ceil(len(labels) / columns))
@@ -72,7 +75,7 @@ def _save(figure: Figure, axes: Any, path: Path) -> None:
             text.set_parse_math(False)
     picture = io.BytesIO()
     figure.savefig(picture, format="png")
-    write_atomically(path, picture.getvalue())
+    return picture.getvalue()
 
 
 def _columns(rows: Rows, *names: str) -> list[np.ndarray]:

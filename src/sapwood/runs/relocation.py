@@ -6,17 +6,21 @@ from glob import iglob
 from pathlib import Path
 from typing import Any
 
+from sapwood.config.row_file import is_row_file
 from sapwood.config.saving import texts_of
 
 
 def moved_paths(saved: Mapping[str, Any], folder: Path) -> dict[str, str]:
-    """By dotted key, the new value of each path that is gone, and is now at the same place relative to the run."""
+    """By dotted key, the new value of each path that is gone, and is now at the same place relative to the run.
+
+    A copy of a run reads its own copy of `env.rows`, even while the first is still there.
+    """
     old, new = saved.get("output_dir"), str(folder.resolve())
     if not isinstance(old, str) or old == new:
         return {}
     texts = {key: text for key, text in texts_of(saved).items() if os.path.isabs(text) and key != "output_dir"}
     there = {key: os.path.normpath(os.path.join(new, os.path.relpath(text, old))) for key, text in texts.items()}
-    return {key: there[key] for key, text in texts.items() if not _exists(text) and _exists(there[key])}
+    return {key: there[key] for key, x in texts.items() if (is_row_file(x) or not _exists(x)) and _exists(there[key])}
 
 
 def _exists(text: str) -> bool:

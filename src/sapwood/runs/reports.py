@@ -1,5 +1,6 @@
 """What a run and a job report. These are dicts at run time, because users get them as JSON, YAML or CSV."""
 
+from collections.abc import Callable
 from typing import Any, NotRequired, TypedDict
 
 
@@ -40,6 +41,9 @@ class StepMetrics(TypedDict):
     reward_std: float | None
     groups_constant: int
     groups_single: int
+
+
+OnStep = Callable[[StepMetrics], None]
 
 
 class HeldOutScores(TypedDict):

@@ -16,11 +16,13 @@ from typing import Any, cast
 from pydantic_core import from_json
 
 from sapwood.config.loading import map_text
+from sapwood.config.row_file import is_row_file
 from sapwood.config.saving import config_to_yaml
 from sapwood.config.schema import Config
 from sapwood.config.upgrade import read_saved_config
 from sapwood.core.errors import InputError
 from sapwood.core.records import Group
+from sapwood.runs.kept_rows import keep_rows
 from sapwood.runs.metrics import RewardsByTask
 from sapwood.runs.provenance import Provenance
 from sapwood.runs.relocation import moved_paths
@@ -65,6 +67,12 @@ class Run:
         self._provenance_path = self.folder / "provenance.json"
         self._metrics_path = self.folder / "metrics.jsonl"
         self._evaluations_path = self.folder / "eval" / "inline_eval.csv"
+
+    def _repr_html_(self) -> str | None:
+        """What a notebook shows."""
+        from sapwood.runs.notebook import run_html
+
+        return run_html(self) if self.exists() else None
 
     def exists(self) -> bool:
         return self.config_path.is_file() and self._identity_path.is_file()
@@ -161,7 +169,7 @@ class Run:
             try:
                 self.trained.forget_after(-1)
                 self.trained.add(0, inherited)
-                self._write_config(config_to_yaml(config), tasks, provenance)
+                self._write_config(config_to_yaml(keep_rows(config)), tasks, provenance)
                 yield
             except Exception:
                 if not self._metrics_path.exists():
@@ -178,7 +186,8 @@ class Run:
             raise InputError(f"{self.folder} is not empty. Choose another output_dir.")
 
     def _remove(self, keep_folder: bool) -> None:
-        for name in ("config.yaml", REUSE_LIMIT_FILE, self.status_path.name, *_BEFORE_CONFIG):
+        rows = [path.name for path in self.folder.iterdir() if is_row_file(path)]
+        for name in ("config.yaml", REUSE_LIMIT_FILE, self.status_path.name, *_BEFORE_CONFIG, *rows):
             (self.folder / name).unlink(missing_ok=True)
         for name in ("eval", "rollouts", "checkpoints", "tensorboard", "wandb"):
             shutil.rmtree(self.folder / name, ignore_errors=True)

@@ -5,6 +5,7 @@ import csv
 import fcntl
 import io
 import os
+import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
@@ -67,14 +68,17 @@ def writing(path: Path) -> Iterator[None]:
         raise OSError(f"can't write {path}: {error.strerror or error}") from error
 
 
-def write_atomically(path: Path, content: str | bytes, mode: int = 0o666) -> None:
-    """A reader, or a restart after a crash, finds the old content or the new, never a part."""
+def write_atomically(path: Path, content: str | bytes | Path, mode: int = 0o666) -> None:
+    """A reader, or a restart after a crash, finds the old content or the new, never a part. A path is copied."""
     partial = path.with_name(f".{path.name}.partial")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             partial.touch(mode)
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            if isinstance(content, Path):
+                shutil.copyfile(content, partial)
+            else:
+                partial.write_bytes(content.encode() if isinstance(content, str) else content)
             flush_to_disk(partial)
             partial.replace(path)
         finally:

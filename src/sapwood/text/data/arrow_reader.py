@@ -1,15 +1,13 @@
 """Reads Parquet files and hub data sets, whose columns have Arrow's types."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from itertools import repeat
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from sapwood.core.errors import InputError
 from sapwood.core.limits import MAX_DEPTH
+from sapwood.system.arrow_values import Converters, converted, field_converters, with_undecoded_images
 from sapwood.system.extras import import_extra
 from sapwood.text.data.row import SMALL_ROW_SIZE, Row, check_row
 from sapwood.text.data.sources import HUB_PREFIX
@@ -62,14 +60,11 @@ def read_hub(source: str, split: str) -> Iterator[tuple[str, Row]]:
         rows = datasets.load_dataset("/".join(parts[:2]), *parts[2:], split=split)
     except Exception as error:  # the network, the hub and each format raise their own exception types
         raise InputError(f"can't load {source}: {error}") from error
-    undecoded = datasets.Image(decode=False)  # a file's bytes take a fraction of the memory of its pixels
-    for name, feature in rows.features.items():
-        if isinstance(getattr(feature, "feature", feature), datasets.Image):
-            rows = rows.cast_column(name, undecoded if isinstance(feature, datasets.Image) else [undecoded])
+    rows = with_undecoded_images(rows)
     converters = _field_converters(rows.data.schema)
     for number, record in enumerate(rows, start=1):
         check_row(record, source, f"row {number}")
-        yield f"row {number}", Row(_converted(record, converters))
+        yield f"row {number}", Row(converted(record, converters))
 
 
 def _rows(batches: Iterable[Any], source: str) -> Iterator[tuple[str, Row]]:
@@ -90,31 +85,5 @@ def _rows(batches: Iterable[Any], source: str) -> Iterator[tuple[str, Row]]:
             yield place, row
 
 
-def _converted(record: dict[str, Any], converters: dict[str, Callable[[Any], Any]]) -> dict[str, Any]:
-    return record | {name: convert(record[name]) for name, convert in converters.items()}
-
-
-def _field_converters(fields: Iterable[Any]) -> dict[str, Callable[[Any], Any]]:
-    if is_version_1():
-        return {}
-    return {field.name: convert for field in fields if (convert := _converter(field.type))}
-
-
-def _converter(kind: Any) -> Callable[[Any], Any] | None:
-    """What makes a value of this type as JSON would give it, or None if it already is.
-
-    A float32 gets only the digits that it has, NaN is a missing value, and a map is a dict.
-    """
-    types = import_extra("pyarrow.types", "data")
-    kind = getattr(kind, "storage_type", kind)
-    if types.is_floating(kind):
-        narrow = None if kind.bit_width == 64 else np.dtype(f"float{kind.bit_width}").type
-        return lambda x: None if x is None or math.isnan(x) else float(str(narrow(x))) if narrow else x
-    if types.is_map(kind):
-        item = _converter(kind.item_type) or (lambda x: x)
-        return lambda pairs: None if pairs is None else {key: item(x) for key, x in pairs}
-    if types.is_struct(kind) and (fields := _field_converters(kind)):
-        return lambda x: _converted(x, fields) if isinstance(x, dict) else x
-    if hasattr(kind, "value_type") and (inner := _converter(kind.value_type)):
-        return inner if types.is_dictionary(kind) else lambda items: items and list(map(inner, items))
-    return None
+def _field_converters(fields: Iterable[Any]) -> Converters:
+    return {} if is_version_1() else field_converters(fields)

@@ -8,13 +8,14 @@ from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 
+from sapwood.config.row_file import is_row_file, read_row_file
 from sapwood.core.errors import InputError
-from sapwood.core.limits import MAX_ROW_SIZE
+from sapwood.core.limits import MAX_DEPTH, MAX_ROW_SIZE
 from sapwood.text.data.arrow_reader import read_hub, read_parquet
 from sapwood.text.data.csv_reader import read_table
 from sapwood.text.data.excel_reader import read_workbook
 from sapwood.text.data.json_reader import read_json
-from sapwood.text.data.row import Columns, Row, column_key, missing_columns
+from sapwood.text.data.row import SMALL_ROW_SIZE, Columns, Row, check_row, column_key, missing_columns
 from sapwood.text.data.sources import (
     HUB_PREFIX,
     KINDS,
@@ -36,11 +37,18 @@ def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterat
     rows = _rows(source, needed, encoding, split)
     yield from islice(rows, MAX_ROWS)
     if next(rows, None):
-        raise InputError(f"{source} is over the limit of {MAX_ROWS:,} rows")
+        raise InputError(f"{name_of(source)} is over the limit of {MAX_ROWS:,} rows")
+
+
+def name_of(source: str) -> str:
+    """What a message calls the rows."""
+    return "env.rows" if is_row_file(source) else source
 
 
 def is_columnar(source: str, place: str) -> bool:
     """Whether the row at `place` was stored by Arrow, which gives all the objects in a column the same keys."""
+    if is_row_file(source):
+        return source.endswith(".arrow.jsonl")
     return source.startswith(HUB_PREFIX) or source.lower().endswith(".parquet") or ".parquet, " in place.lower()
 
 
@@ -49,10 +57,23 @@ def _rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[t
         if encoding != "utf-8":
             raise InputError(_NOT_TEXT)
         return read_hub(source, split)
+    if is_row_file(source):
+        return _given_rows(Path(source), encoding, split)
     is_one_table = is_version_1() and Path(source).is_dir() and format_of(Path(source)) == "parquet"
     if is_sharded(source) and not is_one_table:
         return _shard_rows(source, needed, encoding, split)
     return _file_rows(Path(source), needed, encoding, split)
+
+
+def _given_rows(path: Path, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
+    if encoding != "utf-8":
+        raise InputError("env.encoding would be ignored, because env.rows is not a text file")
+    if split != "train":
+        raise InputError("env.split would be ignored, because env.rows is not a DatasetDict")
+    for number, (record, line) in enumerate(read_row_file(path), start=1):
+        if len(line) >= SMALL_ROW_SIZE or line.count(b"{") + line.count(b"[") >= MAX_DEPTH:
+            check_row(record, "env.rows", f"row {number}")
+        yield f"row {number}", Row(record)
 
 
 def _file_rows(path: Path, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:

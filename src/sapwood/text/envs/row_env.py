@@ -7,7 +7,7 @@ from itertools import islice
 
 from sapwood.core.errors import InputError
 from sapwood.text.data.image_column import ImageColumn
-from sapwood.text.data.readers import read_rows
+from sapwood.text.data.readers import name_of, read_rows
 from sapwood.text.data.row import Columns, Row
 from sapwood.text.envs.env import Env, Task
 
@@ -39,7 +39,7 @@ class RowEnv(Env):
                 for place, row in block:
                     yield self._task(place, row)
             except InputError as error:
-                raise InputError(f"{source.path}, {place}: {error}") from None
+                raise InputError(f"{name_of(source.path)}, {place}: {error}") from None
         if place is None:
             raise InputError(f"{source.path} has no rows")
 
