@@ -72,6 +72,14 @@ def test_a_chat_with_thinking_and_tools_extends_the_sampled_tokens(host, connect
     assert second.usage.output_tokens == len(call.sample.tokens)
 
 
+def test_parallel_calls_can_be_switched_off(host, connect):
+    with host.episode(TWO_CALLS) as episode:
+        reply = create(
+            connect(episode), tools=[WEATHER], tool_choice={"type": "auto", "disable_parallel_tool_use": True}
+        )
+    assert [block.type for block in reply.content] == ["thinking", "text", "tool_use"]
+
+
 def test_every_event_is_of_the_clients_types_and_in_order(host, connect):
     with (
         host.episode(TWO_CALLS) as episode,
@@ -128,6 +136,27 @@ def test_a_last_message_of_the_assistants_is_continued(host, connect):
     with host.episode(" is rain.") as episode:
         reply = create(connect(episode), messages=[*GO, {"role": "assistant", "content": "The answer"}])
     assert episode.prompts[0].endswith("</think>\n\nThe answer") and reply.content[0].text == " is rain."
+
+
+def test_documents_found_tools_and_passing_system_messages_become_text(host, connect):
+    document = {"type": "document", "title": "Notes", "source": {"type": "text", "data": "It rained."}}
+    found = {"type": "tool_result", "tool_use_id": "a", "content": [{"type": "tool_reference", "tool_name": "weather"}]}
+    chat = [
+        *GO,
+        {"role": "user", "content": [document]},
+        {"role": "system", "content": "Cleared.", "clear_at": "next_user_message"},
+        {"role": "assistant", "content": [{"type": "tool_use", "id": "a", "name": "search", "input": {}}]},
+        {"role": "user", "content": [found]},
+        {"role": "system", "content": "Kept.", "clear_at": "next_user_message"},
+    ]
+    with host.episode("Yes.") as episode:
+        create(connect(episode), messages=chat)
+    assert [(x["role"], x["content"]) for x in episode.policy.calls[0].messages] == [
+        ("user", "Go\nNotes\nIt rained."),
+        ("assistant", ""),
+        ("tool", "You can call the tool weather."),
+        ("user", "Kept."),
+    ]
 
 
 def test_a_budget_switches_thinking_on_and_closes_the_thought(host, connect):

@@ -4,6 +4,7 @@ import asyncio
 import json
 
 import agents
+import httpx
 import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
@@ -86,6 +87,16 @@ def test_a_chat_with_thinking_and_tools_extends_the_sampled_tokens(host, connect
     assert first.usage.output_tokens_details.reasoning_tokens == len(thinking)
 
 
+def test_parallel_calls_and_some_tools_can_be_switched_off(host, connect):
+    choice = {"type": "allowed_tools", "mode": "auto", "tools": [{"type": "function", "name": "weather"}]}
+    with host.episode(TWO_CALLS) as episode:
+        reply = create(
+            connect(episode), input="Go", tools=[WEATHER, WAIT], tool_choice=choice, parallel_tool_calls=False
+        )
+    assert [item.type for item in reply.output] == ["reasoning", "message", "function_call"]
+    assert '"weather"' in episode.prompts[0] and '"wait"' not in episode.prompts[0]
+
+
 def test_reasoning_that_comes_back_only_as_encrypted_content_is_known(host, connect):
     with host.episode(f"Où?\n</think>\n\n{qwen_call('wait')}", "Hm.\n</think>\n\nDone.") as episode:
         chat, request = (
@@ -103,7 +114,10 @@ def test_custom_tools_and_namespaces_keep_their_own_form(host, connect):
     tools = [patch, {"type": "namespace", "name": "sky", "description": "Of the sky.", "tools": [WEATHER]}]
     line = f"Hm.\n</think>\n\n{qwen_call('patch', input='+ a line')}{qwen_call('sky.weather', city='Oslo')}"
     with host.episode(line, "Hm.\n</think>\n\nDone.") as episode:
-        chat = [{"role": "user", "content": "Go"}]
+        chat = [
+            {"type": "additional_tools", "role": "developer", "tools": [tools.pop()]},
+            {"role": "user", "content": "Go"},
+        ]
         thought, one, two = create(connect(episode), True, input=chat, tools=tools).output
         results = [output_of(one, "ok") | {"type": "custom_tool_call_output"}, output_of(two, "rain")]
         create(connect(episode), input=[*chat, thought, one, two, *results], tools=tools)
@@ -133,6 +147,14 @@ def test_a_later_developer_message_is_the_users_since_qwen_refuses_a_second_syst
     with host.episode("Hm.\n</think>\n\nYes.") as episode:
         create(connect(episode), input=[{"role": "user", "content": "Go"}, {"role": "developer", "content": "Stop"}])
     assert "<|im_start|>user\nStop<|im_end|>" in episode.prompts[0]
+
+
+def test_the_chat_routes_error_in_mid_stream_reaches_the_episode_too(host):
+    with host.episode(["A thought ", "and more ", SapwoodError("the engine stopped")]) as episode:
+        body = {"messages": [{"role": "user", "content": "Go"}], "stream": True}
+        reply = httpx.post(f"{episode.url}/v1/chat/completions", json=body, trust_env=False)
+    assert reply.status_code == 200 and reply.text.endswith("data: [DONE]\n\n")
+    assert episode.session.unanswered[-1].refusal["message"] == "the engine stopped"
 
 
 def test_an_error_in_mid_stream_reaches_the_client_and_the_episode(host, connect):

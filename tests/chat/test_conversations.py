@@ -1,4 +1,4 @@
-"""The official client talks to each real template through the endpoint's routes. Only the logits are scripted."""
+"""The official clients talk to each real template through the endpoint's routes. Only the logits are scripted."""
 
 import asyncio
 import json
@@ -7,6 +7,7 @@ import threading
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
+import anthropic
 import openai
 import pytest
 import tiny
@@ -29,6 +30,8 @@ from sapwood.text.rollout.policy import Policy
 PROPERTIES = {"city": {"type": "string", "description": "Where."}, "days": {"type": "integer", "description": "When."}}
 FUNCTION = {"name": "weather", "description": "Forecasts.", "parameters": {"type": "object", "properties": PROPERTIES}}
 TOOLS = [{"type": "function", "function": FUNCTION}]
+THINKING = {"chat_template_kwargs": {"enable_thinking": True}}
+AND_OSLO = {"role": "user", "content": "And Oslo?"}
 SCRIPT = [
     ("They want two cities.", "", [{"city": "São Paulo", "days": 2}, {"city": "007"}]),
     ("Both are known < now.", "Rain, then sun.", []),
@@ -79,18 +82,20 @@ def stage():
     app.include_router(inference_routes(SimpleNamespace(responder=responder)))
     server = uvicorn.Server(uvicorn.Config(app, log_level="warning"))
     with socket.create_server(("127.0.0.1", 0)) as listener:
-        url = f"http://127.0.0.1:{listener.getsockname()[1]}/v1"
+        url = f"http://127.0.0.1:{listener.getsockname()[1]}"
         (thread := threading.Thread(target=server.run, args=[[listener]])).start()
         wait_for(lambda: server.started)
-        with openai.OpenAI(base_url=url, api_key="none", max_retries=0) as stage.client:
+        with (
+            openai.OpenAI(base_url=f"{url}/v1", api_key="none", max_retries=0) as stage.client,
+            anthropic.Anthropic(base_url=url, api_key="none", max_retries=0) as stage.anthropic,
+        ):
             yield stage
         server.should_exit = True
         thread.join()
 
 
 def ask(client, messages, stream):
-    options = {"chat_template_kwargs": {"enable_thinking": True}}
-    request = {"model": "actor", "messages": messages, "tools": TOOLS, "extra_body": options}
+    request = {"model": "actor", "messages": messages, "tools": TOOLS, "extra_body": THINKING}
     if not stream:
         return client.chat.completions.create(**request).choices[0]
     with client.chat.completions.stream(**request) as chunks:
@@ -111,13 +116,60 @@ def test_the_openai_client_holds_a_chat_with_tools_and_thinking(stage, name):
             ]
             assert choice.finish_reason == ("tool_calls" if calls else "stop")
             results = [{"role": "tool", "tool_call_id": x.id, "content": f"result {i}"} for i, x in enumerate(made)]
-            messages += [choice.message, *(results or [{"role": "user", "content": "And Oslo?"}])]
+            messages += [choice.message, *(results or [AND_OSLO])]
 
         dialect, (_, second, third) = actor.template.dialect, actor.prompts
         assert second.count("São Paulo") == second.count("result 0") == third.count("Rain, then sun.") == 1
         assert second.count(SCRIPT[0][0]) <= 1 and third.count(SCRIPT[1][0]) <= 1
         if dialect.lists_tools and dialect.writes_calls and dialect.reasoning_key:
             assert third == rendered_by_transformers(name, messages[:-2], dialect.reasoning_key)
+
+
+def converse_by_chat(stage, stream):
+    messages = [{"role": "user", "content": "The weather?"}]
+    for _ in SCRIPT:
+        made = (message := ask(stage.client, messages, stream).message).tool_calls or []
+        for number, call in enumerate(made):
+            call.id = f"{len(messages):05d}{number:04d}"  # as the other dialects number them
+        results = [{"role": "tool", "tool_call_id": x.id, "content": f"result {i}"} for i, x in enumerate(made)]
+        messages += [message, *(results or [AND_OSLO])]
+
+
+def converse_by_responses(stage, stream):
+    items = [{"role": "user", "content": "The weather?"}]
+    request = {"model": "actor", "tools": [{"type": "function", **FUNCTION}], "extra_body": THINKING}
+    for _ in SCRIPT:
+        reply = stage.client.responses.create(input=items, stream=stream, **request)
+        output = (list(reply)[-1].response if stream else reply).output
+        made = enumerate(item for item in output if item.type == "function_call")
+        results = [{"type": "function_call_output", "call_id": x.call_id, "output": f"result {i}"} for i, x in made]
+        items += [*output, *(results or [AND_OSLO])]
+
+
+def converse_by_messages(stage, stream):
+    messages = [{"role": "user", "content": "The weather?"}]
+    tool = {"name": "weather", "description": "Forecasts.", "input_schema": FUNCTION["parameters"]}
+    request = {"model": "actor", "max_tokens": 2000, "tools": [tool], "extra_body": THINKING}
+    for _ in SCRIPT:
+        if stream:
+            with stage.anthropic.messages.stream(messages=messages, **request) as events:
+                content = events.get_final_message().content
+        else:
+            content = stage.anthropic.messages.create(messages=messages, **request).content
+        made = enumerate(block for block in content if block.type == "tool_use")
+        results = [{"type": "tool_result", "tool_use_id": x.id, "content": f"result {i}"} for i, x in made]
+        messages += [{"role": "assistant", "content": content}, {"role": "user", "content": results or "And Oslo?"}]
+
+
+@pytest.mark.parametrize("stream", [True, pytest.param(False, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", EVERY_TEMPLATE)
+def test_every_dialect_gives_an_episode_the_same_tokens(stage, name, stream):
+    prompts = []
+    for converse in (converse_by_chat, converse_by_responses, converse_by_messages):
+        stage.actor = Actor(name, is_episode=True)
+        converse(stage, stream)
+        prompts.append([call.prompt for call in stage.actor._policy.calls])
+    assert len(prompts[0]) == 3 and prompts[0] == prompts[1] == prompts[2]
 
 
 def rendered_by_transformers(name, messages, reasoning_key):

@@ -1,4 +1,4 @@
-"""Inference on the service, through the official client and against plain `transformers`."""
+"""Inference on the service, through the official clients and against plain `transformers`."""
 
 import asyncio
 import base64
@@ -10,6 +10,7 @@ import sys
 from pathlib import Path
 from typing import Literal
 
+import anthropic
 import httpx
 import openai
 import PIL.Image
@@ -19,6 +20,8 @@ import torch
 import transformers
 from pydantic import BaseModel
 from servers import KEY, PICK, service, wait_for
+
+from sapwood.api.openai_requests import ChatRequest
 
 HELLO = [{"role": "user", "content": "Hello"}]
 WAIT = {"type": "function", "function": {"name": "wait"}}
@@ -35,6 +38,12 @@ def served(folder_of, tmp_path_factory):
 def client(served):
     with openai.OpenAI(base_url=f"{served.url}/v1", api_key=KEY, max_retries=0) as client:
         yield client
+
+
+@pytest.fixture
+def messages(served):
+    with anthropic.Anthropic(base_url=served.url, api_key=KEY, max_retries=0) as client:
+        yield client.messages
 
 
 @pytest.fixture
@@ -124,6 +133,65 @@ def test_structured_output_parses(client, chat, folder_of):
     reply = client.chat.completions.parse(model=str(folder_of("llama")), messages=HELLO, response_format=Answer, n=4)
     assert all(isinstance(choice.message.parsed, Answer) for choice in reply.choices)
     assert chat(response_format={"type": "json_object"}).choices[0].message.content.startswith("{")
+
+
+@pytest.mark.parametrize("choices", [None, [], ["left hand", "right hand"]])
+def test_every_dialect_gets_the_same_reply(client, messages, chat, choices):
+    extra = {"choices": choices, "seed": 0, "temperature": 0.7}
+    expected = chat(extra_body=extra)
+    response = client.responses.create(input="Hello", max_output_tokens=24, extra_body=extra)
+    message = messages.create(model=expected.model, messages=HELLO, max_tokens=24, extra_body=extra)
+    assert response.output_text == message.content[0].text == expected.choices[0].message.content
+    assert (response.output_text in ("left hand", "right hand")) == bool(choices)
+    for usage in (response.usage, message.usage):
+        assert (usage.input_tokens, usage.output_tokens) == (
+            expected.usage.prompt_tokens,
+            expected.usage.completion_tokens,
+        )
+
+
+def test_an_empty_list_of_choices_is_not_an_absent_one():
+    turns = [ChatRequest(messages=HELLO, **given).turn() for given in ({}, {"choices": None}, {"choices": []})]
+    assert [turn.choices for turn in turns] == [None, None, ()]
+
+
+def test_the_other_dialects_force_calls_and_schemas(client, messages, folder_of):
+    class Answer(BaseModel):
+        side: Literal["left", "right"]
+
+    usual = {"model": str(folder_of("llama")), "extra_body": {"seed": 0}}
+    tools = [{"type": "function", **tool["function"]} for tool in (PICK, WAIT)]
+    pick, wait = ({"type": "function", "name": name} for name in ("pick", "wait"))
+    for choice, kinds, names in [
+        ("required", ["function_call"], {"pick", "wait"}),
+        (wait, ["function_call"], {"wait"}),
+        ({"type": "allowed_tools", "mode": "required", "tools": [pick]}, ["function_call"], {"pick"}),
+        ("none", ["message"], {None}),
+    ]:
+        reply = client.responses.create(input="Hello", tools=tools, tool_choice=choice, max_output_tokens=24, **usual)
+        assert [item.type for item in reply.output] == kinds and getattr(reply.output[0], "name", None) in names
+    assert isinstance(client.responses.parse(input="Hello", text_format=Answer, **usual).output_parsed, Answer)
+
+    usual |= {"messages": HELLO, "max_tokens": 24}
+    tools = [{"name": "pick", "input_schema": PICK["function"]["parameters"]}, {"name": "wait", "input_schema": {}}]
+    for choice, names in [
+        ({"type": "any", "disable_parallel_tool_use": True}, {"pick", "wait"}),
+        ({"type": "tool", "name": "pick"}, {"pick"}),
+        ({"type": "tool", "name": "wait"}, {"wait"}),
+        ({"type": "none"}, {None}),
+    ]:
+        (block,) = messages.create(tools=tools, tool_choice=choice, **usual).content
+        assert getattr(block, "name", None) in names
+    assert isinstance(messages.parse(output_format=Answer, **usual).parsed_output, Answer)
+
+
+def test_the_anthropic_client_is_told_of_a_wrong_key_model_or_base_url(served, messages):
+    request = {"model": "other", "messages": HELLO, "max_tokens": 1}
+    with pytest.raises(anthropic.NotFoundError, match=r"no model 'other'.*not_found_error"):
+        messages.create(**request)
+    for url, key, said in [(served.url, "wrong", "authentication_error"), (f"{served.url}/v1", KEY, "/v1 twice")]:
+        with anthropic.Anthropic(base_url=url, api_key=key) as client, pytest.raises(anthropic.APIError, match=said):
+            client.messages.create(**request)
 
 
 @pytest.mark.filterwarnings("ignore:deprecated")
@@ -260,4 +328,23 @@ def test_a_chat_takes_images_as_data_urls_within_limits_and_fetches_none(folder_
                     ask(*pictures)
             with pytest.raises(openai.APIStatusError, match="17 MB"):
                 ask(*[content] * 10)
+            other_dialects_see_the_same_image(served, client, name, base64.b64encode(content).decode())
         assert not select.select([listener], [], [], 0)[0]
+
+
+def other_dialects_see_the_same_image(served, client, name, data):
+    def user(*parts):
+        return [{"role": "user", "content": list(parts)}]
+
+    url, usual = f"data:image/png;base64,{data}", {"model": name, "extra_body": {"seed": 0}}
+    chat = user({"type": "image_url", "image_url": {"url": url}})
+    expected = client.chat.completions.create(messages=chat, max_tokens=8, **usual)
+    response = client.responses.create(
+        input=user({"type": "input_image", "image_url": url}), max_output_tokens=8, **usual
+    )
+    chat = user({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": data}})
+    with anthropic.Anthropic(base_url=served.url, api_key=KEY, max_retries=0) as other:
+        message = other.messages.create(messages=chat, max_tokens=8, **usual)
+        counted = other.messages.count_tokens(model=name, messages=chat)
+    assert response.output_text == message.content[0].text == expected.choices[0].message.content
+    assert response.usage.input_tokens == counted.input_tokens == expected.usage.prompt_tokens

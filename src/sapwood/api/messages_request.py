@@ -24,6 +24,7 @@ _REFUSED = {
     "compaction": "Shorten the conversation in your own program.",
 }
 _AS_TEXT = "Send its content as text."
+_AS_TEXT_OR_TOOL = "Send content as text, and tools in tools."
 
 
 class Text(Body):
@@ -62,8 +63,22 @@ class Document(Body):
         return text_part("\n".join(filter(None, [self.title, self.context, self.source.data])))
 
 
+class ToolReference(Body):
+    """What a program's own search for tools found. A template lists every tool, so it need only be named."""
+
+    type: Literal["tool_reference"]
+    tool_name: str
+
+    def part(self) -> Json:
+        return text_part(f"You can call the tool {self.tool_name}.")
+
+
 _CONTENT = ("text", "image", "document")
-Content = Annotated[Text | Image | Document, Field(discriminator="type"), only_types(_CONTENT, _AS_TEXT)]
+Content = Annotated[
+    Text | Image | Document | ToolReference,
+    Field(discriminator="type"),
+    only_types([*_CONTENT, "tool_reference"], _AS_TEXT),
+]
 
 
 class Thinking(Body):
@@ -104,13 +119,14 @@ class ToolResult(Body):
 Block = Annotated[
     Text | Image | Document | Thinking | ToolUse | ToolResult,
     Field(discriminator="type"),
-    only_types([*_CONTENT, "thinking", "redacted_thinking", "tool_use", "tool_result"], _AS_TEXT),
+    only_types([*_CONTENT, "thinking", "redacted_thinking", "tool_use", "tool_result"], _AS_TEXT_OR_TOOL),
 ]
 
 
 class InputMessage(Body):
     role: Literal["user", "assistant", "system"]
     content: Annotated[list[Block], text_or_list(Block, "text", type="text")]
+    clear_at: Literal["next_user_message", "never"] = "never"
 
 
 class ClientTool(Body):
@@ -198,7 +214,9 @@ class MessagesRequest(TranslatedRequest):
         chat.system(
             [block.part() for block in self.system if block.text and not block.text.startswith(_BILLING_HEADER)]
         )
-        for role, run in groupby(self.messages, lambda message: message.role):  # the API takes such a run as one turn
+        last_user = max((place for place, x in enumerate(self.messages) if x.role == "user"), default=0)
+        shown = (x for place, x in enumerate(self.messages) if x.clear_at == "never" or place >= last_user)
+        for role, run in groupby(shown, lambda message: message.role):  # the API takes such a run as one turn
             parts = []
             if role == "assistant":
                 chat.assistant(begins_turn=True)

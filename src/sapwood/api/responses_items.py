@@ -8,6 +8,7 @@ from typing import Annotated, Literal
 from pydantic import BeforeValidator, Field
 
 from sapwood.api.body import Body, Json, only_types, text_or_list
+from sapwood.api.responses_tools import Tool, flat_name
 from sapwood.api.translation import ChatBuilder, image_part, text_part
 from sapwood.core.errors import InputError
 
@@ -18,11 +19,6 @@ _PACKED = "sapwood:"
 def packed(reasoning: str) -> str:
     """For `encrypted_content`, which is all that some clients send back of a reasoning item. It is only encoded."""
     return _PACKED + base64.b64encode(reasoning.encode()).decode()
-
-
-def flat_name(namespace: str | None, name: str) -> str:
-    """What the model calls a tool."""
-    return f"{namespace}.{name}" if namespace else name
 
 
 class Text(Body):
@@ -128,7 +124,16 @@ class CallOutput(Body):
         chat.result(self.call_id, [part.part() for part in self.output])
 
 
+class AdditionalTools(Body):
+    type: Literal["additional_tools"]
+    tools: list[Tool]
+
+    def add_to(self, chat: ChatBuilder) -> None:
+        """They join the request's own tools, since a template lists all in one place."""
+
+
 _KINDS = [
+    "additional_tools",
     "message",
     "reasoning",
     "function_call",
@@ -137,7 +142,7 @@ _KINDS = [
     "custom_tool_call_output",
 ]
 Item = Annotated[
-    MessageItem | ReasoningItem | FunctionCall | CustomToolCall | CallOutput,
+    MessageItem | ReasoningItem | FunctionCall | CustomToolCall | CallOutput | AdditionalTools,
     Field(discriminator="type"),
     only_types(_KINDS, NO_STATE, default="message"),
     BeforeValidator(lambda x: x | {"type": "item_reference"} if isinstance(x, dict) and x.keys() == {"id"} else x),

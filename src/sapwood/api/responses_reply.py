@@ -8,8 +8,9 @@ from typing import Any
 
 from sapwood.api.body import Json
 from sapwood.api.reply_writer import Kind, ReplyWriter, arguments_of
-from sapwood.api.responses_items import flat_name, packed
+from sapwood.api.responses_items import packed
 from sapwood.api.responses_request import ResponsesRequest
+from sapwood.api.responses_tools import flat_name
 from sapwood.chat.turn import ToolCall
 from sapwood.core.records import Sample
 from sapwood.net.server import ApiError

@@ -6,8 +6,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from sapwood.api.body import Body, Json, TokenCount, ToolName, only_types, refuse_keys, text_or_list
-from sapwood.api.responses_items import NO_STATE, Item, flat_name
+from sapwood.api.body import Body, Json, TokenCount, refuse_keys, text_or_list
+from sapwood.api.responses_items import NO_STATE, AdditionalTools, Item
+from sapwood.api.responses_tools import CustomTool, FunctionTool, Namespace, Tool, ToolChoice, flat_name
 from sapwood.api.translation import ChatBuilder, TranslatedRequest, text_part
 from sapwood.core.errors import InputError
 
@@ -20,79 +21,6 @@ _REFUSED = {
     "moderation": "Check the text in your own program.",
     "top_logprobs": _FOR_LOGPROBS,
 }
-_OWN_TOOLS = "Sapwood runs no tool, and has no built-in ones. Turn it off, or offer it as a function that you run."
-
-
-class FunctionTool(Body):
-    type: Literal["function"]
-    name: ToolName
-    description: str = ""
-    parameters: dict[str, Any] = {}
-    strict: bool = False
-
-    def function(self) -> Json:
-        return self.model_dump(exclude={"type"})
-
-
-class InputFormat(Body):
-    type: Literal["text", "grammar"]
-    syntax: Literal["lark", "regex"] = "lark"
-    definition: str = ""
-
-
-class CustomTool(Body):
-    """A tool whose input is free text. Templates know only functions, so it becomes one with a single string."""
-
-    type: Literal["custom"]
-    name: ToolName
-    description: str = ""
-    format: InputFormat = InputFormat(type="text")
-
-    def function(self) -> Json:
-        text = {"type": "string"}
-        if self.format.definition:
-            text["description"] = f"Text in this {self.format.syntax} grammar:\n{self.format.definition}"
-        parameters = {"type": "object", "properties": {"input": text}, "required": ["input"]}
-        return {"name": self.name, "description": self.description, "parameters": parameters}
-
-
-class Namespace(Body):
-    type: Literal["namespace"]
-    name: ToolName
-    description: str = ""
-    tools: list[Annotated[FunctionTool | CustomTool, Field(discriminator="type")]]
-
-
-Tool = Annotated[
-    FunctionTool | CustomTool | Namespace,
-    Field(discriminator="type"),
-    only_types(["function", "custom", "namespace"], _OWN_TOOLS),
-]
-
-
-class NamedTool(Body):
-    type: Literal["function", "custom"]
-    name: ToolName
-    namespace: ToolName | None = None
-
-    def chat_choice(self) -> Json:
-        return {"function": {"name": flat_name(self.namespace, self.name)}}
-
-
-class AllowedTools(Body):
-    type: Literal["allowed_tools"]
-    mode: Literal["auto", "required"]
-    tools: list[Annotated[NamedTool, only_types(["function", "custom"], _OWN_TOOLS)]]
-
-    def chat_choice(self) -> Json:
-        allowed = {"mode": self.mode, "tools": [tool.chat_choice() for tool in self.tools]}
-        return {"type": "allowed_tools", "allowed_tools": allowed}
-
-
-ToolChoice = Annotated[
-    Literal["none", "auto", "required"] | NamedTool | AllowedTools,
-    only_types(["function", "custom", "allowed_tools"], _OWN_TOOLS),
-]
 
 
 class TextFormat(Body):
@@ -129,7 +57,8 @@ class ResponsesRequest(TranslatedRequest):
     _refuse = refuse_keys(_REFUSED)
 
     def flat_tools(self) -> Iterator[tuple[Namespace | None, FunctionTool | CustomTool]]:
-        for tool in self.tools:
+        added = [tool for item in self.input if isinstance(item, AdditionalTools) for tool in item.tools]
+        for tool in [*self.tools, *added]:
             yield from ((tool, inner) for inner in tool.tools) if isinstance(tool, Namespace) else [(None, tool)]
 
     def chat_fields(self) -> Json:
