@@ -180,6 +180,7 @@ def sweep(
 
 app.command()(trained.export)
 app.command()(trained.chat)
+app.command()(trained.predict)
 app.command()(serving.ui)
 app.command()(serving.serve)
 app.command()(serving.task_app)

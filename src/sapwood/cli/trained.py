@@ -70,6 +70,35 @@ def chat(
     chat(saved, system, params, free)
 
 
+def predict(
+    run: Trained,
+    file: Annotated[str, typer.Argument(metavar="FILE", help="The rows, in any form that env.path takes.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="A new .csv, .tsv, .jsonl or .parquet file.")],
+    column: Annotated[str, typer.Option(metavar="NAME", help="The name of the new column.")] = "prediction",
+    prompt: Annotated[str | None, typer.Option(metavar="TEMPLATE", help="In place of the run's env.prompt.")] = None,
+    system: Annotated[str | None, typer.Option(metavar="TEMPLATE", help="In place of the run's env.system.")] = None,
+    choice: Annotated[
+        list[str] | None, typer.Option(metavar="TEXT", help="In place of the run's env.choices. Repeat it for each.")
+    ] = None,
+    max_tokens: Annotated[int | None, typer.Option(min=1, help="The longest reply. By default the run's.")] = None,
+    encoding: Annotated[str, typer.Option(help="That of FILE, if it is text.")] = "utf-8",
+    split: Annotated[str, typer.Option(help="Which split, sheet or table of FILE.")] = "train",
+    image_folder: Annotated[Path | None, typer.Option(help="Where the images are, if not beside FILE.")] = None,
+    step: Step = None,
+    data_dir: DataDir = None,
+) -> None:
+    """Label each row of a file with the trained model's reply. If it is stopped, run it again to go on."""
+    from sapwood.cli.prediction import show_prediction
+    from sapwood.cli.terminal import err
+    from sapwood.commands.predict.input_file import Reading
+    from sapwood.commands.predict.job import Overrides, Predict
+
+    model, overrides = _open(run, step, data_dir), Overrides(prompt, system, tuple(choice or ()), max_tokens)
+    with err.status("checking the rows"):
+        job = Predict(model, file, out, overrides, Reading(encoding, split, image_folder), column)
+    show_prediction(job, out)
+
+
 def _open(run: str, step: int | None, data_dir: Path | None) -> "TrainedModel":
     from sapwood.commands.exported_model import ExportedModel, is_export
     from sapwood.runs.saved_model import SavedModel

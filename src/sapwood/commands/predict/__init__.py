@@ -1,0 +1,1 @@
+"""`sapwood predict`: labels each row of a file with a trained model's reply."""
