@@ -15,38 +15,23 @@ import workloads
 PROGRAM = "llama-batched-bench"
 
 
-def convert(path: Path, precision: str) -> None:
-    """Only for timing: the file has no tokenizer, and keeps `transformers`' order of RoPE's dimensions."""
-    import gguf
-    from transformers import AutoModelForCausalLM
+def convert(folder: Path, precision: str) -> Path:
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    model = AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype="float32")
-    config, writer = model.config, gguf.GGUFWriter(path, "llama")
-    writer.add_tokenizer_model("none")
-    writer.add_vocab_size(config.vocab_size)
-    writer.add_context_length(config.max_position_embeddings)
-    writer.add_embedding_length(config.hidden_size)
-    writer.add_feed_forward_length(config.intermediate_size)
-    writer.add_block_count(config.num_hidden_layers)
-    writer.add_head_count(config.num_attention_heads)
-    writer.add_head_count_kv(config.num_key_value_heads)
-    writer.add_layer_norm_rms_eps(config.rms_norm_eps)
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.LLAMA, config.num_hidden_layers)
-    for name, tensor in model.named_parameters():
-        kind = gguf.GGMLQuantizationType[precision.upper() if tensor.ndim == 2 else "F32"]
-        writer.add_tensor(
-            names.get_name(name, [".weight"]), gguf.quantize(tensor.detach().numpy(), kind), raw_dtype=kind
-        )
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
+    from sapwood.commands.gguf import write_gguf
+    from sapwood.runs.saved_model import Prompting
+
+    dtype = {"f32": "float32", "f16": "float16"}[precision]
+    AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype=dtype).save_pretrained(folder)
+    AutoTokenizer.from_pretrained(workloads.MODEL).save_pretrained(folder)
+    write_gguf(folder, folder, Prompting())
+    return folder / "model.gguf"
 
 
 if __name__ == "__main__":
     rows, steps, precision, seconds = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3], []
     with tempfile.TemporaryDirectory() as folder:
-        convert(path := Path(folder, "model.gguf"), precision)
+        path = convert(Path(folder), precision)
         options = {"-m": path, "-t": os.cpu_count(), "-c": 256 * rows, "--output-format": "jsonl"}
         options |= {"-npp": workloads.DECODING_PROMPT, "-ntg": workloads.DECODED, "-npl": rows}
         command = [PROGRAM, "-pps", "-kvu", *(str(x) for pair in options.items() for x in pair)]

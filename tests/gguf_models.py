@@ -1,5 +1,6 @@
 """Tiny random models of each family that GGUF export takes, with real chat templates and the family's tokenizer."""
 
+import json
 from functools import cache
 
 import templates
@@ -13,6 +14,7 @@ from transformers.models.qwen2.tokenization_qwen2 import PRETOKENIZE_REGEX as QW
 from transformers.models.qwen3_5.tokenization_qwen3_5 import PRETOKENIZE_REGEX as QWEN_3_5
 
 _LLAMA_3 = TikTokenConverter().pattern
+_AS_BYTES = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
 _SIZES = tiny._DECODER | {"hidden_size": 64, "intermediate_size": 96, "initializer_range": 0.1}
 _EXPERTS = {"num_experts": 12, "num_experts_per_tok": 3, "moe_intermediate_size": 32}
 _HYBRID = tiny._DELTA_NET | {"head_dim": 32, "linear_key_head_dim": 16, "linear_value_head_dim": 16}
@@ -46,25 +48,30 @@ FAMILIES = {
 
 
 @cache
-def _trained(kind):
-    """Its merges were learnt on unsplit text, so that a split in the wrong place changes the tokens."""
-    tokenizer = Tokenizer(models.BPE(ignore_merges=kind == "llama-bpe"))
-    tokenizer.pre_tokenizer = as_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
-    trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=as_bytes.alphabet(), show_progress=False)
+def _trained():
+    """Merges that were learnt on unsplit text, so that a split in the wrong place changes the tokens."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = _AS_BYTES
+    trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=_AS_BYTES.alphabet(), show_progress=False)
     tokenizer.train_from_iterator([x for name, some in AWKWARD.items() if "special" not in name for x in some], trainer)
+    return tokenizer.get_vocab(), [tuple(pair) for pair in json.loads(tokenizer.to_str())["model"]["merges"]]
+
+
+def _core(kind, vocabulary, merges):
+    tokenizer = Tokenizer(models.BPE(vocabulary, merges, ignore_merges=kind == "llama-bpe"))
     words = pre_tokenizers.ByteLevel(add_prefix_space=False)
     if regex := {"llama-bpe": _LLAMA_3, "dbrx": _LLAMA_3, "qwen2": QWEN_2, "qwen35": QWEN_3_5}.get(kind):
-        steps = [pre_tokenizers.Split(Regex(regex), "isolated"), as_bytes]
+        steps = [pre_tokenizers.Split(Regex(regex), "isolated"), _AS_BYTES]
     else:
         steps = [pre_tokenizers.Digits(individual_digits=True), words] if kind == "smollm" else [words]
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Sequence(steps), decoders.ByteLevel()
     if kind.startswith("qwen"):
         tokenizer.normalizer = normalizers.NFC()
-    return tokenizer.to_str()
+    return tokenizer
 
 
-def make_tokenizer(kind, template):
-    core = Tokenizer.from_str(_trained(kind))
+def make_tokenizer(kind, template, bpe=None):
+    core = _core(kind, *(bpe or _trained()))
     if kind in ("llama-bpe", "dbrx"):
         names = {"bos_token": (bos := "<|begin_of_text|>"), "eos_token": "<|eot_id|>"}
         core.add_special_tokens([*names.values(), "<|start_header_id|>", "<|end_header_id|>"])
@@ -77,10 +84,10 @@ def make_tokenizer(kind, template):
     return transformers.PreTrainedTokenizerFast(tokenizer_object=core, chat_template=source, **names)
 
 
-def save_model(family, folder, dtype=torch.float32, **changes):
+def save_model(family, folder, dtype=torch.float32, bpe=None, **changes):
     """Its vocabulary is padded. Padding and halves of characters, which servers hold back, are never the likeliest."""
     model_type, pre_tokenizer, template, own = FAMILIES[family]
-    tokenizer = make_tokenizer(pre_tokenizer, template)
+    tokenizer = make_tokenizer(pre_tokenizer, template, bpe)
     ids = {f"{name}_token_id": getattr(tokenizer, f"{name}_token_id") for name in ("bos", "eos", "pad")}
     settings, kind = (
         _SIZES | ids | {"vocab_size": len(tokenizer) + 9} | own | changes,

@@ -22,6 +22,8 @@ _QWEN_3_5 = Frame(
 )
 """What Ollama's built-in renderer writes by default. Unlike a template made from a `Frame`, it handles tools."""
 _BUILT_IN = ["RENDERER qwen3.5", "PARSER qwen3.5"]
+_DEFAULT_CONTEXT = 4096
+"""Ollama's on most machines. Past it, the start of the prompt is dropped."""
 _KNOWN_TO_THE_IMPORTER = ("llama-bpe", "qwen2", "qwen35")
 _ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
@@ -49,6 +51,8 @@ def write_modelfile(
     prompting, notices = prompts.prompting, [*known]
     lines = [f"FROM {weights}", *_chat_lines(source, prompts, notices)]
     lines += [f"PARAMETER {key} {x}" for key, x in {"temperature": temperature(prompting), **PLAIN_SAMPLING}.items()]
+    if prompting.max_tokens and prompting.max_tokens > _DEFAULT_CONTEXT // 2:
+        lines.append(f"PARAMETER num_ctx {min(prompting.max_tokens + _DEFAULT_CONTEXT, source.vocabulary.context)}")
     texts = [*map(prompts.template.piece, prompts.stop_ids), *(x for x in prompting.stops if isinstance(x, str))]
     for stop in filter(None, dict.fromkeys(texts)):
         if quoted := _quoted(stop):
