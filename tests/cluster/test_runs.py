@@ -234,3 +234,12 @@ def test_rollout_workers_leave_out_the_tasks_that_a_warm_start_trained_on(config
     warm = f"model.init_from={source.folder}", "env.holdout=0.5", "loop.iterations=1"
     run = sapwood.train(config_of(*warm, "cluster.address=local", f"output_dir={tmp_path}/warm"))
     assert [row["episodes"] for row in run.evaluations()] == [2, 2]  # of 4, since the source held out only 2
+
+
+@slow
+def test_reward_workers_score_whole_groups(config_of, alone, tmp_path):
+    source = "def rarity(completions, trainer_state, **kwargs):\n"
+    source += "    return [trainer_state.global_step + 1 / completions.count(text) for text in completions]"
+    (tmp_path / "own.py").write_text(source)
+    config = config_of(f"env.reward=[exact_match, '{tmp_path}/own.py:rarity']", *placed(actor=0, rollout=0, reward=0))
+    assert_same_run(sapwood.train(config), alone(config))

@@ -145,8 +145,8 @@ def test_nothing_that_a_reward_left_outlives_a_killed_trainer(file, leaves):
 def test_a_worker_whose_socket_closes_ends_its_children_though_its_parent_seems_alive(file):
     worker = WorkerProcess("reward", pickle.dumps(partial(timed_reward, f"{file}:reward", {})))
     try:
-        worker.send(("subprocess.Popen(['sleep', '99']).pid", {}), 60)
-        left = psutil.Process(int(worker.recv()[0].reward))
+        worker.send(([("subprocess.Popen(['sleep', '99']).pid", {})],), 60)
+        left = psutil.Process(int(worker.recv()[0][0].reward))
         worker._pipe.close()
         wait_for(lambda: is_gone(left) and worker.has_exited(), 30)
         assert worker._process.returncode == 0

@@ -15,7 +15,7 @@ from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code
 from sapwood.core.errors import InputError
 from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
-from sapwood.core.reward_form import FORMS, RewardForm, reward_form
+from sapwood.core.reward_form import FORMS, RewardForm, reward_form, unwrap_partial
 from sapwood.core.traits import Traits, traits_of
 from sapwood.system.extras import require_extra
 from sapwood.system.secrets import remember_secrets_in
@@ -180,12 +180,12 @@ def locate_file(reference: str) -> str:
     return f"{locate(getattr(reference, 'folder', Path()) / os.path.expanduser(source))}:{name}"
 
 
-_SCHEMAS: dict[tuple[int, int], tuple[Callable[..., Any], type[Section]]] = {}
+_SCHEMAS: dict[tuple[int, int, bool], tuple[Callable[..., Any], type[Section]]] = {}
 """Keyed by an entry's id, since a callable may be unhashable. The entry is kept, so that its id isn't reused."""
 
 
 def _options_schema(entry: Callable[..., Any], arguments: int, form: RewardForm | None = None) -> type[Section]:
-    if (key := (id(entry), arguments)) not in _SCHEMAS:
+    if (key := (id(entry), arguments, form is None)) not in _SCHEMAS:
         _SCHEMAS[key] = entry, create_model("Options", __base__=Section, **_option_fields(entry, arguments, form))
     return _SCHEMAS[key][1]
 
@@ -197,6 +197,7 @@ def _option_fields(entry: Callable[..., Any], arguments: int, form: RewardForm |
     """
     is_class, is_by_name = isinstance(entry, type), form is not None and form.kind != "positional"
     fields: dict[str, Any] = {}
+    annotation: Any
     for place, (name, parameter) in enumerate(inspect.signature(entry).parameters.items()):
         is_keyword, is_plain = (
             parameter.kind is parameter.KEYWORD_ONLY,
@@ -206,7 +207,7 @@ def _option_fields(entry: Callable[..., Any], arguments: int, form: RewardForm |
             continue
         # An object that `functools.partial` holds, such as a tokenizer, can't be saved with the config.
         is_object = form and name in form.filled and not isinstance(parameter.default, str | int | float | list | dict)
-        if is_object or (form and is_by_name and (is_plain or (is_keyword and form.has_kwargs))):
+        if is_object or (form and is_by_name and (is_plain or (is_keyword and (form.has_kwargs or form.filled)))):
             annotation, field = Any, Field(_UNSET, alias=name)
         elif is_keyword or (is_class and place >= arguments and is_plain):
             annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
@@ -224,7 +225,7 @@ def _option_fields(entry: Callable[..., Any], arguments: int, form: RewardForm |
 
 
 def _namespace(entry: Callable[..., Any]) -> dict[str, Any]:
-    entry = entry.func if isinstance(entry, partial) else entry
+    entry = unwrap_partial(entry)[0]
     function = inspect.unwrap(entry.__init__ if isinstance(entry, type) else entry)  # type: ignore[misc]
     return getattr(function, "__globals__", None) or vars(sys.modules[entry.__module__])
 

@@ -55,7 +55,7 @@ class RewardForm:
 def reward_form(function: Callable[..., Any]) -> RewardForm | None:
     """None if the function fits no form."""
     signature = inspect.signature(function)
-    filled = frozenset(function.keywords if isinstance(function, partial) else ())
+    filled = unwrap_partial(function)[1]
     named = {name: each for name, each in signature.parameters.items() if each.kind not in _VARIADIC}
     has_kwargs = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
     names, first = named.keys() - filled, list(named)[:2]
@@ -69,6 +69,15 @@ def reward_form(function: Callable[..., Any]) -> RewardForm | None:
         return None
     open_parameters = {name: each for name, each in named.items() if name in names}
     return RewardForm("group" if is_group else "named", open_parameters, has_kwargs, filled)
+
+
+def unwrap_partial(function: Callable[..., Any]) -> tuple[Callable[..., Any], frozenset[str]]:
+    """The function inside any number of `functools.partial`s, and the keywords that they fill in."""
+    filled = frozenset[str]()
+    while isinstance(function, partial):
+        filled = filled.union(function.keywords)
+        function = function.func
+    return function, filled
 
 
 def _takes_two(signature: inspect.Signature) -> bool:

@@ -29,9 +29,9 @@ class Score:
         if isinstance(result, Score):
             given = result
         elif not isinstance(result, Mapping):
-            given = Score(result)  # type: ignore[arg-type]
+            given = cls(result)  # type: ignore[arg-type]
         elif "reward" in result:
-            given = Score(result["reward"], {name: value for name, value in result.items() if name != "reward"})
+            given = cls(result["reward"], {name: value for name, value in result.items() if name != "reward"})
         else:
             raise TypeError(f"a reward given as a dict needs the key 'reward', and this has {list(result)}")
         if given.failure not in (None, *get_args(Failure)):
@@ -41,9 +41,9 @@ class Score:
         notes = [f"{name}: {value}" for name, value in given.metrics.items() if str(name) not in numbers]
         if reward is None and not given.failure:
             cause = str(given.detail) or f"the reward was {given.reward}"
-            return Score(None, failure="unscored", detail=joined(cause, *notes))
+            return cls(None, failure="unscored", detail=joined(cause, *notes))
         metrics = {name: value for name, value in numbers.items() if value is not None}
-        return Score(reward, metrics, given.failure, joined(str(given.detail), *notes))
+        return cls(reward, metrics, given.failure, joined(str(given.detail), *notes))
 
 
 def joined(*details: str) -> str:

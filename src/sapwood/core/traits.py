@@ -27,6 +27,7 @@ class Traits:
     per_sequence: bool = False
     # For rewards.
     answer: Literal["text", "number", "any"] | None = None
+    takes_answer_list: bool = False
     bounds: Bounds | None = None
     is_match: bool = False
     is_inline: bool = False

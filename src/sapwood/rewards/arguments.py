@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.core.completion import answer_of
 from sapwood.core.records import Message
-from sapwood.core.reward_form import VERL, VERL_BATCH, RewardForm
+from sapwood.core.reward_form import VERL_BATCH, RewardForm
 from sapwood.rewards.rollout import Scored, rollout_of
 
 _MESSAGES = re.compile(r"(list|Sequence)\[([\w.]+\[)?[\w.]*(dict|Mapping|Message)[^|]*$", re.IGNORECASE)
@@ -49,12 +49,13 @@ def _with_role(messages: Sequence[Message], role: str) -> list[Message]:
 
 
 def episode_arguments(form: RewardForm, scored: Scored) -> dict[str, Any]:
-    """verifiers' arguments and verl's, and the row's columns. verl's are passed only if one is named."""
+    """verifiers' arguments and the row's columns, or verl's arguments."""
     state, row = _state(form, scored), scored[1]
     own = {name: state[name] for name in ("prompt", "completion", "answer", "info", "task")}
-    verl = {} if VERL.isdisjoint(form.parameters) else _verl(scored)
-    columns = {name: row.get(name) for name in _columns(form, [row])}
-    return columns | own | verl | {"state": state, "parser": Parser()}
+    offered = {name: row.get(name) for name in _columns(form, [row])} | own | {"state": state} | _parser(form)
+    if "solution_str" in form.parameters:  # verl passes no columns, so none may replace a default
+        return {name: offered[name] for name in offered.keys() & form.required({})} | _verl(scored)
+    return offered | {name: value for name, value in _verl(scored).items() if name in form.parameters}
 
 
 def group_arguments(form: RewardForm, group: Sequence[Scored]) -> dict[str, Any]:
@@ -62,7 +63,7 @@ def group_arguments(form: RewardForm, group: Sequence[Scored]) -> dict[str, Any]
     states, rows = [_state(form, scored) for scored in group], [row for _, row in group]
     rollouts = [rollout_of(*scored) for scored in group]
     plural: dict[str, Any] = {f"{name}s": [state[name] for state in states] for name in ("answer", "info", "task")}
-    plural |= {"states": states, "parser": Parser()}
+    plural |= {"states": states} | _parser(form)
     plural |= {name: [_verl(scored)[name[:-1]] for scored in group] for name in VERL_BATCH & form.parameters.keys()}
     if "answer" in form.parameters:
         plural["answer"] = plural["answers"]
@@ -86,6 +87,12 @@ def has_value(name: str, form: RewardForm, row: Mapping[str, Any], answer: Any) 
     return name in form.supplied
 
 
+def _parser(form: RewardForm) -> dict[str, Parser]:
+    """A parser that the function has as its default is kept."""
+    given = form.parameters.get("parser")
+    return {"parser": Parser()} if given and (given.default is None or given.default is given.empty) else {}
+
+
 def _columns(form: RewardForm, rows: Sequence[Mapping[str, Any]]) -> list[str]:
     """A required column that only other rows have is None here, as in a `datasets.Dataset`."""
     required = set(form.required({})) - form.supplied - {"answer"}
@@ -95,7 +102,7 @@ def _columns(form: RewardForm, rows: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _state(form: RewardForm, scored: Scored) -> dict[str, Any]:
-    """verifiers' `state`. Messages are copies, since a function may edit them."""
+    """verifiers' `state`, and the final `reply` as text. Messages are copies, since a function may edit them."""
     rollout, row = rollout_of(*scored), scored[1]
     is_plain = rollout.plain_prompt is not None and not _asks_for_messages(form)
     info = row.get("info")
@@ -108,6 +115,7 @@ def _state(form: RewardForm, scored: Scored) -> dict[str, Any]:
         "info": {} if info is None else info,
         "task": row.get("task", row),
         "input": row,
+        "reply": scored[0],
     }
 
 

@@ -1,5 +1,6 @@
 """`RewardCall`: one call of a reward function in its own form, and the scores that are read from its result."""
 
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
@@ -9,6 +10,8 @@ from sapwood.core.reward_form import RewardForm
 from sapwood.core.score import Score, joined
 from sapwood.rewards.arguments import episode_arguments, group_arguments
 from sapwood.rewards.rollout import Scored
+
+_READ_AS_MESSAGE = re.compile("string indices must be integers|'str' object has no attribute 'get'")
 
 
 class Skipped(Score):
@@ -53,6 +56,15 @@ class RewardCall:
             is_skipped = score.reward is None and not isinstance(each, Score)
             scores.append(Skipped(**vars(score)) if is_skipped else score)
         return scores
+
+    def hint(self, error: Exception) -> str:
+        """For a function that was written for chats, and was given text."""
+        if self._form.kind == "positional" or not _READ_AS_MESSAGE.search(str(error)):
+            return ""
+        return (
+            "A prompt that is plain text gives a completion that is text, as in TRL. For messages, set env.system, "
+            "or annotate the parameter: `completions: list[list[dict]]`, or `completion: list[dict]`."
+        )
 
     def _read(self, result: object) -> Score:
         """verl's name for the reward is `score`."""

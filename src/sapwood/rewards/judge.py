@@ -62,7 +62,6 @@ def judge(
 
 @Traits(bounds=(0, 1))
 def ranking_judge(
-    solution_strs: Sequence[str],
     states: Sequence[Mapping[str, Any]],
     *,
     url: Url,
@@ -76,7 +75,7 @@ def ranking_judge(
     Equal episodes are shown once, so they tie. The order is a shuffle seeded by the episodes, so a judge's liking
     for a position is noise and favours no kind of reply.
     """
-    chats = [conversation(text, state["input"]) for text, state in zip(solution_strs, states, strict=True)]
+    chats = [conversation(state["reply"], state["input"]) for state in states]
     texts = [json.dumps(_with_numbered_calls(chat), default=as_text) for chat in chats]
     order = sorted(set(texts))
     Random(derive_seed(*order)).shuffle(order)

@@ -9,6 +9,7 @@ from datetime import datetime, timedelta
 from decimal import Decimal
 from typing import Annotated, Any, NoReturn
 
+import numpy as np
 from pydantic import AfterValidator, Field
 
 from sapwood.core.completion import answer_of
@@ -36,18 +37,33 @@ def as_number(value: object) -> Decimal | None:
     return Decimal(re.sub("[$,]", "", text)) if _NUMBER.fullmatch(text) else None
 
 
-@Traits(answer="text", is_match=True, is_inline=True, bounds=(0, 1))
+def answers_in(answer: Any) -> list[Any]:
+    """The right answers: each one of a list, or else the answer itself."""
+    is_list = isinstance(answer, list | tuple) or (isinstance(answer, np.ndarray) and answer.ndim)
+    return list(answer) if is_list else [answer]
+
+
+@Traits(answer="text", takes_answer_list=True, is_match=True, is_inline=True, bounds=(0, 1))
 def exact_match(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
-    """1 if the completion is the answer, apart from case and surrounding space."""
-    answer, given = row["answer"], answer_of(completion)
-    is_same_float = isinstance(answer, float | Decimal) and as_number(given) == as_number(answer)  # 1 is 1.0
-    has_two_spellings = isinstance(answer, float | Decimal | datetime | timedelta)
-    spellings = (answer, str(answer)) if has_two_spellings else (answer,)  # such as 2e-05, or a date with 00:00:00
-    correct = float(is_same_float or comparable(given) in map(comparable, spellings))
+    """1 if the completion is the answer, or any of a list of them, apart from case and surrounding space."""
+    given = answer_of(completion)
+    correct = float(_is_same(given, row["answer"]) or any(_is_same(given, x) for x in _listed(row["answer"])))
     return {"reward": correct, "correct": correct}
 
 
-@Traits(answer="number", is_match=True, is_inline=True, bounds=(0, 1))
+def _listed(answer: Any) -> list[Any]:
+    """A blank in a list is padding, and doesn't make an empty reply right."""
+    return [each for each in answers_in(answer) if each is not answer and comparable(each)]
+
+
+def _is_same(given: str, answer: Any) -> bool:
+    is_same_float = isinstance(answer, float | Decimal) and as_number(given) == as_number(answer)  # 1 is 1.0
+    has_two_spellings = isinstance(answer, float | Decimal | datetime | timedelta)
+    spellings = (answer, str(answer)) if has_two_spellings else (answer,)  # such as 2e-05, or a date with 00:00:00
+    return is_same_float or comparable(given) in map(comparable, spellings)
+
+
+@Traits(answer="number", takes_answer_list=True, is_match=True, is_inline=True, bounds=(0, 1))
 def number_match(
     completion: str, row: Mapping[str, Any], *, format_reward: Annotated[float, Field(ge=0, lt=1)] = 0.1
 ) -> dict[str, float]:
@@ -56,15 +72,15 @@ def number_match(
     `last_number_correct` ignores the format. It earns nothing, and shows how much of a gain is only format.
     """
     text = answer_of(completion)
-    answer, given = as_number(row["answer"]), as_number(text)
-    if answer is None:
+    answers, given = list(map(as_number, answers_in(row["answer"]))), as_number(text)
+    if not answers or None in answers:
         raise InputError(f"number_match needs a number as the answer, not {row['answer']!r}")
     numbers = _NUMBER.findall(text)
     return {
-        "reward": 1.0 if given == answer else 0.0 if given is None else format_reward,
-        "correct": float(given == answer),
+        "reward": 1.0 if given in answers else 0.0 if given is None else format_reward,
+        "correct": float(given in answers),
         "format": float(given is not None),
-        "last_number_correct": float(bool(numbers) and as_number(numbers[-1]) == answer),
+        "last_number_correct": float(bool(numbers) and as_number(numbers[-1]) in answers),
     }
 
 
@@ -72,7 +88,7 @@ def number_match(
 def token_f1(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """Word overlap as in SQuAD (Rajpurkar et al. 2016), with the best of the answers if the row lists several."""
     given = _words(answer_of(completion))
-    answers = [_words(answer) for answer in (row["answer"] if isinstance(row["answer"], list) else [row["answer"]])]
+    answers = list(map(_words, answers_in(row["answer"])))
     overlaps = [(Counter(given) & Counter(answer)).total() for answer in answers]
     scores = [2 * n / (len(given) + len(answer)) if n else 0.0 for n, answer in zip(overlaps, answers, strict=True)]
     return {"reward": max(scores, default=0.0), "correct": float(bool(given) and given in answers)}

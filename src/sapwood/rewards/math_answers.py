@@ -7,7 +7,7 @@ from typing import Any
 from sapwood.core.completion import answer_of
 from sapwood.core.traits import Traits
 from sapwood.core.values import as_text
-from sapwood.rewards.matching import as_number
+from sapwood.rewards.matching import answers_in, as_number
 from sapwood.rewards.math_equality import have_same_value
 
 _NOT_THE_ANSWER = re.compile(
@@ -89,17 +89,19 @@ _FRACTION = re.compile(r"-?(\\[dt]?frac\{-?[0-9]+\}\{[0-9]+\}|\\[dt]?frac[0-9]{2
 _CLOCK = re.compile(r"[0-9]+:[0-9]{2}")
 
 
-@Traits(answer="text", bounds=(0, 1))
+@Traits(answer="text", takes_answer_list=True, bounds=(0, 1))
 def math(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the final answer equals the row's, which may be a worked solution that ends in `#### n` or a box."""
-    solution = as_text(row["answer"])
-    gold = solution.rpartition("####")[2] if "####" in solution else (boxes(solution) or [solution])[-1]
-    given = final_answers(completion)
-    correct = float(bool(given) and all(_equal(gold, answer) for answer in given))
+    golds, given = [_gold(as_text(solution)) for solution in answers_in(row["answer"])], final_answers(completion)
+    correct = float(bool(given) and any(all(_equal(gold, answer) for answer in given) for gold in golds))
     return {"reward": correct, "correct": correct}
 
 
 math.needs_extra = ("math_verify", "rewards")  # type: ignore[attr-defined]
+
+
+def _gold(solution: str) -> str:
+    return solution.rpartition("####")[2] if "####" in solution else (boxes(solution) or [solution])[-1]
 
 
 def _normalize(answer: str) -> str:

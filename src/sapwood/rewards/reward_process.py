@@ -7,9 +7,9 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from sapwood.core.records import Score
 from sapwood.core.registry import import_reference
 from sapwood.core.reward_form import reward_form
+from sapwood.core.score import Score, joined
 from sapwood.rewards.calling import RewardCall
 from sapwood.rewards.rollout import Scored
 from sapwood.system.exits import report_of, user_code
@@ -29,7 +29,7 @@ def timed_reward(function: Any, options: Mapping[str, Any]) -> Iterator[Callable
                 result = call.start(reward, options)
                 found = call.scores(runner.run(_awaited(result)) if inspect.isawaitable(result) else result)
         except Exception as error:
-            found = [Score(None, failure="error", detail=report_of(error))] * len(episodes)
+            found = [Score(None, failure="error", detail=joined(report_of(error), call.hint(error)))] * len(episodes)
         return found, time.perf_counter() - began
 
     with asyncio.Runner() as runner:

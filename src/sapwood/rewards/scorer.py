@@ -15,7 +15,9 @@ import cloudpickle
 from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.core.objects import saved_reference
 from sapwood.core.records import Score
+from sapwood.core.reward_form import unwrap_partial
 from sapwood.rewards.calling import RewardCall
 from sapwood.rewards.reward_process import timed_reward
 from sapwood.rewards.rollout import Scored
@@ -38,8 +40,12 @@ class Scorer:
     def __init__(self, reward: RewardChoice, config: ScoringConfig) -> None:
         self._form, traits = reward.form, reward.traits
         if name := self._form.misleading_name:
-            advice = "To have `%s` passed by name, as TRL, verl and verifiers do, add **kwargs."
-            log.warning(f"The reward %s is called with a completion and its row. {advice}", reward.name, name)
+            log.warning(
+                "The reward %s is called with one completion and its whole row. To have `%s` passed by name, as TRL, "
+                "verl and verifiers do, add **kwargs.",
+                saved_reference(reward.name),
+                name,
+            )
         self._entry, self._options = reward.entry, reward.options
         self._reward, self._digest = reward, _imported_code(reward)
         self._slots, self._busy = asyncio.Semaphore(1), 0
@@ -130,7 +136,7 @@ class Scorer:
 
 def _unimportable_module(reward: RewardChoice) -> ModuleType | None:
     """The script or notebook that defines the reward, if a worker can't import it."""
-    entry = reward.entry.func if isinstance(reward.entry, partial) else reward.entry
+    entry = unwrap_partial(reward.entry)[0]
     if ":" in reward.name or not (module := sys.modules.get(getattr(entry, "__module__", None) or "")):
         return None
     package = module.__name__.partition(".")[0]

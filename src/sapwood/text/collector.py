@@ -169,6 +169,7 @@ def limit_failures(scores: Sequence[Score], total: int, rate: float) -> None:
 def _episodes_by_role(group: EnvGroup, score: Score, policy: Policy) -> list[Episode]:
     """The main policy's episode, followed by one for each extra role that took a turn."""
     task, answer = group.index, group.task.answer
+    score = replace(score, detail=hide_secrets(score.detail)) if score.detail else score
 
     def calls(player: Policy) -> tuple[Call, ...]:
         return tuple(replace(call, widths=player.template.widths(call.sample.tokens)) for call in player.calls)

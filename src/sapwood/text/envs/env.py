@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from random import Random
@@ -14,16 +14,14 @@ from pydantic import Field
 from sapwood.chat.turn import Turn
 from sapwood.config.choice import RewardChoice
 from sapwood.config.sections import ScoringConfig
-from sapwood.core.errors import InputError, suggest
 from sapwood.core.protocols import Scoring
 from sapwood.core.records import Message, Score
-from sapwood.core.reward_form import FORMS
-from sapwood.rewards.arguments import has_value
 from sapwood.rewards.pending import PendingScore
 from sapwood.rewards.rollout import Rollout
 from sapwood.rewards.scorer import Scorer
 from sapwood.rewards.weighted import leaves_of
 from sapwood.text.data.row import Row
+from sapwood.text.envs.column_check import refuse_missing_columns
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.scripted_policy import ScriptedPolicy
 from sapwood.text.rollout.transcript import token_ids_of, turns_of
@@ -96,31 +94,13 @@ class SingleTurnEnv(Env):
         self._choices, self._regex = choices, regex
 
     async def start(self, scoring: ScoringConfig) -> None:
-        self._refuse_missing_columns()
+        streams = getattr(self, "can_stream", False)  # then a large data set isn't read again
+        refuse_missing_columns(self.reward_choice, getattr(self, "stream_tasks" if streams else "tasks"))
         self.configured_scorer = self.configured_scorer or Scorer(self.reward_choice, scoring)
-
-    def _refuse_missing_columns(self) -> None:
-        """Reads tasks only until each column that the reward names has been seen, which is usually in the first."""
-        leaves = [(leaf, leaf.form) for leaf in leaves_of(self.reward_choice)]
-        missing = [(name, leaf, form) for leaf, form in leaves for name in form.required(leaf.options)]
-        columns: set[str] = set()
-        for task in self._each_task() if missing else ():
-            row = Row(task.row)
-            columns.update(map(str, row))
-            if not (missing := [x for x in missing if not has_value(x[0], x[2], row, task.answer)]):
-                return
-        for name, leaf, _ in missing:
-            raise InputError(
-                f"the reward {leaf.name} takes `{name}`, and no row has such a column. {suggest(name, columns)} If it "
-                f"is no column, give it as an option or with functools.partial. A reward takes {FORMS}"
-            )
-
-    def _each_task(self) -> Iterable[Task]:
-        return self.stream_tasks() if getattr(self, "can_stream", False) else self.tasks()  # type: ignore[attr-defined]
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
         reply = await policy.chat(task.messages, choices=self._choices, regex=self._regex)
-        return await self.score_reply(reply.text, task, policy)
+        return await self._score(reply.text, task, policy, is_agent=False)
 
     @cached_property
     def _takes_groups(self) -> bool:
@@ -143,8 +123,11 @@ class SingleTurnEnv(Env):
 
         In a run, a reward that takes a group gives a `PendingScore`, which is settled once the group has ended.
         """
+        return await self._score(completion, task, policy, is_agent=True)
+
+    async def _score(self, completion: str, task: Task, policy: Policy | None, is_agent: bool) -> Score:
         row = Row(task.row)
-        rollout = row.rollout = _rollout(completion, task, policy)  # type: ignore[attr-defined]
+        rollout = row.rollout = _rollout(completion, task, policy, is_agent)  # type: ignore[attr-defined]
         row.messages = [*rollout.prompt, *rollout.turns[:-1]]
         assert self.configured_scorer is not None
         if self._takes_groups and policy and not isinstance(policy, ScriptedPolicy):
@@ -157,10 +140,11 @@ class SingleTurnEnv(Env):
         self.configured_scorer = None
 
 
-def _rollout(completion: str, task: Task, policy: Policy | None) -> Rollout:
+def _rollout(completion: str, task: Task, policy: Policy | None, is_agent: bool) -> Rollout:
     rollout = Rollout(task.messages, [{"role": "assistant", "content": completion}], answer=task.answer)
-    if policy and (calls := policy.calls):
-        turns = turns_of(calls, policy.template, completion)
+    if policy and policy.calls:
+        calls = policy.calls if is_agent else policy.calls[-1:]  # a subclass may have made others
+        turns = turns_of(calls, policy.template, completion, may_call_tools=is_agent)
         rollout = Rollout(calls[0].messages, turns, token_ids=token_ids_of(calls), answer=task.answer)
     if isinstance(task.prompt, str) and task.system is None and rollout.has_one_reply:
         return replace(rollout, plain_prompt=task.prompt)

@@ -14,7 +14,7 @@ OPENING_TOKENS = 16
 """Enough of a prompt's end to hold the mark that opens a thought."""
 
 
-def turns_of(calls: Sequence[Call], template: ChatTemplate, result: str) -> list[Message]:
+def turns_of(calls: Sequence[Call], template: ChatTemplate, result: str, may_call_tools: bool) -> list[Message]:
     """All that followed the first call's messages. It ends with `result`, as a further reply if no call gave that.
 
     A call that doesn't continue the chat, such as a sub-agent's, adds the messages in which it differs.
@@ -31,7 +31,8 @@ def turns_of(calls: Sequence[Call], template: ChatTemplate, result: str) -> list
     sampled = last.sample.text.removeprefix(template.gap)
     whole = result if isinstance(result, Completion) and result.endswith(sampled) else reader.completion(sampled)
     is_result = answer_of(result).strip() == whole.answer.strip()
-    reply = _reply(last, template, with_calls=not (is_result and whole.answer.strip()))
+    was_read_as_text = is_result and not isinstance(result, Completion)
+    reply = _reply(last, template, with_calls=may_call_tools and not was_read_as_text)
     if not turns and not reply.get("tool_calls") and template.dialect.thinking.close == "</think>":
         # With no tools, TRL leaves these tags in the text, and doesn't add one that the prompt opened.
         text = Completion(sampled, whole.thinking, whole.answer)
