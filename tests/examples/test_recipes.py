@@ -101,6 +101,17 @@ def test_the_tool_agent_is_paid_for_what_it_submits_and_not_for_what_a_tool_show
     assert [rewards(env, agent(*how)) for how in ((1, 0), (1, 1), (0, 1))] == [{1}, {0.3}, {0}]
 
 
+def test_the_sql_agents_tool_only_reads_and_its_answers_are_the_tables():
+    from sapwood.examples import sql_agent
+
+    answers = {row["prompt"]: row["answer"] for row in sql_agent.questions()}
+    oldest = max(age for city, _, age, _ in sql_agent.STAFF if city == "Lima")
+    assert answers["How old is the oldest person in Lima?"] == str(oldest) and all(map(str.isdigit, answers.values()))
+    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i FROM n) SELECT COUNT(*) FROM n"
+    for sql in ("DROP TABLE staff", "ATTACH ':memory:' AS other", "SELECT COUNT(*) FROM staff, staff, staff", endless):
+        assert sql_agent.run_sql(sql).startswith("error")
+
+
 def test_the_search_agent_needs_two_hops_and_is_graded_on_its_own_answer_alone():
     env = search_agent.SearchAgent()
     scores, policy = play(env, lambda task: search_agent.expert(task, Random(0)))
@@ -178,6 +189,9 @@ def test_xquad_is_split_by_article():
         "twenty_questions --warm-steps 0 --mode transcript",
         "tool_agent",
         "search_agent --warm-steps 1",
+        pytest.param(
+            "sql_agent --warm-steps 1 env.max_failure_rate=1 sampling.max_new_tokens=4", marks=pytest.mark.slow
+        ),
         "primitives",
         "visual_counting model.image_size=32 env.pictures=20",
     ],

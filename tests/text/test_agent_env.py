@@ -137,13 +137,23 @@ def test_a_command_gets_the_episodes_keys_in_place_of_the_users(env_of, monkeypa
         ("[ask('a', base_url) for _ in range(3)]", 1, None, ""),
     ],
 )
-@pytest.mark.parametrize("form", ["def", "async def", "command"])
+@pytest.mark.parametrize("form", ["def", "async def", pytest.param("command", marks=pytest.mark.slow)])
 def test_only_a_failure_after_the_models_reply_is_trained_on(env_of, form, body, reward, failure, detail):
     source, options = f"{form.replace('command', 'def')} agent(prompt, base_url): {body}", {}
     if form == "command":
         source, options = source + "\nagent('', os.environ['OPENAI_BASE_URL'])", {"command": python()}
     score, _ = play(env_of(source, floor_reward=-1, max_calls=3, **options))
     assert (score.reward, score.failure) == (reward, failure) and detail in score.detail
+
+
+def test_a_failure_shows_the_agents_own_line_and_no_librarys(env_of):
+    detail = play(env_of("async def agent(prompt, base_url): json.loads(prompt)"))[0].detail
+    assert "JSONDecodeError" in detail and detail.count("File ") == 1 and "json.loads(prompt)" in detail
+
+
+def test_a_command_that_fails_after_a_reply_gets_the_floor_reward_with_what_it_said(env_of):
+    score, _ = play(env_of("ask('a'); sys.exit('no such tool')", command=python(), floor_reward=-1))
+    assert score.reward == -1 and "status 1" in score.detail and "no such tool" in score.detail
 
 
 CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")]

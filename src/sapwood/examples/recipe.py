@@ -2,15 +2,16 @@
 
 from argparse import ArgumentParser, Namespace
 from collections.abc import Mapping
+from functools import partial
 from typing import Any, TypedDict, Unpack
 
 from sapwood.cli.process import as_command
 from sapwood.cli.run_display import show_training
 from sapwood.commands.launch import train
-from sapwood.config.loading import compose, unused_run_folder
+from sapwood.config.loading import load_config, unused_run_folder
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
-from sapwood.examples.warm_start import Teacher, warm_start
+from sapwood.examples.warm_start import Demonstration, Teacher, warm_start, warm_start_on
 from sapwood.runs.run_folder import Run
 
 FLAGS: dict[str, tuple[str, type, str]] = {
@@ -54,7 +55,7 @@ def configure(name: str, options: Namespace, own: Mapping[str, Any]) -> Config:
     """Builds the config. It evaluates only before and after training, unless `own` or an override says otherwise."""
     given = {key: value for flag, (key, _, _) in FLAGS.items() if (value := getattr(options, flag)) is not None}
     usual = {"output_dir": str(unused_run_folder(name)), "eval": {"every_steps": 1_000_000}}
-    return Config.parse(*compose(usual, [own, given, *options.overrides]))
+    return load_config(usual, [own, given, *options.overrides])
 
 
 def checked(options: Namespace) -> Namespace:
@@ -67,12 +68,20 @@ def checked(options: Namespace) -> Namespace:
     return options
 
 
-def run(name: str, options: Namespace, own: Mapping[str, Any], teacher: Teacher | None = None) -> None:
+def run(
+    name: str,
+    options: Namespace,
+    own: Mapping[str, Any],
+    teacher: Teacher | None = None,
+    demonstration: Demonstration | None = None,
+) -> None:
     with as_command():
         config = configure(name, options, own)
-        if teacher and options.warm_steps < 0:
+        warm = partial(warm_start, config, teacher) if teacher else None
+        warm = partial(warm_start_on, config, demonstration) if demonstration else warm
+        if warm and options.warm_steps < 0:
             raise InputError(f"--warm-steps must be 0 or more, not {options.warm_steps}")
-        if teacher and options.warm_steps:
-            start = warm_start(config, teacher, options.warm_steps)
+        if warm and options.warm_steps:
+            start = warm(options.warm_steps)
             config = config.model_copy(update={"model": config.model.model_copy(update={"init_from": start})})
         show_training(config, lambda on_step: train(config, on_step=on_step))

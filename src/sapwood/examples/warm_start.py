@@ -2,9 +2,10 @@
 
 import asyncio
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from random import Random
+from typing import Any
 
 from sapwood.cli.run_display import with_progress
 from sapwood.cli.terminal import err
@@ -20,16 +21,33 @@ from sapwood.text.rollout.scripted_policy import Player, ScriptedPolicy
 WARM_BATCH, WARM_RATE = 8, 1e-3
 
 Teacher = Callable[[Task, Random], Player]
+Demonstration = Callable[[Task], Mapping[str, Any] | None]
+"""A row of supervised data for a task, or None to show nothing for it."""
 
 
 def warm_start(config: Config, teacher: Teacher, steps: int) -> Path:
     """Trains a separate supervised run, on training tasks only, beside the RL run's folder. Returns its folder."""
+    return _imitate(config, steps, lambda count: asyncio.run(_played(config, teacher, count)))
+
+
+def warm_start_on(config: Config, demonstration: Demonstration, steps: int) -> Path:
+    """As `warm_start`, on demonstrations that are written out and not played."""
+
+    def written(count: int) -> list[Mapping[str, Any]]:
+        builder = EnvGroupBuilder.from_config(config)
+        rows = [row for index in builder.training if (row := demonstration(builder.tasks[index]))]
+        return Random(config.seed).sample(rows, min(count, len(rows)))
+
+    return _imitate(config, steps, written)
+
+
+def _imitate(config: Config, steps: int, rows: Callable[[int], list[Mapping[str, Any]]]) -> Path:
     assert config.output_dir is not None
     folder = config.output_dir.with_name(f"{config.output_dir.name}-warm-start")
     for run_folder in (config.output_dir, folder / "run"):
         Run(run_folder).require_empty()
-    chats = asyncio.run(_demonstrations(config, teacher, steps * WARM_BATCH))
-    write_atomically(folder / "chats.jsonl", "".join(json.dumps({"messages": chat}) + "\n" for chat in chats))
+    chats = rows(steps * WARM_BATCH)
+    write_atomically(folder / "chats.jsonl", "".join(json.dumps(chat) + "\n" for chat in chats))
     keys = {
         "seed": config.seed,
         "output_dir": folder / "run",
@@ -44,7 +62,7 @@ def warm_start(config: Config, teacher: Teacher, steps: int) -> Path:
     return with_progress(warm, lambda on_step: train(warm, on_step=on_step), f"To begin again, delete {folder}.").folder
 
 
-async def _demonstrations(config: Config, teacher: Teacher, count: int) -> list[list[Message]]:
+async def _played(config: Config, teacher: Teacher, count: int) -> list[Mapping[str, Any]]:
     builder = EnvGroupBuilder(config.env.bind()(), batch_size=count, group_size=1, seed=config.seed)
     chats: list[list[Message]] = []
     await builder.env.start(config.scoring)
@@ -55,7 +73,7 @@ async def _demonstrations(config: Config, teacher: Teacher, count: int) -> list[
             chats += _final_chats(policy)
     finally:
         await builder.env.close()
-    return chats
+    return [{"messages": chat} for chat in chats]
 
 
 def _final_chats(policy: ScriptedPolicy) -> Iterator[list[Message]]:

@@ -2,6 +2,8 @@
 
 import asyncio
 import inspect
+import sysconfig
+import traceback
 from collections.abc import Awaitable, Mapping
 from functools import cached_property
 from numbers import Number
@@ -13,7 +15,7 @@ from sapwood.chat.tools import in_thread
 from sapwood.core.errors import InputError
 from sapwood.core.registry import import_reference
 from sapwood.core.values import as_text
-from sapwood.system.exits import UserThread, report_of, user_code
+from sapwood.system.exits import UserThread, user_code
 from sapwood.text.agents.inputs import NAMES, AgentError, AgentInputs, require_columns, require_whole_chat
 from sapwood.text.data.row import Row
 from sapwood.text.envs.env import Task
@@ -63,7 +65,7 @@ class FunctionAgent:
             if inspect.isawaitable(result):
                 result = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_guarded(result), self._loop))
         except Exception as error:
-            raise AgentError(report_of(error)) from None
+            raise AgentError(_summary(error)) from None
         return _text_of(result)
 
     @cached_property
@@ -77,9 +79,7 @@ class FunctionAgent:
                 runner.run(self._is_closed.wait())
 
         loop = runner.get_loop()
-        loop.set_task_factory(
-            lambda loop, coroutine, **options: asyncio.Task(_guarded(coroutine), loop=loop, **options)
-        )
+        loop.set_task_factory(_guarded_task)
         UserThread(target=serve, name="agents", daemon=True).start()
         return loop
 
@@ -92,6 +92,19 @@ async def _guarded(work: Awaitable[Any]) -> Any:
     """A `SystemExit` would otherwise end the loop, and every episode on it."""
     with user_code("the agent", passes=(asyncio.CancelledError, GeneratorExit)):
         return await work
+
+
+def _guarded_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any) -> asyncio.Task[Any]:
+    task = asyncio.Task(_guarded(coroutine), loop=loop, **options)
+    task.add_done_callback(lambda _: coroutine.close())  # one that was cancelled before it began would warn
+    return task
+
+
+def _summary(error: Exception) -> str:
+    """The error, and the lines of the user's own code that led to it. A framework's would fill a screen."""
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__, inspect.getfile(in_thread))
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
+    return "".join([*traceback.format_exception_only(error), *traceback.format_list(frames[-5:])])
 
 
 def _text_of(result: Any) -> str | None:
