@@ -1,10 +1,10 @@
 """Compares an export's greedy replies and tokens in llama.cpp and Ollama with Sapwood's.
 
-    python benchmarks/gguf_agreement.py replies
+    python benchmarks/gguf_agreement.py replies [RUN]
     python benchmarks/gguf_agreement.py tokens [LLAMA_CPP_SOURCE/models]
 
-It needs `llama-server` on the PATH, and includes `ollama` if that is there. With llama.cpp's folder of vocabularies,
-`tokens` also tries the real ones of Llama 3 and Qwen, on tiny random models.
+It needs `llama-server` on the PATH, and includes `ollama` if it is there. With no run, `replies` trains the quickstart
+for 8 steps. With llama.cpp's folder of vocabularies, `tokens` also tries the real ones of Llama 3 and Qwen.
 """
 
 import asyncio
@@ -12,6 +12,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from gguf import GGUFReader, TokenType
@@ -29,7 +30,7 @@ from servers import SAPWOOD
 from step_llama_cpp import convert
 
 CONFIG = Path(__file__).parents[1] / "configs/rl/first_run.yaml"
-MAX_TOKENS = 40
+MAX_TOKENS, PARALLEL = 40, 25
 FORMS = (
     "Explain {} to a child.",
     "Write a short story about {}.",
@@ -66,25 +67,34 @@ def compare(name: str, replies: list[str], expected: list[str]) -> None:
         print(f"  {ours!r}\n  {theirs!r}")
 
 
-def compare_replies(folder: Path) -> None:
-    run, gguf, merged = folder / "run", folder / "gguf", folder / "merged"
-    train = ["train", CONFIG, "loop.iterations=8", "model.device=cpu", "model.dtype=float32", f"output_dir={run}"]
-    for command in train, ["export", run, gguf, "--gguf"], ["export", run, merged, "--merge"]:
-        subprocess.run([*SAPWOOD, *command], check=True, stdout=sys.stderr)
+def ask_all(post, path: str, **body) -> list[dict]:
+    with ThreadPoolExecutor(PARALLEL) as pool:
+        return list(pool.map(lambda chat: post(path, messages=chat, **body), CHATS))
+
+
+def command(*arguments) -> None:
+    subprocess.run([*SAPWOOD, *arguments], check=True, stdout=sys.stderr)
+
+
+def compare_replies(folder: Path, run: Path | None) -> None:
+    if run is None:
+        command("train", CONFIG, "loop.iterations=8", "model.device=cpu", f"output_dir={(run := folder / 'run')}")
+    command("export", run, gguf := folder / "gguf", "--gguf")
     expected = sapwood_replies(run)
     for name, flags in ("fp32 KV cache", EXACT), ("its default fp16 KV cache", ()):
-        with llama_server(gguf / "model.gguf", *flags) as post:
-            answers = [post("/v1/chat/completions", messages=x, temperature=0, max_tokens=MAX_TOKENS) for x in CHATS]
+        with llama_server(gguf / "model.gguf", *flags, parallel=PARALLEL) as post:
+            answers = ask_all(post, "/v1/chat/completions", temperature=0, max_tokens=MAX_TOKENS)
         compare(f"llama.cpp, {name}", [x["choices"][0]["message"]["content"] for x in answers], expected)
     if not shutil.which("ollama"):
         return
+    command("export", run, merged := folder / "merged", "--merge")
     (folder / "Modelfile").write_text("FROM ./merged\nPARAMETER repeat_penalty 1\n")
     write_modelfile(merged, SavedModel.find(run).prompting)
-    options = {"temperature": 0, "num_predict": MAX_TOKENS, "num_thread": 1}
-    with ollama() as post:
+    options = {"temperature": 0, "num_predict": MAX_TOKENS, "num_thread": 1, "num_ctx": 256}
+    with ollama(PARALLEL) as post:
         for name, place in ("the GGUF", gguf), ("the merge and its Modelfile", merged), ("FROM ./merged", folder):
             post.create("m", place)
-            answers = [post("/api/chat", model="m", messages=x, options=options, stream=False) for x in CHATS]
+            answers = ask_all(post, "/api/chat", model="m", options=options, stream=False)
             compare(f"Ollama, {name}", [x["message"]["content"] for x in answers], expected)
 
 
@@ -116,8 +126,8 @@ def compare_tokenizers(folder: Path, vocabularies: Path | None) -> None:
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         match sys.argv[1:]:
-            case ["replies"]:
-                compare_replies(Path(scratch))
+            case ["replies", *run]:
+                compare_replies(Path(scratch), Path(*run) if run else None)
             case ["tokens", *vocabularies]:
                 compare_tokenizers(Path(scratch), Path(*vocabularies) if vocabularies else None)
             case _:

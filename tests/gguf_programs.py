@@ -74,18 +74,19 @@ def _server(command, port, health, environment):
             process.terminate()
 
 
-def llama_server(model, *flags):
+def llama_server(model, *flags, parallel=1):
     port = _free_port()
     command = ["llama-server", "--model", model, "--host", "127.0.0.1", "--port", port, "--offline", "--threads", 1]
-    return _server([*command, "--ctx-size", 512, "--parallel", 1, *flags], port, "/health", None)
+    return _server([*command, "--ctx-size", 512 * parallel, "--parallel", parallel, *flags], port, "/health", None)
 
 
 @contextmanager
-def ollama():
+def ollama(parallel=1):
     """With a home and a model store of its own, and no cloud features. `.create(name, folder)` reads a Modelfile."""
     with tempfile.TemporaryDirectory() as home:
         port = _free_port()
         own = {"HOME": home, "OLLAMA_MODELS": f"{home}/models", "OLLAMA_HOST": f"127.0.0.1:{port}"}
+        own["OLLAMA_NUM_PARALLEL"] = str(parallel)
         environment = own | {"OLLAMA_NO_CLOUD": "1", "OLLAMA_MAX_LOADED_MODELS": "1", "PATH": os.environ["PATH"]}
 
         def create(name, folder):

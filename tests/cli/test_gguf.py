@@ -146,7 +146,9 @@ def test_a_missing_extra_is_named(monkeypatch, folder_of):
 
 def test_a_merge_has_the_keys_that_ollama_reads_and_loads_unchanged(tmp_path):
     base, merged = save_model("llama3", tmp_path / "base"), tmp_path / "merged"
+    (base / "tokenizer.model").write_bytes(b"SentencePiece's")
     TrainingClient(Model(base, device="cpu")).save_merged(merged)
+    assert (merged / "tokenizer.model").read_bytes() == b"SentencePiece's"
     config, tokenizer = (json.loads((merged / name).read_bytes()) for name in ("config.json", "tokenizer_config.json"))
     assert (config["rope_theta"], config["rope_scaling"]["rope_type"]) == (300, "llama3")
     assert (tokenizer["chat_template"], tokenizer["add_bos_token"]) == (

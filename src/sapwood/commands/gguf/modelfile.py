@@ -1,6 +1,6 @@
 """Ollama's Modelfile: the chat template in Go's syntax, the system message, the stops and plain sampling."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +24,8 @@ _QWEN_3_5 = Frame(
 _BUILT_IN = ["RENDERER qwen3.5", "PARSER qwen3.5"]
 _DEFAULT_CONTEXT = 4096
 """Ollama's on most machines. Past it, the start of the prompt is dropped."""
-_KNOWN_TO_THE_IMPORTER = ("llama-bpe", "qwen2", "qwen35")
+_IMPORTED_TYPES = ("llama", "qwen2", "qwen3_5", "qwen3_5_moe")
+_IMPORTED_PRE_TOKENIZERS = ("llama-bpe", "qwen2", "qwen35")
 _ESCAPES = {"\\": r"\\", '"': r"\"", "\n": r"\n", "\r": r"\r", "\t": r"\t"}
 
 
@@ -38,10 +39,16 @@ def add_to_folder(merged: Path, prompting: Prompting) -> None:
         source = read_source(str(merged))
     except Unsupported:
         return
-    notices = []
-    if source.pre_tokenizer not in _KNOWN_TO_THE_IMPORTER:
-        notices.append("Imported from a folder, this tokenizer splits some punctuation and digits wrongly. Use --gguf.")
-    write_modelfile(merged, ".", source, Prompts(source.vocabulary, prompting), notices)
+    write_modelfile(merged, ".", source, Prompts(source.vocabulary, prompting), [*_import_notices(source)])
+
+
+def _import_notices(source: Source) -> Iterator[str]:
+    """What Ollama's own conversion of a folder refuses or gets wrong."""
+    is_yarn = source.config.rope_parameters["rope_type"] == "yarn"
+    if source.vocabulary.config.model_type not in _IMPORTED_TYPES or is_yarn:
+        yield "Ollama 0.24 can't import this model from a folder. Export it with --gguf."
+    elif source.pre_tokenizer not in _IMPORTED_PRE_TOKENIZERS:
+        yield "Ollama splits some punctuation and digits wrongly when it imports this folder. Export it with --gguf."
 
 
 def write_modelfile(

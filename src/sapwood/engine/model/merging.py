@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
 from pathlib import Path
@@ -28,6 +28,9 @@ _PROCESSOR_FILES = (
     "audio_tokenizer_config.json",
     "chat_template.json",
 )
+"""They are copied, since loading a processor can need torchvision."""
+_SENTENCEPIECE_FILES = ("tokenizer.model", "added_tokens.json", "special_tokens_map.json")
+"""`transformers` no longer saves them, and without them Ollama takes the tokenizer for a byte-level one."""
 
 
 @torch.no_grad()
@@ -53,7 +56,9 @@ def write_merged(base_model: str, quantization: str | None, weights: Weights, fo
     tokenizer.save_pretrained(folder)
     add_ollama_keys(folder, tokenizer)
     if getattr(module.config, "sub_configs", None):
-        _copy_processor_files(base_model, folder)
+        _copy_files(base_model, _PROCESSOR_FILES, folder)
+    if _copy_files(base_model, _SENTENCEPIECE_FILES[:1], folder):
+        _copy_files(base_model, _SENTENCEPIECE_FILES[1:], folder)
 
 
 def _restore_from_files(module: Any, name: str) -> dict[str, Tensor]:
@@ -100,12 +105,13 @@ def _merge_adapter(module: Any, weights: Weights) -> None:
         setattr(owner, attribute, nn.Parameter(total.to(weight.dtype)))
 
 
-def _copy_processor_files(name: str, folder: Path) -> None:
-    """They are copied, since loading a processor can need torchvision."""
-    with loading(name, "the processor of") as source:
-        found = [cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in _PROCESSOR_FILES]
+def _copy_files(name: str, files: Sequence[str], folder: Path) -> bool:
+    """Copies those that the model has, and returns whether it has any."""
+    with loading(name, "the files of") as source:
+        found = [cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in files]
     for path in filter(None, found):
         shutil.copyfile(path, folder / Path(path).name)
+    return any(found)
 
 
 def write_full(base_model: str, weights: Weights, folder: Path) -> None:
