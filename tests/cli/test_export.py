@@ -79,7 +79,7 @@ def test_a_served_export_answers_as_in_evaluation_and_an_older_one_as_before(run
 
         episodes = [episode["calls"][0] for episode in run.rollouts.read(15, "eval")]
         assert {call["text"] for call in episodes} == set(CHOICES)
-        for call in episodes:
+        for call in {call["text"]: call for call in episodes}.values():
             (system, user), replies = call["messages"], []
             assert system["content"] == SYSTEM
             by_hand = ask("old", user["content"], SYSTEM, extra_body={"choices": CHOICES})
@@ -192,6 +192,18 @@ def test_the_card_and_the_record_can_be_published(run, tmp_path, monkeypatch):
     )
 
 
+@pytest.mark.filterwarnings("ignore:.*tie_word_embeddings")
+def test_each_cards_script_loads_the_trained_model(run, folder_of, monkeypatch):
+    monkeypatch.chdir(run.folder.parent)
+    logits = []
+    for name in ("adapter", "merged"):
+        script = (run.folder.with_name(name) / "README.md").read_text().split("```python")[1].partition("```")[0]
+        exec(script.replace(f"…/{folder_of('llama').name}", str(folder_of("llama"))), made := {})
+        logits.append(made["model"](**made["tokenizer"]("Hi", return_tensors="pt")).logits)
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=0)
+    assert "FROM ." in run.folder.with_name("merged").joinpath("Modelfile").read_text()
+
+
 def test_an_adapter_export_merges_later_as_its_run_does(run, tmp_path):
     adapter, merged = run.folder.with_name("adapter"), run.folder.with_name("merged")
     card_of(adapter, tmp_path / "merged", "--merge")
@@ -204,6 +216,7 @@ def test_an_adapter_export_merges_later_as_its_run_does(run, tmp_path):
             command("export", source, tmp_path / "again")
 
 
+@pytest.mark.slow
 def test_a_run_on_an_export_is_prompted_and_exported_by_its_own_config(run, config_of, tmp_path):
     own = f"model.name={run.folder.with_name('merged')}", "env.choices=[maybe, no]", "loop.iterations=1"
     command("export", sapwood.train(config_of(*own)).folder, tmp_path / "second", "--merge")

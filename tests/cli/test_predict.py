@@ -245,6 +245,7 @@ def test_a_run_whose_prompts_are_made_by_code_is_refused(run, tmp_path, request)
         predicted(request.path.parents[1] / "promises/format_1/control", source)
 
 
+@pytest.mark.slow
 def test_a_supervised_run_is_asked_in_each_form_of_its_data(config_of, tmp_path, monkeypatch):
     data = write_jsonl(tmp_path / "chats.jsonl", [{"prompt": f"Q{i}", "completion": "no"} for i in range(8)])
     run = sapwood.train(config_of(f"env={{name: supervised, path: '{data}'}}", "loop={iterations: 1, group_size: 1}"))

@@ -4,23 +4,21 @@ import json
 import logging
 import re
 import shutil
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
 from sapwood.commands.exported_model import ExportedModel, TrainedModel
-from sapwood.commands.model_card import CARD_FILE, Contents, model_card
+from sapwood.commands.gguf import require_gguf, write_gguf, write_modelfile
+from sapwood.commands.model_card import CARD_FILE, Contents, Loader, model_card
 from sapwood.config.choice import PolicyChoice
-from sapwood.config.peft_adapter import CONFIG_FILE, read_peft_config
+from sapwood.config.peft_adapter import read_peft_config
 from sapwood.core.errors import InputError
-from sapwood.runs.export_record import ExportRecord, public_name
+from sapwood.runs.export_record import ExportRecord
 from sapwood.runs.saved_model import SavedModel
 from sapwood.system.files import require_writable, try_lock, writing
 
 log = logging.getLogger(__name__)
-
-_Loader = Callable[[str, Callable[[str], str]], str]
-"""Gives the Python that loads an export, from its folder and a function that writes the base model's name."""
 
 
 def export(saved: TrainedModel, out: Path, *, merge: bool, keep_dtype: bool = False, gguf: bool = False) -> str:
@@ -29,8 +27,6 @@ def export(saved: TrainedModel, out: Path, *, merge: bool, keep_dtype: bool = Fa
         raise InputError(f"{out} already exists. Choose a new or empty folder.")
     _refuse_idle_flags(saved, merge, keep_dtype, gguf)
     if gguf:
-        from sapwood.commands.gguf import require_gguf
-
         require_gguf(saved.base.name)
     record = ExportRecord.of(saved) if isinstance(saved, SavedModel) else saved.record
     given, out = out, out.resolve()
@@ -39,11 +35,10 @@ def export(saved: TrainedModel, out: Path, *, merge: bool, keep_dtype: bool = Fa
         loader = _write_weights(saved, folder, merge, keep_dtype, gguf)
         if record:
             record.write(folder)
-            shown = loader(out.name, public_name) if loader else None
-            contents = Contents(out.name, shown, (folder / CONFIG_FILE).exists(), gguf, keep_dtype)
+            contents = Contents(out.name, loader, gguf, (folder / "Modelfile").exists(), keep_dtype)
             (folder / CARD_FILE).write_text(model_card(record, contents), "utf-8")
         folder.rename(out)
-    loaders = [loader(str(given), str)] if loader else []
+    loaders = [loader.in_short(given)] if loader else []
     return ", or ".join(loaders + [f"llama.cpp or Ollama, from {given / 'model.gguf'} and its Modelfile"] * gguf)
 
 
@@ -61,27 +56,25 @@ def _refuse_idle_flags(saved: TrainedModel, merge: bool, keep_dtype: bool, gguf:
         raise InputError("--keep-dtype is for a whole language model. For one from an adapter, add --merge.")
 
 
-def _write_weights(saved: TrainedModel, folder: Path, merge: bool, keep_dtype: bool, gguf: bool) -> _Loader | None:
+def _write_weights(saved: TrainedModel, folder: Path, merge: bool, keep_dtype: bool, gguf: bool) -> Loader | None:
     """Returns None if it wrote nothing that Python loads."""
     if isinstance(saved, SavedModel) and saved.policy is not None:
         from sapwood.control.exporting import export_policy
 
-        if base := export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder):
-            return _adapter_loader(base)
-        return lambda place, _: f"torch.export.load({str(Path(place, 'policy.pt2'))!r}).module()"
+        return Loader(base=export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder))
     if saved.config.lora_rank and not (merge or gguf):
         _write_adapter(saved, folder)
-        return _adapter_loader(saved.config.name, _how_to_load_base(saved))
+        return Loader(_base_class(saved), saved.config.name, is_four_bit=bool(saved.config.quantization))
     if isinstance(saved, ExportedModel) and not saved.config.lora_rank:
         whole, kind = saved.checkpoint, None
     else:
         whole = folder if merge or not gguf else folder.with_name("merged")
         kind = _write_whole(saved, whole, keep_dtype)
     if gguf:
-        from sapwood.commands.gguf import write_gguf
-
         write_gguf(whole, folder, saved.prompting)
-    return (lambda place, _: f"transformers.{kind}.from_pretrained({place!r})") if whole == folder else None
+    else:
+        write_modelfile(folder, saved.prompting)
+    return Loader(kind) if whole == folder else None
 
 
 @contextmanager
@@ -108,19 +101,13 @@ def _write_adapter(saved: TrainedModel, folder: Path) -> None:
     (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _adapter_loader(base: str, how: str = "") -> _Loader:
-    return lambda place, shown: f"peft.PeftModel.from_pretrained(base, {place!r}), where base is {shown(base)}{how}"
-
-
-def _how_to_load_base(saved: TrainedModel) -> str:
+def _base_class(saved: TrainedModel) -> str:
     """On a multimodal model's text class, an adapter's keys would match nothing."""
     adapter = read_peft_config(saved.checkpoint)
     is_multimodal = any("language_model." in name for name in (*adapter.target_modules, *adapter.target_parameters))
-    kind = ", as an AutoModelForImageTextToText" if is_multimodal else ", as an AutoModelForCausalLM"
     if any(re.search(r"\.(mixer|mamba)\.out_proj$", name) for name in adapter.target_modules):
         log.warning("This adapter is on Mamba's out_proj, which PEFT refuses. Export it with --merge.")
-    bits = ', with BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
-    return kind + (bits if saved.config.quantization else "")
+    return "AutoModelForImageTextToText" if is_multimodal else "AutoModelForCausalLM"
 
 
 def _write_whole(saved: TrainedModel, folder: Path, keep_dtype: bool) -> str:

@@ -2,16 +2,53 @@
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 from sapwood.config.syntax import to_yaml
 from sapwood.core.figures import number
-from sapwood.runs.export_record import RECORD_FILE, ExportRecord, HeldOutScore, Training
+from sapwood.runs.export_record import RECORD_FILE, ExportRecord, HeldOutScore, Training, public_name
 from sapwood.runs.prompting import Prompting
 
 CARD_FILE = "README.md"
+_FOUR_BITS = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
+
+
+@dataclass(frozen=True)
+class Loader:
+    """How Python loads an export. With neither a class nor a base, it is an action policy's torch program."""
+
+    auto_class: str | None = None
+    """The `transformers` class of a language model, or of its base."""
+    base: str | None = None
+    """An adapter's base model."""
+    is_four_bit: bool = False
+
+    def in_short(self, folder: Path) -> str:
+        if self.base:
+            how = f", as an {self.auto_class}" * bool(self.auto_class) + f", with {_FOUR_BITS}" * self.is_four_bit
+            return f"peft.PeftModel.from_pretrained(base, {str(folder)!r}), where base is {self.base}{how}"
+        if self.auto_class:
+            return f"transformers.{self.auto_class}.from_pretrained({str(folder)!r})"
+        return f"torch.export.load({str(folder / 'policy.pt2')!r}).module()"
+
+    def script(self, folder: str) -> str:
+        """For the card, so a local base model has only the last part of its path."""
+        base = self.base and public_name(self.base)
+        if not self.auto_class:
+            line = replace(self, base=base).in_short(Path(folder))
+            return f"# {line}" if base else f"import torch\n\npolicy = {line}"
+        source, bits = base or folder, f", quantization_config=transformers.{_FOUR_BITS}" * self.is_four_bit
+        lines = [
+            *["import peft"] * bool(base),
+            "import transformers\n",
+            f"tokenizer = transformers.AutoTokenizer.from_pretrained({source!r})",
+            f"model = transformers.{self.auto_class}.from_pretrained({source!r}{bits})",
+            *[f"model = peft.PeftModel.from_pretrained(model, {folder!r})"] * bool(base),
+        ]
+        return "\n".join(lines)
 
 
 @dataclass(frozen=True)
@@ -19,11 +56,15 @@ class Contents:
     """What an export's folder has in it."""
 
     name: str
-    loader: str | None
-    """The Python that loads it. None if it has only a GGUF."""
-    is_adapter: bool = False
-    has_gguf: bool = False
-    is_rounded: bool = False
+    loader: Loader | None
+    """None if it has only a GGUF."""
+    has_gguf: bool
+    has_modelfile: bool
+    is_rounded: bool
+
+    @property
+    def is_adapter(self) -> bool:
+        return bool(self.loader and self.loader.base)
 
 
 def model_card(record: ExportRecord, contents: Contents) -> str:
@@ -84,14 +125,16 @@ def _row(name: str, score: HeldOutScore) -> str:
 def _loading(record: ExportRecord, contents: Contents) -> Iterator[str]:
     yield "## Loading"
     if contents.loader:
-        yield _code(contents.loader, "text")
+        yield _code(contents.loader.script(contents.name), "python")
     if contents.loader and record.prompting:
         yield f"With this folder as `EXPORT`, these commands take the settings below from `{RECORD_FILE}`:"
         commands = ["sapwood chat EXPORT", "sapwood serve --model EXPORT"]
         predict = ["sapwood predict EXPORT rows.csv --out labelled.csv"] if record.prompting.rows else []
         yield _code("\n".join(commands + predict), "sh")
     if contents.has_gguf:
-        yield "llama.cpp runs `model.gguf`. For Ollama, run `ollama create NAME` in this folder."
+        yield "llama.cpp runs `model.gguf`."
+    if contents.has_modelfile:
+        yield "For Ollama, run `ollama create NAME` in this folder. The `Modelfile` notes anything that it can't apply."
 
 
 def _prompting(prompting: Prompting) -> Iterator[str]:
