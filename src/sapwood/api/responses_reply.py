@@ -26,7 +26,9 @@ class ResponseWriter(ReplyWriter):
     def __init__(self, body: ResponsesRequest) -> None:
         super().__init__(body)
         self._body, self._numbers = body, count()
-        self._tools = {flat_name(group and group.name, tool.name): (group, tool) for group, tool in body.flat_tools()}
+        self._tools = {
+            flat_name(group.name if group else None, tool.name): (group, tool) for group, tool in body.flat_tools()
+        }
 
     def start(self) -> Iterator[Json]:
         params = self.responder.settings(self.request)  # in training they are the run's, whatever was asked for
