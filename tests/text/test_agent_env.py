@@ -81,6 +81,27 @@ def test_a_function_is_given_what_its_parameters_name(env_of, source, asked):
     assert (score.reward, calls) == (1, [asked])
 
 
+def test_a_client_that_is_never_closed_holds_no_connection(env_of):
+    source = """
+import http.client, urllib.parse
+def agent(prompt, base_url):
+    url = urllib.parse.urlsplit(base_url)
+    connection = http.client.HTTPConnection(url.netloc)
+    connection.request("GET", url.path + "/models")
+    connection.getresponse().read()
+    return ask(repr(connection.sock), base_url)
+"""
+    assert play(env_of(source))[1] == ["None"]
+
+
+def test_a_reward_in_trls_form_gets_messages_however_few_turns_the_agent_took(env_of):
+    source = """
+def agent(prompt, base_url): return ask(prompt, base_url)
+def reward(completions, **kwargs): return [len(completion[-1]["content"]) for completion in completions]
+"""
+    assert play(env_of(source, reward="agent.py:reward"))[0].reward == 3
+
+
 def test_the_result_is_scored_and_not_the_last_reply(env_of):
     assert play(env_of("def agent(prompt, base_url): return ask(prompt, base_url) and 'no'"))[0].reward == 0
 

@@ -85,6 +85,11 @@ def test_of_several_guesses_in_one_turn_only_the_first_counts():
     assert use([guess], calls(*(("guess", f'{{"n": {n}}}') for n in range(5)))).result == {"reward": False}
 
 
+def test_an_empty_list_of_choices_is_refused():
+    with pytest.raises(InputError, match="at least one string"):
+        asyncio.run(ScriptedPolicy(lambda chat: "a").chat(HELLO, choices=[]))
+
+
 class Looks(Env):
     def __init__(self, turns: int = 3, text: bool = False):
         self.turns, self.text = turns, text

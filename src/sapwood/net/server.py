@@ -181,7 +181,7 @@ class _Server(uvicorn.Server):
 
 @asynccontextmanager
 async def serving(
-    app: ASGIApp, listener: socket.socket, limits: ConnectionLimits = _USUAL_LIMITS
+    app: ASGIApp, listener: socket.socket, limits: ConnectionLimits = _USUAL_LIMITS, keep_alive: bool = True
 ) -> AsyncIterator[None]:
     """Serves on the running loop. It logs no request, since a path may hold an episode's token."""
     config = uvicorn.Config(
@@ -192,6 +192,7 @@ async def serving(
         access_log=False,
         ws="none",
         proxy_headers=False,
+        headers=[] if keep_alive else [("connection", "close")],
         timeout_keep_alive=3600,  # a shorter one would run out during an update, and close what a client then reuses
         timeout_graceful_shutdown=2,
     )

@@ -92,7 +92,8 @@ _CLOCK = re.compile(r"[0-9]+:[0-9]{2}")
 @Traits(answer="text", takes_answer_list=True, bounds=(0, 1))
 def math(completion: str, row: Mapping[str, Any]) -> dict[str, float]:
     """1 if the final answer equals the row's, which may be a worked solution that ends in `#### n` or a box."""
-    golds, given = [_gold(as_text(solution)) for solution in answers_in(row["answer"])], final_answers(completion)
+    solutions = dict.fromkeys(map(as_text, [row["answer"], *answers_in(row["answer"])]))  # [1, 2] may be an interval
+    golds, given = list(map(_gold, solutions)), final_answers(completion)
     correct = float(bool(given) and any(all(_equal(gold, answer) for answer in given) for gold in golds))
     return {"reward": correct, "correct": correct}
 

@@ -87,9 +87,6 @@ class CommandAgent:
             raise AgentError(f"it printed over {MAX_OUTPUT_BYTES / 1e6:g} MB, which is the limit")
         return ended.stdout.strip() or None
 
-    def close(self) -> None:
-        """Each program ends with its episode."""
-
 
 def _filled(argument: str, inputs: AgentInputs) -> str:
     if not (field := _FIELD.fullmatch(argument)):
@@ -107,6 +104,7 @@ def _environment(inputs: AgentInputs) -> dict[str, str]:
         "OPENAI_API_KEY": inputs.api_key,
         "ANTHROPIC_BASE_URL": inputs.anthropic_base_url,
         "ANTHROPIC_API_KEY": inputs.api_key,
+        "OPENAI_DEFAULT_MODEL": inputs.model,  # with its own default, openai-agents turns thinking off
         "OPENAI_AGENTS_DISABLE_TRACING": "1",  # or openai-agents uploads every episode
         "NO_PROXY": unproxied,
         "no_proxy": unproxied,

@@ -5,7 +5,7 @@ import inspect
 import sysconfig
 import traceback
 from collections.abc import Awaitable, Mapping
-from functools import cached_property
+from functools import cache
 from numbers import Number
 from typing import Any
 
@@ -63,29 +63,19 @@ class FunctionAgent:
         try:
             result = await in_thread("the agent", self._function, **keywords)
             if inspect.isawaitable(result):
-                result = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_guarded(result), self._loop))
+                result = await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(_guarded(result), _agent_loop()))
         except Exception as error:
             raise AgentError(_summary(error)) from None
         return _text_of(result)
 
-    @cached_property
-    def _loop(self) -> asyncio.AbstractEventLoop:
-        """One for all episodes, since they may share a client or a lock."""
-        runner = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-        self._is_closed = asyncio.Event()
 
-        def serve() -> None:
-            with runner:
-                runner.run(self._is_closed.wait())
-
-        loop = runner.get_loop()
-        loop.set_task_factory(_guarded_task)
-        UserThread(target=serve, name="agents", daemon=True).start()
-        return loop
-
-    def close(self) -> None:
-        if loop := vars(self).pop("_loop", None):
-            loop.call_soon_threadsafe(self._is_closed.set)
+@cache
+def _agent_loop() -> asyncio.AbstractEventLoop:
+    """It lasts as long as the process: episodes and later runs may share a client or a lock that is tied to it."""
+    loop = asyncio.new_event_loop()
+    loop.set_task_factory(_guarded_task)
+    UserThread(target=loop.run_forever, name="agents", daemon=True).start()
+    return loop
 
 
 async def _guarded(work: Awaitable[Any]) -> Any:

@@ -22,14 +22,15 @@ class AgentInputs:
     base_url: str
     anthropic_base_url: str
     api_key: str
-    model: str
+    model: str = "sapwood"
+    """Any name reaches the policy. A real one has a slash, and frameworks take what precedes that for a provider."""
 
     @classmethod
-    def of(cls, task: Task, seed: int, url: str, api_key: str, model: str) -> Self:
+    def of(cls, task: Task, seed: int, url: str, api_key: str) -> Self:
         """`url` is the root of the episode's routes. OpenAI's clients expect `/v1` after it; Anthropic's add that."""
         chat = [dict(message) for message in task.messages]  # an agent may change what it is given
         system = chat[0]["content"] if chat[0]["role"] == "system" else None
-        return cls(chat[-1]["content"], system, [*chat], Row(task.row), seed, f"{url}/v1", url, api_key, model)
+        return cls(chat[-1]["content"], system, [*chat], Row(task.row), seed, f"{url}/v1", url, api_key)
 
     def __getitem__(self, name: str) -> Any:
         """Any other name is a column's."""
@@ -52,8 +53,6 @@ class Agent(Protocol):
 
     async def run(self, inputs: AgentInputs) -> str | None:
         """The agent's result, or None if it gave none."""
-
-    def close(self) -> None: ...
 
 
 def require_columns(task: Task, names: Collection[str], asker: str) -> None:

@@ -7,13 +7,16 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from functools import lru_cache
 from string import Formatter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sapwood.core.errors import InputError, suggest
 from sapwood.core.limits import MAX_ROW_SIZE, check_size
 from sapwood.core.records import Message
 from sapwood.core.values import as_text
 from sapwood.text.data.version import is_version_1
+
+if TYPE_CHECKING:
+    from sapwood.rewards.rollout import Rollout
 
 Columns = Sequence[Sequence[str]]
 """The columns that must be there: one name out of each list."""
@@ -53,6 +56,7 @@ class Row(dict[str, Any]):
 
     messages: Sequence[Message] = ()
     """The chat that the model replied to, for a reward that reads it."""
+    rollout: "Rollout | None" = None
 
     def find(self, name: object) -> str | None:
         return str(name) if dict.__contains__(self, name) else _matching_column(tuple(self), name)

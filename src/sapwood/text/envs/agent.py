@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 from random import Random
 from typing import Annotated
 
-from pydantic import BeforeValidator, Field, PositiveInt
+from pydantic import BeforeValidator, Field
 
 from sapwood.config.base import Text
 from sapwood.config.choice import RewardChoice, locate_file
@@ -17,6 +17,7 @@ from sapwood.system.secrets import HIDDEN
 from sapwood.text.agents.command import Command, CommandAgent
 from sapwood.text.agents.function import FunctionAgent
 from sapwood.text.agents.inputs import Agent, AgentError, AgentInputs
+from sapwood.text.collector import MAX_CALLS
 from sapwood.text.data.row import Row
 from sapwood.text.data.sources import Source
 from sapwood.text.envs.dataset import DatasetEnv
@@ -47,7 +48,7 @@ class AgentEnv(DatasetEnv):
         encoding: str = "utf-8",
         split: str = "train",
         concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None,
-        max_calls: PositiveInt = 100,
+        max_calls: Annotated[int, Field(ge=1, lt=MAX_CALLS)] = 100,
         floor_reward: float = 0.0,
         max_failure_rate: Annotated[float, Field(ge=0, le=1)] = 0.9,
     ) -> None:
@@ -83,8 +84,8 @@ class AgentEnv(DatasetEnv):
         self._host, self._exits, listener = EpisodeHost(), AsyncExitStack(), listen("127.0.0.1", 0)
         self._url, self._slots = url_of(listener), asyncio.Semaphore(self._concurrency or self._agent.concurrency)
         self._exits.push_async_callback(super().close)
-        await self._exits.enter_async_context(serving(self._host, listener))
-        self._exits.callback(self._agent.close)
+        # Agents make a client for each episode and seldom close it. Its idle connections would use up the open files.
+        await self._exits.enter_async_context(serving(self._host, listener, keep_alive=False))
 
     async def close(self) -> None:
         await self._exits.aclose()
@@ -94,7 +95,7 @@ class AgentEnv(DatasetEnv):
         async with self._slots:
             with self._host.session(policy) as session:
                 url = f"{self._url}/r/{session.token}"
-                inputs = AgentInputs.of(task, rng.getrandbits(31), url, session.token, policy.model_name)
+                inputs = AgentInputs.of(task, rng.getrandbits(31), url, session.token)
                 try:
                     result = await self._agent.run(inputs)
                 except AgentError as error:

@@ -127,7 +127,7 @@ class SingleTurnEnv(Env):
 
     async def _score(self, completion: str, task: Task, policy: Policy | None, is_agent: bool) -> Score:
         row = Row(task.row)
-        rollout = row.rollout = _rollout(completion, task, policy, is_agent)  # type: ignore[attr-defined]
+        rollout = row.rollout = _rollout(completion, task, policy, is_agent)
         row.messages = [*rollout.prompt, *rollout.turns[:-1]]
         assert self.configured_scorer is not None
         if self._takes_groups and policy and not isinstance(policy, ScriptedPolicy):
@@ -146,6 +146,6 @@ def _rollout(completion: str, task: Task, policy: Policy | None, is_agent: bool)
         calls = policy.calls if is_agent else policy.calls[-1:]  # a subclass may have made others
         turns = turns_of(calls, policy.template, completion, may_call_tools=is_agent)
         rollout = Rollout(calls[0].messages, turns, token_ids=token_ids_of(calls), answer=task.answer)
-    if isinstance(task.prompt, str) and task.system is None and rollout.has_one_reply:
+    if isinstance(task.prompt, str) and task.system is None and not (is_agent and policy):
         return replace(rollout, plain_prompt=task.prompt)
     return rollout

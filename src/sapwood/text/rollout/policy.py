@@ -74,6 +74,7 @@ class Policy:
         stops = (*self.params.stops, *([stop] if isinstance(stop, str) else stop))
         cap = self.params.max_tokens if max_tokens is None else max_tokens
         params = replace(self.params, max_tokens=cap, stop=stops or None, regex=regex, json_schema=json_schema)
+        params = replace(params, choices=choices)  # which refuses an empty list, where a `Turn` would leave it free
         turn = self._turn(asked, template_options, thinking_budget)
         turn = replace(turn, choices=choices, pattern=regex if json_schema is None else "")
         prompt = self.template.prepare(turn, self._previous)
@@ -198,4 +199,9 @@ class Policy:
 def _reply_key(reply: Reply) -> str:
     """Includes the reasoning, so a reply that is sent back without it doesn't match, and doesn't have it restored."""
     calls = [(call.name, parsed(call.arguments)) for call in reply.tool_calls]
+    calls = json.loads(json.dumps(calls), parse_float=_whole_as_int)  # a JavaScript client sends 1.0 back as 1
     return json.dumps([reply.content.strip(), reply.reasoning.strip(), calls], sort_keys=True)
+
+
+def _whole_as_int(text: str) -> float:
+    return int(number) if (number := float(text)).is_integer() else number
