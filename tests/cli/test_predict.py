@@ -205,7 +205,7 @@ def test_a_stopped_job_goes_on_and_refuses_changed_rows_or_settings(run, tmp_pat
     def add_and_interrupt(journal, *arguments):
         add(journal, *arguments)
         if journal.count == 11:
-            os.kill(os.getpid(), signal.SIGINT)
+            os.kill(os.getpid(), signal.SIGTERM)
 
     with monkeypatch.context() as patch:
         patch.setattr(Journal, "add", add_and_interrupt)

@@ -16,6 +16,7 @@ from sapwood.core.errors import InputError
 from sapwood.runs.prompting import Prompting, RowTemplates
 from sapwood.runs.saved_model import SavedModel
 from sapwood.system.files import flush_to_disk, require_writable, writing
+from sapwood.system.signals import run_until_signalled
 from sapwood.text.data.row import Row, column_key
 from sapwood.text.data.sources import format_of
 
@@ -98,7 +99,7 @@ class Predict:
             on_progress(journal.count)
             if journal.count < self.total:
                 labeller = Labeller(self._model.sampler(), self._prompting)
-                asyncio.run(self._label(labeller, rows, journal, on_progress))
+                run_until_signalled(self._label(labeller, rows, journal, on_progress))
             summary = self._write(journal)
             journal.discard()
         return summary
