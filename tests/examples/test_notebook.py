@@ -37,7 +37,7 @@ def short_notebook():
     notebook = nbformat.read(NOTEBOOK, 4)
     assert not any(cell.get("outputs") for cell in notebook.cells)
     for cell in notebook.cells:
-        cell.source = cell.source.replace('"iterations": 20', '"iterations": 2, "batch_size": 2')
+        cell.source = cell.source.replace('30, "batch_size": 16', '2, "batch_size": 2')
     return notebook
 
 
@@ -50,6 +50,7 @@ def test_the_notebook_trains_with_a_progress_bar_and_shows_its_run(tmp_path):
     (run,) = map(Run, Path("runs").iterdir())
     assert '<progress value="2" max="2"' in bar
     assert "Finished at step 2." in summary and '<img src="data:image/png;base64,' in summary
+    assert ">Ticket: The shop " in summary
     assert f">{run.evaluations()[-1]['reward_mean']:.3f} (" in summary
 
 

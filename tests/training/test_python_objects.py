@@ -95,6 +95,7 @@ def test_a_data_frame_and_a_lambda_resume_exactly_from_a_copy_of_the_folder(sett
     assert scores[-1]["reward_mean"] == whole.evaluations()[-1]["reward_mean"]
 
 
+@pytest.mark.slow
 def test_rows_alone_resume_from_the_command_line_and_other_rows_are_noticed(settings):
     run = sapwood.train(settings({"rows": ROWS, "choices": ["yes", "no"]}))
     assert CliRunner().invoke(cli, ["resume", str(run.folder), "loop.iterations=2"]).exit_code == 0
@@ -245,3 +246,9 @@ def test_rows_and_a_lambda_train_on_a_cluster_as_in_one_process(settings):
     alone, spread = sapwood.train(settings(env, "alone")), sapwood.train(settings(env, cluster={"address": "local"}))
     assert spread.metrics()[0]["reward"] == alone.metrics()[0]["reward"]
     assert spread.evaluations() == alone.evaluations()
+
+
+@pytest.mark.slow
+def test_an_env_instance_trains_on_a_cluster(settings):
+    run = sapwood.train(settings(env := Counting(), cluster={"address": "local"}))
+    assert (run.metrics()[0]["episodes"], env.episodes) == (12, 0)

@@ -6,8 +6,6 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel
-
 from sapwood.config.annotations import arms, class_in, item_type
 from sapwood.config.base import Section
 from sapwood.config.choice import Choice, EnvChoice, PolicyChoice
@@ -21,7 +19,7 @@ _FUNCTION = "function"
 def is_object(value: Any, choice: type[Choice]) -> bool:
     """Whether it is an entry itself, and not its name or its section."""
     if choice is EnvChoice:
-        return not isinstance(value, str | int | float | Path | Mapping | list | tuple | BaseModel | None)
+        return not isinstance(value, str | int | float | Path | Mapping | list | tuple | Section | None)
     return callable(value)
 
 

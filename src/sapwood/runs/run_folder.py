@@ -182,7 +182,8 @@ class Run:
                 f"{self.folder} already holds a run. Continue it with `sapwood resume {self.folder}`, or choose "
                 "another output_dir."
             )
-        if self.folder.is_dir() and any(path.name not in _BEFORE_CONFIG for path in self.folder.iterdir()):
+        names = {path.name for path in self.folder.iterdir()} if self.folder.is_dir() else set()
+        if any(not name.startswith(".rows-") for name in names - _BEFORE_CONFIG):  # an unfinished copy of env.rows
             raise InputError(f"{self.folder} is not empty. Choose another output_dir.")
 
     def _remove(self, keep_folder: bool) -> None:

@@ -60,11 +60,13 @@ def _replies(before: list[dict[str, Any]], after: list[dict[str, Any]], heading:
 
     earlier, later = first_of_each_task(before), first_of_each_task(after)
     table = [["Prompt", *(["before"] if earlier else []), heading, "reward"]]
-    for task in sorted(later)[:SAMPLES]:
-        episode = later[task]
+    chats = {task: later[task]["calls"][0]["messages"] for task in sorted(later)[:SAMPLES]}
+    end_alike = len(chats) > 1 and len(set(map(shown_prompt, chats.values()))) == 1  # as with a fixed instruction
+    for task, chat in chats.items():
+        episode, prompt = later[task], excerpt(str(chat[-1]["content"]), 60) if end_alike else shown_prompt(chat)
         replies = [reply(earlier.get(task))] if earlier else []
         reward = "none" if episode["reward"] is None else f"{episode['reward']:.3g}"
-        table.append([shown_prompt(episode["calls"][0]["messages"]), *replies, reply(episode), reward])
+        table.append([prompt, *replies, reply(episode), reward])
     return table
 
 

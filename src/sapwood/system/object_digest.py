@@ -10,14 +10,14 @@ import re
 import site
 import sys
 import sysconfig
-from collections.abc import Iterable, Iterator, Mapping, Set
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from datetime import date, time, timedelta
 from enum import Enum
 from functools import cache, cached_property, partial
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinMethodType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -25,7 +25,7 @@ from pydantic import BaseModel
 
 from sapwood.system.secrets import is_secret_option
 
-_PLAIN = (str, bytes, Number, PurePath, Enum, date, time, timedelta, range, type(None))
+_PLAIN = (str, bytes, Number, np.generic, PurePath, Enum, date, time, timedelta, range, type(None))
 _LAYOUT = {"NOP", "EXTENDED_ARG", "PUSH_NULL"}
 """Instructions that come and go with the layout of the lines, or between a script and a notebook's cell."""
 _MAX_DEPTH = 40
@@ -54,7 +54,9 @@ def _is_own(module: str | None) -> bool:
     if package == "sapwood" or package in sys.stdlib_module_names - {"__main__"}:
         return False
     installed = (*site.getsitepackages(), site.getusersitepackages(), sysconfig.get_path("stdlib"))
-    return package == "__main__" or not str(getattr(sys.modules.get(package), "__file__", "")).startswith(installed)
+    return package == "__main__" or not str(getattr(sys.modules.get(module or ""), "__file__", "")).startswith(
+        installed
+    )
 
 
 class _Walk:
@@ -75,12 +77,12 @@ class _Walk:
 
 def _parts(value: Any, is_given: bool) -> Iterable[Any]:
     match value:
-        case Mapping():
+        case dict() | MappingProxyType():  # any other mapping may be `os.environ`, or a whole database
             return _items(value.items())
         case list() | tuple():
             return value
-        case Set():
-            return sorted(map(object_digest, value))
+        case set() | frozenset():
+            return sorted(repr(x) if isinstance(x, (*_PLAIN, tuple)) else type(x).__name__ for x in value)
         case re.Pattern():
             return value.pattern, value.flags
         case np.ndarray():
@@ -89,6 +91,8 @@ def _parts(value: Any, is_given: bool) -> Iterable[Any]:
             return value.func, value.args, value.keywords
         case MethodType():
             return value.__func__, value.__self__
+        case BuiltinMethodType():
+            return value.__name__, value.__self__
         case FunctionType():
             return _function_parts(value)
         case CodeType():
@@ -124,7 +128,7 @@ def _function_parts(function: FunctionType) -> Iterator[Any]:
     if not _is_own(function.__globals__.get("__name__")):
         yield function.__qualname__
         return
-    yield code
+    yield from (code, function.__doc__)  # a tool's docstring is in the prompt
     steps = list(_all_instructions(code))
     used = sorted({x.argval for x in steps if x.opname in ("LOAD_GLOBAL", "LOAD_NAME")} & function.__globals__.keys())
     attributes = sorted({x.argval for x in steps if x.opname in ("LOAD_ATTR", "LOAD_METHOD")})
