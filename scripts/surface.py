@@ -94,6 +94,7 @@ def command_line() -> Iterator[str]:
 
 def config() -> Iterator[str]:
     yield from Config.key_paths()
+    yield "env.rows"  # it is a file, under env.path, by the time that a config is validated
     for row in reference.key_rows():
         yield " = ".join(cell.strip(" `") for cell in row.split("|")[1:3])
     for kind, registry in REGISTRIES.items():

@@ -40,12 +40,22 @@ def tiny_default_model(folder_of, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_the_readmes_config_and_reward_train():
-    Path("triage.yaml").write_text(blocks("README.md", "yaml")[0])
-    Path("score.py").write_text(blocks("README.md")[0])
+def test_the_readmes_dataframe_and_reward_train():
     Path("tickets.csv").write_text("subject,body,urgent\n" + "".join(f"Down,Rack {i},yes\n" for i in range(8)))
-    run = sapwood.train(sapwood.load_config("triage.yaml", ["loop.iterations=1", "env.reward=score.py:reward"]))
-    assert {episode["reward"] for episode in run.rollouts.read(1, "train")} == {1, -2}
+    exec(blocks("README.md")[0].replace('"iterations": 30', '"iterations": 1'), script := {"__name__": "__main__"})
+    assert {episode["reward"] for episode in script["run"].rollouts.read(1, "train")} == {1, -2}
+
+
+@pytest.mark.slow
+def test_the_guides_agent_runs(folder_of):
+    Path("my_agent.py").write_text(blocks("docs/guides/agents.md")[0])
+    Path("questions.csv").write_text("question,answer\nBolts?,3\nScrews?,7\n")
+    Path("agent.yaml").write_text(
+        blocks("docs/guides/agents.md", "yaml")[0].replace("command: python my_agent.py   # or ", "")
+    )
+    keys = [f"model.name={folder_of('long')}", "loop={iterations: 1, batch_size: 1}", "sampling.max_new_tokens=4"]
+    run = sapwood.train(sapwood.load_config("agent.yaml", [*keys, "env.max_failure_rate=1"]))
+    assert [len(episode["calls"]) for episode in run.rollouts.read(1, "train")] == [1] * 8
 
 
 def test_the_guides_reward_and_environment_work():
@@ -119,25 +129,30 @@ def test_every_command_in_the_docs_has_real_flags_keys_and_configs():
         assert all((ROOT / word).exists() for word in words if word.startswith("configs/")), line
 
 
-def test_the_readme_runs_from_a_table_to_a_served_model(monkeypatch, capsys):
+def test_the_readme_runs_from_a_table_to_a_served_model(monkeypatch):
     Path("triage.yaml").write_text(blocks("README.md", "yaml")[0].replace("iterations: 30", "iterations: 1"))
     Path("tickets.csv").write_text("subject,body,urgent\n" + "".join(f"Down,Rack {i},yes\n" for i in range(8)))
+    Path("new.csv").write_text("subject,body\nSlow,The site\n")
     lines = [x for block in blocks("README.md", "sh") for x in block.splitlines() if re.match("sapwood .*triage", x)]
     *commands, serving = (line.replace("iterations=60", "iterations=2") for line in lines)
     for line in commands:
         result = CliRunner().invoke(cli, shlex.split(line, comments=True)[1:], input="Hello\n")
         assert result.exit_code == 0, (line, result.exception)
+    assert re.fullmatch(
+        r"subject,body,prediction,probability\nSlow,The site,(yes|no),0\.\d+\n",
+        Path("labelled.csv").read_text("utf-8-sig"),
+    )
     monkeypatch.setenv("SAPWOOD_API_KEY", "a-key-for-the-readme")
     with server([*SAPWOOD, *shlex.split(serving, comments=True)[1:], "--port", 0]) as served:
-        exec(blocks("README.md")[1].replace("http://127.0.0.1:8000", served.url), {})
-        assert capsys.readouterr().out in ("yes\n", "no\n")
         example = blocks("docs/guides/inference.md")[0].replace("http://127.0.0.1:8000", served.url)
-        exec(re.sub(r"rl:job_\w+", "triage-model", example).replace("tml-...", "a-key-for-the-readme"), {})
+        exec(re.sub(r"rl:job_\w+", "triage-model", example).replace("tml-...", "a-key-for-the-readme"), used := {})
+        reply = used["client"].messages.create(model="triage-model", messages=used["hello"], max_tokens=8)
+        assert reply.content[0].text in ("yes", "no")
 
 
 @pytest.mark.parametrize("page", ["guides/algorithms", "start/coming-from", "guides/cluster", "guides/robots"])
 def test_the_other_configs_load(page):
-    Path("score.py").write_text(blocks("README.md")[0])
+    Path("score.py").write_text("def reward(completion, row): ...")
     Path("base.yaml").write_text("env: arithmetic")
     Path("own.yaml").write_text("extends: base.yaml\n" + blocks(f"docs/{page}.md", "yaml")[0])
     assert sapwood.load_config("own.yaml").loop != sapwood.LoopConfig()

@@ -20,6 +20,7 @@ from sapwood.rewards.rollout import TrainerState
 from sapwood.rewards.scorer import Scorer
 from sapwood.text.data.row import Row
 from sapwood.text.envs.answer_check import AnswerCheck
+from sapwood.text.envs.column_check import refuse_missing_columns
 
 
 def named(function, inline=True):
@@ -119,7 +120,7 @@ def test_verls_form_reads_verls_rows_and_its_dict_is_logged():
     assert play(named(compute_score), Task("?", row=row)) == Score(1, {"acc": 1}, detail="pred: gsm8k 9")
     assert play({"name": named(compute_score), "bonus": 0.5}, Task("?", "4")).reward == 1.5
     with pytest.raises(InputError, match="takes `ground_truth`, and no row has such a column"):
-        play(named(compute_score), Task("?"))
+        refuse_missing_columns(RewardChoice.parse(named(compute_score)), [Task("?")])
 
 
 def test_verifiers_form_gets_its_arguments_and_keeps_a_parser_of_its_own():

@@ -13,6 +13,7 @@ import pytest
 import torch
 
 from sapwood import SapwoodError
+from sapwood.system.pickling import pickle_code
 from sapwood.system.worker_process import ChildExitedError, WorkerProcess
 
 
@@ -60,3 +61,10 @@ def test_a_default_socket_timeout_does_not_end_an_idle_worker():
 def test_the_users_code_sees_no_arguments():
     with worker_of(eval) as worker:
         assert asyncio.run(worker.call(("__import__('sys').argv[1:]", {}), 60)) == []
+
+
+def test_a_scripts_cached_function_can_be_sent_to_another_process():
+    script = {"__name__": "__main__"}
+    exec("import functools\n@functools.cache\ndef f(n): return n if n < 2 else f(n - 1) + f(n - 2)", script)
+    copy = pickle.loads(pickle_code(script["f"]))
+    assert copy is not script["f"] and copy(80) == 23416728348467685

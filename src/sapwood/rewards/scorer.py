@@ -23,6 +23,7 @@ from sapwood.rewards.reward_process import timed_reward
 from sapwood.rewards.rollout import Scored
 from sapwood.rewards.weighted import combine, parts_of
 from sapwood.system.deadline import own_timeout
+from sapwood.system.pickling import pickle_code
 from sapwood.system.source_digest import source_digest
 from sapwood.system.worker_process import ChildExitedError, WorkerProcess
 
@@ -154,7 +155,7 @@ def _pickle_reward(reward: RewardChoice) -> bytes:
     if module := _unimportable_module(reward):
         cloudpickle.register_pickle_by_value(module)
     try:
-        return cloudpickle.dumps(partial(timed_reward, function, reward.options))
+        return pickle_code(partial(timed_reward, function, reward.options))
     except (pickle.PicklingError, TypeError) as error:
         raise InputError(
             f"the reward {reward.name} can't be sent to a worker process ({error}). Put it in a file of its own, and "

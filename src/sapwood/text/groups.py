@@ -18,7 +18,8 @@ from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.records import derive_seed
 from sapwood.text.data.version import reading_as
-from sapwood.text.envs.env import Env, Task
+from sapwood.text.envs.column_check import refuse_missing_columns
+from sapwood.text.envs.env import Env, SingleTurnEnv, Task
 from sapwood.text.envs.row_env import RowEnv
 from sapwood.text.split import chat_hash, split_hash
 from sapwood.text.task_file import TaskFile, stable_text
@@ -50,6 +51,8 @@ class EnvGroupBuilder:
                 self.tasks: Sequence[Task] = TaskFile(keys.record(env.stream_tasks()))
             else:
                 self.tasks = list(keys.record(list(env.tasks())))
+        if isinstance(env, SingleTurnEnv):
+            refuse_missing_columns(env.reward_choice, self.tasks)
 
         self.split_hashes = np.array(keys.hashes, np.uint64)
         """For each task, the hash of its normalised split key. It can be compared across runs of any `data.version`."""

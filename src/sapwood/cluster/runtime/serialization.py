@@ -10,7 +10,7 @@ import sys
 from dataclasses import dataclass
 from typing import Any
 
-import cloudpickle
+from sapwood.system.pickling import CodePickler
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ def _bytes_of(tensor: Any) -> Any:
     return tensor.reshape(-1).view(sys.modules["torch"].uint8).numpy() if tensor.numel() else bytearray()
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class _Pickler(CodePickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.parts: list[Any] = []

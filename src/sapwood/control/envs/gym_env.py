@@ -8,7 +8,6 @@ from contextlib import closing, contextmanager, suppress
 from functools import partial
 from typing import Annotated, Any
 
-import cloudpickle
 import numpy as np
 from numpy.typing import NDArray
 from pydantic import AfterValidator, BeforeValidator, NonNegativeInt, PositiveInt
@@ -19,6 +18,7 @@ from sapwood.control.envs.driver import Arrays, Driver
 from sapwood.control.envs.vector_env import RowsInfo, RowsStep, VectorEnv, blank_observations, common_spaces
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.registry import import_reference
+from sapwood.system.pickling import pickle_code
 from sapwood.system.worker_process import WorkerProcess
 
 TIMEOUT_SECONDS = 600.0
@@ -70,7 +70,7 @@ class InProcessLink:
 
 class WorkerLink:
     def __init__(self, make: Callable[[], Driver], size: int) -> None:
-        recipe = cloudpickle.dumps(partial(_serving, make, size))
+        recipe = pickle_code(partial(_serving, make, size))
         self._process = WorkerProcess("the simulator's worker", recipe, {"OMP_NUM_THREADS": "1"})
 
     def send(self, method: str, *arguments: Any) -> None:

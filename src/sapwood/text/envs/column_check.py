@@ -1,7 +1,6 @@
 """Refuses a reward that names a column which no row has."""
 
-from collections.abc import Callable, Iterable
-from typing import TYPE_CHECKING
+from collections.abc import Iterable
 
 from sapwood.config.choice import RewardChoice
 from sapwood.core.errors import InputError, suggest
@@ -10,18 +9,16 @@ from sapwood.core.reward_form import FORMS
 from sapwood.rewards.arguments import has_value
 from sapwood.rewards.weighted import leaves_of
 from sapwood.text.data.row import Row
-
-if TYPE_CHECKING:
-    from sapwood.text.envs.env import Task
+from sapwood.text.envs.env import Task
 
 
-def refuse_missing_columns(reward: RewardChoice, tasks: Callable[[], Iterable["Task"]]) -> None:
+def refuse_missing_columns(reward: RewardChoice, tasks: Iterable[Task]) -> None:
     """Reads tasks only until each column has been seen, which is usually in the first."""
     leaves = [(leaf, leaf.form) for leaf in leaves_of(reward)]
     missing = [(name, form, leaf) for leaf, form in leaves for name in form.required(leaf.options)]
     columns: set[str] = set()
     missing = [(name, form, leaf) for name, form, leaf in missing if not has_value(name, form, {}, None)]
-    for task in tasks() if missing else ():
+    for task in tasks if missing else ():
         columns.update(map(str, row := Row(task.row)))
         missing = [(name, form, leaf) for name, form, leaf in missing if not has_value(name, form, row, task.answer)]
         if not missing:

@@ -21,7 +21,6 @@ from sapwood.rewards.rollout import Rollout
 from sapwood.rewards.scorer import Scorer
 from sapwood.rewards.weighted import leaves_of
 from sapwood.text.data.row import Row
-from sapwood.text.envs.column_check import refuse_missing_columns
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.scripted_policy import ScriptedPolicy
 from sapwood.text.rollout.transcript import token_ids_of, turns_of
@@ -94,8 +93,6 @@ class SingleTurnEnv(Env):
         self._choices, self._regex = choices, regex
 
     async def start(self, scoring: ScoringConfig) -> None:
-        streams = getattr(self, "can_stream", False)  # then a large data set isn't read again
-        refuse_missing_columns(self.reward_choice, getattr(self, "stream_tasks" if streams else "tasks"))
         self.configured_scorer = self.configured_scorer or Scorer(self.reward_choice, scoring)
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
