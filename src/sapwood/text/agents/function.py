@@ -2,11 +2,13 @@
 
 import asyncio
 import inspect
+import os
 import sysconfig
 import traceback
 from collections.abc import Awaitable, Mapping
 from functools import cache
 from numbers import Number
+from pathlib import Path
 from typing import Any
 
 from pydantic import BaseModel
@@ -92,7 +94,7 @@ def _guarded_task(loop: asyncio.AbstractEventLoop, coroutine: Any, **options: An
 
 def _summary(error: Exception) -> str:
     """The error, and the lines of the user's own code that led to it. A framework's would fill a screen."""
-    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), __file__, inspect.getfile(in_thread))
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), str(Path(__file__).parents[2]) + os.sep)
     frames = [frame for frame in traceback.extract_tb(error.__traceback__) if not frame.filename.startswith(libraries)]
     return "".join([*traceback.format_exception_only(error), *traceback.format_list(frames[-5:])])
 
