@@ -125,6 +125,13 @@ def test_text_stays_text_and_only_a_table_quotes_formulas(run, tmp_path, caplog,
     assert ("23 cells got a leading '" in caplog.text) == bool(quote)
 
 
+def test_pandas_index_and_a_cells_padding_are_kept_but_the_prompt_is_as_in_training(run, tmp_path):
+    (source := tmp_path / "new.csv").write_text(',text,,note\n0,aa ,x," b "\n1,aa,y,c\n')
+    padded, plain = predicted(run.folder, source, "out.csv")
+    assert list(padded.items())[:4] == [("", "0"), ("text", "aa "), ("Unnamed: 2", "x"), ("note", " b ")]
+    assert float(padded["probability"]) == pytest.approx(float(plain["probability"]))
+
+
 def test_typed_columns_keep_their_values(run, tmp_path):
     columns = {
         "text": pa.array(["a", "b"]).dictionary_encode(),

@@ -28,6 +28,7 @@ from sapwood.core.protocols import Setup
 from sapwood.core.records import Metrics
 from sapwood.runs.checkpoints import CheckpointManager, PruneGuard
 from sapwood.runs.conditions import Conditions
+from sapwood.runs.export_record import ExportRecord
 from sapwood.runs.kept_rows import keep_rows, with_kept_rows
 from sapwood.runs.notebook import showing_progress
 from sapwood.runs.provenance import Period, Provenance
@@ -133,6 +134,13 @@ def pin_start(config: Config) -> Config:
         if config.domain is not TEXT:
             raise InputError(f"model.init_from is a PEFT adapter, which can't run in the environment {config.env.name}")
         read_peft_config(config.model.init_from)
+        record = ExportRecord.read(config.model.init_from)
+        if record and (trained := record.base_quantization) != config.model.quantization:
+            log.warning(
+                "%s was trained with model.quantization=%s, and this run's differs.",
+                config.model.init_from,
+                trained or "null",
+            )
         return config
     saved = SavedModel.find(config.model.init_from)
     if saved.domain is not config.domain:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from sapwood.chat.turn import ToolSpec, Turn
 from sapwood.config.choice import RewardChoice
@@ -61,7 +62,9 @@ class InputFile:
     def rows(self) -> Iterator[tuple[str, Row]]:
         """Yields (location, row), from the start each time."""
         try:
-            yield from read_rows(self.source, self._env.needed, self._reading.encoding, self._reading.split)
+            yield from read_rows(
+                self.source, self._env.needed, self._reading.encoding, self._reading.split, keeps_cells=True
+            )
         except InputError as error:
             raise InputError(with_flags(error)) from None
 
@@ -75,6 +78,11 @@ class InputFile:
             tools = list(map(ToolSpec.of, task.row.get("tools", ())))
             return replace(turn, tools=tools, options=task.row.get("template_options", {}))
         return turn
+
+
+def as_written(row: Row) -> dict[str, Any]:
+    """A shard's partition columns are not among its cells."""
+    return {**row.cells, **row, **row.cells} if row.cells else row
 
 
 def with_flags(error: InputError) -> str:

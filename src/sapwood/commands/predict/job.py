@@ -9,7 +9,7 @@ from typing import Any
 
 from sapwood.commands.exported_model import ExportedModel, TrainedModel
 from sapwood.commands.predict import writers
-from sapwood.commands.predict.input_file import InputFile, Reading, with_flags
+from sapwood.commands.predict.input_file import InputFile, Reading, as_written, with_flags
 from sapwood.commands.predict.journal import Journal, Prediction
 from sapwood.commands.predict.labeller import Labeller
 from sapwood.core.errors import InputError
@@ -72,7 +72,7 @@ class Predict:
         is_usable, fault = False, f"{source} has no rows"
         for place, row in self._file.rows():
             total += 1
-            columns |= row
+            columns |= as_written(row)
             writers.require_fit(self._out, f"{source}, {place}", row)
             try:
                 is_usable = is_usable or bool(self._file.turn(place, row))
@@ -129,7 +129,7 @@ class Predict:
     def _write(self, journal: Journal) -> Summary:
         summary, rows, columns = Summary(journal.count), self._file.rows(), dict.fromkeys(self._columns)
         for place, row, prediction in journal.paired(rows):
-            columns |= dict.fromkeys(row)
+            columns |= dict.fromkeys(as_written(row))
             if prediction.error:
                 summary.unanswered += prediction.text is None
                 summary.cut_off += prediction.text is not None
@@ -141,7 +141,7 @@ class Predict:
         def records() -> Iterator[dict[str, Any]]:
             for _, row, made in journal.paired(self._file.rows()):
                 values = dict(zip(self._names, (made.text, made.probability, made.error), strict=True))
-                yield {**row, **{name: values[name] for name in added}}
+                yield {**as_written(row), **{name: values[name] for name in added}}
 
         out, source = self._out, Path(self._file.source)
         parquet = source if source.is_file() and format_of(source) == "parquet" else None

@@ -34,7 +34,9 @@ class _Header(NamedTuple):
     names: list[str]
 
 
-def read_table(blocks: Iterable[str], source: str, needed: Columns) -> Iterator[tuple[str, Row]]:
+def read_table(
+    blocks: Iterable[str], source: str, needed: Columns, keeps_cells: bool = False
+) -> Iterator[tuple[str, Row]]:
     """Yields (location, row). The header is the first line with the needed columns. `blocks` hold whole lines."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE))
     rest = iter(blocks)
@@ -46,6 +48,8 @@ def read_table(blocks: Iterable[str], source: str, needed: Columns) -> Iterator[
     refuse_repeated_columns(header, f"{source}, line {found.line}")
     keys = [column_key(name) for name in header]
     width = max(i for i, name in enumerate(header) if name) + 1
+    unnamed = [i for i, name in enumerate(header[:width]) if not name]
+    headings = [f"Unnamed: {i}" if i in unnamed[1:] else name for i, name in enumerate(header[:width])]  # as in pandas
     longest_header = 2 * len("".join(header))
 
     for line, last_line, given in records:
@@ -62,6 +66,8 @@ def read_table(blocks: Iterable[str], source: str, needed: Columns) -> Iterator[
             raise InputError(f"{source}, line {line}: {len(cells)} cells under a header of {width}. {advice}")
         place, row = f"line {line}", Row(zip(header, cells))  # noqa: B905 (spare cells are blank)
         row.pop("", None)
+        if keeps_cells:
+            row.cells = dict(zip(headings, given[:width], strict=True))
         if size > SMALL_ROW_SIZE:
             check_row(row, source, place)
         yield place, row

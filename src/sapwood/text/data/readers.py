@@ -32,9 +32,11 @@ MAX_ROWS = 20_000_000
 _NOT_TEXT = "env.encoding would be ignored, because env.path is not a text file"
 
 
-def read_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
+def read_rows(
+    source: str, needed: Columns, encoding: str, split: str, keeps_cells: bool = False
+) -> Iterator[tuple[str, Row]]:
     """Yields (location, row), where the location is for error messages. Rows are read as they are asked for."""
-    rows = _rows(source, needed, encoding, split)
+    rows = _rows(source, needed, encoding, split, keeps_cells)
     yield from islice(rows, MAX_ROWS)
     if next(rows, None):
         raise InputError(f"{name_of(source)} is over the limit of {MAX_ROWS:,} rows")
@@ -52,7 +54,7 @@ def is_columnar(source: str, place: str) -> bool:
     return source.startswith(HUB_PREFIX) or source.lower().endswith(".parquet") or ".parquet, " in place.lower()
 
 
-def _rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
+def _rows(source: str, needed: Columns, encoding: str, split: str, keeps_cells: bool) -> Iterator[tuple[str, Row]]:
     if source.startswith(HUB_PREFIX):
         if encoding != "utf-8":
             raise InputError(_NOT_TEXT)
@@ -61,8 +63,8 @@ def _rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[t
         return _given_rows(Path(source), encoding, split)
     is_one_table = is_version_1() and Path(source).is_dir() and format_of(Path(source)) == "parquet"
     if is_sharded(source) and not is_one_table:
-        return _shard_rows(source, needed, encoding, split)
-    return _file_rows(Path(source), needed, encoding, split)
+        return _shard_rows(source, needed, encoding, split, keeps_cells)
+    return _file_rows(Path(source), needed, encoding, split, keeps_cells)
 
 
 def _given_rows(path: Path, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
@@ -76,7 +78,7 @@ def _given_rows(path: Path, encoding: str, split: str) -> Iterator[tuple[str, Ro
         yield f"row {number}", Row(record)
 
 
-def _file_rows(path: Path, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
+def _file_rows(path: Path, needed: Columns, encoding: str, split: str, keeps_cells: bool) -> Iterator[tuple[str, Row]]:
     kind = format_of(path)
     if kind is None:
         cause = f"the data must be {KINDS}" if path.exists() else "there is no such file or folder"
@@ -91,16 +93,18 @@ def _file_rows(path: Path, needed: Columns, encoding: str, split: str) -> Iterat
         raise InputError("env.split would be ignored, because env.path is a file that has no splits")
     if kind == "parquet":
         return read_parquet(path)
-    return read_table(TextFile(path, encoding, max_line=MAX_ROW_SIZE), str(path), needed)
+    return read_table(TextFile(path, encoding, max_line=MAX_ROW_SIZE), str(path), needed, keeps_cells)
 
 
-def _shard_rows(source: str, needed: Columns, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
+def _shard_rows(
+    source: str, needed: Columns, encoding: str, split: str, keeps_cells: bool
+) -> Iterator[tuple[str, Row]]:
     folder, first = folder_of(source), None
     for path in shards_of(source, split):
         name = path.relative_to(folder)
         partition = partition_columns(name)
         is_checked = format_of(path) == "json"  # where each row may have fields of its own
-        for place, row in _file_rows(path, missing_columns(partition, needed), encoding, "train"):
+        for place, row in _file_rows(path, missing_columns(partition, needed), encoding, "train", keeps_cells):
             for column, value in partition.items():
                 row.setdefault(column, value)
             if not is_checked:
