@@ -19,7 +19,7 @@ from gguf import GGUFReader, TokenType
 from transformers import AutoTokenizer
 
 from sapwood import SamplingParams
-from sapwood.commands.gguf import write_gguf, write_modelfile
+from sapwood.commands.gguf import write_gguf
 from sapwood.runs.saved_model import Prompting, SavedModel
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
@@ -89,7 +89,6 @@ def compare_replies(folder: Path, run: Path | None) -> None:
         return
     command("export", run, merged := folder / "merged", "--merge")
     (folder / "Modelfile").write_text("FROM ./merged\nPARAMETER repeat_penalty 1\n")
-    write_modelfile(merged, SavedModel.find(run).prompting)
     options = {"temperature": 0, "num_predict": MAX_TOKENS, "num_thread": 1, "num_ctx": 256}
     with ollama(PARALLEL) as post:
         for name, place in ("the GGUF", gguf), ("the merge and its Modelfile", merged), ("FROM ./merged", folder):
