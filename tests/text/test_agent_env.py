@@ -135,6 +135,25 @@ def test_a_command_gets_a_rows_text_as_text_and_runs_in_the_configs_folder(env_o
     assert (score.reward, json.loads(call)) == (1, asked)
 
 
+@pytest.mark.parametrize(
+    ("written", "override", "run", "folder"),
+    [
+        ("cat", "env.command.cwd=other", "cat", "other"),
+        (["cat", "-n"], "env.command.cwd=other", ["cat", "-n"], "other"),
+        (["cat", "-n"], "env.command.1=-b", ["cat", "-b"], "project"),
+        ({"run": ["cat", "-n"], "cwd": "sub"}, "env.command.1=-b", ["cat", "-b"], "project/sub"),
+        ({"run": "cat", "cwd": "sub"}, "env.command=tac", "tac", "project/sub"),
+        ("cat", "env.command=tac", "tac", "."),
+    ],
+)
+def test_overriding_a_command_or_its_folder_keeps_the_other(tmp_path, monkeypatch, written, override, run, folder):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "project").mkdir()
+    (tmp_path / "project/run.yaml").write_text(json.dumps({"env": {"name": "agent", "path": "a", "command": written}}))
+    command = sapwood.load_config("project/run.yaml", [override]).env.options["command"]
+    assert (command.run, command.cwd) == (run, tmp_path / folder)
+
+
 def test_a_command_gets_the_episodes_keys_in_place_of_the_users(env_of, monkeypatch):
     for name in ("OPENAI_API_KEY", "ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN"):
         monkeypatch.setenv(name, "the-real-one")
@@ -190,6 +209,11 @@ CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")
         ("def agent(prompt, base_url): ...", {"system": "Be brief"}, "a parameter `system`"),
         ("def agent(prompt, base_url): ...", {"rows": [{"question": CHAT, "answer": 1}]}, "a parameter `messages`"),
         ("def agent(prompt, base_url): return object()", {}, "returned a value of the type object"),
+        ("def agent(messages, base_url): return messages", {}, "returned a list of messages. Return its answer"),
+        ("", {"function": "agent"}, "must be file.py:NAME"),
+        ("", {"command": ["cat", {"prompt": None}]}, r"^[^\n]*run.1 should be text[^\n]*quotes.$"),
+        ("", {"command": "cat 2>&1"}, "so 2>&1 won't work"),
+        ("", {"command": "cat 2>/dev/null"}, "without a shell"),
         ("", {"command": "no-such-program"}, "no program no-such-program on the PATH"),
         ("", {"command": "sh 'a"}, "No closing quotation"),
         ("", {"command": "cat | wc"}, "without a shell"),

@@ -7,9 +7,9 @@ import shlex
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import model_validator
+from pydantic import Discriminator, Tag, model_validator
 
 from sapwood.config.base import FilePath, Section, Text, Written
 from sapwood.core.errors import InputError
@@ -22,6 +22,7 @@ from sapwood.text.envs.env import Task
 MAX_OUTPUT_BYTES = 4_000_000
 _FIELD = re.compile(r"(?P<flag>[\w.-]+=)?\{(?P<name>[^\W\d][\w -]*)\}")
 """A field is a whole argument, or a flag's whole value. Inside `sh -c "..."`, a row's text would run as code."""
+_SHELL_OPERATOR = re.compile(r"\|\|?|&&?|[;<]|[\d&]?>>?(&\d|/\S+)?")
 _OTHER_ROUTES = ("ANTHROPIC_AUTH_TOKEN", "OPENAI_WEBSOCKET_BASE_URL")
 """Variables with which a client would send the user's real key, or bypass the episode's URL."""
 
@@ -29,13 +30,23 @@ _OTHER_ROUTES = ("ANTHROPIC_AUTH_TOKEN", "OPENAI_WEBSOCKET_BASE_URL")
 class Command(Section):
     """Written as one line, as a list of arguments, or as `{run: ..., cwd: FOLDER}`."""
 
-    run: str | list[Text]
+    run: Annotated[  # so that an error is about the form that was given, and not about both
+        Annotated[Text, Tag("[line]")] | Annotated[list[Text], Tag("[list]")],
+        Discriminator(lambda given: "[list]" if isinstance(given, list | tuple) else "[line]"),
+    ]
     cwd: FilePath
+
+    @classmethod
+    def spelt_out(cls, data: Any) -> Any:
+        """An override may set the arguments of a list by number."""
+        if isinstance(data, Mapping):
+            return {"run": data} if data and all(str(key).isdecimal() for key in data) else data
+        return data if data is None or isinstance(data, cls) else {"run": data}
 
     @model_validator(mode="before")
     @classmethod
     def _default_to_the_configs_folder(cls, data: Any) -> Any:
-        data = dict(data) if isinstance(data, Mapping) else {"run": data}
+        data = dict(cls.spelt_out(data) or {})
         first = run[0] if isinstance(run := data.get("run"), list) and run else run
         return {"cwd": Written.at(".", getattr(first, "folder", Path()))} | data
 
@@ -57,8 +68,8 @@ class CommandAgent:
         if not shutil.which(folder / program if os.sep in program else program):
             place = f"in {folder}" if os.sep in program else "on the PATH"
             raise InputError(f"env.command: there is no program {program} {place}")
-        if isinstance(command, str) and (operators := {"|", "&&", "||", ";", "<", ">"} & {*self._arguments}):
-            raise InputError(f"env.command runs without a shell, so {min(operators)} won't work. Put it in a script.")
+        if isinstance(command, str) and (operators := [*filter(_SHELL_OPERATOR.fullmatch, self._arguments)]):
+            raise InputError(f"env.command runs without a shell, so {operators[0]} won't work. Put it in a script.")
         self._folder = folder
         self._names = {field["name"] for field in map(_FIELD.fullmatch, self._arguments) if field}
         self._plain_arguments = [text for text in self._arguments if not _FIELD.fullmatch(text)]

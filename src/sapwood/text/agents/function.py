@@ -16,7 +16,7 @@ from pydantic import BaseModel
 from sapwood.chat.tools import in_thread
 from sapwood.core.errors import InputError
 from sapwood.core.registry import import_reference
-from sapwood.core.values import as_text
+from sapwood.core.values import as_text, is_chat
 from sapwood.system.exits import UserThread, user_code
 from sapwood.text.agents.inputs import NAMES, AgentError, AgentInputs, require_columns, require_whole_chat
 from sapwood.text.data.row import Row
@@ -32,6 +32,8 @@ class FunctionAgent:
     concurrency = 256
 
     def __init__(self, reference: str) -> None:
+        if ":" not in reference:
+            raise InputError(f"env.function must be file.py:NAME or package.module:NAME, not {reference}")
         self._function = import_reference(reference)
         parameters = inspect.signature(self._function).parameters.values()
         self._named = [p for p in parameters if p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
@@ -104,9 +106,10 @@ def _text_of(result: Any) -> str | None:
         return result
     if isinstance(result, BaseModel):
         return result.model_dump_json()
-    if isinstance(result, Number | Mapping | list | tuple):
+    if isinstance(result, Number | Mapping | list | tuple) and not is_chat(result):
         return as_text(result)
+    returned = "a list of messages" if is_chat(result) else f"a value of the type {type(result).__name__}"
     raise InputError(
-        f"env.function returned a value of the type {type(result).__name__}. Return its answer as text, a number or "
-        "JSON data, or None to have the model's last reply scored."
+        f"env.function returned {returned}. Return its answer as text, a number or JSON data, or None to have the "
+        "model's last reply scored."
     )
