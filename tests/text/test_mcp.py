@@ -2,7 +2,10 @@
 
 import asyncio
 import json
+import re
 import sys
+from contextlib import AsyncExitStack
+from pathlib import Path
 
 import mcp
 import pytest
@@ -13,6 +16,7 @@ from pydantic import BaseModel
 import sapwood
 from sapwood import Env, InputError, ScriptedPolicy, Task
 from sapwood.chat.calls.call_format import FALLBACK
+from sapwood.chat.mcp_tools import McpConnectionError
 from sapwood.chat.turn import ToolCall
 from sapwood.net.addresses import listen, url_of
 from sapwood.net.server import serving
@@ -81,6 +85,47 @@ def test_a_server_is_reached_by_its_url():
             return await player(("stock", {"part": "nut"})).use_tools(HELLO, [f"{url_of(listener)}/mcp"])
 
     assert results(asyncio.run(play())) == ["3 today"]
+
+
+def test_a_server_that_is_down_is_named_without_its_key():
+    async def play():
+        listener = listen("127.0.0.1", 0)
+        url = f"{url_of(listener)}/mcp?key=secret"
+        async with serving(shop().streamable_http_app(), listener):
+            await player().use_tools(HELLO, [url])
+        await player().use_tools(HELLO, [shop(), url])
+
+    with pytest.raises(McpConnectionError, match=r"^the connection to the MCP server http://[\d.:]+/mcp failed: Conn"):
+        asyncio.run(play())
+
+
+@pytest.mark.parametrize("is_lost", [False, True])
+def test_the_guides_shared_client_is_closed_by_another_task_and_its_loss_cancels_no_run(is_lost):
+    """A cluster's worker calls `start` and `close` in tasks of their own."""
+    guide = (Path(__file__).parents[2] / "docs/guides/agents.md").read_text()
+    (example,) = re.findall(r"```python\n(class Shop.*?)```", guide, re.DOTALL)
+
+    async def play():
+        listener = listen("127.0.0.1", 0)
+        exec(example, names := {"Env": object, "asyncio": asyncio, "mcp": mcp, "server": f"{url_of(listener)}/mcp"})
+        env = names["Shop"]()
+
+        def episode():
+            return asyncio.create_task(player(("stock", {"part": "nut"})).use_tools(HELLO, [env.client]))
+
+        async with AsyncExitStack() as server:
+            await server.enter_async_context(serving(shop().streamable_http_app(), listener))
+            await env.start(None)
+            assert results(await episode()) == ["3 today"]
+            if is_lost:
+                await server.aclose()
+                for _ in range(2):
+                    with pytest.raises((mcp.MCPError, RuntimeError)):
+                        await episode()
+            await asyncio.create_task(env.close())
+        assert is_lost or env.holder.exception() is None
+
+    asyncio.run(play())
 
 
 @pytest.mark.slow

@@ -8,7 +8,8 @@ from functools import cache, partial
 from typing import Any
 
 from sapwood.chat.tools import Tool
-from sapwood.core.errors import InputError
+from sapwood.core.errors import InputError, SapwoodError
+from sapwood.net.addresses import shown_url
 from sapwood.system.extras import import_extra
 
 log = logging.getLogger(__name__)
@@ -59,7 +60,7 @@ def _is_server(given: Any) -> bool:
 
 async def _tools_of(server: Any, connections: AsyncExitStack) -> list[Tool]:
     mcp = import_extra("mcp", "mcp")
-    client = server if isinstance(server, mcp.Client) else await connections.enter_async_context(mcp.Client(server))
+    client = server if isinstance(server, mcp.Client) else await connections.enter_async_context(_connected(server))
     listed, page = [], await client.list_tools()
     while page.next_cursor:
         listed += page.tools
@@ -68,6 +69,26 @@ async def _tools_of(server: Any, connections: AsyncExitStack) -> list[Tool]:
         _McpTool(tool.name, tool.description or "", tool.input_schema, partial(_call, client, tool.name))
         for tool in (*listed, *page.tools)
     ]
+
+
+class McpConnectionError(SapwoodError):
+    """It fails the episode, and is not shown to the model."""
+
+
+@asynccontextmanager
+async def _connected(server: Any) -> AsyncIterator[Any]:
+    """The client reports a failure inside nested exception groups, which name neither the server nor the cause."""
+    try:
+        async with import_extra("mcp", "mcp").Client(server) as client:
+            yield client
+    except ExceptionGroup as group:
+        cause: Exception = group
+        while isinstance(cause, ExceptionGroup):
+            cause = cause.exceptions[0]
+        if isinstance(cause, McpConnectionError):  # another server's
+            raise cause from None
+        name = shown_url(server) if isinstance(server, str) else getattr(server, "command", type(server).__name__)
+        raise McpConnectionError(f"the connection to the MCP server {name} failed: {cause!r}") from None
 
 
 async def _call(client: Any, name: str, arguments: dict[str, Any]) -> Any:
