@@ -3,6 +3,7 @@
 import re
 import shutil
 import threading
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -15,12 +16,14 @@ import sapwood
 from sapwood import InputError, load_config
 from sapwood.cli.main import app as cli
 from sapwood.commands.launch import resumed_config
-from sapwood.config.permissions import Permissions
+from sapwood.config.choice import EnvChoice
+from sapwood.config.permissions import Permissions, restricted_to
 from sapwood.config.saving import config_to_yaml
 from sapwood.core.registry import import_reference
 from sapwood.runs.account import Account
 from sapwood.runs.conditions import Conditions
 from sapwood.service.submission import Submission, accept
+from sapwood.system.object_digest import object_digest
 
 ROWS = [{"prompt": f"Question {i}?", "answer": "no"} for i in range(8)]
 
@@ -252,3 +255,30 @@ def test_rows_and_a_lambda_train_on_a_cluster_as_in_one_process(settings):
 def test_an_env_instance_trains_on_a_cluster(settings):
     run = sapwood.train(settings(env := Counting(), cluster={"address": "local"}))
     assert (run.metrics()[0]["episodes"], env.episodes) == (12, 0)
+
+
+class Grid(Counting):
+    def __init__(self, rows: int = 2, columns: int = 2, function: str | Callable = "sin", title: str = ""):
+        pass
+
+
+def test_an_environment_keeps_its_own_rows_and_function_options():
+    env = {"name": Grid, "rows": 3, "columns": "${env.rows}", "function": abs}
+    assert load_config({"env": env}).env.options == {"rows": 3, "columns": 3, "function": abs, "title": ""}
+    with pytest.raises(InputError, match=r"there is no key env\.colums"):
+        load_config({"env": {"rows": pd.DataFrame(ROWS), "system": "${env.colums}"}})
+
+
+def test_naming_an_object_of_the_services_process_needs_leave_to_run_code():
+    live = load_config({"env": Counting()}).env.name
+    with restricted_to(Permissions([])), pytest.raises(InputError, match="--allow-code"):
+        EnvChoice.parse(live)
+
+
+def test_a_reward_may_use_an_object_that_looks_up_any_attribute():
+    class Settings:
+        def __getattr__(self, name):
+            return {"limit": 5}[name]
+
+    settings = Settings()
+    assert object_digest(lambda: settings.limit) != object_digest(lambda: settings.limit + 1)

@@ -6,14 +6,17 @@ import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, get_args
+from types import NoneType
+from typing import Annotated, Any, ClassVar, get_args, get_origin
 
 from pydantic import ConfigDict, Field, PydanticUserError, SerializationInfo, create_model, model_serializer
 from pydantic.functional_validators import BeforeValidator, model_validator
 
+from sapwood.config.annotations import arms
 from sapwood.config.base import Section, locate
 from sapwood.config.permissions import permit_code
 from sapwood.core.errors import InputError
+from sapwood.core.objects import is_live, saved_reference
 from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
 from sapwood.core.reward_form import FORMS, RewardForm, reward_form, unwrap_partial
 from sapwood.core.traits import Traits, traits_of
@@ -43,8 +46,8 @@ class Choice(Section):
     @classmethod
     def permitted_entry(cls, name: str) -> Callable[..., Any]:
         """Imports the entry, if a submitted job may."""
-        if ":" in name:
-            permit_code(name)
+        if ":" in name or is_live(name):
+            permit_code(saved_reference(name))
         entry = cls.registry.get(locate_file(name))
         if (traits := traits_of(entry)).runs_code:
             permit_code(name)
@@ -142,7 +145,8 @@ class RewardChoice(Choice):
     @classmethod
     def _check_call(cls, name: str, entry: Callable[..., Any]) -> None:
         if reward_form(entry) is None:
-            raise ValueError(f"{name} takes ({', '.join(inspect.signature(entry).parameters)}), and must take {FORMS}")
+            taken = ", ".join(inspect.signature(entry).parameters)
+            raise ValueError(f"{saved_reference(name)} takes ({taken}), and must take {FORMS}")
 
     @property
     def form(self) -> RewardForm:
@@ -208,20 +212,34 @@ def _option_fields(entry: Callable[..., Any], arguments: int, form: RewardForm |
         # An object that `functools.partial` holds, such as a tokenizer, can't be saved with the config.
         is_object = form and name in form.filled and not isinstance(parameter.default, str | int | float | list | dict)
         if is_object or (form and is_by_name and (is_plain or (is_keyword and (form.has_kwargs or form.filled)))):
-            annotation, field = Any, Field(_UNSET, alias=name)
+            annotation, field = _scalar_type(parameter, entry), Field(_UNSET, alias=name, validate_default=False)
         elif is_keyword or (is_class and place >= arguments and is_plain):
-            annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-            if isinstance(annotation, str):  # evaluate options only: a tensor argument's type may not be importable
-                annotation = eval(annotation, _namespace(entry))
-            if Path in (annotation, *get_args(annotation)):
-                annotation = Annotated[annotation, BeforeValidator(locate)]
+            annotation = _type_of(parameter, entry)
             default = ... if parameter.default is parameter.empty else parameter.default
             field = Field(default, alias=name, validate_default=default is not None)
         else:
             continue
+        if Path in (annotation, *get_args(annotation)):
+            annotation = Annotated[annotation, BeforeValidator(locate)]
         # The prefix lets an option be called `schema` or `json`, which pydantic keeps for itself.
         fields[f"option_{name}"] = annotation, field
     return fields
+
+
+def _type_of(parameter: inspect.Parameter, entry: Callable[..., Any]) -> Any:
+    """Evaluated for options only, since the type of a tensor argument may not be importable."""
+    annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
+    return eval(annotation, _namespace(entry)) if isinstance(annotation, str) else annotation
+
+
+def _scalar_type(parameter: inspect.Parameter, entry: Callable[..., Any]) -> Any:
+    """A parameter's type if it is a number, text or a path. Any other may be a column's or an object's: `Any`."""
+    try:
+        annotation = _type_of(parameter, entry)
+    except (NameError, AttributeError, TypeError, SyntaxError):
+        return Any
+    types = [arm for arm in arms(annotation) if isinstance(arm, type) or get_origin(arm)]
+    return annotation if types and all(arm in (str, int, float, bool, Path, NoneType) for arm in types) else Any
 
 
 def _namespace(entry: Callable[..., Any]) -> dict[str, Any]:

@@ -6,7 +6,7 @@ import tempfile
 import time
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from operator import is_not
 from pathlib import Path
 from typing import Any, cast
@@ -72,8 +72,15 @@ def _compose_with_rows(
 ) -> Composed:
     first, *rest = moved = [with_rows_as_path(x) if isinstance(x, Mapping) else x for x in (source, *overrides)]
     if any(map(is_not, moved, (source, *overrides))):
-        composed = _compose(first, cast(Any, rest), {**defaults, "env": {"name": "dataset"}}, max_size)
-        if "rows" not in env_options(composed[0]):  # or else it is an option of the user's own environment
+        # `rows` may instead be an option of the user's own environment, which a `${env.rows}` then needs in place.
+        try:
+            composed = _compose(first, cast(Any, rest), {**defaults, "env": {"name": "dataset"}}, max_size)
+        except InputError:
+            with suppress(InputError):
+                if "rows" in env_options((composed := _compose(source, overrides, defaults, max_size))[0]):
+                    return composed
+            raise
+        if "rows" not in env_options(composed[0]):
             return composed
     return _compose(source, overrides, defaults, max_size)
 

@@ -6,14 +6,14 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from sapwood.config.annotations import arms, class_in, item_type
+from sapwood.config.annotations import class_in, item_type
 from sapwood.config.base import Section
 from sapwood.config.choice import Choice, EnvChoice, PolicyChoice
 from sapwood.core.errors import InputError
 from sapwood.core.objects import is_live, is_reference, label_of, object_of, reference_to, saved_reference
 
 _FUNCTION = "function"
-"""A text option of this name holds a reference to a function, so it may be given the function itself."""
+"""An agent's option. It holds a reference to a function, so it may be given the function itself."""
 
 
 def is_object(value: Any, choice: type[Choice]) -> bool:
@@ -30,26 +30,38 @@ def named(value: Any, choice: type[Choice]) -> Any:
         return value
     if choice is PolicyChoice:
         raise InputError("policy can't be a Python object, since export needs its code. Write it as file.py:NAME.")
-    own = f"{getattr(given, '__module__', '')}:{getattr(given, '__qualname__', '')}"
+    own = _path_of(given)
     builtins = choice.registry.builtins if hasattr(choice, "registry") else {}
     return {**section, "name": next((name for name, x in builtins.items() if x == own), None) or reference_to(given)}
 
 
-def with_references(value: Any, annotation: Any, key: str = "") -> Any:
+def with_references(value: Any, annotation: Any) -> Any:
     """A copy of `value`, whose type is `annotation`. An object that no key takes stays, for validation to refuse."""
     if not _has_object(value):
         return value
     if section := class_in(annotation, Section):
         value = section.spelt_out(named(value, section) if issubclass(section, Choice) else value)
         types = types_of_keys(section, value) if isinstance(value, Mapping) else None
-        return {k: with_references(x, types.get(k), k) for k, x in value.items()} if types else value
+        if types and section is EnvChoice and callable(value.get(_FUNCTION)) and _is_agent(value.get("name")):
+            value = {**value, _FUNCTION: reference_to(value[_FUNCTION])}
+        return {k: with_references(x, types.get(k)) for k, x in value.items()} if types else value
     if isinstance(value, list):
         items = [with_references(item, item_type(annotation)) for item in value]
         part = class_in(item_type(annotation), Choice)
         return _labelled(items) if part and "label" in part.model_fields else items
     if isinstance(value, Mapping):
         return {k: with_references(x, item_type(annotation)) for k, x in value.items()}
-    return reference_to(value) if key == _FUNCTION and callable(value) and str in arms(annotation) else value
+    return value
+
+
+def _is_agent(name: object) -> bool:
+    """Any other environment with a `function` option could not resolve a reference."""
+    bases = getattr(EnvChoice.permitted_entry(name), "__mro__", ()) if isinstance(name, str) else ()
+    return EnvChoice.registry.builtins["agent"] in map(_path_of, bases)
+
+
+def _path_of(given: Any) -> str:
+    return f"{getattr(given, '__module__', '')}:{getattr(given, '__qualname__', '')}"
 
 
 def _has_object(value: Any) -> bool:

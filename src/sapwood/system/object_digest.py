@@ -105,10 +105,12 @@ def _parts(value: Any, is_given: bool) -> Iterable[Any]:
             return _class_parts(value)
         case BaseModel():
             return type(value), dict(value)
-    if wrapped := getattr(value, "__dict__", {}).get("__wrapped__") or getattr(value, "__func__", None):
-        return [wrapped]  # such as a cached function or a static method
+        case staticmethod() | classmethod():
+            return [value.__func__]
+    if wrapped := getattr(value, "__dict__", {}).get("__wrapped__"):
+        return [wrapped]  # such as a cached function
     if dataclasses.is_dataclass(value) or _is_own(type(value).__module__) or is_given:
-        slots = {name: getattr(value, name, None) for name in getattr(value, "__slots__", ())}
+        slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
         return type(value), *_items((slots | getattr(value, "__dict__", {})).items())
     return type(value).__qualname__, value.__name__ if callable(value) and hasattr(value, "__name__") else None
 
