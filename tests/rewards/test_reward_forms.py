@@ -4,7 +4,8 @@ import asyncio
 import json
 import time
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, wraps
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,11 +13,12 @@ import torch
 
 from sapwood import InputError, ScriptedPolicy, SingleTurnEnv, Task, Traits, get_reward, register_reward, train
 from sapwood.config.choice import RewardChoice
+from sapwood.config.permissions import Permissions, Url, restricted_to
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.reward_form import reward_form
 from sapwood.core.score import Score
 from sapwood.rewards.pending import PendingScore, settle
-from sapwood.rewards.rollout import TrainerState
+from sapwood.rewards.rollout import TrainerState, conversation
 from sapwood.rewards.scorer import Scorer
 from sapwood.text.data.row import Row
 from sapwood.text.envs.answer_check import AnswerCheck
@@ -258,3 +260,52 @@ def test_a_list_of_answers_is_checked():
             check(answer)
     with pytest.raises(InputError, match="is not a number"):
         AnswerCheck(RewardChoice(name="number_match"), None)([1, "one"])
+
+
+def test_an_adapter_gets_the_row_though_it_shows_the_signature_of_what_it_wraps():
+    def batched(completions, answer, **kwargs):
+        return [text == wanted for text, wanted in zip(completions, answer, strict=True)]
+
+    adapter = wraps(batched)(lambda completion, row: batched([completion], [row["answer"]])[0])
+    decorated = wraps(batched)(lambda *args, **kwargs: batched(*args, **kwargs))
+    for reward in (adapter, decorated):
+        assert [score.reward for score in scores(named(reward), "ab", {"prompt": "?", "answer": "b"})] == [0, 1]
+
+
+def test_a_reward_called_by_name_has_its_options_checked_and_its_paths_located(tmp_path, monkeypatch):
+    def reward(completion, answer: "Unknown", *, table: Path, limit: int = 1, url: Url | None = None, **kwargs):  # noqa: F821
+        return 0
+
+    monkeypatch.chdir(tmp_path)
+    given = {"name": named(reward), "table": "a.csv", "limit": "3"}
+    assert RewardChoice.parse(given).options == {"table": tmp_path / "a.csv", "limit": 3}
+    for option, flag in (({"table": "a.csv"}, "--allow-files"), ({"url": "http://judge.invalid"}, "--allow-host")):
+        with restricted_to(Permissions([])), pytest.raises(InputError, match=flag):
+            RewardChoice.parse({"name": given["name"], **option})
+
+
+def test_a_judge_is_shown_the_messages_that_a_reward_put_in_the_row():
+    def reward(completion, row):
+        row.messages = [{"role": "user", "content": "Shorter."}]
+        return [message["content"] for message in conversation(completion, row)] == ["Shorter.", "4"]
+
+    assert play(named(reward), Task("A long question?")).reward == 1
+
+
+def test_a_subclass_may_have_its_own_score_reply_and_an_answer_that_cant_be_pickled():
+    class Own(SingleTurnEnv):
+        def tasks(self):
+            return [Task("?", answer=lambda text: True)]
+
+        def score_reply(self, text):
+            return 0
+
+    async def run():
+        env = Own(RewardChoice(name=named(lambda completion, row: len(completion), inline=False)), 0, ["a", "bb"])
+        await env.start(ScoringConfig())
+        try:
+            return await env.best_constant_reward(env.tasks())
+        finally:
+            await env.close()
+
+    assert asyncio.run(run()) == 2

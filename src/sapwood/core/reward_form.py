@@ -53,8 +53,14 @@ class RewardForm:
 
 
 def reward_form(function: Callable[..., Any]) -> RewardForm | None:
-    """None if the function fits no form."""
-    signature = inspect.signature(function)
+    """None if the function fits no form. An adapter of the form `(completion, row)` is that, whatever it wraps."""
+    own = _wrappers_signature(function)
+    if own and (form := _form(function, own)) and form.kind == "positional":
+        return form
+    return _form(function, inspect.signature(function))
+
+
+def _form(function: Callable[..., Any], signature: inspect.Signature) -> RewardForm | None:
     filled = unwrap_partial(function)[1]
     named = {name: each for name, each in signature.parameters.items() if each.kind not in _VARIADIC}
     has_kwargs = any(each.kind is each.VAR_KEYWORD for each in signature.parameters.values())
@@ -78,6 +84,15 @@ def unwrap_partial(function: Callable[..., Any]) -> tuple[Callable[..., Any], fr
         filled = filled.union(function.keywords)
         function = function.func
     return function, filled
+
+
+def _wrappers_signature(function: Callable[..., Any]) -> inspect.Signature | None:
+    """That of a `functools.wraps` wrapper itself, unless it passes on `*args`."""
+    inner = unwrap_partial(function)[0]
+    if not (inspect.isfunction(inner) and hasattr(inner, "__wrapped__")):
+        return None
+    own = inspect.signature(inner, follow_wrapped=False)
+    return None if any(each.kind is each.VAR_POSITIONAL for each in own.parameters.values()) else own
 
 
 def _takes_two(signature: inspect.Signature) -> bool:

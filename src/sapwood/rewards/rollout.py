@@ -56,8 +56,9 @@ def rollout_of(completion: str, row: Mapping[str, Any]) -> Rollout:
 def conversation(completion: str, row: Mapping[str, Any]) -> list[Message]:
     """The whole chat as a judge or a reward model is shown it: with tool calls, and without the model's thinking."""
     rollout = rollout_of(completion, row)
-    before = list(rollout.prompt)
     if not rollout.has_one_reply:
-        return [*before, *({key: x for key, x in turn.items() if key not in REASONING_KEYS} for turn in rollout.turns)]
+        turns = ({key: x for key, x in turn.items() if key not in REASONING_KEYS} for turn in rollout.turns)
+        return [*rollout.prompt, *turns]
+    before = list(getattr(row, "messages", None) or rollout.prompt)  # a reward that calls a judge may have edited it
     prefill = before.pop()["content"] if before and before[-1]["role"] == "assistant" else ""
     return [*before, {"role": "assistant", "content": answer_of(prefill) + answer_of(completion)}]

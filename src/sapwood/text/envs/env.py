@@ -97,11 +97,11 @@ class SingleTurnEnv(Env):
 
     async def episode(self, task: Task, policy: Policy, rng: Random) -> Score:
         reply = await policy.chat(task.messages, choices=self._choices, regex=self._regex)
-        return await self._score(reply.text, task, policy, is_agent=False)
+        return await self._score(reply.text, task, policy)
 
     @cached_property
-    def _takes_groups(self) -> bool:
-        return any(leaf.form.kind == "group" for leaf in leaves_of(self.reward_choice))
+    def _reward_kinds(self) -> set[str]:
+        return {leaf.form.kind for leaf in leaves_of(self.reward_choice)}
 
     def with_constraints(self, turn: Turn) -> Turn:
         """`turn` as an episode asks for it. A constraint can change the prompt, by switching thinking off."""
@@ -110,7 +110,7 @@ class SingleTurnEnv(Env):
     async def best_constant_reward(self, tasks: Sequence[Task]) -> float | None:
         means = []
         for choice in self._choices or ():
-            scores = await asyncio.gather(*(self.score_reply(choice, task) for task in tasks))
+            scores = await asyncio.gather(*(self._score(choice, task) for task in tasks))
             if rewards := [score.reward for score in scores if score.reward is not None]:
                 means.append(fmean(rewards))
         return max(means, default=None)
@@ -122,12 +122,14 @@ class SingleTurnEnv(Env):
         """
         return await self._score(completion, task, policy, is_agent=True)
 
-    async def _score(self, completion: str, task: Task, policy: Policy | None, is_agent: bool) -> Score:
+    async def _score(self, completion: str, task: Task, policy: Policy | None = None, is_agent: bool = False) -> Score:
         row = Row(task.row)
+        if not is_agent and self._reward_kinds == {"positional"}:  # they read the row, and an answer may not pickle
+            task = replace(task, answer=None)
         rollout = row.rollout = _rollout(completion, task, policy, is_agent)
         row.messages = [*rollout.prompt, *rollout.turns[:-1]]
         assert self.configured_scorer is not None
-        if self._takes_groups and policy and not isinstance(policy, ScriptedPolicy):
+        if "group" in self._reward_kinds and policy and not isinstance(policy, ScriptedPolicy):
             return PendingScore(scorer=self.configured_scorer, episode=(completion, row))
         return await self.configured_scorer.score(completion, row)
 
