@@ -137,6 +137,11 @@ def test_a_system_message_with_columns_is_kept_as_a_template_and_never_sent_unfi
     assert "Give one with --system" in command("chat", tmp_path / "out", input="").stderr
 
 
+def test_an_agents_system_message_is_stored_as_the_agent_got_it(run, tmp_path):
+    card_of(with_config(run, tmp_path / "run", lambda config: config["env"].update(name="agent")), tmp_path / "out")
+    assert ExportedModel.open(tmp_path / "out").prompting.system == SYSTEM
+
+
 def test_the_card_gives_the_exported_checkpoints_own_score_or_none(run, tmp_path):
     before, after = ([episode["reward"] for episode in run.rollouts.read(step, "eval")] for step in (0, 15))
     card, (first, last) = (run.folder.with_name("adapter") / "README.md").read_text(), run.evaluations()
@@ -165,7 +170,8 @@ def test_the_card_and_the_record_can_be_published(run, tmp_path, monkeypatch):
 
     def change(config):
         config["model"]["name"] = "owner/base_model"
-        config["env"] |= {"system": f"{markup} ${{oc.env:MY_API_KEY}}", "command": "bot --api-key sk-in-a-flag-1"}
+        config["env"] |= {"system": f"{markup} ${{oc.env:MY_API_KEY}}"}
+        config["env"]["command"] = {"run": ["bot", "--api-key", "sk-in-a-flag-1", "-h", "db.corp.example"], "cwd": "."}
         config["env"]["reward"] = {"name": f"{tmp_path}/mine.py:score", "url": "http://judge.corp.example/v1"}
         config["env"]["reward"]["headers"] = {"X-Token": "sk-in-a-header"}
 
@@ -246,6 +252,10 @@ def test_the_first_format_opens_and_a_newer_or_damaged_one_is_refused(run, tmp_p
     assert (prompting.thinking_budget, prompting.max_tokens, prompting.image_size) == (32, 64, 224)
     assert (prompting.chat.template_options, opened.config.quantization) == ({"enable_thinking": True}, "nf4")
     assert (rows.system, rows.prompt, rows.image, rows.data_version) == ("Is it {{urgent}}?", "{body}", "photo", 1)
+    training = opened.record.training
+    assert (opened.record.base_model, training.step, training.notes) == ("owner/base", 2, ["A note."])
+    assert (training.config, training.start.mean, training.score.mean) == ({"seed": 0}, 0.5, 0.75)
+    assert (training.gain.mean, training.gain.tasks) == (0.25, 4)
     for text, message in ((stored.replace('"format_version": 1', '"format_version": 99'), "newer"), ("{", "damaged")):
         (folder / "sapwood.json").write_text(text)
         with pytest.raises(InputError, match=message):

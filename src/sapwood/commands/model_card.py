@@ -81,7 +81,7 @@ def model_card(record: ExportRecord, contents: Contents) -> str:
         *(_prompting(record.prompting) if record.prompting else ()),
     ]
     if training.config:
-        hidden = "Paths are shortened. Secrets, addresses and the sections for machines and logging are left out."
+        hidden = "Paths are shortened. Secrets, addresses, commands and the settings of machines and logs are left out."
         blocks += ["## Config", hidden, _code(to_yaml(training.config), "yaml")]
     return "\n\n".join(blocks) + "\n"
 

@@ -4,7 +4,6 @@ import json
 import logging
 import re
 from dataclasses import dataclass, field
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, Literal, Self
 
@@ -120,11 +119,10 @@ def _public(config: dict[str, Any], paths: PathShortener) -> dict[str, Any]:
             return public_name(text)
         return HIDDEN if _ADDRESS_KEY.search(key) else _URL.sub(rf"\1{HIDDEN}", paths.in_setting(key, text))
 
-    # A saved config keeps the secrets that only their place gives away: in a header, or after a command's flag.
-    command = config["env"].get("command", "")
-    words = re.findall(r"""[^\s="']+""", " ".join(map(str, command)) if isinstance(command, list) else str(command))
-    remember_secrets_in([config, *({flag: value} for flag, value in pairwise(words))])
+    remember_secrets_in(config)  # a saved config keeps those that only their place gives away, as in a header
     kept = {key: value for key, value in config.items() if key not in _MACHINE_SECTIONS}
+    if config["env"].get("command"):  # any of a program's arguments may be a key or a host
+        kept["env"] = config["env"] | {"command": HIDDEN}
     return dict(json.loads(json_without_secrets(map_text(kept, shown))))
 
 

@@ -64,6 +64,7 @@ class Prompting:
         system, choices = env["system"], env["choices"]
         if name == "dataset":
             rows = RowTemplates(system, env["prompt"], env["image"], saved["data"]["version"])
+        if name in ("dataset", "agent"):
             system = _fixed_text(system)
         elif not isinstance(system, str) or "{" in system:  # the options of other environments may mean anything
             system = None
