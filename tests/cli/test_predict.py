@@ -9,6 +9,7 @@ import signal
 from datetime import date
 from decimal import Decimal
 
+import openpyxl
 import PIL.Image
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -40,6 +41,14 @@ def write_csv(path, rows):
         writer = csv.DictWriter(file, list(rows[0]))
         writer.writeheader()
         writer.writerows(rows)
+    return path
+
+
+def write_xlsx(path, lines):
+    book = openpyxl.Workbook()
+    for line in lines:
+        book.active.append(line)
+    book.save(path)
     return path
 
 
@@ -132,6 +141,22 @@ def test_pandas_index_and_a_cells_padding_are_kept_but_the_prompt_is_as_in_train
     assert float(padded["probability"]) == pytest.approx(float(plain["probability"]))
 
 
+def test_a_sheets_columns_without_a_heading_are_kept(run, tmp_path):
+    source = write_xlsx(tmp_path / "new.xlsx", [[None, "text"], [0, "aa"], [1, "bb", "a note"]])
+    rows = [list(row.items())[:-2] for row in predicted(run.folder, source, "out.csv")]
+    assert rows == [
+        [("Unnamed: 0", "0"), ("text", "aa"), ("Unnamed: 2", "")],
+        [("Unnamed: 0", "1"), ("text", "bb"), ("Unnamed: 2", "a note")],
+    ]
+
+
+def test_in_a_single_column_a_cell_like_the_heading_is_a_row(run, tmp_path):
+    texts = ["aa", "Text", "text", "bb"]
+    table = write_csv(tmp_path / "new.csv", [{"text": text} for text in texts])
+    for source in (table, write_xlsx(tmp_path / "new.xlsx", [[text] for text in ("text", *texts)])):
+        assert [row["text"] for row in predicted(run.folder, source, f"{source.name}.jsonl")] == texts
+
+
 def test_typed_columns_keep_their_values(run, tmp_path):
     columns = {
         "text": pa.array(["a", "b"]).dictionary_encode(),
@@ -189,6 +214,9 @@ def test_what_would_stop_the_job_is_refused_before_the_model_loads(run, tmp_path
     for source, name, message in cases:
         with pytest.raises(InputError, match=message):
             predicted(run.folder, source, name)
+    for flag, message in (("--split", "because FILE is a file"), ("--image-folder", "trained without images")):
+        with pytest.raises(InputError, match=f"^{flag} would be ignored.*{message}"):
+            predicted(run.folder, good, "out.csv", flag, tmp_path)
     assert (tmp_path / "taken.csv").read_text() == "mine"
     assert not [*tmp_path.glob("out.*"), *tmp_path.glob(".*")]
 
@@ -282,7 +310,7 @@ def test_thinking_is_in_neither_the_prediction_nor_its_probability(config_of, tm
 
 
 @pytest.mark.slow
-def test_images_are_read_at_the_size_of_training(config_of, folder_of, tmp_path):
+def test_images_are_read_at_the_size_of_training(config_of, folder_of, tmp_path, monkeypatch):
     for number in range(8):
         PIL.Image.fromarray(tiny.picture(number)).save(tmp_path / f"{number}.png")
     data = write_csv(tmp_path / "rows.csv", [{"photo": f"{number}.png", "answer": "no"} for number in range(8)])
@@ -294,3 +322,11 @@ def test_images_are_read_at_the_size_of_training(config_of, folder_of, tmp_path)
     assert [row["probability"] for row in from_export] == pytest.approx([x["probability"] for x in from_run], abs=1e-4)
     assert len({row["probability"] for row in from_run}) == 8
     assert "7.png" in from_export[7]["prediction_error"]
+
+    monkeypatch.setattr(Journal, "discard", lambda _: None)
+    predicted(run.folder, data, "again.jsonl")
+    data.with_name("again.jsonl").unlink()
+    (other := tmp_path / "other").mkdir()
+    shutil.copy(tmp_path / "0.png", other)
+    with pytest.raises(InputError, match="other weights or settings"):
+        predicted(run.folder, data, "again.jsonl", "--image-folder", other)

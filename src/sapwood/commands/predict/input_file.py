@@ -87,7 +87,8 @@ def as_written(row: Row) -> dict[str, Any]:
 
 def with_flags(error: InputError) -> str:
     """The message of a reader or a template, which names a config's keys, with this command's flags instead."""
-    text = str(error).replace(_ADVICE_FOR_TRAINING, _ADVICE)
+    text = str(error).replace(_ADVICE_FOR_TRAINING, _ADVICE).replace("env.path", "FILE")
+    text = text.replace("env.image names no column", "the model was trained without images")
     text = re.sub(r"\benv\.(prompt|system)(?= needs| can't show)", r"the \1 template", text)
     return re.sub(
         r"\benv\.(encoding|split|image_folder|prompt|system)\b", lambda x: "--" + x[1].replace("_", "-"), text

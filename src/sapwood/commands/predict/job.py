@@ -59,6 +59,7 @@ class Predict:
         self._refuse_existing()
         assert self._prompting.rows
         self._file = InputFile(source, self._prompting.rows, reading)
+        self._settings = repr((self._prompting, reading.image_folder and reading.image_folder.resolve()))
         self.total, self._columns = self._survey()
         require_writable(out.parent)
 
@@ -92,7 +93,7 @@ class Predict:
 
     def run(self, on_progress: Callable[[int], None]) -> Summary:
         """`on_progress` gets the number of rows done: first those of an earlier attempt, and then after each row."""
-        with Journal.open(self._out, self._model.checkpoint, repr(self._prompting)) as journal:
+        with Journal.open(self._out, self._model.checkpoint, self._settings) as journal:
             rows = self._file.rows()
             for _ in journal.paired(rows):
                 pass

@@ -51,11 +51,13 @@ def read_table(
     unnamed = [i for i, name in enumerate(header[:width]) if not name]
     headings = [f"Unnamed: {i}" if i in unnamed[1:] else name for i, name in enumerate(header[:width])]  # as in pandas
     longest_header = 2 * len("".join(header))
+    skips_headers = width > 1 or not keeps_cells  # in a single column, a cell may simply say what its heading does
 
     for line, last_line, given in records:
         cells = list(map(str.strip if line == last_line else trimmed, given))
         size = len("".join(cells))
-        if size <= longest_header and column_key(cells[0]) == keys[0] and list(map(column_key, cells)) == keys:
+        may_be_header = skips_headers and size <= longest_header and column_key(cells[0]) == keys[0]
+        if may_be_header and list(map(column_key, cells)) == keys:
             continue  # the header again, as where two files were joined
         if len(cells) != width and (len(cells) < width or "".join(cells[width:]).strip()):
             advice = (

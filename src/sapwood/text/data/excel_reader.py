@@ -22,7 +22,7 @@ _MAX_SHEET_ROWS = 2**20
 """Excel's own limit. openpyxl makes up every blank row before a row's number, however large that is."""
 
 
-def read_workbook(path: Path, needed: Columns, split: str) -> Iterator[tuple[str, Row]]:
+def read_workbook(path: Path, needed: Columns, split: str, keeps_cells: bool = False) -> Iterator[tuple[str, Row]]:
     """Yields (location, row) from the one visible sheet that has the needed columns, or the one that `split` names."""
     library = import_extra("openpyxl.reader.excel", "data")
     try:
@@ -37,7 +37,7 @@ def read_workbook(path: Path, needed: Columns, split: str) -> Iterator[tuple[str
                 _Sheet(path, sheet, reader.archive.open(parts[sheet.title]), needed)
                 for sheet in _named(reader.wb.worksheets, path, split)
             ]
-            yield from _chosen(sheets, path, needed).rows()
+            yield from _chosen(sheets, path, needed).rows(keeps_cells)
     except InputError:
         raise
     except Exception as error:  # the archive, its XML and openpyxl each raise their own exception types
@@ -119,10 +119,11 @@ class _Sheet:
                     values[column] = value
             yield number, cells, values
 
-    def rows(self) -> Iterator[tuple[str, Row]]:
+    def rows(self, keeps_cells: bool) -> Iterator[tuple[str, Row]]:
         header = self.header
         refuse_repeated_columns(header, f"{self._path}, {self.place(self.header_row)}")
         keys = [column_key(name) for name in header if name]
+        skips_headers = len(keys) > 1 or not keeps_cells  # as in a CSV
         under_merged = {
             column: header[left]
             for (top, left), (bottom, right) in self._merged.items()
@@ -131,7 +132,7 @@ class _Sheet:
         }
         for number, cells, values in self._lines():
             row = Row((name, value) for name, value in zip_longest(header, values) if name)
-            if number <= self.header_row or list(map(column_key, row.values())) == keys:
+            if number <= self.header_row or (skips_headers and list(map(column_key, row.values())) == keys):
                 continue
             where = f"{self._path}, {self.place(number)}"
             for column, (name, cell) in enumerate(zip_longest(header, cells)):
@@ -145,6 +146,9 @@ class _Sheet:
                 if cell and cell.data_type == "e" and column_key(name) in self._needed:
                     raise InputError(f"{where}: {name} is the error {cell.value}")
             check_row(row, self._path, self.place(number))
+            if keeps_cells:
+                columns = enumerate(zip_longest(header, values))
+                row.cells = {name or f"Unnamed: {i}": x for i, (name, x) in columns if name or x not in (None, "")}
             yield self.place(number), row
 
 

@@ -86,7 +86,7 @@ def _file_rows(path: Path, needed: Columns, encoding: str, split: str, keeps_cel
     if encoding != "utf-8" and kind in ("parquet", "excel"):
         raise InputError(_NOT_TEXT)
     if kind == "excel":
-        return read_workbook(path, needed, split)
+        return read_workbook(path, needed, split, keeps_cells)
     if kind == "json":
         return read_json(TextFile(path, encoding), str(path), needed, split)
     if split != "train":

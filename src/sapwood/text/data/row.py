@@ -57,8 +57,8 @@ class Row(dict[str, Any]):
     messages: Sequence[Message] = ()
     """The chat that the model replied to, for a reward that reads it."""
     rollout: "Rollout | None" = None
-    cells: Mapping[str, str] | None = None
-    """A CSV's cells with their padding, those with no heading included. Only `read_rows(keeps_cells=True)` sets it."""
+    cells: Mapping[str, Any] | None = None
+    """With `read_rows(keeps_cells=True)`: a table's cells, even those with no heading. A CSV's keep their padding."""
 
     def find(self, name: object) -> str | None:
         return str(name) if dict.__contains__(self, name) else _matching_column(tuple(self), name)
