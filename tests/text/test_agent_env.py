@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import resource
 import signal
 import subprocess
 import sys
@@ -100,6 +101,29 @@ def agent(prompt, base_url): return ask(prompt, base_url)
 def reward(completions, **kwargs): return [len(completion[-1]["content"]) for completion in completions]
 """
     assert play(env_of(source, reward="agent.py:reward"))[0].reward == 3
+
+
+def test_many_episodes_at_once_are_not_stopped_by_a_low_limit_on_open_files(env_of):
+    source = """
+import threading
+everyone = threading.Barrier(40, timeout=20)
+def agent(prompt, base_url):
+    with open(os.devnull):
+        everyone.wait()
+        return ask(prompt, base_url)
+"""
+    env, limits = env_of(source), resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (psutil.Process().num_fds() + 30, limits[1]))
+    try:
+        assert play(env, episodes=40)[0].reward == 1
+    finally:
+        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+
+
+def test_a_config_in_python_takes_the_function_itself():
+    rows = [{"prompt": "a", "answer": "yes"}]
+    config = sapwood.load_config({"env": {"name": "agent", "rows": rows, "function": lambda prompt, base_url: 1 / 0}})
+    assert "ZeroDivisionError" in play(config.env.bind()())[0].detail
 
 
 def test_the_result_is_scored_and_not_the_last_reply(env_of):

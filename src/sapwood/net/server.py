@@ -4,6 +4,7 @@ import asyncio
 import base64
 import json
 import re
+import resource
 import socket
 import threading
 from collections.abc import AsyncIterator, Callable, Collection, Iterator, Mapping, Sequence
@@ -177,6 +178,13 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """Installs no signal handlers, leaving them to the program that runs the server."""
         yield
+
+
+def allow_open_files(count: int) -> None:
+    """Raises this process's limit, which is usually 1,024 or less, as far towards `count` as the system lets it."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(count, hard)), hard))
 
 
 @asynccontextmanager

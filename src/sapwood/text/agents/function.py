@@ -15,6 +15,7 @@ from pydantic import BaseModel
 
 from sapwood.chat.tools import in_thread
 from sapwood.core.errors import InputError
+from sapwood.core.objects import is_reference
 from sapwood.core.registry import import_reference
 from sapwood.core.values import as_text, is_chat
 from sapwood.system.exits import UserThread, user_code
@@ -32,7 +33,7 @@ class FunctionAgent:
     concurrency = 256
 
     def __init__(self, reference: str) -> None:
-        if ":" not in reference:
+        if ":" not in reference and not is_reference(reference):
             raise InputError(f"env.function must be file.py:NAME or package.module:NAME, not {reference}")
         self._function = import_reference(reference)
         parameters = inspect.signature(self._function).parameters.values()

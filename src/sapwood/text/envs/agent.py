@@ -26,6 +26,8 @@ from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.unanswered import GAVE_UP, failure_of
 
 _EXACT_MATCH = RewardChoice(name="exact_match")
+_FILES_PER_EPISODE, _SPARE_FILES = 16, 1024
+"""A command holds five open files, and each call that a function has under way holds two."""
 Reference = Annotated[str, BeforeValidator(lambda given: locate_file(given) if isinstance(given, str) else given)]
 """`file.py:NAME` or `package.module:NAME`."""
 
@@ -77,12 +79,14 @@ class AgentEnv(DatasetEnv):
         return task
 
     async def start(self, scoring: ScoringConfig) -> None:
-        from sapwood.net.server import serving
+        from sapwood.net.server import allow_open_files, serving
         from sapwood.text.rollout.episode_host import EpisodeHost  # not at the top: a config is checked without FastAPI
 
+        concurrency = self._concurrency or self._agent.concurrency
+        allow_open_files(_SPARE_FILES + _FILES_PER_EPISODE * concurrency)
         await super().start(scoring)
         self._host, self._exits, listener = EpisodeHost(), AsyncExitStack(), listen("127.0.0.1", 0)
-        self._url, self._slots = url_of(listener), asyncio.Semaphore(self._concurrency or self._agent.concurrency)
+        self._url, self._slots = url_of(listener), asyncio.Semaphore(concurrency)
         self._exits.push_async_callback(super().close)
         # Agents make a client for each episode and seldom close it. Its idle connections would use up the open files.
         await self._exits.enter_async_context(serving(self._host, listener, keep_alive=False))
