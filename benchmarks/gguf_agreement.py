@@ -20,7 +20,8 @@ from transformers import AutoTokenizer
 
 from sapwood import SamplingParams
 from sapwood.commands.gguf import write_gguf
-from sapwood.runs.saved_model import Prompting, SavedModel
+from sapwood.runs.prompting import Prompting
+from sapwood.runs.saved_model import SavedModel
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 

@@ -19,7 +19,7 @@ def convert(folder: Path, precision: str) -> Path:
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     from sapwood.commands.gguf import write_gguf
-    from sapwood.runs.saved_model import Prompting
+    from sapwood.runs.prompting import Prompting
 
     dtype = {"f32": "float32", "f16": "float16"}[precision]
     AutoModelForCausalLM.from_pretrained(workloads.MODEL, dtype=dtype).save_pretrained(folder)

@@ -12,7 +12,8 @@ from statistics import fmean
 
 import sapwood
 from sapwood.chat.turn import ToolSpec, Turn
-from sapwood.runs.saved_model import Prompting, SavedModel
+from sapwood.runs.prompting import Prompting
+from sapwood.runs.saved_model import SavedModel
 
 SEEDS = (0, 1, 2)
 PARAMETERS = {"type": "object", "properties": {"city": {"type": "string"}}, "required": ["city"]}

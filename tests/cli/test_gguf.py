@@ -18,7 +18,7 @@ from sapwood import Model, TrainingClient
 from sapwood.commands.gguf import require_gguf, write_gguf, write_modelfile
 from sapwood.config.sections import ChatConfig
 from sapwood.core.errors import InputError
-from sapwood.runs.saved_model import Prompting
+from sapwood.runs.prompting import Prompting
 
 QUESTION = [{"role": "user", "content": "Why?"}]
 IDS = torch.arange(5, 200, 3)[None]
@@ -163,3 +163,10 @@ def test_a_merge_has_the_keys_that_ollama_reads_and_loads_unchanged(tmp_path):
     )
     write_modelfile(merged, Prompting("Be brief."))
     assert {"FROM .", 'SYSTEM """Be brief."""'} <= {*(merged / "Modelfile").read_text().splitlines()}
+
+
+def test_a_merge_is_kept_without_a_modelfile_if_making_that_fails(tmp_path, caplog, monkeypatch):
+    merged = save_model("qwen2", tmp_path / "merged")
+    monkeypatch.setattr("sapwood.commands.gguf.modelfile.Prompts", lambda *_: 1 / 0)
+    write_modelfile(merged, Prompting())
+    assert not (merged / "Modelfile").exists() and "No Modelfile" in caplog.text

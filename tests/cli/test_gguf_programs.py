@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 from sapwood import Model, TrainingClient
 from sapwood.commands.gguf import write_gguf, write_modelfile
 from sapwood.config.sections import ChatConfig
-from sapwood.runs.saved_model import Prompting
+from sapwood.runs.prompting import Prompting
 
 pytestmark = pytest.mark.slow
 

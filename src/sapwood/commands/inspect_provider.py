@@ -23,7 +23,8 @@ from inspect_ai.util._display import init_display_type
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Metrics, SamplingParams, derive_seed
-from sapwood.runs.saved_model import Prompting, SavedModel
+from sapwood.runs.prompting import Prompting
+from sapwood.runs.saved_model import SavedModel
 
 if TYPE_CHECKING:
     from sapwood.engine.sampler.sampling_client import SamplingClient

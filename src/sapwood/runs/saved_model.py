@@ -10,7 +10,7 @@ from sapwood.config.model import ModelConfig
 from sapwood.config.schema import CONTROL, TEXT, Domain
 from sapwood.core.errors import InputError
 from sapwood.runs.checkpoints import PruneGuard, all_checkpoints, examine, step_of
-from sapwood.runs.prompting import Prompting as Prompting
+from sapwood.runs.prompting import Prompting
 from sapwood.runs.run_folder import Run
 
 if TYPE_CHECKING:

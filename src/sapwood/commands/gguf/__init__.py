@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from sapwood.runs.saved_model import Prompting
+from sapwood.runs.prompting import Prompting
 from sapwood.system.extras import require_extra
 
 

@@ -1,5 +1,6 @@
 """Ollama's Modelfile: the chat template in Go's syntax, the system message, the stops and plain sampling."""
 
+import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +9,9 @@ from sapwood.chat.renderer import THINKING_SWITCH
 from sapwood.commands.gguf.prompts import Frame, Prompts
 from sapwood.commands.gguf.source import Source, Unsupported, read_source
 from sapwood.engine.model.ollama_keys import adds_bos
-from sapwood.runs.saved_model import Prompting
+from sapwood.runs.prompting import Prompting
+
+log = logging.getLogger(__name__)
 
 PLAIN_SAMPLING = {"top_k": 0, "top_p": 1, "min_p": 0, "repeat_penalty": 1}
 """The model's own distribution. By default, Ollama cuts off its tail and penalises repeated tokens."""
@@ -37,9 +40,16 @@ def temperature(prompting: Prompting) -> int:
 def add_to_folder(merged: Path, prompting: Prompting) -> None:
     try:
         source = read_source(str(merged))
+        write_modelfile(merged, ".", source, Prompts(source.vocabulary, prompting), known := [*_import_notices(source)])
     except Unsupported:
         return
-    write_modelfile(merged, ".", source, Prompts(source.vocabulary, prompting), [*_import_notices(source)])
+    except OSError:
+        raise
+    except Exception as error:  # such as from an unusual chat template. The merge is of use without a Modelfile.
+        log.warning("No Modelfile for Ollama was written: %s", error)
+        return
+    for notice in known:
+        log.warning("%s", notice, extra={"label": "note"})
 
 
 def _import_notices(source: Source) -> Iterator[str]:

@@ -11,7 +11,7 @@ from sapwood.chat.turn import Turn
 from sapwood.core.errors import InputError
 from sapwood.core.records import Message
 from sapwood.engine.model.vocabulary import Vocabulary
-from sapwood.runs.saved_model import Prompting
+from sapwood.runs.prompting import Prompting
 
 _PLAIN_LAYOUT = (
     "{% for m in messages %}{{ m.role | capitalize }}{{ ': ' + m.content + '\\n' }}{% endfor %}"

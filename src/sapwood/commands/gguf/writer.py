@@ -15,7 +15,7 @@ from sapwood.commands.gguf.source import Source, attention_interval, read_source
 from sapwood.commands.gguf.tensors import converted_tensors
 from sapwood.engine.model.ollama_keys import adds_bos
 from sapwood.engine.model.pretrained import is_vision_language
-from sapwood.runs.saved_model import Prompting
+from sapwood.runs.prompting import Prompting
 
 log = logging.getLogger(__name__)
 
