@@ -125,6 +125,12 @@ def test_verls_form_reads_verls_rows_and_its_dict_is_logged():
         refuse_missing_columns(RewardChoice.parse(named(compute_score)), [Task("?")])
 
 
+def test_a_function_that_calls_the_row_info_or_state_still_finds_its_columns():
+    task = Task("?", row={"level": 2})
+    assert play(named(lambda completion, info, **kwargs: info.get("level", 0)), task).reward == 2
+    assert play(named(lambda completion, state, **kwargs: state.get("level", 0)), task).reward == 2
+
+
 def test_verifiers_form_gets_its_arguments_and_keeps_a_parser_of_its_own():
     def reward(parser, completion, answer, prompt, info, state, task, level):
         assert (prompt[0]["content"], info, state["answer"], task, level) == ("?", {"k": 1}, "4", "sums", 2)

@@ -18,7 +18,8 @@ from servers import KEY, is_gone, service, wait_for
 
 from sapwood import InProcessTaskApp, InputError, RLJob, load_config
 from sapwood.config.base import Section
-from sapwood.config.choice import Choice, _options_schema
+from sapwood.config.choice import Choice
+from sapwood.config.options import schema_of_options
 from sapwood.config.permissions import Permissions
 from sapwood.config.schema import Config
 from sapwood.runs.account import Account
@@ -67,7 +68,7 @@ def unbounded_integers(annotation, key, constraints=(), within=()):
             yield from unbounded_integers(field.annotation, path, field.metadata, within)
     elif (registry := annotation.registry) not in within:
         for name in registry.builtins:
-            options = _options_schema(registry.get(name), len(annotation.arguments))
+            options = schema_of_options(registry.get(name), len(annotation.arguments))
             yield from unbounded_integers(options, key, (), (*within, registry))
 
 

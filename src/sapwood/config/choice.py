@@ -2,29 +2,26 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from types import NoneType
-from typing import Annotated, Any, ClassVar, get_args, get_origin
+from typing import Any, ClassVar
 
-from pydantic import ConfigDict, Field, PydanticUserError, SerializationInfo, create_model, model_serializer
-from pydantic.functional_validators import BeforeValidator, model_validator
+from pydantic import ConfigDict, PydanticUserError, SerializationInfo, model_serializer
+from pydantic.functional_validators import model_validator
 
-from sapwood.config.annotations import arms
 from sapwood.config.base import Section, locate
+from sapwood.config.options import UNSET, schema_of_options
 from sapwood.config.permissions import permit_code
 from sapwood.core.errors import InputError
 from sapwood.core.objects import is_live, saved_reference
 from sapwood.core.registry import ADVANTAGES, ENVS, LOSSES, POLICIES, REWARDS, Registry
-from sapwood.core.reward_form import FORMS, RewardForm, reward_form, unwrap_partial
+from sapwood.core.reward_form import FORMS, RewardForm, reward_form
 from sapwood.core.traits import Traits, traits_of
 from sapwood.system.extras import require_extra
 from sapwood.system.secrets import remember_secrets_in
 
 MAX_REWARD_PARTS = 64
-_UNSET = inspect.Parameter.empty
 
 
 class Choice(Section):
@@ -59,7 +56,7 @@ class Choice(Section):
     def options_schema(cls, name: str) -> type[Section]:
         entry = cls.permitted_entry(name)
         try:
-            return _options_schema(entry, len(cls.arguments), cls._form_of(entry))
+            return schema_of_options(entry, len(cls.arguments), cls._form_of(entry))
         except (NameError, TypeError, AttributeError, PydanticUserError) as error:
             raise InputError(f"can't read the options of {name} from its signature: {error}") from None
 
@@ -77,7 +74,7 @@ class Choice(Section):
         options = cls.options_schema(name).model_validate({key: x for key, x in data.items() if key not in own})
         name = locate_file(name)
         cls._check_call(name, cls.registry.get(name))
-        return {**own, "name": name, **{key.removeprefix("option_"): x for key, x in options if x is not _UNSET}}
+        return {**own, "name": name, **{key.removeprefix("option_"): x for key, x in options if x is not UNSET}}
 
     @classmethod
     def _check_call(cls, name: str, entry: Callable[..., Any]) -> None:
@@ -182,70 +179,6 @@ def locate_file(reference: str) -> str:
     if not source.endswith(".py"):
         return reference
     return f"{locate(getattr(reference, 'folder', Path()) / os.path.expanduser(source))}:{name}"
-
-
-_SCHEMAS: dict[tuple[int, int, bool], tuple[Callable[..., Any], type[Section]]] = {}
-"""Keyed by an entry's id, since a callable may be unhashable. The entry is kept, so that its id isn't reused."""
-
-
-def _options_schema(entry: Callable[..., Any], arguments: int, form: RewardForm | None = None) -> type[Section]:
-    if (key := (id(entry), arguments, form is None)) not in _SCHEMAS:
-        _SCHEMAS[key] = entry, create_model("Options", __base__=Section, **_option_fields(entry, arguments, form))
-    return _SCHEMAS[key][1]
-
-
-def _option_fields(entry: Callable[..., Any], arguments: int, form: RewardForm | None) -> dict[str, Any]:
-    """A function's options are its keyword-only parameters; a class's are all but the first `arguments`.
-
-    A reward that is called by name may also be given any other parameter, which otherwise comes from a column.
-    """
-    is_class, is_by_name = isinstance(entry, type), form is not None and form.kind != "positional"
-    fields: dict[str, Any] = {}
-    annotation: Any
-    for place, (name, parameter) in enumerate(inspect.signature(entry).parameters.items()):
-        is_keyword, is_plain = (
-            parameter.kind is parameter.KEYWORD_ONLY,
-            parameter.kind is parameter.POSITIONAL_OR_KEYWORD,
-        )
-        if form and name in form.supplied:
-            continue
-        # An object that `functools.partial` holds, such as a tokenizer, can't be saved with the config.
-        is_object = form and name in form.filled and not isinstance(parameter.default, str | int | float | list | dict)
-        if is_object or (form and is_by_name and (is_plain or (is_keyword and (form.has_kwargs or form.filled)))):
-            annotation, field = _scalar_type(parameter, entry), Field(_UNSET, alias=name, validate_default=False)
-        elif is_keyword or (is_class and place >= arguments and is_plain):
-            annotation = _type_of(parameter, entry)
-            default = ... if parameter.default is parameter.empty else parameter.default
-            field = Field(default, alias=name, validate_default=default is not None)
-        else:
-            continue
-        if Path in (annotation, *get_args(annotation)):
-            annotation = Annotated[annotation, BeforeValidator(locate)]
-        # The prefix lets an option be called `schema` or `json`, which pydantic keeps for itself.
-        fields[f"option_{name}"] = annotation, field
-    return fields
-
-
-def _type_of(parameter: inspect.Parameter, entry: Callable[..., Any]) -> Any:
-    """Evaluated for options only, since the type of a tensor argument may not be importable."""
-    annotation = Any if parameter.annotation is parameter.empty else parameter.annotation
-    return eval(annotation, _namespace(entry)) if isinstance(annotation, str) else annotation
-
-
-def _scalar_type(parameter: inspect.Parameter, entry: Callable[..., Any]) -> Any:
-    """A parameter's type if it is a number, text or a path. Any other may be a column's or an object's: `Any`."""
-    try:
-        annotation = _type_of(parameter, entry)
-    except (NameError, AttributeError, TypeError, SyntaxError):
-        return Any
-    types = [arm for arm in arms(annotation) if isinstance(arm, type) or get_origin(arm)]
-    return annotation if types and all(arm in (str, int, float, bool, Path, NoneType) for arm in types) else Any
-
-
-def _namespace(entry: Callable[..., Any]) -> dict[str, Any]:
-    entry = unwrap_partial(entry)[0]
-    function = inspect.unwrap(entry.__init__ if isinstance(entry, type) else entry)  # type: ignore[misc]
-    return getattr(function, "__globals__", None) or vars(sys.modules[entry.__module__])
 
 
 def env_traits(data: Mapping[str, Any]) -> Traits:

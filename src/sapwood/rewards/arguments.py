@@ -109,10 +109,11 @@ def _state(form: RewardForm, scored: Scored) -> dict[str, Any]:
     with suppress(ValueError):
         info = json.loads(info) if isinstance(info, str) and info.startswith("{") else info
     return {
+        **row,  # here and as `info`, for a function in Sapwood's own form that has one of these names for the row
         "prompt": rollout.plain_prompt if is_plain else list(map(dict, rollout.prompt)),
         "completion": rollout.turns[0]["content"] if is_plain else list(map(dict, rollout.turns)),
         "answer": row.get("answer", rollout.answer),
-        "info": {} if info is None else info,
+        "info": ({} if "info" in row else row) if info is None else info,
         "task": row.get("task", row),
         "input": row,
         "reply": scored[0],
