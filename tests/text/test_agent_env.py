@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import resource
+import shutil
 import signal
 import subprocess
 import sys
@@ -17,7 +18,9 @@ import tiny
 import sapwood
 from sapwood import InputError, SapwoodError, ScriptedPolicy
 from sapwood.config.permissions import Permissions, restricted_to
+from sapwood.config.saving import config_to_yaml
 from sapwood.config.sections import ScoringConfig
+from sapwood.runs.conditions import Conditions
 
 ASK = """
 import json, os, sys, urllib.request
@@ -240,6 +243,8 @@ CHAT = [{"role": role, "content": "a"} for role in ("user", "assistant", "user")
         ("", {"command": "cat 2>/dev/null"}, "without a shell"),
         ("", {"command": "no-such-program"}, "no program no-such-program on the PATH"),
         ("", {"command": "sh 'a"}, "No closing quotation"),
+        ("", {"command": "cat --api-key sk-literal-1"}, "gives --api-key a secret"),
+        ("", {"command": ["env", "HF_TOKEN=hf_literal_1", "cat"]}, "gives HF_TOKEN a secret"),
         ("", {"command": "cat | wc"}, "without a shell"),
         ("", {"command": "sh -c 'echo {question}'"}, "{question} inside an argument"),
         ("", {"command": "echo {shops}"}, "Did you mean shop?"),
@@ -259,6 +264,25 @@ def test_a_submitted_job_may_run_no_agent_without_the_operators_leave(env_of, op
         pytest.raises(InputError, match="--allow-code"),
     ):
         env_of(source, **options)
+
+
+def test_scores_compare_across_a_move_and_a_new_concurrency_but_not_across_an_edited_script(
+    env_of, tmp_path, monkeypatch
+):
+    monkeypatch.setenv("MY_API_KEY", "sk-from-outside-1")
+    env_of(command=python("--api-key", "${oc.env:MY_API_KEY}", "--token={api_key}"))
+    moved = shutil.copytree(tmp_path, tmp_path / "moved", ignore=shutil.ignore_patterns("moved"))
+    before = Conditions.of(config := sapwood.load_config(tmp_path / "run.yaml"), "tasks")
+    assert "sk-from" not in config_to_yaml(config)
+
+    def changes():
+        return before.differences(
+            Conditions.of(sapwood.load_config(moved / "run.yaml", ["env.concurrency=2"]), "tasks")
+        )
+
+    assert changes() == []
+    (moved / "agent.py").write_text("print('yes')")
+    assert changes() == ["the code of env.command"]
 
 
 HANGS = """

@@ -22,6 +22,8 @@ from sapwood.core.objects import is_reference
 from sapwood.core.registry import ENVS
 from sapwood.system.object_digest import object_digest
 from sapwood.system.source_digest import file_digest, source_digest
+from sapwood.text.agents.command import Command
+from sapwood.text.envs.agent import AgentEnv
 
 TASKS, UNKNOWN = "the tasks", "the tasks or their scoring"
 _EVAL_KEYS = ("eval.max_tasks", "eval.temperature", "eval.samples")
@@ -52,6 +54,8 @@ class Conditions:
         in_files = ((key, choice) for key, choice in _choices("env", config.env) if not is_reference(choice.name))
         code |= {key: found for key, choice in in_files if (found := source_digest(choice.entry))}
         code |= {key: object_digest(x) for key, x in objects_in(config).items() if _is_under(key, ["env"])}
+        if isinstance(command := config.env.options.get("command"), Command):
+            code["env.command"] = _hashed(list(map(_script_digest, command.scripts)))
         portable = tasks
         if config.domain is not TEXT:  # a simulator's fingerprint holds its paths
             demonstrations = _without_location(str(config.control.demonstrations), by_content=True)
@@ -98,6 +102,8 @@ def _ignored_keys(config: Config) -> list[str]:
         keys += ["env.path", "env.image_folder"]
     if config.domain is not TEXT or config.env.traits.key_variable:
         keys += [f"env.{name}" for name in (_APP_ACCESS if config.domain is TEXT else _SIMULATOR_ACCESS)]
+    if isinstance(config.env.entry, type) and issubclass(config.env.entry, AgentEnv):
+        keys += ["env.command.cwd", "env.concurrency", "env.max_failure_rate"]
     for key, choice in _choices("env", config.env):
         defaults = {name: each.default for name, each in inspect.signature(choice.entry).parameters.items()}
         keys += [f"{key}.{name}" for name, x in choice.options.items() if _is_saved_form(x, defaults.get(name))]
@@ -144,6 +150,10 @@ def _without_location(value: Any, by_content: bool) -> Any:
             return hashlib.file_digest(file, "sha256").hexdigest()
     is_path = os.path.exists(value) or os.path.exists(value.rpartition(":")[0])
     return os.path.basename(value) if is_path else value
+
+
+def _script_digest(path: Path) -> str:
+    return file_digest(path) if path.suffix == ".py" else _without_location(str(path), by_content=True)
 
 
 def _hashed(value: Any) -> str:

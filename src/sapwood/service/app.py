@@ -1,9 +1,7 @@
 """Assembles the service: its routes, authentication and background threads."""
 
 import asyncio
-import resource
 import socket
-from contextlib import suppress
 from importlib.metadata import version
 
 from fastapi import Depends, FastAPI
@@ -12,7 +10,7 @@ from starlette.datastructures import Headers
 
 from sapwood.api.routes import inference_routes, refuse_other_routes
 from sapwood.net.connections import ConnectionLimits
-from sapwood.net.server import new_app, require_key, serve_until_signalled
+from sapwood.net.server import allow_open_files, new_app, require_key, serve_until_signalled
 from sapwood.service import job_routes
 from sapwood.service.dashboard import routes as dashboard
 from sapwood.service.dashboard.overview import runs_of
@@ -31,13 +29,8 @@ _PAGES = ("/", "/ui", "/docs", "/openapi.json")
 
 def serve(settings: Settings, listener: socket.socket, greeting: str | None) -> None:
     """Serves until Ctrl-C or SIGTERM, and then waits for running jobs to save."""
-    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)  # usually 1,024 or less, and each long poll holds a socket
-    files, limits = (
-        2 * settings.max_connections + SPARE_FILES,
-        ConnectionLimits(max_connections=settings.max_connections),
-    )
-    with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(files, hard)), hard))
+    allow_open_files(2 * settings.max_connections + SPARE_FILES)  # each long poll holds a socket
+    limits = ConnectionLimits(max_connections=settings.max_connections)
     remember_secrets([settings.key])
     engine = EngineThread(settings)
     jobs = JobQueue(settings, before_each=engine.clear_caches)

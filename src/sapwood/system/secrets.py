@@ -51,7 +51,7 @@ def remember_secrets_in(data: Any) -> None:
 def remember_secrets(secrets: Iterable[str]) -> None:
     global _remembered
     lines = (line for secret in secrets for line in (secret.split() if len(secret) > MAX_LENGTH else [secret]))
-    if new := dict.fromkeys(line[:MAX_LENGTH] for line in lines if _is_distinctive(line)):
+    if new := dict.fromkeys(line[:MAX_LENGTH] for line in lines if is_distinctive(line)):
         with _lock:
             _remembered = (*(secret for secret in _remembered if secret not in new), *new)[-MAX_REMEMBERED:]
 
@@ -71,7 +71,7 @@ def secret_variables() -> dict[str, str]:
     return {
         value: name
         for value, name in variables_named_like_secrets().items()
-        if _is_distinctive(value) and (_CREDENTIAL_VARIABLE.search(name) or not re.fullmatch(r"[a-z]{,12}", value))
+        if is_distinctive(value) and (_CREDENTIAL_VARIABLE.search(name) or not re.fullmatch(r"[a-z]{,12}", value))
     }
 
 
@@ -141,7 +141,7 @@ def _find_in_url(url: str) -> Iterator[str]:
             yield from (value, unquote_plus(value))
 
 
-def _is_distinctive(secret: str) -> bool:
+def is_distinctive(secret: str) -> bool:
     is_mixed = len(secret) >= 6 and re.search(r"\d", secret) and re.search(r"[^\W\d]", secret)
     is_ordinary = _ORDINARY.fullmatch(secret) or (secret.startswith("/") and os.path.exists(secret))
     return (len(secret) >= MIN_LENGTH or bool(is_mixed)) and not is_ordinary

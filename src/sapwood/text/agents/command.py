@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -15,6 +16,7 @@ from sapwood.config.base import FilePath, Section, Text, Written
 from sapwood.core.errors import InputError
 from sapwood.core.values import as_text, plain
 from sapwood.system.program import run_program
+from sapwood.system.secrets import is_distinctive, is_secret_option, variables_named_like_secrets
 from sapwood.text.agents.inputs import NAMES, AgentError, AgentInputs, require_columns, require_whole_chat
 from sapwood.text.data.row import Row
 from sapwood.text.envs.env import Task
@@ -23,6 +25,7 @@ MAX_OUTPUT_BYTES = 4_000_000
 _FIELD = re.compile(r"(?P<flag>[\w.-]+=)?\{(?P<name>[^\W\d][\w -]*)\}")
 """A field is a whole argument, or a flag's whole value. Inside `sh -c "..."`, a row's text would run as code."""
 _SHELL_OPERATOR = re.compile(r"\|\|?|&&?|[;<]|[\d&]?>>?(&\d|/\S+)?")
+_SCRIPT_SUFFIXES = (".py", ".sh", ".js", ".mjs", ".ts")
 _OTHER_ROUTES = ("ANTHROPIC_AUTH_TOKEN", "OPENAI_WEBSOCKET_BASE_URL")
 """Variables with which a client would send the user's real key, or bypass the episode's URL."""
 
@@ -50,16 +53,26 @@ class Command(Section):
         first = run[0] if isinstance(run := data.get("run"), list) and run else run
         return {"cwd": Written.at(".", getattr(first, "folder", Path()))} | data
 
+    @property
+    def arguments(self) -> list[str]:
+        try:
+            return shlex.split(self.run) if isinstance(self.run, str) else list(self.run)
+        except ValueError as error:
+            raise InputError(f"env.command can't be split into arguments: {error}") from None
+
+    @property
+    def scripts(self) -> list[Path]:
+        """The files of code that it names. Any other file may be one that it writes."""
+        paths = (self.cwd / argument for argument in self.arguments if argument.endswith(_SCRIPT_SUFFIXES))
+        return list(filter(os.path.isfile, paths))
+
 
 class CommandAgent:
     concurrency = 32
 
     def __init__(self, given: Command) -> None:
-        command, folder = given.run, given.cwd
-        try:
-            self._arguments = shlex.split(command) if isinstance(command, str) else list(command)
-        except ValueError as error:
-            raise InputError(f"env.command can't be split into arguments: {error}") from None
+        command, folder, self._arguments = given.run, given.cwd, given.arguments
+        _refuse_secrets(self._arguments)
         if not self._arguments:
             raise InputError("env.command is empty")
         if not folder.is_dir():
@@ -97,6 +110,23 @@ class CommandAgent:
         if ended.is_cut:
             raise AgentError(f"it printed over {MAX_OUTPUT_BYTES / 1e6:g} MB, which is the limit")
         return ended.stdout.strip() or None
+
+
+def _refuse_secrets(arguments: list[str]) -> None:
+    """A secret that is also in the environment is saved as its variable's name."""
+    spaced = [(flag, value) for flag, value in pairwise(arguments) if flag.startswith("-") and value[:1] != "-"]
+    for name, value in (*spaced, *(argument.partition("=")[::2] for argument in arguments)):
+        is_safe = _FIELD.fullmatch(value) or value in variables_named_like_secrets()
+        if (
+            re.fullmatch(r"[\w-]+", name)
+            and is_secret_option(name.lstrip("-"))
+            and is_distinctive(value)
+            and not is_safe
+        ):
+            raise InputError(
+                f"env.command gives {name} a secret, which would be saved with the run. Write ${{oc.env:MY_API_KEY}}, "
+                "or {api_key} for the episode's own key."
+            )
 
 
 def _filled(argument: str, inputs: AgentInputs) -> str:
