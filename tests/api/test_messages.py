@@ -5,7 +5,7 @@ import httpx
 import pytest
 from anthropic.types import ErrorResponse, Message, RawMessageStreamEvent
 from pydantic import TypeAdapter
-from scripted_host import qwen_call, scripted_host
+from scripted_host import qwen_call
 from templates import tokenizer_for
 
 from sapwood.chat.token_limit import TokenLimit
@@ -18,12 +18,6 @@ GO = [{"role": "user", "content": "Go"}]
 USUAL = {"model": "any", "max_tokens": 1000, "messages": GO}
 CACHED = {"cache_control": {"type": "ephemeral"}}
 EVENT = TypeAdapter(RawMessageStreamEvent)
-
-
-@pytest.fixture(scope="module")
-def host():
-    with scripted_host() as host:
-        yield host
 
 
 @pytest.fixture(scope="module")

@@ -9,7 +9,7 @@ import openai
 import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 from pydantic import BaseModel, TypeAdapter
-from scripted_host import qwen_call, scripted_host
+from scripted_host import qwen_call
 from templates import tokenizer_for
 
 from sapwood.core.errors import SapwoodError
@@ -24,12 +24,6 @@ EVENT = TypeAdapter(ResponseStreamEvent)
 class Forecast(BaseModel):
     city: str
     rain: bool
-
-
-@pytest.fixture(scope="module")
-def host():
-    with scripted_host() as host:
-        yield host
 
 
 @pytest.fixture(scope="module")

@@ -15,6 +15,7 @@ from sapwood.chat.template import ChatTemplate
 from sapwood.chat.thinking import before_any
 from sapwood.chat.turn import Reply, Turn
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher, derive_seed
+from sapwood.system.async_tasks import cancel_and_wait
 
 Result = TypeVar("Result")
 _PROMPT_THREADS = ThreadPoolExecutor(2, "prompts")
@@ -130,6 +131,4 @@ async def generate(
                 elif request.stream and len(choice.tokens) > choice.sent_tokens:
                     yield choice.delta(None)
     finally:
-        for task in running.values():
-            task.cancel()
-        await asyncio.gather(*running.values(), return_exceptions=True)
+        await cancel_and_wait(running.values())

@@ -48,7 +48,7 @@ def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume:
 
 
 def _saved_step(config: Config) -> int:
-    return max(Run(config.output_dir or "").checkpoint_steps(), default=0)
+    return Run(config.output_dir or "").saved_step()
 
 
 def _print_next_steps(run: Run, account: Account) -> None:

@@ -25,6 +25,11 @@ def as_text(value: Any) -> str:
     return "" if value is None else value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
+def as_text_or_json(value: Any) -> str:
+    """As `as_text`, except that a list of messages is JSON too. For a table's cell or a program's argument."""
+    return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, list | dict) else as_text(value)
+
+
 def plain(value: Any) -> Any:
     """The value in JSON's types. NaN and NaT are None, and what JSON has no type for is text."""
     if value is None or isinstance(value, str | int):

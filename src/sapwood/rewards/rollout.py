@@ -31,7 +31,7 @@ class Rollout:
     turns: Sequence[Message]
     """All that followed, in OpenAI's format."""
     plain_prompt: str | None = None
-    """The prompt, if the task is plain text and got one reply."""
+    """The prompt, if the task is plain text and no agent ran it."""
     token_ids: Sequence[int] | None = None
     """The tokens after the prompt. None for a reply that no model sampled."""
     answer: Any = None

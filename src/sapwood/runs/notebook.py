@@ -24,7 +24,7 @@ def showing_progress(config: Config, run: Run, on_step: OnStep | None) -> Iterat
     if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
         yield on_step
         return
-    pace, total, start = Pace(config), config.loop.iterations, _saved_step(run)
+    pace, total, start = Pace(config), config.loop.iterations, run.saved_step()
 
     def bar(status: str) -> dict[str, str]:
         step = pace.step or start
@@ -44,14 +44,10 @@ def showing_progress(config: Config, run: Run, on_step: OnStep | None) -> Iterat
         yield show_step
     except BaseException as error:
         ended = "Stopped" if isinstance(error, KeyboardInterrupt) else "Failed"
-        saved = f", with step {_saved_step(run)} saved. To go on: {_resume_call(run)}" if _saved_step(run) else "."
+        saved = f", with step {run.saved_step()} saved. To go on: {_resume_call(run)}" if run.saved_step() else "."
         shown.update(bar(ended + saved), raw=True)
         raise
     shown.update(bar("Finished."), raw=True)
-
-
-def _saved_step(run: Run) -> int:
-    return max(run.checkpoint_steps(), default=0)
 
 
 def _resume_call(run: Run) -> str:

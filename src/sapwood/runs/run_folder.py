@@ -68,6 +68,9 @@ class Run:
         self._metrics_path = self.folder / "metrics.jsonl"
         self._evaluations_path = self.folder / "eval" / "inline_eval.csv"
 
+    def saved_step(self) -> int:
+        return max(self.checkpoint_steps(), default=0)
+
     def _repr_html_(self) -> str | None:
         """What a notebook shows."""
         from sapwood.runs.notebook import run_html

@@ -1,4 +1,4 @@
-"""The models served on the OpenAI routes: base models, exports, jobs' checkpoints and Tinker checkpoints."""
+"""The models served on the inference routes: base models, exports, jobs' checkpoints and Tinker checkpoints."""
 
 import asyncio
 from collections.abc import AsyncIterator, Hashable

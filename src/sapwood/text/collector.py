@@ -16,6 +16,7 @@ from sapwood.core.protocols import Sampler
 from sapwood.core.records import WHOLE, Call, Episode, Group, Sample, SamplingParams, Score, Share, Watcher
 from sapwood.rewards.pending import PendingScore, settle
 from sapwood.rewards.rollout import TrainerState
+from sapwood.system.async_tasks import cancel_and_wait
 from sapwood.system.deadline import Deadline, HungError
 from sapwood.system.exits import report_of
 from sapwood.system.progress import note_progress
@@ -109,9 +110,7 @@ class TextCollector:
         try:
             finished = await asyncio.gather(*tasks)
         finally:
-            for task in tasks:
-                task.cancel()
-            await asyncio.gather(*tasks, return_exceptions=True)
+            await cancel_and_wait(tasks)
         by_role: dict[tuple[int, str | None], list[Episode]] = {}
         for number, members in enumerate(finished):
             for episode in members:

@@ -15,6 +15,7 @@ from sapwood.commands.predict.labeller import Labeller
 from sapwood.core.errors import InputError
 from sapwood.runs.prompting import Prompting, RowTemplates
 from sapwood.runs.saved_model import SavedModel
+from sapwood.system.async_tasks import cancel_and_wait
 from sapwood.system.files import flush_to_disk, require_writable, writing
 from sapwood.system.signals import run_until_signalled
 from sapwood.text.data.row import Row, column_key
@@ -121,9 +122,7 @@ class Predict:
                     journal.add(row, await task)
                     on_progress(journal.count)
             finally:
-                for task in tasks:
-                    task.cancel()
-                await asyncio.gather(*tasks, return_exceptions=True)
+                await cancel_and_wait(tasks)
             journal.flush_to_disk()
             labeller.clear_cache()
 

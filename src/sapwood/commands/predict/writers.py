@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.core.errors import InputError
-from sapwood.core.values import as_text, plain
+from sapwood.core.values import as_text_or_json, plain
 from sapwood.system.extras import import_extra, require_extra
 
 log = logging.getLogger(__name__)
@@ -67,7 +67,7 @@ def _lines(table: Table) -> Iterator[list[str]]:
 
     def cell(value: Any) -> str:
         nonlocal quoted
-        is_formula = bool(_FORMULA.match(text := _text(value)))
+        is_formula = bool(_FORMULA.match(text := as_text_or_json(value)))
         quoted += is_formula
         return "'" * is_formula + text
 
@@ -80,10 +80,6 @@ def _lines(table: Table) -> Iterator[list[str]]:
             "keeps text exactly.",
             quoted,
         )
-
-
-def _text(value: Any) -> str:
-    return json.dumps(plain(value), ensure_ascii=False) if isinstance(value, list | dict) else as_text(value)
 
 
 def _write_parquet(table: Table, path: Path) -> None:
@@ -135,7 +131,7 @@ def _column_types(table: Table, arrow: Any) -> dict[str, Any]:
 
 
 def _stored_text(value: Any) -> str | None:
-    return None if value is None else _text(value).encode(errors="backslashreplace").decode()
+    return None if value is None else as_text_or_json(value).encode(errors="backslashreplace").decode()
 
 
 def _groups(records: Iterable[Record]) -> Iterator[list[Record]]:

@@ -1,6 +1,5 @@
 """`CommandAgent`: any program, started once for each episode, with the episode's URL and key in its environment."""
 
-import json
 import os
 import re
 import shlex
@@ -14,7 +13,7 @@ from pydantic import Discriminator, Tag, model_validator
 
 from sapwood.config.base import FilePath, Section, Text, Written
 from sapwood.core.errors import InputError
-from sapwood.core.values import as_text, plain
+from sapwood.core.values import as_text_or_json
 from sapwood.system.program import run_program
 from sapwood.system.secrets import is_distinctive, is_secret_option, variables_named_like_secrets
 from sapwood.text.agents.inputs import NAMES, AgentError, AgentInputs, require_columns, require_whole_chat
@@ -132,9 +131,7 @@ def _refuse_secrets(arguments: list[str]) -> None:
 def _filled(argument: str, inputs: AgentInputs) -> str:
     if not (field := _FIELD.fullmatch(argument)):
         return argument
-    value = inputs[field["name"]]
-    text = json.dumps(plain(value), ensure_ascii=False) if isinstance(value, list | dict) else as_text(value)
-    return (field["flag"] or "") + text
+    return (field["flag"] or "") + as_text_or_json(inputs[field["name"]])
 
 
 def _environment(inputs: AgentInputs) -> dict[str, str]:

@@ -20,12 +20,11 @@ from sapwood.text.agents.inputs import Agent, AgentError, AgentInputs
 from sapwood.text.collector import MAX_CALLS
 from sapwood.text.data.row import Row
 from sapwood.text.data.sources import Source
-from sapwood.text.envs.dataset import DatasetEnv
+from sapwood.text.envs.dataset import EXACT_MATCH, DatasetEnv
 from sapwood.text.envs.env import Holdout, Task
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.unanswered import GAVE_UP, failure_of
 
-_EXACT_MATCH = RewardChoice(name="exact_match")
 _FILES_PER_EPISODE, _SPARE_FILES = 16, 1024
 """A command holds five open files, and each call that a function has under way holds two."""
 Reference = Annotated[str, BeforeValidator(lambda given: locate_file(given) if isinstance(given, str) else given)]
@@ -45,7 +44,7 @@ class AgentEnv(DatasetEnv):
         system: str | None = None,
         prompt: str | None = None,
         answer: Text | None = None,
-        reward: RewardChoice = _EXACT_MATCH,
+        reward: RewardChoice = EXACT_MATCH,
         holdout: Holdout = 0.25,
         encoding: str = "utf-8",
         split: str = "train",

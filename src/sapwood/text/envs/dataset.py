@@ -30,7 +30,7 @@ log = logging.getLogger(__name__)
 MAX_PROMPT_SIZE = 4_000_000
 """A longer prompt fits no model, and tokenizing it to find that out would take seconds for each episode."""
 _encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
-_EXACT_MATCH = RewardChoice(name="exact_match")
+EXACT_MATCH = RewardChoice(name="exact_match")
 
 
 class DatasetEnv(RowEnv, SingleTurnEnv):
@@ -44,7 +44,7 @@ class DatasetEnv(RowEnv, SingleTurnEnv):
         image: Text | None = None,
         image_folder: Path | None = None,
         choices: Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(min_length=2)] | None = None,
-        reward: RewardChoice = _EXACT_MATCH,
+        reward: RewardChoice = EXACT_MATCH,
         holdout: Holdout = 0.25,
         encoding: str = "utf-8",
         split: str = "train",

@@ -14,6 +14,7 @@ from typing import TypeVar
 from sapwood.core.errors import InputError
 from sapwood.core.protocols import Sampler
 from sapwood.core.records import Sample, SamplingParams, Watcher
+from sapwood.system.async_tasks import cancel_and_wait
 
 log = logging.getLogger(__name__)
 
@@ -75,9 +76,7 @@ async def run_in_lockstep(
             await _run_round(sampler, batch)
         return [task.result() for task in tasks]
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(tasks)
 
 
 async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], Awaitable[Result]]]) -> list[Result]:
@@ -104,9 +103,7 @@ async def run_freely(sampler: Sampler, episodes: Sequence[Callable[[Complete], A
     try:
         return await asyncio.gather(*tasks)
     finally:
-        for task in tasks:
-            task.cancel()
-        await asyncio.gather(*tasks, return_exceptions=True)
+        await cancel_and_wait(tasks)
 
 
 async def _run_round(sampler: Sampler, batch: Sequence[_PendingCall]) -> None:
