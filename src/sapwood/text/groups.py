@@ -5,6 +5,7 @@ import inspect
 import json
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from itertools import compress, islice
@@ -77,6 +78,12 @@ class EnvGroupBuilder:
         with reading_as(version):  # a constructor may read data too
             env = config.env.bind()()
         return cls(env, batch_size=loop.batch_size, group_size=loop.group_size, seed=config.seed, data_version=version)
+
+    def for_warm_start(self, batch_size: int, group_size: int) -> Self:
+        """The same split, in batches of another shape and in an order of their own."""
+        other = copy(self)
+        vars(other).update(_batch_size=batch_size, _group_size=group_size, _seed=derive_seed(self._seed, "warm start"))
+        return other
 
     def leave_out_of_evaluation(self, hashes: ArrayLike) -> int:
         """Stops scoring the held-out tasks that have these split hashes, and counts them. They stay out of training."""
