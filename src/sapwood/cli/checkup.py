@@ -10,8 +10,8 @@ from sapwood.cli.terminal import out, print_findings
 from sapwood.commands.check import CheckResult
 from sapwood.config.schema import TEXT, Config
 from sapwood.core.figures import number
+from sapwood.runs.excerpts import excerpt, shown_prompt, shown_reply
 from sapwood.runs.metrics import group_rewards
-from sapwood.runs.summary import excerpt, shown_prompt, shown_reply
 
 if TYPE_CHECKING:
     from sapwood.commands.fit import Fit
@@ -93,6 +93,7 @@ def _scores(checkup: CheckResult, config: Config) -> dict[str, str]:
     if groups and config.loop.group_size > 1:
         varied = len(groups) - metrics["groups_constant"] - metrics["groups_single"]
         rows["Signal"] = f"{varied} of {len(groups)} groups ({varied / len(groups):.0%}) have rewards that differ"
+        rows["Signal"] += ", before the warm start" * bool(config.warm_start)
     if row := checkup.held_out:
         score = number(row["reward_mean"], row["reward_low"], row["reward_high"])
         rows["Held out"] = f"{score} before training, in {row['episodes']} episodes"
@@ -105,6 +106,9 @@ def _scores(checkup: CheckResult, config: Config) -> dict[str, str]:
 
 def _costs(checkup: CheckResult, config: Config) -> dict[str, str]:
     steps = f"{config.loop.iterations} steps of {_duration(checkup.step_seconds)}"
+    if config.warm_start:
+        warm = f"{config.warm_steps} warm-start steps of {_duration(checkup.warm_step_seconds)}"
+        steps = f"{warm}, then {steps}" if config.loop.iterations else warm
     time = f"about {_duration(checkup.run_seconds)}: {steps}"
     if checkup.held_out and config.eval.every_steps:
         time += f", and {_duration(checkup.evaluation_seconds)} for each evaluation"

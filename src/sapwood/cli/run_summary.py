@@ -1,9 +1,15 @@
 """A run's account in the terminal: its state, its scores, some replies and its diagnosis."""
 
-from rich.table import Table
+from collections.abc import Iterable, Sequence
+
+from rich.table import Column, Table
 
 from sapwood.cli.terminal import out, print_findings
+from sapwood.core.records import Group
 from sapwood.runs.account import Account
+from sapwood.runs.class_tables import class_tables
+from sapwood.runs.excerpts import Block
+from sapwood.runs.metrics import RewardsByTask
 from sapwood.runs.run_folder import Run
 from sapwood.runs.summary import summary_tables
 
@@ -11,11 +17,34 @@ from sapwood.runs.summary import summary_tables
 def print_account(run: Run, account: Account | None = None) -> None:
     account = account or Account.of(run)
     out.print(f"\n{account.headline}", *filter(None, [account.error]), sep="\n", soft_wrap=True)
-    for headings, *rows in summary_tables(run, account):
-        table = Table(*headings, box=None, pad_edge=False)
-        for row in rows:
-            table.add_row(*row)
-        out.print("", table, sep="")
+    _print_blocks(summary_tables(run, account))
     print_findings(account.findings)
     for note in account.notes:
         out.print(f"\n{note}", soft_wrap=True)
+
+
+def print_classes(groups: Sequence[Group], before: Sequence[Group] = ()) -> None:
+    """An evaluation's results by class and its confusion matrix. Nothing is printed for tasks with no choices."""
+    if confusion := RewardsByTask.of(groups).confusion:
+        _print_blocks(class_tables(confusion, RewardsByTask.of(before).confusion, out.width))
+
+
+def _print_blocks(blocks: Iterable[Block]) -> None:
+    has_caption = False
+    for block in blocks:
+        if not has_caption:
+            out.print()
+        if isinstance(block, str):
+            out.print(block)
+        else:
+            table = Table(*map(_column, zip(*block, strict=True)), box=None, pad_edge=False)
+            for row in block[1:]:
+                table.add_row(*row)
+            out.print(table)
+        has_caption = isinstance(block, str)
+
+
+def _column(cells: Sequence[str]) -> Column:
+    heading, *rest = cells
+    is_count = all(cell.isdecimal() or cell == "·" for cell in rest)
+    return Column(heading, justify="right" if is_count else "left", overflow="fold")

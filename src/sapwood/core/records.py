@@ -5,7 +5,7 @@ from __future__ import annotations
 import hashlib
 import math
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from numbers import Integral
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
@@ -27,6 +27,8 @@ Metrics = dict[str, float | None]
 
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 """The names that servers, data sets and templates have for a message's reasoning."""
+NOT_SAMPLED = -1
+"""The `version` of a call whose reply the policy didn't write: an answer, or a teacher's sample."""
 JSON_LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 """For constrained JSON. Free whitespace would spend samples and gradient on choices that mean nothing."""
 
@@ -156,6 +158,12 @@ class Call:
     """The reward for this turn alone. It is included in the episode's reward."""
     widths: tuple[int, ...] = ()
     """Each sampled token's length in characters, so that a log can be coloured by token without the tokenizer."""
+    choices: tuple[str, ...] | None = None
+    """What the reply was constrained to, for an evaluation's results by class."""
+    hinted_prompt: tuple[int, ...] | None = None
+    """The prompt as a teacher sees it, where that has a hint."""
+    teacher_logprobs: tuple[float, ...] = ()
+    """At the `free` positions."""
 
     @property
     def free(self) -> list[int]:
@@ -240,6 +248,15 @@ class Episode:
     @property
     def kl(self) -> float | None:
         return None if self.signals is None or self.signals.kl is None else float(sum(self.signals.kl))
+
+    @property
+    def teacher_kl(self) -> list[float]:
+        """For each action, the sampled minus the teacher's log-prob."""
+        pairs = ((call, pair) for call in self.calls for pair in zip(call.free, call.teacher_logprobs, strict=True))
+        return [call.sample.logprobs[i] - taught for call, (i, taught) in pairs]
+
+    def with_metrics(self, **metrics: float) -> Episode:
+        return replace(self, score=replace(self.score, metrics={**self.score.metrics, **metrics}))
 
 
 Group = tuple[Episode, ...]

@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import fmean, pstdev
 from typing import Self, cast, get_args
 
@@ -12,7 +12,9 @@ import numpy as np
 from sapwood.algorithms.advantages import is_constant
 from sapwood.core.records import Episode, Failure, Group, Metrics, Score
 from sapwood.core.traits import Bounds
+from sapwood.runs.classes import ChoiceMatcher, Confusion
 from sapwood.runs.intervals import mean_interval
+from sapwood.runs.outcomes import Outcome, outcomes_of
 from sapwood.runs.reports import HeldOutScores, StepMetrics
 
 
@@ -89,17 +91,32 @@ def summarise(
 
 @dataclass(frozen=True)
 class RewardsByTask:
-    """One evaluation, as a paired gain needs it."""
+    """What is kept of an evaluation for good, since the rollout log drops its oldest files."""
 
     rewards: dict[int, float]
     """The mean reward of each task that got any."""
     episodes: int
     """How many were run, including those that got no reward."""
+    succeeded: dict[int, bool] | None = None
+    """Whether any episode of each task was right. None where only the reward says how an episode went."""
+    confusion: Confusion | None = None
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> Self:
         rewards = {group[0].task: fmean(values) for group in groups for values in group_rewards([group])}
-        return cls(rewards, sum(map(len, groups)))
+        return cls(rewards, sum(map(len, groups))).with_outcomes(outcomes_of(groups))
+
+    def with_outcomes(self, outcomes: Sequence[Outcome]) -> Self:
+        """An episode is right if its `correct` or `success` metric says so, or else if it chose the answer."""
+        matcher, succeeded = ChoiceMatcher.of(outcomes), dict[int, bool]()
+        verdicts = []
+        if any(x.score.metrics.keys() & {"correct", "success"} for x in outcomes):
+            verdicts = [(x.task, _passed(x.score)) for x in outcomes]
+        elif matcher:
+            verdicts = [(x.task, matcher.is_right(x)) for x in outcomes if matcher.right(x.answer)]
+        for task, is_right in verdicts:
+            succeeded[task] = is_right or succeeded.get(task, False)
+        return replace(self, succeeded=succeeded or None, confusion=matcher and Confusion.of(outcomes, matcher))
 
 
 def _pass_at_k(groups: Sequence[Group]) -> Metrics:

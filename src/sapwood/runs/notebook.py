@@ -9,10 +9,11 @@ from contextlib import contextmanager
 from sapwood.config.python_objects import objects_to_pass, references_in
 from sapwood.config.schema import Config
 from sapwood.runs.account import Account
+from sapwood.runs.excerpts import Table
 from sapwood.runs.pace import Pace
 from sapwood.runs.reports import OnStep, StepMetrics
 from sapwood.runs.run_folder import Run
-from sapwood.runs.summary import Table, summary_tables
+from sapwood.runs.summary import summary_tables
 from sapwood.system.secrets import hide_secrets
 from sapwood.system.streams import plain
 

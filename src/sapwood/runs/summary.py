@@ -1,20 +1,15 @@
 """The tables that sum up a run, in the terminal and in a notebook: its held-out scores, and some replies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, cast
 
-from sapwood.chat.calls.any_format import calls_in
-from sapwood.core.completion import answer_of
 from sapwood.core.figures import number
-from sapwood.core.records import Message
 from sapwood.runs.account import Account
+from sapwood.runs.excerpts import Table, excerpt, shown_prompt, shown_reply
 from sapwood.runs.reports import HeldOutScores
 from sapwood.runs.run_folder import Run
-from sapwood.system.secrets import hide_secrets
 
 SAMPLES = 4
-Table = list[list[str]]
-"""The first row has the headings."""
 
 
 def summary_tables(run: Run, account: Account) -> Iterator[Table]:
@@ -68,18 +63,3 @@ def _replies(before: list[dict[str, Any]], after: list[dict[str, Any]], heading:
         reward = "none" if episode["reward"] is None else f"{episode['reward']:.3g}"
         table.append([prompt, *replies, reply(episode), reward])
     return table
-
-
-def excerpt(text: str, length: int) -> str:
-    text = " ".join(hide_secrets(text).split())
-    return text if len(text) <= length else text[:length] + "…"
-
-
-def shown_prompt(messages: Sequence[Message]) -> str:
-    return excerpt(str(messages[-1]["content"]).strip().rpartition("\n")[2], 60)
-
-
-def shown_reply(text: str) -> str:
-    """A short excerpt of a reply's answer. For a tool call, only the arguments are shown: the rest is boilerplate."""
-    text = answer_of(text) or text
-    return excerpt(" ".join(made.arguments for made in calls_in(text)) or text, 80)

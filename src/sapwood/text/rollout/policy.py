@@ -16,7 +16,7 @@ from sapwood.chat.tools import Handler, Tool, Transcript, run_tool_loop
 from sapwood.chat.turn import Reply, Schema, ToolSpec, Turn
 from sapwood.core.errors import InputError
 from sapwood.core.protocols import Sampler
-from sapwood.core.records import Call, Message, Sample, SamplingParams, Watcher, derive_seed
+from sapwood.core.records import NOT_SAMPLED, Call, Message, Sample, SamplingParams, Watcher, derive_seed
 from sapwood.text.rollout.lockstep import Complete
 
 
@@ -31,6 +31,10 @@ class Policy:
         self.max_calls: float = math.inf
         """`prepare` refuses a call after this many."""
         self.last_reply = ""
+        self.hint: str | None = None
+        """A teacher's. Each call then records its prompt with the hint as well."""
+        self.is_teacher = False
+        """Whether the teacher writes the replies. They are recorded after the student's prompts, to be imitated."""
         self._complete = complete
         self._seed = seed
         self._sampler = sampler
@@ -77,7 +81,7 @@ class Policy:
         params = replace(params, choices=choices)  # which refuses an empty list, where a `Turn` would leave it free
         turn = self._turn(asked, template_options, thinking_budget)
         turn = replace(turn, choices=choices, pattern=regex if json_schema is None else "")
-        prompt = self.template.prepare(turn, self._previous)
+        prompt = self._prompt(turn, self._previous)
         sample = await self.sample(prompt, prompt.constrain(params))
         text = sample.text if turn.continues else sample.text.removeprefix(self.template.gap)
         return replace(sample, text=prompt.reader.completion(text))
@@ -137,10 +141,18 @@ class Policy:
                 if self.template.dialect.keeps_sampled_calls or not said.tool_calls:
                     messages[place] = {"role": "assistant", "content": text}
         try:
-            prompt = self.template.prepare(replace(turn, messages=messages), previous)
+            prompt = self._prompt(replace(turn, messages=messages), previous)
         except InputError:  # some templates take a tool's result only after a parsed call
-            prompt = self.template.prepare(turn, previous)
+            prompt = self._prompt(turn, previous)
         return replace(prompt, messages=tuple(turn.messages))
+
+    def _prompt(self, turn: Turn, previous: Call | None) -> Prompt:
+        prompt = self.template.prepare(turn, previous)
+        if self.hint is None:
+            return prompt
+        earlier = previous and replace(previous, prompt=previous.hinted_prompt or previous.prompt)
+        hinted = self.template.prepare(replace(turn, messages=_with_hint(turn.messages, self.hint)), earlier)
+        return replace(prompt, hinted_tokens=tuple(hinted.tokens))
 
     async def sample(self, prompt: Prompt, params: SamplingParams, watcher: Watcher | None = None) -> Sample:
         """Samples and records one call, with a seed derived from the episode's."""
@@ -148,9 +160,11 @@ class Policy:
         stream = derive_seed(self._seed, *prompt.tokens)
         self._uses_of_prompt[stream] += 1
         params = replace(params, seed=derive_seed(stream, self._uses_of_prompt[stream]))
-        sample = await self._complete(prompt.tokens, params, watcher)
-        version = self._sampler.version
-        self.calls.append(Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, version))
+        sample = await self._complete((self.is_teacher and prompt.hinted_tokens) or prompt.tokens, params, watcher)
+        version = NOT_SAMPLED if self.is_teacher else self._sampler.version
+        call = Call(prompt.messages, tuple(prompt.tokens), sample, params.temperature, version)
+        choices = tuple(params.choices) if params.choices else None
+        self.calls.append(replace(call, hinted_prompt=prompt.hinted_tokens, choices=choices))
         reply, self.last_reply = prompt.reader.read(sample.text), prompt.reader.completion(sample.text)
         self._replies[len(prompt.messages), _reply_key(reply)] = self.calls[-1], self.last_reply
         return sample
@@ -194,6 +208,14 @@ class Policy:
         if not self.calls or not math.isfinite(value):
             raise InputError(f"policy.reward takes a finite number after a turn, not {value} after {len(self.calls)}")
         self.calls[-1] = replace(self.calls[-1], reward=self.calls[-1].reward + float(value))
+
+
+def _with_hint(messages: Sequence[Message], hint: str) -> list[Message]:
+    """The hint follows the first user's message, so that tasks still share their system prompt and turns their past."""
+    first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
+    return [
+        {**x, "content": f"{x.get('content') or ''}\n\n{hint}"} if i == first else x for i, x in enumerate(messages)
+    ]
 
 
 def _reply_key(reply: Reply) -> str:
