@@ -18,6 +18,7 @@ from sapwood.cluster.runtime.serialization import pack
 from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.config.permissions import Permissions, restricted_to
 from sapwood.config.saving import config_to_yaml
+from sapwood.config.warm_start import Phase
 from sapwood.core.records import Episode, Score
 from sapwood.engine.tree.prefix_tree import balance_by_subtree
 
@@ -136,7 +137,7 @@ def test_a_batch_is_played_by_the_weights_of_max_staleness_steps_before():
             return [(Episode(step, Score(policy)),)]
 
     async def run():
-        ahead = RunAhead(Collector(), sapwood.LoopConfig(iterations=5, max_staleness=2))
+        ahead = RunAhead(Collector(), lambda _: Phase(sapwood.LoopConfig(iterations=5, max_staleness=2)))
         for step in range(1, 6):
             ((episode,),) = await ahead.collect(step - 1, step, 0)
             assert (episode.task, episode.staleness) == (step, step - 1 - episode.score.reward)

@@ -29,7 +29,7 @@ def batches():
         try:
             collector, learner = await setup.open(), setup.new_learner()
             for step in range(1, steps + 1):
-                groups = learner.add_reference_and_values(await collector.collect(learner.snapshot(), step, 0))
+                groups = learner.add_reference_and_values(await collector.collect(learner.snapshot(), step, 0), step)
                 groups = assign_advantages(groups, config.loop, 0.0)
                 learner.update(groups, step, 0.0, 0.0)
                 played.append([episode for group in groups for episode in group])

@@ -10,6 +10,7 @@ import tiny
 from sapwood import Env, EnvGroupBuilder, LoopConfig, Task, TrainingClient, load_config
 from sapwood.algorithms.credit import assign_advantages
 from sapwood.chat.template import ChatTemplate
+from sapwood.config.warm_start import Phase
 from sapwood.text.collector import TextCollector
 from sapwood.text.learner import TextLearner
 from sapwood.text.rollout.lockstep import run_freely
@@ -49,8 +50,10 @@ def trained_data(client, groups, monkeypatch):
     monkeypatch.setattr(
         client, "forward_backward", lambda data, loss, **more: seen.extend(data) or forward_backward(data, loss, **more)
     )
-    learner = TextLearner(client, LoopConfig(), 6, 0)
-    metrics = learner.update(assign_advantages(learner.add_reference_and_values(groups), LoopConfig(), 0), 1, 1e-3, 0)
+    learner = TextLearner(client, lambda _: Phase(LoopConfig()), 6, 0)
+    metrics = learner.update(
+        assign_advantages(learner.add_reference_and_values(groups, 1), LoopConfig(), 0), 1, 1e-3, 0
+    )
     assert metrics["logprob_gap"] < 1e-4
     return seen
 
@@ -194,7 +197,7 @@ def test_turn_rewards_are_discounted_over_actions_however_long_the_observation(c
 
     config = LoopConfig(advantage={"name": "raw", "gamma": 0.9})
     episode = assign_advantages(
-        TextLearner(client, config, 6, 0).add_reference_and_values(collect(client, play)), config, 0
+        TextLearner(client, lambda _: Phase(config), 6, 0).add_reference_and_values(collect(client, play), 1), config, 0
     )[0][0]
     assert (episode.score.reward, episode.signals.rewards) == (3, (1, 0, 2))
     assert episode.advantages == pytest.approx([1 + 1.62, 1.8, 2])

@@ -5,6 +5,7 @@ import tiny
 import torch
 
 from sapwood import LoopConfig, TrainingClient, register_policy_loss
+from sapwood.config.warm_start import Phase
 from sapwood.core.records import Call, Episode, Sample, Score
 from sapwood.core.token_set import TokenSet
 from sapwood.text.learner import TextLearner
@@ -33,8 +34,8 @@ def update(model_of):
         client, gradients = tiny.perturb(TrainingClient(model or model_of())), []
         client._weights = replace(client._weights, version=version)
         client.optim_step = lambda adam: gradients.append(tiny.take_gradients(client)) or 0.0
-        learner = TextLearner(client, LoopConfig(**loop), 20, 0)
-        return learner.update(learner.add_reference_and_values(groups), 1, 1e-3, loop.get("beta_kl", 0)), gradients
+        learner = TextLearner(client, lambda _: Phase(LoopConfig(**loop)), 20, 0)
+        return learner.update(learner.add_reference_and_values(groups, 1), 1, 1e-3, loop.get("beta_kl", 0)), gradients
 
     return update
 
@@ -101,7 +102,9 @@ def test_an_episodes_kl_is_sampled_minus_reference_summed(model_of):
     client._weights = replace(client._weights, version=1)
     played = episode([10, 11, 12], 0.0)
     reference = TrainingClient(model_of()).forward([tiny.sample_datum((5, 6, 7), played.calls[0].sample)]).logprobs[0]
-    ((compared,),) = TextLearner(client, LoopConfig(beta_kl=1), 20, 0).add_reference_and_values([(played,)])
+    ((compared,),) = TextLearner(client, lambda _: Phase(LoopConfig(beta_kl=1)), 20, 0).add_reference_and_values(
+        [(played,)], 1
+    )
     assert compared.kl == pytest.approx(-15 - reference.sum().item(), abs=1e-5)
 
 

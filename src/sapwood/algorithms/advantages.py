@@ -87,6 +87,27 @@ def imitate(groups: Sequence[GroupRewards]) -> list[Floats]:
     return [np.ones_like(group.totals) for group in groups]
 
 
+@Traits(compares_group=False)
+def best_of_group(groups: Sequence[GroupRewards], *, min_reward: float | None = None) -> list[Floats]:
+    """Rejection sampling, as in Dong et al. 2023, "RAFT": each group's best episode stands for the whole group.
+
+    It must earn `min_reward`, or by default more than 0 or than the batch's worst, so a failed group teaches nothing.
+    """
+    worst = min(0.0, *(group.totals.min() for group in groups))
+
+    def chosen(totals: Floats) -> Floats:
+        is_good = totals.max() > worst if min_reward is None else totals.max() >= min_reward
+        return (np.arange(len(totals)) == totals.argmax()) * float(len(totals) * is_good)
+
+    return [chosen(group.totals) for group in groups]
+
+
+@Traits(compares_group=False, ignores_reward=True)
+def teacher_only(groups: Sequence[GroupRewards]) -> list[Floats]:
+    """Nothing from the reward, so that a token's advantage is only what the teacher adds."""
+    return [np.zeros_like(group.totals) for group in groups]
+
+
 def is_constant(rewards: Floats) -> bool:
     return not len(rewards) or bool(np.ptp(rewards) <= ROUNDING * np.abs(rewards).max())
 

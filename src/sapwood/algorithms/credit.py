@@ -21,6 +21,18 @@ def assign_advantages(groups: Sequence[Group], config: LoopConfig, beta_kl: floa
     return [next(assigned[role]) for role in roles]
 
 
+def add_teacher_advantages(groups: Sequence[Group], coef: float) -> list[Group]:
+    """On-policy distillation: each token's advantage gains `coef` times the teacher's log-prob minus the sampler's."""
+
+    def taught(episode: Episode) -> Episode:
+        if episode.advantages is None:
+            return episode
+        pairs = zip(episode.advantages, episode.teacher_kl, strict=True)
+        return replace(episode, advantages=tuple(advantage - coef * kl for advantage, kl in pairs))
+
+    return [tuple(map(taught, group)) if coef else group for group in groups]
+
+
 def _assign(groups: Sequence[Group], config: LoopConfig, kl_penalty: float) -> list[Group]:
     trained = [episodes for group in groups if (episodes := [episode for episode in group if episode.is_trained])]
     if not trained:

@@ -25,6 +25,8 @@ class Prompt:
     """The tokens that end a turn in the template, and are not among the model's EOS ids."""
     closing_tokens: int = 0
     """The length of the marks that close a thought."""
+    hinted_tokens: tuple[int, ...] | None = None
+    """The same prompt with a teacher's hint in it."""
 
     def constrain(self, params: SamplingParams) -> SamplingParams:
         params = self._with_thought(replace(params, end_token=self.end_token))

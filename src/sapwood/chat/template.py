@@ -177,6 +177,24 @@ class ChatTemplate(TokenCodec):
         end = self._end_token(bool(reply.get("tool_calls")))
         return whole[:start], target + ([] if end is None else [end])
 
+    def answered(self, turn: Turn, text: str) -> tuple[Sequence[int], list[int]]:
+        """The tokens of the prompt for `turn`, and of `text` as its whole reply."""
+        prompt, marks = self.prepare(turn), self.dialect.thinking
+        if turn.choices is None and turn.pattern is None:
+            asked, tokens = self.demonstration(turn.messages, {"role": "assistant", "content": text})
+            skips_thought = marks.close not in text and marks.close in self.decode(tokens)
+        else:  # a constraint can change the prompt, and fixes what may stand between it and the reply
+            asked, skips_thought = list(prompt.tokens), prompt.thought is not None
+            lead = prompt.thought.closing if prompt.thought else self.gap
+            end = next(iter(self.eos_ids)) if prompt.end_token is None else prompt.end_token
+            tokens = [*self._tokenize(lead + text.removeprefix(self.gap)), end]
+        if skips_thought:
+            warn_once(
+                "The warm start's answers have no thinking, so they teach the model to skip it. To keep it, set "
+                "warm_start.source to samples or teacher. To do without it, set enable_thinking to false."
+            )
+        return asked, tokens
+
     def _end_token(self, is_call: bool) -> int | None:
         ends = [end for end in (self.dialect.call_end if is_call else None, *self.dialect.reply_ends) if end]
         return self._added_tokens[ends[0]] if ends else next(iter(self.eos_ids), None)

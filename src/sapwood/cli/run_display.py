@@ -23,7 +23,7 @@ def show_training(config: Config, train: Callable[[OnStep], Run]) -> None:
 
 
 def with_progress(config: Config, train: Callable[[OnStep], Run], how_to_resume: str) -> Run:
-    total = config.loop.iterations
+    total = config.total_steps
     columns = (SpinnerColumn(), BarColumn(), MofNCompleteColumn(), TextColumn("{task.description}", markup=False))
     progress = Progress(*columns, console=err, refresh_per_second=2, disable=not err.is_terminal)
     pace = Pace(config)
@@ -61,7 +61,7 @@ def _print_next_steps(run: Run, account: Account) -> None:
         commands += [
             command("eval", folder),
             command("export", folder, "policy") if account.history.is_control else command("chat", folder),
-            command("resume", folder, f"loop.iterations={2 * account.step}"),
+            command("resume", folder, f"loop.iterations={2 * account.history.loop['iterations'] or 30}"),
         ]
     lines += ["Next, try     " + "\n              ".join(commands)]
     out.print("\n".join(lines), soft_wrap=True)

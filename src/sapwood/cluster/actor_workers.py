@@ -103,8 +103,8 @@ class ClusterLearner:
         assert self._published is not None
         return self._published
 
-    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
-        return self._call("run", "add_reference_and_values", groups)
+    def add_reference_and_values(self, groups: Sequence[Group], step: int) -> list[Group]:
+        return self._call("run", "add_reference_and_values", groups, step)
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
         return self._change_weights("update", groups, step, learning_rate, beta_kl)

@@ -1,7 +1,7 @@
 """The `rollout` component: each rank runs the run's collector on its share of a batch's groups."""
 
 import asyncio
-from collections.abc import Coroutine, Sequence, Set
+from collections.abc import Callable, Coroutine, Sequence, Set
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
@@ -12,7 +12,7 @@ from sapwood.cluster.runtime.worker import Worker
 from sapwood.cluster.supervisor import Supervisor
 from sapwood.cluster.worker_config import WorkerConfig
 from sapwood.config.schema import TEXT
-from sapwood.config.sections import LoopConfig
+from sapwood.config.warm_start import Phase
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError, WorkerLostError
@@ -58,16 +58,19 @@ class RolloutWorker(Worker):
         self._collector = self._collector or self._loop.run(self._setup.open())
         return self._setup.env.spaces if isinstance(self._setup, ControlSetup) else None
 
-    def run(self, helpers: Sequence[Member], weights: PublishedWeights, method: str, *arguments: int) -> list[Group]:
+    def run(
+        self, helpers: Sequence[Member], weights: PublishedWeights | None, method: str, *arguments: int
+    ) -> list[Group]:
         from sapwood.engine.model.device import choose_device
 
         self.open(helpers)
-        if not self._weights or self._weights[0] != weights:
+        if weights and (not self._weights or self._weights[0] != weights):
             self._weights = None  # so that two versions are never in memory at once
             device = "cpu" if self._config.engine else choose_device(self._config.model.device).type
             self._weights = weights, weights.fetch(device, self.worker_info.timeout / 2)
+        policy = self._weights[1] if weights and self._weights else None
         with watching():
-            groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(self._weights[1], *arguments)))
+            groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(policy, *arguments)))
         release_cached_memory()
         return groups
 
@@ -93,7 +96,7 @@ class ClusterCollector:
     async def open(self) -> Spaces | None:
         return (await self._on_each_rank("open"))[0]
 
-    async def collect(self, policy: PublishedWeights, step: int, draw: int) -> list[Group]:
+    async def collect(self, policy: PublishedWeights | None, step: int, draw: int) -> list[Group]:
         return await self._rollout(policy, "collect", step, draw)
 
     async def evaluate(self, policy: PublishedWeights) -> list[Group]:
@@ -141,14 +144,15 @@ class RunAhead(Generic[Snapshot]):
     The inner collector must have handed its work to other processes by its first `await`.
     """
 
-    def __init__(self, collector: Collector[Snapshot], config: LoopConfig) -> None:
-        self._collector, self._config = collector, config
+    def __init__(self, collector: Collector[Snapshot], phase_at: Callable[[int], Phase]) -> None:
+        self._collector, self._phase_at = collector, phase_at
         self._pending: dict[int, tuple[int, asyncio.Task[list[Group]]]] = {}
 
-    async def collect(self, policy: Snapshot, step: int, draw: int) -> list[Group]:
+    async def collect(self, policy: Snapshot | None, step: int, draw: int) -> list[Group]:
         if draw:
             return await self._collector.collect(policy, step, draw)
-        for later in range(step, min(step + self._config.max_staleness, self._config.iterations) + 1):
+        phase = self._phase_at(step)
+        for later in range(step, min(step + phase.loop.max_staleness, phase.last_step) + 1):
             if later not in self._pending:
                 self._pending[later] = later - step, asyncio.create_task(self._collector.collect(policy, later, 0))
         await asyncio.sleep(0)  # start the tasks now, since the update blocks the event loop

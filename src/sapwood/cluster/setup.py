@@ -33,7 +33,7 @@ class ClusterSetup:
         self._config, self._settings, self._local = config, config.cluster, local
         self.held_out_tasks, self.reward_bounds = local.held_out_tasks, local.reward_bounds
         self.fingerprint, self.held_out_fingerprint = cache(local.fingerprint), local.held_out_fingerprint
-        self.task_hashes = local.task_hashes
+        self.task_hashes, self.notes_on_test_file = local.task_hashes, local.notes_on_test_file
         self._trained: Set[int] = frozenset()
         self._strategies = {name: self._strategy(name, own) for name, own in config.cluster.placements.items()}
         self._reward = None
@@ -50,7 +50,9 @@ class ClusterSetup:
         return count
 
     def _strategy(self, component: str, own: PlacementConfig) -> PlacementStrategy:
-        holds_model = component == "actor" or (component == "rollout" and not self._config.engine)
+        holds_model = component == "actor" or (
+            component == "rollout" and (self._config.teacher or not self._config.engine)
+        )
         resource = own.resource or (None if holds_model and self._config.model.device != "cpu" else "cpu")
         labels = self._settings.node_groups[own.node_group] if own.node_group else {}
         return PlacementStrategy.parse(own.placement, labels=labels, resource=resource)
@@ -77,7 +79,7 @@ class ClusterSetup:
         self._is_first = True
         collector = ClusterCollector(supervisor, getattr(getattr(self._local, "env", None), "max_failure_rate", 1.0))
         self._spaces = await collector.open()
-        self._ahead = RunAhead(collector, config.loop)
+        self._ahead = RunAhead(collector, config.phase_at)
         return self._ahead
 
     def _place(self, cluster: Cluster) -> dict[str, list[Site]]:

@@ -12,8 +12,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
-from sapwood.algorithms.credit import assign_advantages
-from sapwood.commands.launch import pin_start, setup_of
+from sapwood.algorithms.credit import add_teacher_advantages, assign_advantages
+from sapwood.commands.launch import setup_of
+from sapwood.commands.starting_point import pin_start
 from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.saving import saved_form
 from sapwood.config.schema import TEXT, Config
@@ -33,6 +34,8 @@ if TYPE_CHECKING:
 
 HELD_OUT_TASKS = 64
 CONSTANT_REPLIES = 3
+_CURED_BY_WARM_START = ("no_signal", "one_answer", "cut_off")
+"""Rules that would judge the model before its warm start, and so not the one that RL begins with."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +52,7 @@ class CheckResult:
     device_gb: float | None
     findings: list[Finding]
     bf16_would_pay: bool
+    warm_step_seconds: float = 0.0
 
 
 def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = None) -> CheckResult:
@@ -88,39 +92,45 @@ def _trial_config(config: Config, groups: int, folder: Path) -> Config:
     loop = config.loop.model_copy(update={"iterations": 1, "batch_size": size, "max_staleness": 0})
     evaluation = config.eval.model_copy(update={"max_tasks": min(config.eval.max_tasks, HELD_OUT_TASKS), "gifs": 0})
     engine = config.engine and config.engine.model_copy(update={"weights_dir": folder})
-    return config.model_copy(update={"loop": loop, "eval": evaluation, "engine": engine, "output_dir": folder})
+    warm = config.warm_start
+    if warm and warm.source != "answers":
+        warm = warm.model_copy(update={"batch_size": min(groups, warm.batch_size)})
+    changed = {"loop": loop, "eval": evaluation, "engine": engine, "warm_start": warm, "output_dir": folder}
+    return config.model_copy(update=changed)
 
 
 async def _measure(
     config: Config, trial: Config, setup: Setup, collector: Collector[Any], learner: Learner[Any], starting: float
 ) -> CheckResult:
-    loop, health, clock = trial.loop, Health(), time.perf_counter
+    loop, health, clock, first = trial.loop, Health(), time.perf_counter, trial.warm_steps + 1
     began = clock()
     evaluated = health.check(await collector.evaluate(learner.snapshot()), 0, training=False)
     tasks = min(config.eval.max_tasks, setup.held_out_tasks)
     evaluating, began = (clock() - began) * tasks / max(1, len(evaluated)), clock()
     collected = health.check(
-        await collect_batch(loop, collector, learner.snapshot(for_update=True), 1), 1, training=True
+        await collect_batch(loop, collector, learner.snapshot(for_update=True), first), first, training=True
     )
     playing = clock() - began
 
     # Zero-advantage episodes are skipped, and later steps may have fewer. So average this batch and one with none.
-    groups = assign_advantages(learner.add_reference_and_values(collected), loop, loop.beta_kl)
+    groups = assign_advantages(learner.add_reference_and_values(collected, first), loop, loop.beta_kl)
+    groups = add_teacher_advantages(groups, config.teacher_coef)
     began = clock()
-    update = learner.update(groups, 1, loop.learning_rate, loop.beta_kl)
-    learner.update([_with_unit_advantages(group) for group in groups], 1, loop.learning_rate, loop.beta_kl)
+    update = learner.update(groups, first, loop.learning_rate, loop.beta_kl)
+    learner.update([_with_unit_advantages(group) for group in groups], first, loop.learning_rate, loop.beta_kl)
     updating, began = (clock() - began) / 2, clock()
-    learner.add_reference_and_values(collected)  # now with the reference pass, which a first step skips
+    learner.add_reference_and_values(collected, first)  # now with the reference pass, which a first step skips
     learning = updating + clock() - began
 
     metrics = step_metrics(1, groups, update, playing + learning)
     health.check_gradient(metrics)
     step = max(playing, learning) if config.loop.max_staleness else playing + learning
     step *= config.loop.batch_size / loop.batch_size
-    every, steps = config.eval.every_steps, config.loop.iterations
-    evaluations = 1 + -(-steps // every) if every else 0
-    saved, declared = cast(SavedConfig, saved_form(trial)), loop.advantage.traits.for_diagnosis
-    history = History(saved, [metrics], [], declared=declared, bounds=setup.reward_bounds)
+    warm_step = await _warm_step_seconds(config, trial, collector, learner) if config.warm_start else 0.0
+    every, ends = config.eval.every_steps, {0, config.warm_steps, config.total_steps}
+    evaluations = config.total_steps // every + 1 + sum(bool(end % every) for end in ends) if every else 0
+    saved = cast(SavedConfig, saved_form(trial.model_copy(update={"warm_start": None})))
+    history = History(saved, [metrics], [], declared=loop.advantage.traits.for_diagnosis, bounds=setup.reward_bounds)
     return CheckResult(
         groups,
         metrics,
@@ -128,12 +138,22 @@ async def _measure(
         await _constant_reward(trial, setup, collector, groups) if evaluated else None,
         step,
         evaluating,
-        starting + steps * step + evaluations * evaluating,
+        starting + config.warm_steps * warm_step + config.loop.iterations * step + evaluations * evaluating,
         resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e9,
         _device_gb(),
-        diagnose(history),
+        [x for x in diagnose(history) if not (config.warm_start and x.rule in _CURED_BY_WARM_START)],
         isinstance(setup, TextSetup) and setup.bf16_would_pay,
+        warm_step,
     )
+
+
+async def _warm_step_seconds(config: Config, trial: Config, collector: Collector[Any], learner: Learner[Any]) -> float:
+    began, phase = time.perf_counter(), trial.phase_at(1)
+    policy = learner.snapshot(for_update=True) if phase.samples_policy else None
+    groups = Health().check(await collect_batch(phase.loop, collector, policy, 1), 1, training=True)
+    groups = assign_advantages(learner.add_reference_and_values(groups, 1), phase.loop, 0.0)
+    learner.update(groups, 1, phase.loop.learning_rate, 0.0)
+    return (time.perf_counter() - began) * config.phase_at(1).loop.batch_size / phase.loop.batch_size
 
 
 def _with_unit_advantages(group: Group) -> Group:

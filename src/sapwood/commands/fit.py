@@ -10,12 +10,14 @@ from heapq import nlargest
 from itertools import chain
 from typing import Any
 
+from sapwood.commands.starting_point import pin_teacher
 from sapwood.config.model import ModelConfig
 from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import InputError
 from sapwood.core.records import REASONING_KEYS, Message
 from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model import device
+from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit, refuse_untrainable
 from sapwood.text.envs.agent import AgentEnv
 from sapwood.text.envs.env import SingleTurnEnv, Task
@@ -45,11 +47,14 @@ class Job:
     """What `lora_experts` adds for each unit of rank."""
     linear_parameters: int = 0
     """Those that 4-bit quantisation packs."""
+    teacher_bytes: int = 0
+    """The weights of a teacher that doesn't share the student's base model."""
+    has_warm_start: bool = False
 
     @property
     def weights(self) -> int:
         packed = self.linear_parameters if self.model.quantization else 0
-        return int((self.parameters - packed) * self.plan.itemsize + packed * FOUR_BIT_BYTES)
+        return int((self.parameters - packed) * self.plan.itemsize + packed * FOUR_BIT_BYTES) + self.teacher_bytes
 
     @property
     def trained_parameters(self) -> int:
@@ -59,7 +64,9 @@ class Job:
     @property
     def trained(self) -> int:
         """The fp32 weights and Adam's two moments, the sampler's copy, and any starting point for the KL."""
-        return self.trained_parameters * (12 + self.plan.itemsize * (2 if self.model.init_from else 1))
+        return self.trained_parameters * (
+            12 + self.plan.itemsize * (2 if self.model.init_from or self.has_warm_start else 1)
+        )
 
     def update(self, budget: int) -> int:
         longest, recomputes = self.prompt + self.reply, self.model.gradient_checkpointing
@@ -163,7 +170,7 @@ def fit_on_card(config: Config, gpu_gb: float) -> Fit:
     if config.cluster and config.cluster.is_sharded:
         raise InputError("--gpu-gb is for a model on one GPU, and this one is sharded")
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
-    return _estimate(config, EnvGroupBuilder.from_config(config), int(gpu_gb * 1e9), dtype)
+    return _estimate(pin_teacher(config), EnvGroupBuilder.from_config(config), int(gpu_gb * 1e9), dtype)
 
 
 def fit_here(config: Config, builder: EnvGroupBuilder) -> Fit | None:
@@ -173,7 +180,7 @@ def fit_here(config: Config, builder: EnvGroupBuilder) -> Fit | None:
         return None
     dtype = device.dtype_name(device.choose_dtype(config.model.dtype, gpu))
     try:
-        return _estimate(config, builder, device.free_bytes(gpu), dtype)
+        return _estimate(pin_teacher(config), builder, device.free_bytes(gpu), dtype)
     except _NotEstimatedError as error:
         log.warning("%s", error)
         return None
@@ -203,7 +210,7 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     targets, parts = model.lora_targets, (settings.lora_attention, settings.lora_mlp, settings.lora_head)
     names = set(model.lora_layers(*parts, bool(targets.experts), settings.lora_routers))
     per_rank, for_experts = map(targets.parameters_per_rank, (names - targets.experts, names & targets.experts))
-    linear = sum(layer.weight.numel() for layer in model.linears.values() if layer is not model.head)
+    linear = _linear_parameters(model)
     is_supervised, is_bounded = config.env.traits.is_supervised, bool(settings.max_seq_length)
     prompt, answer = max(_lengths(builder.tasks, model.tokenizer, is_supervised), key=sum)
     is_whole = (isinstance(builder.env, SingleTurnEnv) and not isinstance(builder.env, AgentEnv)) or is_supervised
@@ -214,7 +221,19 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     job = Job(
         plan, settings, model.module.num_parameters(), per_rank, prompt, reply, not config.engine, for_experts, linear
     )
+    job = replace(job, has_warm_start=bool(config.warm_start))
+    teacher = config.teacher_model
+    if teacher and teacher.device == settings.device and not config.shares_base_with_teacher:
+        with device.MetaReadsZero():
+            other = load_model(teacher.model_copy(update=on_meta))
+        packed = _linear_parameters(other) if is_four_bit(other.quantization) else 0
+        size = (other.module.num_parameters() - packed) * plan.itemsize + packed * FOUR_BIT_BYTES
+        job = replace(job, teacher_bytes=int(size))
     return Fit(job, free, model.context, is_whole or is_bounded)
+
+
+def _linear_parameters(model: Model) -> int:
+    return sum(layer.weight.numel() for layer in model.linears.values() if layer is not model.head)
 
 
 def _text_of(message: Message) -> str:

@@ -15,10 +15,12 @@ from sapwood.commands.lineage import (
     provenance_from,
     resumed_conditions,
 )
+from sapwood.commands.pinned_choices import pin_choices
+from sapwood.commands.starting_point import pin_start, pin_teacher, refuse_past_warm_start
 from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.loading import Overrides, as_list, load_config, load_continued_config, unused_run_folder
-from sapwood.config.model import ADAPTER_KEYS, MIXTURE_KEYS
-from sapwood.config.peft_adapter import is_foreign_adapter, read_peft_config
+from sapwood.config.model import ADAPTER_KEYS
+from sapwood.config.peft_adapter import is_foreign_adapter
 from sapwood.config.schema import TEXT, Config
 from sapwood.config.upgrade import read_saved_config
 from sapwood.control.setup import ControlSetup
@@ -28,14 +30,13 @@ from sapwood.core.protocols import Setup
 from sapwood.core.records import Metrics
 from sapwood.runs.checkpoints import CheckpointManager, PruneGuard
 from sapwood.runs.conditions import Conditions
-from sapwood.runs.export_record import ExportRecord
 from sapwood.runs.kept_rows import keep_rows, with_kept_rows
 from sapwood.runs.notebook import showing_progress
 from sapwood.runs.provenance import Period, Provenance
 from sapwood.runs.relocation import moved_paths
 from sapwood.runs.reports import OnStep
 from sapwood.runs.run_folder import Run
-from sapwood.runs.saved_model import SavedModel, find_checkpoint
+from sapwood.runs.saved_model import find_checkpoint
 from sapwood.runs.sinks import copying_to_sinks
 from sapwood.runs.status import recording_status
 from sapwood.system.exits import user_code
@@ -59,7 +60,7 @@ def train(config: Config | str | Path | Mapping[str, Any], *, on_step: OnStep | 
     """Trains into a new run folder. On Ctrl-C, SIGTERM or a hang-up it saves, and then raises `KeyboardInterrupt`."""
     if not isinstance(config, Config):
         config = load_config(config)
-    config = pin_start(config)
+    config = pin_choices(pin_start(config))
     folder = config.output_dir or unused_run_folder("run").resolve()
     config = config.model_copy(update={"output_dir": folder})
     guard = PruneGuard(config.model.init_from)  # until this run has its own copy
@@ -89,12 +90,14 @@ def resume(
 
 
 def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | None) -> Run:
+    config = pin_choices(config)
     assert config.output_dir is not None
     setup = setup_of(config, keeps_rows=True)
     run = Run(config.output_dir, config.rollouts.max_mb)
     conditions = resumed_conditions(run, config, tasks := setup.fingerprint())
     if not allow_changed_tasks and not has_same_tasks(run, tasks, conditions):
         source = name_of(config.env.options.get("path", f"the environment {config.env.name}"))
+        source += " or env.test_path" if config.env.options.get("test_path") else ""
         raise InputError(
             f"the tasks from {source} have changed since this run began, so it can't continue exactly and its held-out "
             "scores would not be comparable. Put them back, or pass --allow-changed-tasks."
@@ -123,36 +126,10 @@ def resumed_config(folder: str | Path, overrides: Overrides) -> Config:
     is_adapted = config.loop.kl_target and saved["loop"]["beta_kl"]
     if is_adapted and config.loop.beta_kl != saved["loop"]["beta_kl"] and run.checkpoint_steps():
         raise InputError("loop.beta_kl would be ignored, because kl_target adapts it. Change that, or set it to null.")
+    if any(key.startswith("warm_start") for key in keys):
+        refuse_past_warm_start(saved.get("warm_start"), given.get("warm_start"), run.saved_step())
+    config = pin_teacher(config) if any(key.startswith("teacher") for key in keys) else config
     return config.model_copy(update={"output_dir": run.folder.resolve()})  # the folder may have been moved
-
-
-def pin_start(config: Config) -> Config:
-    """Resolves `model.init_from` to one checkpoint, since a run's newest checkpoint may change later."""
-    if config.model.init_from is None:
-        return config
-    if is_foreign_adapter(config.model.init_from):
-        if config.domain is not TEXT:
-            raise InputError(f"model.init_from is a PEFT adapter, which can't run in the environment {config.env.name}")
-        read_peft_config(config.model.init_from)
-        record = ExportRecord.read(config.model.init_from)
-        if record and (trained := record.base_quantization) != config.model.quantization:
-            log.warning(
-                "%s was trained with model.quantization=%s, and this run's differs.",
-                config.model.init_from,
-                trained or "null",
-            )
-        return config
-    saved = SavedModel.find(config.model.init_from)
-    if saved.domain is not config.domain:
-        trains = saved.domain.trains
-        raise InputError(f"model.init_from holds {trains}, which can't run in the environment {config.env.name}")
-    for key in sorted(ADAPTER_KEYS - MIXTURE_KEYS | {"quantization"}):
-        if getattr(config.model, key) != getattr(saved.config, key):
-            raise InputError(
-                f"model.init_from has {key} {getattr(saved.config, key)}, so this run must too. To start from it with "
-                "another shape, export it with --merge and use that folder as model.name."
-            )
-    return config.model_copy(update={"model": config.model.model_copy(update={"init_from": saved.checkpoint})})
 
 
 def extra_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metrics]] | None:
@@ -161,6 +138,10 @@ def extra_scores(config: Config, run: Run) -> Callable[[Any], Awaitable[Metrics]
     from sapwood.commands.inspect_provider import inspect_scores
 
     return partial(inspect_scores, config, run.folder / "eval" / "inspect")
+
+
+def _has_warm_reference(config: Config, start: int) -> bool:
+    return 0 < config.warm_steps < start and bool(config.loop.beta_kl)
 
 
 async def _train(
@@ -173,10 +154,16 @@ async def _train(
     on_start_copied: Callable[[], object] = lambda: None,
 ) -> None:
     warn_of_idle_keys(config)
-    checkpoints = CheckpointManager(config.checkpoint, run)
+    checkpoints = CheckpointManager(config.checkpoint, run, config.warm_steps)
     start = checkpoints.newest_whole_step()
-    if start > config.loop.iterations:
-        raise InputError(f"loop.iterations is {config.loop.iterations}, and the run is already at step {start}")
+    if start > config.total_steps:
+        after = f" after {config.warm_steps} warm-start steps" * bool(config.warm_steps)
+        raise InputError(f"loop.iterations is {config.loop.iterations}{after}, and the run is already at step {start}")
+    if _has_warm_reference(config, start) and not checkpoints.is_whole(config.warm_steps):
+        raise InputError(
+            f"the KL reference is the warm start's last checkpoint, {checkpoints.path(config.warm_steps)}, which is "
+            "missing or damaged. Put it back, or set loop.beta_kl=0."
+        )
     provenance = provenance_from(start, run, config, setup, tasks, conditions)
     if start and provenance.latest.trained_from > start:
         changed = listed(provenance.latest.changed)
@@ -197,13 +184,15 @@ async def _train(
             if not has_copy:
                 checkpoints.publish(learner, 0)
             on_start_copied()
+        if _has_warm_reference(config, start):
+            learner.start_from(checkpoints.path(config.warm_steps))
         if start:
             learner.load(checkpoints.path(start))
         run.forget_after(start or -1)  # with no checkpoint, the first evaluation is redone too
         with run.reconfigured(config, tasks, provenance), copying_to_sinks(config, run, start):
             evaluator = InlineEvaluator(config.eval, run, extra_scores(config, run))
             hashes = setup.task_hashes
-            await run_loop(config.loop, collector, learner, evaluator, checkpoints, run, hashes, start, on_step)
+            await run_loop(config, collector, learner, evaluator, checkpoints, run, hashes, start, on_step)
 
     try:
         collector = await setup.open()

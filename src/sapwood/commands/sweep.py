@@ -10,6 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from sapwood.commands import launch
+from sapwood.commands.pinned_choices import pin_choices
+from sapwood.commands.starting_point import pin_start
 from sapwood.config.interpolation import escaped
 from sapwood.config.loading import load_config, load_continued_config
 from sapwood.config.saving import saved_form, secrets_of
@@ -43,7 +45,7 @@ class Point:
 
     def train(self, on_step: OnStep) -> Run:
         if self.run.config_path.exists():
-            return launch.continue_run(launch.pin_start(self.config), False, on_step)
+            return launch.continue_run(pin_start(self.config), False, on_step)
         return launch.train(self.config, on_step=on_step)
 
     def result(self) -> dict[str, Any]:
@@ -94,7 +96,8 @@ def _shows_a_secret(value: str, config: Config) -> bool:
 
 def _is_same(saved: dict[str, Any], config: Config) -> bool:
     """Whether a saved config matches `config`. A key added in a later version is ignored if it has its default."""
-    pinned, saved = launch.pin_start(config), saved | {"output_dir": escaped(str(config.output_dir))}
+    pinned = pin_choices(pin_start(config))
+    saved = saved | {"output_dir": escaped(str(config.output_dir))}
     whole = saved_form(pinned)
     saved["model"] = saved["model"] | {key: x for key, x in whole["model"].items() if key in _SPEED_KEYS}
     return _is_subset(saved, whole) and _is_subset(saved_form(pinned, defaults=False), saved)

@@ -26,8 +26,10 @@ def _idle_keys(config: Config) -> Iterator[tuple[list[str], str]]:
     loop, model, env = config.loop, config.model, config.env
     if not loop.beta_kl:
         yield ["loop.kl_mode"], "loop.beta_kl is 0"
-    if loop.warmup_steps >= loop.iterations:
+    if loop.warmup_steps >= loop.iterations > 0:
         yield ["loop.lr_schedule"], "loop.warmup_steps covers every step"
+    if config.warm_start and config.warm_start.warmup_steps >= config.warm_start.steps:
+        yield ["warm_start.lr_schedule"], "warm_start.warmup_steps covers every step"
     if not config.eval.every_steps:
         keys = [f"eval.{key}" for key in type(config.eval).model_fields if key != "every_steps"]
         yield keys, "eval.every_steps is 0. Only `sapwood eval` will use it"

@@ -29,6 +29,7 @@ def _model_name(name: Any) -> Any:
 
 
 ModelName = Annotated[str, BeforeValidator(_model_name)]
+DEVICE_PATTERN = r"^(auto|cpu|mps|cuda(:\d+)?)$"
 MIXTURE_KEYS = {"lora_experts", "lora_routers"}
 ADAPTER_KEYS = {"lora_rank", "lora_alpha", "lora_attention", "lora_mlp", "lora_head", *MIXTURE_KEYS}
 
@@ -58,7 +59,7 @@ class ModelConfig(Section):
     quantization: Literal["nf4"] | None = None
     """Quantises the base model's linear layers [to 4 bits](weights.md#4-bit-bases-qlora) as it loads. A 4-bit folder
     needs no key."""
-    device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
+    device: Annotated[str, Field(pattern=DEVICE_PATTERN)] = "auto"
     """`cpu`, `cuda`, `cuda:N` or `mps`. `auto` is `cuda` if there is one, and otherwise `cpu`. It also keeps the `mlp`
     and `flow` policies on the CPU when their simulators step there, unless a cluster places them."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

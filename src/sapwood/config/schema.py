@@ -11,6 +11,7 @@ from sapwood.config.cluster import ClusterConfig, EngineConfig
 from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
 from sapwood.config.data import DataConfig
 from sapwood.config.model import ModelConfig, with_adapter_keys
+from sapwood.config.warm_start import Phase, TeacherConfig, WarmStartConfig
 from sapwood.system.secrets import remember_secrets_in
 
 
@@ -24,7 +25,8 @@ class Domain(NamedTuple):
 
 
 _MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
-_TEXT_KEYS = (*_MODEL_KEYS, "data", "chat", "sampling", "scoring", "engine", "eval.inspect", "loop.mask_cut_off")
+_TEXT_SECTIONS = ("data", "chat", "sampling", "scoring", "engine", "warm_start", "teacher")
+_TEXT_KEYS = (*_MODEL_KEYS, *_TEXT_SECTIONS, "eval.inspect", "loop.mask_cut_off")
 TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
 CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
 
@@ -41,6 +43,10 @@ class Config(Section):
     """The tasks and their reward: see [Tasks and rewards](tasks.md) and [Task apps](task-apps.md); or a
     [simulator](control.md), which changes some defaults and has no `sampling` or `scoring`."""
     loop: sections.LoopConfig = Field(default_factory=sections.LoopConfig)
+    warm_start: WarmStartConfig | None = None
+    """[Supervised steps before RL](warm-start.md), on the same tasks."""
+    teacher: TeacherConfig | None = None
+    """A model to [distil](distillation.md)."""
     control: ControlConfig = ControlConfig()
     data: DataConfig = DataConfig()
     chat: sections.ChatConfig = sections.ChatConfig()
@@ -71,6 +77,40 @@ class Config(Section):
         return CONTROL if self.env.traits.is_control else TEXT
 
     @property
+    def warm_steps(self) -> int:
+        return self.warm_start.steps if self.warm_start else 0
+
+    @property
+    def total_steps(self) -> int:
+        return self.warm_steps + self.loop.iterations
+
+    def phase_at(self, step: int) -> Phase:
+        """The phase that trains `step`, which counts from 1."""
+        if self.warm_start and step <= self.warm_start.steps:
+            return Phase(self.warm_start.as_loop(self.loop), source=self.warm_start.source)
+        return Phase(self.loop, self.warm_steps)
+
+    @property
+    def teacher_coef(self) -> float:
+        return self.teacher.kl_coef if self.teacher else 0.0
+
+    @property
+    def teacher_model(self) -> ModelConfig | None:
+        """The student's settings, with the teacher's in their place."""
+        if not (teacher := self.teacher):
+            return None
+        own = teacher.model_dump(include={"name", "init_from", "quantization", "device"}, exclude_none=True)
+        cleared = {"init_from": None} if teacher.name else {}
+        if teacher.name not in (None, self.model.name):
+            cleared |= {"quantization": None, "image_size": None}
+        return self.model.model_copy(update=cleared | own)
+
+    @property
+    def shares_base_with_teacher(self) -> bool:
+        teacher, keys = self.teacher_model, {"name", "quantization", "device"}
+        return teacher is not None and teacher.model_dump(include=keys) == self.model.model_dump(include=keys)
+
+    @property
     def _unused(self) -> list[tuple[str, str]]:
         """Each unused key as (section, name). The name is empty for a whole section."""
         return [path.partition(".")[::2] for path in self.domain.unused_keys]
@@ -96,6 +136,9 @@ class Config(Section):
         if (env.is_supervised or self.control.is_cloning) and not is_supervised:
             user = "the supervised environment" if env.is_supervised else "cloning from demonstrations"
             raise ValueError(f"{user} sets loop.advantage, loop.loss and loop.group_size itself")
+        if loop.balance_classes and (env.is_control or env.key_variable):
+            cause = "a simulator's tasks have none" if env.is_control else "a task app keeps its answers to itself"
+            raise ValueError(f"loop.balance_classes takes a task's answer for its class, and {cause}. Turn it off.")
         if env.scores_itself and self.scoring != sections.ScoringConfig():
             raise ValueError(f"scoring would be ignored, because {self.env.name} has no reward function")
         unused_sampling = self.sampling.model_dump(exclude_defaults=True, exclude={"max_new_tokens"})
@@ -110,6 +153,33 @@ class Config(Section):
                 f"loop.num_substeps ({loop.num_substeps}) can't exceed batch_size ({loop.batch_size}): "
                 "each substep needs a whole group"
             )
+        return self
+
+    @model_validator(mode="after")
+    def _check_warm_start_and_teacher(self) -> Self:
+        loop, imitates_teacher = self.loop, bool(self.warm_start and self.warm_start.source == "teacher")
+        if not self.total_steps:
+            raise ValueError("loop.iterations should be greater than 0, unless there is a warm_start")
+        if self.env.traits.is_supervised and (self.warm_start or self.teacher):
+            raise ValueError("the supervised environment samples nothing, so it takes no warm_start or teacher")
+        if imitates_teacher and not self.teacher:
+            raise ValueError("warm_start.source is teacher, so set teacher.name or teacher.hint")
+        if loop.advantage.traits.ignores_reward and not self.teacher_coef:
+            raise ValueError(f"the advantage {loop.advantage.name} needs a teacher with a kl_coef above 0")
+        if not self.teacher:
+            return self
+        if not (imitates_teacher or (self.teacher_coef and loop.iterations)):
+            idle = "loop.iterations" if self.teacher_coef else "teacher.kl_coef"
+            raise ValueError(f"teacher would be ignored, because {idle} is 0 and warm_start.source is not teacher")
+        if self.sampling.top_k or self.sampling.top_p < 1:
+            raise ValueError(
+                "sampling.top_k and top_p would hide the tokens on which teacher and student disagree most. With a "
+                "teacher, leave both off."
+            )
+        if self.teacher_coef and loop.max_refills:
+            raise ValueError("loop.max_refills would drop groups with equal rewards, which a teacher can still teach")
+        if self.engine and self.engine.collocated:
+            raise ValueError("a teacher scores while the engine samples, so engine.collocated must be false")
         return self
 
     @model_validator(mode="after")

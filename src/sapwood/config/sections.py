@@ -25,12 +25,15 @@ def _inspect_task(task: Any) -> Any:
 
 
 class LoopConfig(Section):
-    iterations: PositiveInt = 30
-    """Steps; each collects one batch."""
+    iterations: NonNegativeInt = 30
+    """Steps; each collects one batch. They follow any `warm_start`, and 0 runs only that."""
     batch_size: PositiveInt = 8
     """Groups per step."""
     group_size: PositiveInt = 8
     """Episodes of one task in a group."""
+    balance_classes: bool = False
+    """[Classes take turns](tasks.md#balanced-batches) in a batch, however many tasks each has. A task's class is its
+    answer."""
     num_substeps: PositiveInt = 1
     """Splits a batch, by whole groups, into this many optimizer steps."""
     epochs: PositiveInt = 1
@@ -86,9 +89,10 @@ class LoopConfig(Section):
             raise ValueError(f"group_size must be at least 2: {user} compares a group's episodes with each other")
         if not self.has_critic:
             self.refuse_changed(("value_coef", "value_clip"), f"the advantage {self.advantage.name} has no critic")
-        if self.advantage.traits.imitates:
+        if self.advantage.traits.imitates or self.advantage.traits.ignores_reward:
+            user = "supervised learning" if self.advantage.traits.imitates else self.advantage.name
             penalties = ("length_penalty", *(["beta_kl"] if self.kl_mode == "reward" else []))
-            self.refuse_changed((*penalties, "normalize_advantages"), "supervised learning doesn't use the reward")
+            self.refuse_changed((*penalties, "normalize_advantages"), f"{user} doesn't use the reward")
         if self.max_staleness and self.loss.traits.on_policy_only:
             raise ValueError(f"max_staleness needs a loss with importance weights, and {self.loss.name} has none")
         if self.kl_target and not self.beta_kl:

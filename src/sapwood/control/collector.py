@@ -42,7 +42,8 @@ class ControlCollector:
         self._last: tuple[int, list[UnfinishedEpisode]] | None = None
         """The last step and its unfinished episodes. A collector that runs ahead has them before any snapshot does."""
 
-    async def collect(self, policy: Snapshot, step: int, draw: int) -> list[Group]:
+    async def collect(self, policy: Snapshot | None, step: int, draw: int) -> list[Group]:
+        assert policy is not None, "only a language model has a warm start"
         loop, share, seed = self._config.loop, self._share, derive_seed(self._config.seed, step, draw)
         if demos := self._demonstrations:
             return [(episode,) for episode in share.of(Random(seed).sample(demos, min(loop.batch_size, len(demos))))]

@@ -82,7 +82,7 @@ class ControlLearner:
         if self._world_model and state.world_model:
             self._world_model.load(state.world_model)
 
-    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
+    def add_reference_and_values(self, groups: Sequence[Group], step: int) -> list[Group]:
         trajectories = [_trajectory(episode) for group in groups for episode in group if episode.is_trained]
         if not trajectories:
             return list(groups)

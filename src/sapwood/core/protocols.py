@@ -47,8 +47,11 @@ class Scoring(Protocol):
 class Collector(Protocol[Snapshot_contra]):
     """Collects rollouts. The result depends only on the arguments."""
 
-    async def collect(self, policy: Snapshot_contra, step: int, draw: int) -> list[Group]:
-        """A batch of training groups. A step may ask for further ones, with `draw` counting up from 0."""
+    async def collect(self, policy: Snapshot_contra | None, step: int, draw: int) -> list[Group]:
+        """A batch of training groups. A step may ask for further ones, with `draw` counting up from 0.
+
+        There is no `policy` in a warm start that samples nothing from it.
+        """
 
     async def evaluate(self, policy: Snapshot_contra) -> list[Group]:
         """Rolls out the held-out tasks, of which there may be none."""
@@ -60,7 +63,7 @@ class Learner(Protocol[Snapshot_co]):
     def snapshot(self, for_update: bool = False) -> Snapshot_co:
         """`for_update` is a hint that the next update will train on what this snapshot samples."""
 
-    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
+    def add_reference_and_values(self, groups: Sequence[Group], step: int) -> list[Group]:
         """Returns `groups` with `signals` (rewards, KL and values) set on each episode that will be trained on."""
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
@@ -91,6 +94,9 @@ class Setup(Protocol):
 
     def leave_out(self, trained: Set[int]) -> int:
         """Counts the held-out tasks with these hashes, and stops scoring them unless that would leave none."""
+
+    def notes_on_test_file(self) -> list[str]:
+        """Sentences on the rows of `env.test_path` that are not scored, or that are also training rows."""
 
     async def open(self) -> Collector[Any]:
         """Starts the environment and loads the model."""

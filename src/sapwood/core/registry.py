@@ -102,10 +102,11 @@ def _import_file(path: Path) -> ModuleType:
     return module
 
 
+_ADVANTAGE_NAMES = ("grpo", "rloo", "raw", "gae", "imitate", "best_of_group", "teacher_only")
 ADVANTAGES = Registry(
     "advantage",
     "sapwood.advantages",
-    {name: f"sapwood.algorithms.advantages:{name}" for name in ("grpo", "rloo", "raw", "gae", "imitate")}
+    {name: f"sapwood.algorithms.advantages:{name}" for name in _ADVANTAGE_NAMES}
     | {"reinforce++": "sapwood.algorithms.advantages:reinforce_plus_plus"},
 )
 _LOSS_NAMES = ("cross_entropy", "importance_sampling", "ppo", "cispo", "gspo", "dro")
@@ -113,7 +114,7 @@ LOSSES = Registry("loss", "sapwood.losses", {name: f"sapwood.algorithms.losses:{
 REWARDS = Registry(
     "reward",
     "sapwood.rewards",
-    {name: f"sapwood.rewards.matching:{name}" for name in ("exact_match", "number_match", "token_f1", "regex")}
+    {name: f"sapwood.rewards.matching:{name}" for name in ("exact_match", "number_match", "token_f1", "regex", "zero")}
     | {
         "json_schema": "sapwood.rewards.matching:json_schema",
         "math": "sapwood.rewards.math_answers:math",

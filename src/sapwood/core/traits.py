@@ -21,6 +21,7 @@ class Traits:
     needs_values: bool = False
     compares_group: bool | None = None
     imitates: bool = False
+    ignores_reward: bool = False
     # For losses.
     skips_without_advantage: Literal["action", "batch"] | None = None
     on_policy_only: bool = False

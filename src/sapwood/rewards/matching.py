@@ -145,3 +145,9 @@ def json_schema(
     validator = import_extra("jsonschema", "rewards").validators.validator_for(schema)
     no_remotes = import_extra("referencing", "rewards").Registry()
     return {"reward": float(validator(schema, registry=no_remotes).is_valid(value)), "is_json": 1.0}
+
+
+@Traits(is_inline=True)
+def zero(completion: str, row: Mapping[str, Any]) -> float:
+    """For prompts that have no answer and no reward, where a teacher does all the teaching."""
+    return 0.0

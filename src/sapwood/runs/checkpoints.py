@@ -119,8 +119,8 @@ log = logging.getLogger(__name__)
 
 
 class CheckpointManager:
-    def __init__(self, config: CheckpointConfig, run: Run) -> None:
-        self._config = config
+    def __init__(self, config: CheckpointConfig, run: Run, warm_steps: int = 0) -> None:
+        self._config, self._warm_steps = config, warm_steps
         self._run = run
         self._folder = run.checkpoints_folder
 
@@ -149,7 +149,7 @@ class CheckpointManager:
         if step == 0 or self.path(step).exists():
             return
         self.publish(learner, step)
-        kept = {0, *self._best(self.steps()), *self.steps()[-self._config.keep_last :]}
+        kept = {0, self._warm_steps, *self._best(self.steps()), *self.steps()[-self._config.keep_last :]}
         for old in set(self.steps()) - kept if prune else ():
             _prune(self.path(old))
 

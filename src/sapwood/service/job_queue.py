@@ -93,7 +93,7 @@ class JobQueue:
                     owner=self._owner,
                     run_folder=str(self._claim(config.output_dir) or Path("jobs", job_id, "run")),
                     model=config.model.name if config.domain is TEXT else ACTION_POLICY,
-                    steps=config.loop.iterations,
+                    steps=config.total_steps,
                     episodes_per_step=config.loop.batch_size * config.loop.group_size,
                     idempotency_key=idempotency_key,
                     request_digest=digest,

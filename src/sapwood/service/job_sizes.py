@@ -19,6 +19,8 @@ LIMITS = {
     "loop.group_size": 2**14,
     "loop.max_refills": 1024,
     "loop.max_staleness": 256,
+    "warm_start.batch_size": 2**18,
+    "warm_start.group_size": 2**14,
     "scoring.workers": 1024,
     "eval.max_tasks": 2**20,
     "eval.samples": 2**14,
@@ -41,6 +43,7 @@ LIMITS = {
     "policy.lora_rank": 4096,
     "cluster.tensor_parallel": 1024,
     "step_episodes": 2**18,
+    "warm_start_episodes": 2**18,
     "step_decisions": 2**26,
     "eval_episodes": 2**20,
     "reward_processes": 4096,
@@ -49,6 +52,7 @@ LIMITS = {
 _REWARDS = "the number of rewards"
 PRODUCTS = {
     "step_episodes": ("loop.batch_size", "loop.group_size"),
+    "warm_start_episodes": ("warm_start.batch_size", "warm_start.group_size"),
     "step_decisions": ("loop.batch_size", "control.horizon"),
     "eval_episodes": ("eval.max_tasks", "eval.samples"),
     "reward_processes": ("scoring.workers", _REWARDS),

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, ConfigDict, Field
 
-from sapwood.commands.launch import pin_start
+from sapwood.commands.starting_point import pin_start
 from sapwood.config.choice import env_traits
 from sapwood.config.interpolation import escaped
 from sapwood.config.loading import compose
@@ -59,6 +59,8 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
         check_sizes(config, permissions.sizes)
     if config.loop.iterations * config.loop.batch_size * config.loop.group_size > MAX_EPISODES:
         raise InputError("loop.iterations, loop.batch_size and loop.group_size ask for too many episodes")
+    if (warm := config.warm_start) and warm.steps * warm.batch_size * warm.group_size > MAX_EPISODES:
+        raise InputError("warm_start.steps, batch_size and group_size ask for too many episodes")
     if permissions and _reads_a_file(config):
         try:
             check_data(config)

@@ -7,7 +7,7 @@ from contextlib import AbstractAsyncContextManager, redirect_stderr, redirect_st
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sapwood.chat.template import ChatTemplate
 from sapwood.config.schema import Config
@@ -22,17 +22,32 @@ from sapwood.system.exits import report_of
 from sapwood.system.progress import note_progress
 from sapwood.system.secrets import hide_secrets
 from sapwood.system.watchdog import BlockedError
+from sapwood.text.demonstrations import answers_of, hint_of
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
 from sapwood.text.rollout.lockstep import Complete, run_freely, run_in_lockstep
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.untimed_sampler import UntimedSampler
+
+if TYPE_CHECKING:
+    from sapwood.text.teacher import Teacher
 
 MAX_CALLS = 10_000
 """An episode that calls the model more often is taken to be in an endless loop, such as a retry of a greedy reply."""
 
 
 class TextCollector:
-    def __init__(self, builder: EnvGroupBuilder, template: ChatTemplate, config: Config, share: Share = WHOLE) -> None:
+    def __init__(
+        self,
+        builder: EnvGroupBuilder,
+        template: ChatTemplate,
+        config: Config,
+        share: Share = WHOLE,
+        context: int = sys.maxsize,
+        teacher: "Teacher | None" = None,
+    ) -> None:
+        """`context` is the most tokens that the model can read."""
+        self._config, self._context, self._teacher = config, context, teacher
+        self._hint = hint_of(config)
         self._builder, self._share, self._timeout = builder, share, config.rollouts.timeout_seconds
         self._template, self._evaluation, sampling = template, config.eval, config.sampling
         self._loop = config.loop
@@ -44,21 +59,48 @@ class TextCollector:
             stop=[*sampling.stop, *sampling.stop_token_ids],
         )
 
-    async def collect(self, policy: Sampler, step: int, draw: int) -> list[Group]:
-        groups = self._builder.training_groups(step, draw)
-        return await self._roll_out(policy, groups, self._params, self._state_after(step - 1))
+    async def collect(self, policy: Sampler | None, step: int, draw: int) -> list[Group]:
+        phase = self._config.phase_at(step)
+        builder = self._builder
+        if phase.source:
+            builder = builder.for_warm_start(phase.loop.batch_size, phase.loop.group_size)
+        groups = builder.training_groups(step - phase.offset, draw)
+        state = self._state_after(0 if phase.source else step - phase.offset - 1)
+        if answers := phase.source and answers_of(self._config, builder.env):
+            return [(answers.episode(group, self._template, self._context),) for group in self._share.of(groups)]
+        if self._teacher and phase.source == "teacher":
+            return await self._roll_out(self._teacher.sampler(), groups, self._params, state, is_teacher=True)
+        assert policy is not None
+        played = await self._roll_out(policy, groups, self._params, state)
+        return (
+            self._teacher.score(played) if self._teacher and self._config.teacher_coef and not phase.source else played
+        )
 
     async def evaluate(self, policy: Sampler) -> list[Group]:
         groups = self._builder.evaluation_groups(self._evaluation.max_tasks, self._evaluation.samples)
         params = replace(self._params, temperature=self._evaluation.temperature)
-        results = await self._roll_out(policy, groups, params, self._state_after(self._loop.iterations))
-        return [group for group in results if group[0].role is None]
+
+        async def play(params: SamplingParams) -> list[Group]:
+            results = await self._roll_out(policy, groups, params, self._state_after(self._loop.iterations))
+            return [group for group in results if group[0].role is None]
+
+        played = await play(params)
+        if not (self._teacher and self._config.teacher_coef):
+            return played
+        # A KL is a mean over the student's samples, so greedy replies would not estimate it.
+        scored = self._teacher.score(played if params == self._params else await play(self._params))
+        return [tuple(map(_with_teacher_kl, *pair)) for pair in zip(played, scored, strict=True)]
 
     def _state_after(self, steps: int) -> TrainerState:
         return TrainerState(steps, self._loop.iterations, steps * self._loop.batch_size / len(self._builder.training))
 
     async def _roll_out(
-        self, sampler: Sampler, groups: Sequence[EnvGroup], params: SamplingParams, state: TrainerState
+        self,
+        sampler: Sampler,
+        groups: Sequence[EnvGroup],
+        params: SamplingParams,
+        state: TrainerState,
+        is_teacher: bool = False,
     ) -> list[Group]:
         total = sum(len(group.sampling_seeds) for group in groups)
         groups = self._share.of(groups)  # whole groups, so that a group's episodes share their prompt's KV cache
@@ -75,6 +117,7 @@ class TextCollector:
         async def run_episode(group: EnvGroup, seed: int, complete: Complete) -> tuple[Score, Policy]:
             calls = _Calls(complete)
             policy = Policy(calls.complete, self._template, params, seed, sampler)
+            policy.hint, policy.is_teacher = self._hint.text(group.task.columns) if self._hint else None, is_teacher
             try:
                 result = await deadline.run(env.episode(group.task, policy, Random(group.start_seed)), calls.open)
                 score = result if isinstance(result, PendingScore) and result.is_open else Score.of(result)
@@ -148,12 +191,19 @@ class WeightsCollector:
         self._inner, self._serving = inner, serving
 
     async def collect(self, policy: object, step: int, draw: int) -> list[Group]:
+        if policy is None:
+            return await self._inner.collect(None, step, draw)
         async with self._serving(policy) as sampler:
             return await self._inner.collect(sampler, step, draw)
 
     async def evaluate(self, policy: object) -> list[Group]:
         async with self._serving(policy) as sampler:
             return await self._inner.evaluate(sampler)
+
+
+def _with_teacher_kl(episode: Episode, scored: Episode) -> Episode:
+    is_known = episode.score.reward is not None and scored.score.reward is not None
+    return episode.with_metrics(teacher_kl=sum(scored.teacher_kl)) if is_known else episode
 
 
 def limit_failures(scores: Sequence[Score], total: int, rate: float) -> None:

@@ -27,6 +27,7 @@ from sapwood.text.collector import TextCollector
 from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.learner import TextLearner
 from sapwood.text.reuse_limit import reuse_limit
+from sapwood.text.teacher import Teacher
 
 log = logging.getLogger(__name__)
 
@@ -72,10 +73,15 @@ def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) 
     for key, layers in (("lora_experts", model.lora_targets.experts), ("lora_routers", model.lora_targets.routers)):
         if getattr(settings, key) is True and not layers:
             log.warning("model.%s has no effect, because %s has no such layers to adapt.", key, model.name)
+    if model.dtype.itemsize < 4 and config.loop.loss.options.get("clip_high_threshold", 2) < 1.01:
+        log.warning(
+            "In half precision, sampler and trainer may differ by more than this clip range, so rounding will "
+            "clip many replies. Watch clip_fraction, and widen the thresholds or set model.dtype to float32."
+        )
     client = new_client(model, settings, config.loop.has_critic, config.seed, plan)
     elsewhere, offloads = bool(config.cluster or config.engine), bool(config.engine and config.engine.collocated)
     limit = partial(reuse_limit, model, settings.activation_cache_gb, config.output_dir)
-    return TextLearner(client, config.loop, config.sampling.max_new_tokens, config.seed, elsewhere, offloads, limit)
+    return TextLearner(client, config.phase_at, config.sampling.max_new_tokens, config.seed, elsewhere, offloads, limit)
 
 
 def new_template(vocabulary: Vocabulary, config: Config) -> ChatTemplate:
@@ -83,10 +89,18 @@ def new_template(vocabulary: Vocabulary, config: Config) -> ChatTemplate:
     return ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer, config.chat, budget)
 
 
+def new_teacher(student: Vocabulary, config: Config) -> Teacher | None:
+    """One on the student's base model takes no more memory than its adapter."""
+    if not (settings := config.teacher_model):
+        return None
+    model = student if isinstance(student, Model) and config.shares_base_with_teacher else load_model(settings)
+    return Teacher(model, settings.init_from, student)
+
+
 def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
     template = new_template(vocabulary, config)
     template.token_limit = TokenLimit(vocabulary.context, "the model's context")
-    return TextCollector(builder, template, config, share)
+    return TextCollector(builder, template, config, share, vocabulary.context, new_teacher(vocabulary, config))
 
 
 def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:

@@ -1,6 +1,5 @@
 """Turns episodes with advantages into optimizer steps on a `TrainingClient`."""
 
-import logging
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -16,15 +15,14 @@ import torch
 from sapwood.algorithms.advantages import Floats
 from sapwood.algorithms.objective import divisors, loss_metrics, needs_every_action, total_loss
 from sapwood.config.sections import LoopConfig
+from sapwood.config.warm_start import Phase
 from sapwood.core.errors import GradientError
-from sapwood.core.records import AdamParams, Call, Episode, Group, Metrics, StepSignals, derive_seed
+from sapwood.core.records import NOT_SAMPLED, AdamParams, Call, Episode, Group, Metrics, StepSignals, derive_seed
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.trainer.passes import ForwardOutput
 from sapwood.engine.trainer.training_client import TrainingClient
-
-log = logging.getLogger(__name__)
 
 ADAM_EPS = 1e-8
 
@@ -49,7 +47,7 @@ class TextLearner:
     def __init__(
         self,
         client: TrainingClient,
-        config: LoopConfig,
+        phase_at: Callable[[int], Phase],
         max_new_tokens: int,
         seed: int,
         samples_elsewhere: bool = False,
@@ -60,14 +58,9 @@ class TextLearner:
         self._reuse_limit = cache(reuse_limit)
         self._samples_elsewhere, self._offloads = samples_elsewhere, offloads
         self._client = client
-        self._config = config
+        self._phase_at = phase_at
         self._max_new_tokens = max_new_tokens
         self._seed = seed
-        if client.model.dtype.itemsize < 4 and config.loss.options.get("clip_high_threshold", 2) < 1.01:
-            log.warning(
-                "In half precision, sampler and trainer may differ by more than this clip range, so rounding will "
-                "clip many replies. Watch clip_fraction, and widen the thresholds or set model.dtype to float32."
-            )
 
     def snapshot(self, for_update: bool = False) -> SamplingClient | Weights:
         if self._samples_elsewhere:
@@ -90,19 +83,20 @@ class TextLearner:
     def load(self, folder: Path) -> None:
         self._client.load_state(folder)
 
-    def add_reference_and_values(self, groups: Sequence[Group]) -> list[Group]:
+    def add_reference_and_values(self, groups: Sequence[Group], step: int) -> list[Group]:
+        config = self._phase_at(step).loop
         if self._offloads:
             self._client.move_to(self._client.model.device)
         calls = [call for group in groups for episode in group if episode.is_trained for call in episode.calls]
-        references = iter(self._reference_logprobs(calls) if self._config.beta_kl else ())
-        critic = self._client.forward(list(map(scoring_datum, calls))).values if self._config.has_critic else None
+        references = iter(self._reference_logprobs(calls) if config.beta_kl else ())
+        critic = self._client.forward(list(map(scoring_datum, calls))).values if config.has_critic else None
         remaining_values = iter(critic or ())
 
         def with_signals(episode: Episode) -> Episode:
             if not episode.is_trained:
                 return episode
             calls, kl, values = episode.calls, None, None
-            if self._config.beta_kl:
+            if config.beta_kl:
                 calls = tuple(replace(call, reference_logprobs=tuple(next(references))) for call in calls)
                 pairs = (zip(sampled_logprobs(call), call.reference_logprobs or (), strict=True) for call in calls)
                 kl = tuple(sampled - reference for pair in pairs for sampled, reference in pair)
@@ -121,14 +115,17 @@ class TextLearner:
         return [values.tolist() for values in output.logprobs]
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
+        phase = self._phase_at(step)
+        config = phase.loop
         adam = AdamParams(
             learning_rate=learning_rate,
             eps=ADAM_EPS,
-            weight_decay=self._config.weight_decay,
-            grad_clip_norm=self._config.max_grad_norm,
+            weight_decay=config.weight_decay,
+            grad_clip_norm=config.max_grad_norm,
         )
-        kl_weight = beta_kl if self._config.kl_mode == "loss" else 0.0
-        done = [result for part in self._minibatches(groups, step) if (result := self._substep(part, adam, kl_weight))]
+        kl_weight = beta_kl if config.kl_mode == "loss" else 0.0
+        parts = self._minibatches(groups, config, step - phase.offset)
+        done = [result for part in parts if (result := self._substep(part, config, adam, kl_weight))]
         logged: Counter[str] = Counter()
         for result in done:
             logged.update(result.output.metrics)
@@ -147,17 +144,18 @@ class TextLearner:
             "tokens_recomputed": sum(result.output.tokens_recomputed for result in done),
         }
 
-    def _minibatches(self, groups: Sequence[Group], step: int) -> Iterator[list[Episode]]:
+    def _minibatches(self, groups: Sequence[Group], config: LoopConfig, step: int) -> Iterator[list[Episode]]:
         """Each optimizer step's episodes. Groups stay whole, so their advantages balance and they share prefixes."""
         trained = [episodes for group in groups if (episodes := [e for e in group if e.advantages])]
-        count = self._config.num_substeps
-        for epoch in range(self._config.epochs):
+        count = config.num_substeps
+        for epoch in range(config.epochs):
             order = Random(derive_seed(self._seed, "substeps", step, epoch)).sample(range(len(trained)), len(trained))
             for part in range(count):
                 yield [episode for i in sorted(order[part::count]) for episode in trained[i]]
 
-    def _substep(self, episodes: Sequence[Episode], adam: AdamParams, kl_weight: float) -> _Substep | None:
-        config = self._config
+    def _substep(
+        self, episodes: Sequence[Episode], config: LoopConfig, adam: AdamParams, kl_weight: float
+    ) -> _Substep | None:
         lengths = [len(episode.advantages or ()) for episode in episodes]
         shares = divisors(config, lengths, self._max_new_tokens)
         pairs = [pair for e, share in zip(episodes, shares, strict=True) for pair in training_data(e, 1 / share)]
@@ -183,13 +181,13 @@ class TextLearner:
 
 
 def _sampling_metrics(calls: Sequence[Call]) -> Metrics:
-    logprobs = [value for call in calls for value in sampled_logprobs(call)]
-    sampled = sum(len(call.sample.tokens) for call in calls)
+    own = [call for call in calls if call.version != NOT_SAMPLED]
+    logprobs = [value for call in own for value in sampled_logprobs(call)]
     return {
         "entropy": -fmean(logprobs) if logprobs else None,  # unbiased, and needs no pass over the vocabulary
-        "cut_off": fmean(call.sample.stop_reason == "length" for call in calls) if calls else None,
-        "tokens_sampled": sampled,
-        "tokens_total": sampled + sum(len(call.prompt) for call in calls),
+        "cut_off": fmean(call.sample.stop_reason == "length" for call in own) if own else None,
+        "tokens_sampled": sum(len(call.sample.tokens) for call in own),
+        "tokens_total": sum(len(call.prompt) + len(call.sample.tokens) for call in calls),
     }
 
 

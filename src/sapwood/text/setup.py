@@ -17,6 +17,7 @@ from sapwood.core.protocols import Collector
 from sapwood.core.records import WHOLE, Group, Share
 from sapwood.rewards.bounds import bounds_of
 from sapwood.text.collector import WeightsCollector
+from sapwood.text.demonstrations import check_templates
 from sapwood.text.envs.env import SingleTurnEnv
 from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.split import chat_hash
@@ -32,6 +33,7 @@ class TextSetup:
     def __init__(self, config: Config, share: Share = WHOLE) -> None:
         self._config, self._share = config, share
         self.builder = EnvGroupBuilder.from_config(config)
+        check_templates(config, self.builder)
         self._exits = AsyncExitStack()
         self.env = self.builder.env
         self.held_out_tasks = len(self.builder.held_out)
@@ -63,6 +65,9 @@ class TextSetup:
             self.held_out_tasks -= self.builder.leave_out_of_evaluation(leaked)
         return len(leaked)
 
+    def notes_on_test_file(self) -> list[str]:
+        return self.builder.notes_on_test_file(self._config.eval.max_tasks)
+
     @cached_property
     def _model(self) -> Model:
         from sapwood.text import factories
@@ -83,7 +88,10 @@ class TextSetup:
         self._exits.push_async_callback(self.env.close)
 
         from sapwood.text import factories  # torch is first imported here, after the quick checks
+        from sapwood.text.teacher import require_same_tokenizer
 
+        if config.teacher_model:
+            require_same_tokenizer(config.teacher_model, config.model)
         if not config.engine:
             collector = factories.new_collector(self._model, config, self.builder, share)
             return WeightsCollector(collector, partial(factories.serving, self._model)) if config.cluster else collector

@@ -55,6 +55,8 @@ class Health:
             return
         has_rewards = metrics["episodes"] or metrics.get("imagined_steps")
         cause = "no group had rewards that differ" if has_rewards else "no episode had a reward"
+        if has_rewards and metrics.get("warm_start"):
+            cause = "no sample was good enough to imitate (see warm_start.min_reward)"
         if metrics["episodes_masked"] == metrics["episodes"] != 0:
             cause = "every episode was masked, as cut off or as one of a constant group"
         self._report(cause, f"step {metrics['step']} has no learning signal and is skipped: {cause}.")

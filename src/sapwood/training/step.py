@@ -1,13 +1,15 @@
-"""What the loop works out for each step: its batch, its learning rate and its KL weight."""
+"""What the loop works out for each step: its batch, its learning rate, its KL weight and a warm start's metrics."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import TypeVar
+from typing import TypeVar, cast
 
 import numpy as np
 
 from sapwood.algorithms.advantages import is_constant
 from sapwood.config.sections import LoopConfig
+from sapwood.config.warm_start import Phase
 from sapwood.core.protocols import Collector
 from sapwood.core.records import Group
 from sapwood.runs.reports import StepMetrics
@@ -15,7 +17,9 @@ from sapwood.runs.reports import StepMetrics
 Snapshot = TypeVar("Snapshot")
 
 
-async def collect_batch(config: LoopConfig, collector: Collector[Snapshot], policy: Snapshot, step: int) -> list[Group]:
+async def collect_batch(
+    config: LoopConfig, collector: Collector[Snapshot], policy: Snapshot | None, step: int
+) -> list[Group]:
     """With `max_refills`, the dynamic sampling of Yu et al. 2025, "DAPO": groups with equal rewards are replaced.
 
     Every group that was sampled is returned, so that the logged reward isn't that of the kept ones alone.
@@ -57,3 +61,12 @@ def kl_coefficient(config: LoopConfig, previous: StepMetrics | None) -> float:
         return config.beta_kl
     error = 0.0 if previous["kl"] is None else previous["kl"] / config.kl_target - 1
     return beta * (1 + KL_GAIN * max(-KL_MAX_ERROR, min(KL_MAX_ERROR, error)))
+
+
+def of_warm_start(metrics: StepMetrics, groups: Sequence[Group], phase: Phase) -> StepMetrics:
+    """A teacher's reward is logged apart, or it would pass for the model's on the curve."""
+    imitated = sum(any(episode.advantages or ()) for group in groups for episode in group)
+    apart = (
+        {"reward": None, "reward_std": None, "teacher_reward": metrics["reward"]} if phase.source == "teacher" else {}
+    )
+    return cast(StepMetrics, {**metrics, "warm_start": 1, "imitated": imitated, **apart})
