@@ -5,7 +5,7 @@ import pytest
 import templates
 import tiny
 import torch
-from test_resume import outcome, stop_after
+from resuming import outcome, stop_after
 from transformers import AutoModelForCausalLM
 
 from sapwood import Env, InputError, Task, TrainingClient, load_config, resume, train

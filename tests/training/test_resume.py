@@ -6,9 +6,9 @@ import signal
 from pathlib import Path
 
 import pytest
+from resuming import outcome, stop_after
 
 from sapwood import InputError, SapwoodError, TrainingClient, register_reward, resume, train
-from sapwood.runs.run_folder import Run
 
 EVERY_STEP = ("loop.iterations=4", "checkpoint.every_steps=1", "eval.every_steps=2")
 
@@ -16,20 +16,6 @@ EVERY_STEP = ("loop.iterations=4", "checkpoint.every_steps=1", "eval.every_steps
 @register_reward("varied")
 def varied(completion, row):
     return sum(completion.encode()) % 7
-
-
-def outcome(run):
-    """All that must be the same however a run was broken off."""
-    lines = [{name: value for name, value in line.items() if name != "step_seconds"} for line in run.metrics()]
-    (weights,) = (run.checkpoints_folder / f"step_{len(lines):06d}").glob("*.safetensors")
-    rollouts = {path.name: path.read_bytes() for path in (run.folder / "rollouts").iterdir()}
-    return lines, run.evaluations(), rollouts, weights.read_bytes()
-
-
-def stop_after(config, step, number=signal.SIGTERM):
-    with pytest.raises(KeyboardInterrupt):
-        train(config, on_step=lambda metrics: metrics["step"] == step and os.kill(os.getpid(), number))
-    return Run(config.output_dir)
 
 
 @pytest.mark.parametrize(

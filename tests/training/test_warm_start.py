@@ -5,7 +5,7 @@ import shutil
 import numpy as np
 import pytest
 import templates
-from test_resume import outcome, stop_after
+from resuming import outcome, stop_after
 
 from sapwood import InputError, load_config, resume, train
 from sapwood.algorithms.advantages import GroupRewards, best_of_group
@@ -26,13 +26,12 @@ def weights(run, step):
 
 
 @pytest.mark.parametrize("source", ["answers", "samples"])
-def test_a_warm_start_alone_teaches_the_answer(config_of, tmp_path, source):
-    (tmp_path / "rows.csv").write_text("prompt,answer\n" + "".join(f"Is {i} it?,yes\n" for i in range(8)))
+def test_a_warm_start_alone_teaches_the_answer(config_of, source):
     settings = ("warm_start.steps=12", "warm_start.batch_size=2", "warm_start.learning_rate=0.03", "loop.iterations=0")
     run = train(config_of(*settings, f"warm_start.source={source}", "eval.temperature=1", "eval.samples=32"))
     first, *_, last = run.evaluations()
     assert (last["global_step"], run.checkpoint_steps()[-1]) == (12, 12)
-    assert first["reward_mean"] < 0.7 < last["reward_mean"]
+    assert first["reward_mean"] < 0.4 < 0.6 < last["reward_mean"]
     assert all(line["warm_start"] and (line["reward"] is None) == (source == "answers") for line in run.metrics())
 
 
@@ -159,8 +158,8 @@ def test_an_environment_with_no_answers_is_pointed_to_samples(config_of, tmp_pat
     (tmp_path / "rows.csv").write_text("prompt\na\nb\n")
     with pytest.raises(InputError, match=r"no answer to imitate.*samples or teacher"):
         train(config_of(*WARM, "env.reward=zero"))
-    with pytest.raises(InputError, match=r"ToolAgent.* runs its own episodes.*samples or teacher"):
-        train(load_config({"env": "sapwood.examples.tool_agent:ToolAgentEnv", "warm_start": {"steps": 1}}))
+    with pytest.raises(InputError, match=r"Sums runs its own episodes.*samples or teacher"):
+        train(load_config({"env": "sapwood.examples.tool_agent:Sums", "warm_start": {"steps": 1}}))
     with pytest.raises(InputError, match="warm_start would be ignored"):
         load_config({"env": {"name": "gymnasium", "id": "CartPole-v1"}, "warm_start": {"steps": 1}})
 

@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from sapwood.text.envs.task_app import TaskAppEnv
 
 MAX_EPISODES = 2**53
 """The most episodes in one job. The limit keeps every count exact in JSON and in SQLite."""
+_KEYS = {"data": "env.path", "test_data": "env.test_path"}
 
 
 class Upload(BaseModel):
@@ -37,15 +39,17 @@ class Submission(BaseModel):
     model_config = ConfigDict(extra="forbid")
     config: dict[str, Any] = Field(description="A config file's content, in Sapwood's keys or Synth's tables.")
     data: Upload | None = Field(None, description="The file that becomes env.path.")
+    test_data: Upload | None = Field(None, description="The file that becomes env.test_path.")
     secret_keys: list[str] = Field([], description="Dotted keys to keep out of the run folder, whatever their names.")
 
 
 def accept(submission: Submission, folder: Path, permissions: Permissions | None, max_upload_bytes: int) -> Config:
     """Validates a submission, saves any upload in `folder`, and checks its data or app. No `permissions` trusts it."""
-    upload = _save(submission.data, folder, max_upload_bytes) if submission.data else None
-    permissions = permissions and replace(permissions, upload=upload)
+    given = {field: x for field, x in {"data": submission.data, "test_data": submission.test_data}.items() if x}
+    uploads = _save(given, folder, max_upload_bytes)
+    permissions = permissions and replace(permissions, uploads=list(uploads.values()))
     with restricted_to(permissions):
-        data, _ = compose(submission.config, [{"env.path": escaped(str(upload))}] if upload else [])
+        data, _ = compose(submission.config, [{_KEYS[field]: escaped(str(path))} for field, path in uploads.items()])
         model, traits = data.get("model") or {}, env_traits(data)
         if permissions and traits.is_control:  # model.name is unused, and its default must pass
             permissions = replace(permissions, models=[*permissions.models, ModelConfig.model_fields["name"].default])
@@ -65,15 +69,18 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
         try:
             check_data(config)
         except InputError as error:  # the submitter knows an upload by their own name for it
-            message = str(error).replace(str(upload), submission.data.name) if submission.data else str(error)
+            message = str(error)
+            for field, path in uploads.items():
+                message = message.replace(str(path), given[field].name)
             raise InputError(message) from None
     check_app(config)
     return pin_start(config)
 
 
 def _reads_a_file(config: Config) -> bool:
-    path = config.env.options.get("path") if config.env.name in config.env.registry.builtins else None
-    return path is not None and not path.startswith(HUB_PREFIX)
+    options = config.env.options if config.env.name in config.env.registry.builtins else {}
+    paths = list(filter(None, map(options.get, ("path", "test_path"))))
+    return bool(paths) and not any(path.startswith(HUB_PREFIX) for path in paths)
 
 
 def check_app(config: Config) -> None:
@@ -82,14 +89,19 @@ def check_app(config: Config) -> None:
         env.splits()
 
 
-def _save(upload: Upload, folder: Path, max_bytes: int) -> Path:
-    if (suffix := data_suffix(upload.name)) is None:
-        raise InputError(f"data.name must be the name of {KINDS}")
-    try:
-        content = base64.b64decode(upload.base64, validate=True)
-    except (binascii.Error, ValueError):
-        raise InputError("data.base64 is not Base64") from None
-    if len(content) > max_bytes:
-        raise ApiError(413, f"the data file is over this service's limit of {max_bytes / 1e6:g} MB (--max-upload-mb)")
-    write_atomically(path := folder / f"data{suffix}", content)
-    return path
+def _save(uploads: Mapping[str, Upload], folder: Path, max_bytes: int) -> dict[str, Path]:
+    """Takes each upload, and gives its path, by the name of its field. The limit is on all of them together."""
+    paths, size = {}, 0
+    for field, upload in uploads.items():
+        if (suffix := data_suffix(upload.name)) is None:
+            raise InputError(f"{field}.name must be the name of {KINDS}")
+        try:
+            content = base64.b64decode(upload.base64, validate=True)
+        except (binascii.Error, ValueError):
+            raise InputError(f"{field}.base64 is not Base64") from None
+        if (size := size + len(content)) > max_bytes:
+            what = "the data files together are" if paths else "the data file is"
+            raise ApiError(413, f"{what} over this service's limit of {max_bytes / 1e6:g} MB (--max-upload-mb)")
+        paths[field] = folder / f"{field}{suffix}"
+        write_atomically(paths[field], content)
+    return paths
