@@ -309,7 +309,7 @@ def test_a_folder_whose_files_may_not_belong_together_is_refused(write, tmp_path
 @pytest.mark.parametrize("pattern", ["*.csv", "data.cs?", "../*/data.csv", "."])
 def test_a_job_can_name_its_upload_and_no_glob_around_it(write, tmp_path, pattern):
     upload = write("data.csv", FRAME.to_csv())
-    with restricted_to(Permissions([], upload=upload)):
+    with restricted_to(Permissions([], uploads=[upload])):
         assert len(EnvChoice.parse({"name": "dataset", "path": str(upload)}).bind()().tasks()) == 3
         with refusal("--allow-files"):
             EnvChoice.parse({"name": "dataset", "path": f"{tmp_path}/{pattern}"})

@@ -108,7 +108,8 @@ def preview(
     for line in token_lines(builder, loaded) if tokens else task_lines(builder, loaded.env.traits.is_supervised):
         print(json.dumps(line, ensure_ascii=ascii_only, default=str))
     sys.stdout.flush()
-    print(f"{len(builder.tasks)} tasks, of which {len(builder.held_out)} are held out.", file=sys.stderr)
+    counts = f"{len(builder.tasks)} tasks, of which {len(builder.tasks) - len(builder.training)} are held out."
+    print(counts, *builder.notes_on_test_file(loaded.eval.max_tasks), sep="\n", file=sys.stderr)
 
 
 @app.command()

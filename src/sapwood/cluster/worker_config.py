@@ -15,6 +15,7 @@ from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.objects import adopt, object_of
 from sapwood.core.registry import REGISTRIES
+from sapwood.text.data.image_column import own_image_folder
 
 _SENT = ("env", "reward", "policy", "loop", "control")
 """The config sections whose files are copied to workers. Model and run folders must be on shared storage."""
@@ -34,8 +35,11 @@ class WorkerConfig:
         assert config.cluster is not None
         fields = config.model_dump(mode="json", exclude={"log": True, "cluster": {"files"}})
         fields |= {"reward": reward.model_dump(mode="json")} if reward else {}
-        if (env := fields["env"]).get("image") and os.path.isabs(env.get("path", "")):  # the data's copy has no images
-            env["image_folder"] = env.get("image_folder") or os.path.dirname(env["path"])
+        if (env := fields["env"]).get("image") and os.path.isabs(test := env.get("test_path") or ""):
+            folder = env.get("test_image_folder") or env.get("image_folder")
+            env["test_image_folder"] = folder or str(own_image_folder(test))
+        if env.get("image") and os.path.isabs(env.get("path", "")):  # the data's copy has no images
+            env["image_folder"] = env.get("image_folder") or str(own_image_folder(env["path"]))
         texts = set(texts_of({name: fields.get(name) for name in _SENT}).values())
         named = {path for text in texts if os.path.isabs(path := _file_in(text)) and os.path.isfile(path)}
         files = [Path(path) for path in sorted(named) if os.path.getsize(path) <= MAX_BYTES]

@@ -64,6 +64,7 @@ def provenance_from(
     if not provenance.knows_training and (config.model.init_from or until) and config.domain is TEXT:
         earlier = "model.init_from" if config.model.init_from else f"this run, up to step {until},"
         leak = f"What {earlier} was trained on is not recorded, so it may include held-out tasks. {leak or ''}".strip()
+    leak = " ".join(filter(None, [*setup.notes_on_test_file(), leak])) or None
     return replace(
         provenance,
         bounds=setup.reward_bounds,

@@ -1,6 +1,6 @@
 """`preview`: what a config's tasks are and, for supervised data, which of their tokens are trained."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from sapwood.chat.image_parts import without_images
@@ -16,11 +16,11 @@ Line = dict[str, Any]
 
 
 def task_lines(builder: EnvGroupBuilder, is_supervised: bool) -> Iterator[Line]:
-    held_out = set(builder.held_out)
+    side_of = _sides(builder)
     for index, task in enumerate(builder.tasks):
         system = {} if task.system is None else {"system": task.system}
         extras = dict(task.row) if is_supervised else {}
-        yield {**system, "prompt": task.prompt, "answer": task.answer, **extras, "held_out": index in held_out}
+        yield {**system, "prompt": task.prompt, "answer": task.answer, **extras, **side_of(index)}
 
 
 def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
@@ -29,13 +29,19 @@ def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
     from sapwood.text.factories import new_template
 
     template = new_template(load_vocabulary(config.model.name, config.model.max_seq_length), config)
-    held_out = set(builder.held_out)
+    side_of = _sides(builder)
     for index, task in enumerate(builder.tasks):
         try:
             turns = list(_turns(builder.env, task, template, config.env.traits.is_supervised))
         except InputError as error:
             raise InputError(f"task {index + 1}: {error}") from None
-        yield from ({"task": index + 1, **turn, "held_out": index in held_out} for turn in turns)
+        yield from ({"task": index + 1, **turn, **side_of(index)} for turn in turns)
+
+
+def _sides(builder: EnvGroupBuilder) -> Callable[[int], Line]:
+    """Gives the fields that say which side of the split a task is on."""
+    held_out, repeated = set(builder.held_out), set(builder.repeated)
+    return lambda i: {"held_out": True, "also_in_training": True} if i in repeated else {"held_out": i in held_out}
 
 
 def _turns(env: Env, task: Task, template: ChatTemplate, is_supervised: bool) -> Iterator[Line]:

@@ -1,7 +1,11 @@
-"""`env.rows`: a list of dicts, a DataFrame or a `datasets.Dataset`. It becomes a file, which `env.path` then names."""
+"""`env.rows`: a list of dicts, a DataFrame or a `datasets.Dataset`. It becomes a file, which `env.path` then names.
+
+`env.test_rows` becomes `env.test_path` in the same way.
+"""
 
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -19,6 +23,8 @@ from sapwood.system.arrow_values import converted, field_converters, with_undeco
 
 log = logging.getLogger(__name__)
 
+PATH_KEYS = {"rows": "path", "test_rows": "test_path"}
+"""Each key of `env` that takes rows, and the one that then names their file."""
 _BATCH_ROWS = 256
 
 
@@ -29,31 +35,58 @@ class GivenRows:
     rows: Any
     has_path_too: bool
 
-    def written(self, env: Mapping[str, Any], options: Collection[str], folder: Path) -> dict[str, Any]:
-        """`env` with the path of a new file in `folder`. `options` are those that its environment takes."""
-        env, rows = dict(env), self.rows
-        if self.has_path_too:
-            raise InputError("env.rows and env.path both give the rows. Keep one.")
-        if "path" not in options:
-            raise InputError(f"env.rows would be ignored, because {saved_reference(env['name'])} has no path option")
-        if _is_a(rows, "datasets", "DatasetDict") or _is_a(rows, "datasets", "IterableDatasetDict"):
-            rows = _split_of(rows, str(env.pop("split", "train")))
-        records = _records(rows)
-        if image := env.get("image"):
-            records = (_with_image_files(row, str(image).strip("{}")) for row in records)
-            if "image_folder" in options and env.get("image_folder") is None:
-                env["image_folder"] = os.getcwd()
-        return env | {"path": str(write_row_file(records, folder, _is_a(rows, "datasets", "Dataset")))}
+
+def has_given_rows(env: Mapping[str, Any]) -> bool:
+    return any(isinstance(env.get(key), GivenRows) for key in PATH_KEYS.values())
+
+
+def with_rows_written(env: Mapping[str, Any], options: Collection[str], folder: Path) -> dict[str, Any]:
+    """`env` with the paths of new files in `folder`. `options` are those that its environment takes."""
+    env, given = dict(env), env.get("path")
+    if isinstance(given, GivenRows) and _has_splits(given.rows) and env.get("test_split") and not env.get("test_path"):
+        env["test_path"] = given
+    if isinstance(env.get("test_path"), GivenRows):
+        try:
+            _write_rows(env, "test_", options, folder)
+        except InputError as error:
+            raise InputError(with_test_keys(str(error))) from None
+    if isinstance(given, GivenRows):
+        _write_rows(env, "", options, folder)
+    return env
+
+
+def with_test_keys(message: str) -> str:
+    """A message that names the training data's keys, with the test data's in their place."""
+    return re.sub(r"\benv\.(path|rows|split|encoding|image_folder)\b", r"env.test_\1", message)
+
+
+def _write_rows(env: dict[str, Any], prefix: str, options: Collection[str], folder: Path) -> None:
+    """Sets the keys of `env` that begin with `prefix`."""
+    given, key, images = env[f"{prefix}path"], f"{prefix}path", f"{prefix}image_folder"
+    if given.has_path_too:
+        raise InputError("env.rows and env.path both give the rows. Keep one.")
+    if key not in options:
+        raise InputError(f"env.rows would be ignored, because {saved_reference(env['name'])} has no {key} option")
+    if _has_splits(rows := given.rows):
+        split = str(env.pop(f"{prefix}split", None) or ("test" if prefix else "train"))
+        rows = _split_of(rows, split, is_only_use=not env.get("test_path"))
+    records = _records(rows)
+    if image := env.get("image"):
+        records = (_with_image_files(row, str(image).strip("{}")) for row in records)
+        if images in options and env.get(images) is None and env.get("image_folder") is None:
+            env[images] = os.getcwd()
+    env[key] = str(write_row_file(records, folder, _is_a(rows, "datasets", "Dataset")))
 
 
 def with_rows_as_path(keys: Mapping[str, Any], prefix: str = "env.") -> Mapping[str, Any]:
-    """A config's keys, or dotted overrides, with `GivenRows` in place of `env.rows`. With no rows, `keys` itself."""
-    if prefix and isinstance(env := keys.get("env"), Mapping) and env.get("rows") is not None:
-        return {**keys, "env": with_rows_as_path(env, "")}
-    if keys.get(rows := f"{prefix}rows") is None:
-        return keys
-    given = GivenRows(keys[rows], keys.get(path := f"{prefix}path") is not None)
-    return {key: value for key, value in keys.items() if key != rows} | {path: given}
+    """A config's keys, or dotted overrides, with `GivenRows` in place of any rows. With no rows, `keys` itself."""
+    if prefix and isinstance(env := keys.get("env"), Mapping) and (moved := with_rows_as_path(env, "")) is not env:
+        keys = {**keys, "env": moved}
+    for rows, path in ((prefix + rows, prefix + path) for rows, path in PATH_KEYS.items()):
+        if keys.get(rows) is not None:
+            given = GivenRows(keys[rows], keys.get(path) is not None)
+            keys = {key: value for key, value in keys.items() if key != rows} | {path: given}
+    return keys
 
 
 def env_options(data: Mapping[str, Any]) -> Collection[str]:
@@ -64,13 +97,14 @@ def env_options(data: Mapping[str, Any]) -> Collection[str]:
 
 def refuse_rows(data: Mapping[str, Any], source_of: Callable[[str], str]) -> None:
     """For rows that are written in a file or a job, where they have been read as settings."""
-    if isinstance(env := data.get("env"), Mapping) and env.get("rows") is not None:
-        options = env_options({"env": {"name": "dataset", **env}})
-        if "path" in options and "rows" not in options:
-            raise InputError(
-                f"{source_of('env.rows')}: only sapwood.train and load_config take env.rows, from Python. For a config "
-                "file or a job, save the rows in a file, and name that in env.path."
-            )
+    for rows, path in PATH_KEYS.items():
+        if isinstance(env := data.get("env"), Mapping) and env.get(rows) is not None:
+            options = env_options({"env": {"name": "dataset", **env}})
+            if path in options and rows not in options:
+                raise InputError(
+                    f"{source_of(f'env.{rows}')}: only sapwood.train and load_config take env.{rows}, from Python. For "
+                    f"a config file or a job, save the rows in a file, and name that in env.{path}."
+                )
 
 
 def _is_a(value: Any, package: str, name: str) -> bool:
@@ -78,10 +112,14 @@ def _is_a(value: Any, package: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(package), name, ()))
 
 
-def _split_of(splits: Mapping[str, Any], split: str) -> Any:
+def _has_splits(rows: Any) -> bool:
+    return _is_a(rows, "datasets", "DatasetDict") or _is_a(rows, "datasets", "IterableDatasetDict")
+
+
+def _split_of(splits: Mapping[str, Any], split: str, is_only_use: bool) -> Any:
     if split not in splits:
         raise InputError(f"env.rows has no split {split}. Set env.split to one of {', '.join(map(str, splits))}.")
-    if len(splits) > 1:
+    if len(splits) > 1 and is_only_use:
         log.warning("Only the %s split of env.rows is read. env.split chooses it.", split, extra={"label": "note"})
     return splits[split]
 

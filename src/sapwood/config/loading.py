@@ -13,7 +13,14 @@ from typing import Any, cast
 
 from sapwood.config.base import Written
 from sapwood.config.budget import MAX_CONFIG_SIZE, MAX_DIGITS, MAX_SAVED_SIZE, Budget
-from sapwood.config.given_rows import GivenRows, env_options, refuse_rows, with_rows_as_path
+from sapwood.config.given_rows import (
+    PATH_KEYS,
+    env_options,
+    has_given_rows,
+    refuse_rows,
+    with_rows_as_path,
+    with_rows_written,
+)
 from sapwood.config.interpolation import FillError, interpolate
 from sapwood.config.layer_reader import LayerReader
 from sapwood.config.merging import Layer, Origin, merge
@@ -77,10 +84,10 @@ def _compose_with_rows(
             composed = _compose(first, cast(Any, rest), {**defaults, "env": {"name": "dataset"}}, max_size)
         except InputError:
             with suppress(InputError):
-                if "rows" in env_options((composed := _compose(source, overrides, defaults, max_size))[0]):
+                if PATH_KEYS.keys() & env_options((composed := _compose(source, overrides, defaults, max_size))[0]):
                     return composed
             raise
-        if "rows" not in env_options(composed[0]):
+        if PATH_KEYS.keys().isdisjoint(env_options(composed[0])):
             return composed
     return _compose(source, overrides, defaults, max_size)
 
@@ -88,12 +95,13 @@ def _compose_with_rows(
 def _parse(data: dict[str, Any], source_of: Callable[[str], str]) -> Config:
     """Any rows go in a temporary file, which lasts as long as the config's `env`, whichever copy has that."""
     env = data.get("env")
-    if not isinstance(env, dict) or not isinstance(rows := env.get("path"), GivenRows):
+    if not isinstance(env, dict) or not has_given_rows(env):
         return Config.parse(data, source_of)
     options = env_options(data)
     with ExitStack() as on_error:
         on_error.callback(shutil.rmtree, folder := tempfile.mkdtemp(prefix="sapwood-rows-"), ignore_errors=True)
-        config = Config.parse(data | {"env": rows.written(env, options, Path(folder)) if options else env}, source_of)
+        written = with_rows_written(env, options, Path(folder)) if options else env
+        config = Config.parse(data | {"env": written}, source_of)
         weakref.finalize(config.env, on_error.pop_all().close)
     return config
 

@@ -28,7 +28,7 @@ class Permissions:
     """The hosts allowed besides loopback. `*` allows any."""
     sizes: Mapping[str, int] = field(default_factory=dict)
     """The limits on a job's sizes that the operator has changed."""
-    upload: Path | None = None
+    uploads: Collection[Path] = ()
 
 
 _current: ContextVar[Permissions | None] = ContextVar("permissions", default=None)
@@ -53,7 +53,7 @@ def permit_code(reference: str) -> None:
 
 
 def permit_files(action: str, path: Path | None = None) -> None:
-    if (granted := _current.get()) and not (granted.files or granted.code) and (path is None or path != granted.upload):
+    if (granted := _current.get()) and not (granted.files or granted.code) and path not in granted.uploads:
         raise _refusal(action, "--allow-files")
 
 

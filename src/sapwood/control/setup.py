@@ -61,6 +61,9 @@ class ControlSetup:
     def task_hashes(self, groups: Sequence[Group]) -> list[int]:
         return []  # no run trains on an odd seed
 
+    def notes_on_test_file(self) -> list[str]:
+        return []
+
     def leave_out(self, trained: Set[int]) -> int:
         return 0
 

@@ -100,6 +100,10 @@ def _ignored_keys(config: Config) -> list[str]:
         keys += ["env.path"]  # the tasks stand for the file, whatever it is called
     if is_row_file(config.env.options.get("path")):
         keys += ["env.path", "env.image_folder"]
+    if config.env.name in ENVS.builtins or is_row_file(config.env.options.get("test_path")):
+        keys += ["env.test_path", "env.test_split", "env.test_encoding", "env.test_image_folder"]
+    if config.env.name in ENVS.builtins and any(map(config.env.options.get, ("test_path", "test_split"))):
+        keys += ["env.holdout", "env.split", "env.encoding", "env.image_folder"]  # the held-out tasks stand for these
     if config.domain is not TEXT or config.env.traits.key_variable:
         keys += [f"env.{name}" for name in (_APP_ACCESS if config.domain is TEXT else _SIMULATOR_ACCESS)]
     if isinstance(config.env.entry, type) and issubclass(config.env.entry, AgentEnv):

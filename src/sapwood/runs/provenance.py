@@ -34,7 +34,7 @@ class Provenance:
     knows_training: bool = False
     """Whether `trained_tasks.jsonl` has all that the weights were trained on since the base model."""
     leak: str | None = None
-    """A sentence about held-out tasks that were, or may have been, trained on."""
+    """Sentences on the held-out tasks that were, or may have been, trained on, and on a test file's unscored rows."""
 
     @classmethod
     def of_early_release(cls, digest: str, comparable_from: int) -> "Provenance":

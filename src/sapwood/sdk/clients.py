@@ -157,14 +157,19 @@ def _submission(
     if is_remote:
         given["model"]["name"] = name
     body = {"config": map_text(given, lambda _, text: escaped(text)), "secret_keys": list(secrets_of(config))}
-    if not is_embedded and Path(path := str(config.env.options.get("path"))).is_absolute():
-        if is_sharded(path):
-            raise InputError(f"env.path is a folder or a glob ({path}), and a job uploads one file. Join the shards.")
-        try:
-            body["data"] = {"name": Path(path).name, "base64": base64.b64encode(Path(path).read_bytes()).decode()}
-        except OSError as error:
-            raise InputError(f"can't read {path}: {error.strerror}") from None
+    for field, key in (("data", "path"), ("test_data", "test_path")):
+        if not is_embedded and Path(path := str(config.env.options.get(key))).is_absolute():
+            body[field] = _upload(key, path)
     return body
+
+
+def _upload(key: str, path: str) -> dict[str, str]:
+    if is_sharded(path):
+        raise InputError(f"env.{key} is a folder or a glob ({path}), and a job uploads one file. Join the shards.")
+    try:
+        return {"name": Path(path).name, "base64": base64.b64encode(Path(path).read_bytes()).decode()}
+    except OSError as error:
+        raise InputError(f"can't read {path}: {error.strerror}") from None
 
 
 class InferenceClient:

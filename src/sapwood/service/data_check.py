@@ -28,7 +28,8 @@ def check_data(config: Config) -> None:
         except InputError:
             raise
         except SapwoodError as error:  # the reader has crashed
-            raise InputError(f"can't read {config.env.options['path']}: {str(error).splitlines()[-1]}") from None
+            paths = " or ".join(filter(None, map(config.env.options.get, ("path", "test_path"))))
+            raise InputError(f"can't read {paths}: {str(error).splitlines()[-1]}") from None
 
 
 async def _watch(worker: WorkerProcess, config: Config) -> None:

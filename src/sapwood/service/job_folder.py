@@ -16,6 +16,7 @@ from sapwood.core.registry import ENVS
 from sapwood.runs.run_folder import Run
 from sapwood.system.files import flush_to_disk, write_atomically
 from sapwood.system.secrets import MAX_LENGTH, MIN_LENGTH, secret_variables
+from sapwood.text.envs.dataset import AUTO
 
 
 class JobFolder:
@@ -86,8 +87,16 @@ class JobFolder:
             overrides = (f"{section}={json.dumps(keys)}" for section, keys in lacking.items())
             return ["train", str(self._config_path), *overrides, f"output_dir={escaped(str(run.folder))}"]
         with run.locked():  # the run's own copy may lack a secret, or name an app that has since moved
-            write_atomically(run.config_path, self._config_path.read_bytes())
+            write_atomically(run.config_path, self._config_with_choices_of(run))
         return ["resume", str(run.folder)]
+
+    def _config_with_choices_of(self, run: Run) -> str | bytes:
+        """The job's config. If it has `env.choices: auto`, only the run has the list."""
+        own = read_config_file(self._config_path)
+        if own["env"].get("choices") != AUTO:
+            return self._config_path.read_bytes()
+        own["env"]["choices"] = read_config_file(run.config_path)["env"]["choices"]
+        return to_yaml(json.loads(json.dumps(own)))  # the reader's numbers are subclasses, which YAML can't write
 
 
 def _reference(variable: str) -> str:

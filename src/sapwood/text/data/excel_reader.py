@@ -16,6 +16,7 @@ from sapwood.core.values import as_text
 from sapwood.system.extras import import_extra
 from sapwood.text.data.csv_reader import HEADER_SEARCH_ROWS, no_header, trimmed
 from sapwood.text.data.row import Columns, Row, check_row, column_key, missing_columns, refuse_repeated_columns
+from sapwood.text.data.sources import is_default_split
 from sapwood.text.data.streams import require_within_limit
 
 _MAX_SHEET_ROWS = 2**20
@@ -46,7 +47,7 @@ def read_workbook(path: Path, needed: Columns, split: str, keeps_cells: bool = F
 
 def _named(sheets: list[Any], path: Path, split: str) -> list[Any]:
     named = [sheet for sheet in sheets if column_key(sheet.title) == column_key(split)]
-    if not named and split != "train":
+    if not named and not is_default_split(split):
         raise InputError(f"env.split: {path} has no sheet {split}. {suggest(split, (x.title for x in sheets))}")
     return named or [sheet for sheet in sheets if sheet.sheet_state == "visible"]
 

@@ -15,14 +15,18 @@ from sapwood.text.data.row import Row
 from sapwood.text.data.sources import HUB_PREFIX, folder_of
 
 
+def own_image_folder(source: str) -> Path:
+    """Where the paths in a local source's image column start by default."""
+    is_table = source.lower().endswith(".parquet")  # a folder of that name is one table, with its images beside it
+    return folder_of(str(Path(source).parent) if is_table else source)
+
+
 class ImageColumn:
     """A path must stay inside one folder, so that a data file from elsewhere can't read the rest of the machine."""
 
     def __init__(self, name: str, folder: Path | None, source: str) -> None:
         self.name = name
-        is_table = source.lower().endswith(".parquet")  # a folder of that name is one table, with its images beside it
-        own = None if source.startswith(HUB_PREFIX) else folder_of(str(Path(source).parent) if is_table else source)
-        self._folder = folder or own
+        self._folder = folder or (None if source.startswith(HUB_PREFIX) else own_image_folder(source))
         self._known: dict[Image, Image] = {}
         """Deduplicates images, so that rows with the same image share one copy."""
 

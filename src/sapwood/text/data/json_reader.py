@@ -19,6 +19,7 @@ from sapwood.text.data.row import (
     missing_columns,
     refuse_repeated_columns,
 )
+from sapwood.text.data.sources import is_default_split
 from sapwood.text.data.version import is_version_1
 
 _NOT_SPACE = re.compile(r"[^\s\ufeff]")
@@ -29,13 +30,13 @@ def read_json(blocks: Iterable[str], source: str, needed: Columns, split: str) -
     values = _values(iter(blocks), source)
     start = list(islice(values, 2))
     whole = start[0][1] if len(start) == 1 else None
-    if split != "train":
+    if is_named := not is_default_split(split):
         whole = whole.get(split) if isinstance(whole, dict) else None
     try:
-        table = _table(whole, needed)
+        table = _table(whole, needed, "train" if is_named else split)
     except InputError as error:
         raise InputError(f"{source}: {error}") from None
-    if split != "train" and table is None:
+    if is_named and table is None:
         raise InputError(f"env.split would be ignored, because {source} has no table named {split}")
     numbered = ((number, record, False) for number, record in enumerate(table or (), start=1))
     unit, records = ("line", chain(start, values)) if table is None else ("row", numbered)
@@ -82,7 +83,7 @@ def _refuse_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return record
 
 
-def _table(value: Any, needed: Columns) -> Iterable[Any] | None:
+def _table(value: Any, needed: Columns, preferred: str) -> Iterable[Any] | None:
     """The rows in a file's only value, or None if that value is itself the one row."""
     if not isinstance(value, dict) or not value:
         return value if isinstance(value, list) else None
@@ -113,9 +114,9 @@ def _table(value: Any, needed: Columns) -> Iterable[Any] | None:
     usable += [key for key, x in value.items() if has_columns(x) and _is_columns(x)]
     if not (names := usable or list(arrays)):
         return _from_columns(value)
-    if len(names) > 1 and "train" not in names:
+    if len(names) > 1 and preferred not in names:
         raise InputError(f"there are several tables ({', '.join(names):.200}). Name one in env.split.")
-    name = "train" if "train" in names else names[0]
+    name = preferred if preferred in names else names[0]
     return arrays.get(name) or _from_columns(value[name])
 
 

@@ -21,6 +21,7 @@ from sapwood.text.data.sources import (
     KINDS,
     folder_of,
     format_of,
+    is_default_split,
     is_sharded,
     partition_columns,
     shards_of,
@@ -58,7 +59,7 @@ def _rows(source: str, needed: Columns, encoding: str, split: str, keeps_cells: 
     if source.startswith(HUB_PREFIX):
         if encoding != "utf-8":
             raise InputError(_NOT_TEXT)
-        return read_hub(source, split)
+        return read_hub(source, str(split))
     if is_row_file(source):
         return _given_rows(Path(source), encoding, split)
     is_one_table = is_version_1() and Path(source).is_dir() and format_of(Path(source)) == "parquet"
@@ -70,7 +71,7 @@ def _rows(source: str, needed: Columns, encoding: str, split: str, keeps_cells: 
 def _given_rows(path: Path, encoding: str, split: str) -> Iterator[tuple[str, Row]]:
     if encoding != "utf-8":
         raise InputError("env.encoding would be ignored, because env.rows is not a text file")
-    if split != "train":
+    if not is_default_split(split):
         raise InputError("env.split would be ignored, because env.rows is not a DatasetDict")
     for number, (record, line) in enumerate(read_row_file(path), start=1):
         if len(line) >= SMALL_ROW_SIZE or line.count(b"{") + line.count(b"[") >= MAX_DEPTH:
@@ -89,7 +90,7 @@ def _file_rows(path: Path, needed: Columns, encoding: str, split: str, keeps_cel
         return read_workbook(path, needed, split, keeps_cells)
     if kind == "json":
         return read_json(TextFile(path, encoding), str(path), needed, split)
-    if split != "train":
+    if not is_default_split(split):
         raise InputError("env.split would be ignored, because env.path is a file that has no splits")
     if kind == "parquet":
         return read_parquet(path)

@@ -5,7 +5,7 @@ import mimetypes
 import os
 import re
 from pathlib import Path, PurePath
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 from urllib.parse import unquote
 
 from pydantic import BeforeValidator
@@ -36,6 +36,23 @@ def _locate_source(path: Any) -> Any:
 
 
 Source = Annotated[str, BeforeValidator(_locate_source)]
+
+
+class HeldOutSplit(str):
+    """The split of a test file. By default it is `test`, if the source has splits."""
+
+    is_default = False
+
+    @classmethod
+    def of(cls, name: str | None) -> Self:
+        split = cls("test" if name is None else name)
+        split.is_default = name is None
+        return split
+
+
+def is_default_split(split: str) -> bool:
+    """Whether a source that has no splits is read whole. A split that the user named must exist."""
+    return split.is_default if isinstance(split, HeldOutSplit) else split == "train"
 
 
 def data_suffix(name: str | PurePath) -> str | None:
@@ -100,17 +117,18 @@ def _of_split(shards: list[Path], source: str, split: str, is_glob: bool) -> lis
     for path in shards:
         word = words.search(str(path.relative_to(folder)).lower())
         splits.setdefault(_SPLIT_NAMES.get(word[0], word[0]) if word else "", []).append(path)
-    if len(splits) == 1 and split == "train" and (is_glob or "" in splits):
+    is_default, is_test = is_default_split(split), isinstance(split, HeldOutSplit)
+    if len(splits) == 1 and is_default and (is_glob or "" in splits):
         return shards
     listed = ", ".join(f"{paths[0].name} is of {name or 'none'}" for name, paths in splits.items())
     if wanted not in splits:
         raise InputError(f"env.split is {split}, and no file in {source} is of that split: {listed}")
-    if "" in splits or (is_glob and split == "train" and len(splits) > 1):
+    if "" in splits or (is_glob and is_default and len(splits) > 1):
         raise InputError(f"{source} would mix splits: {listed}. Name the files of one with a glob.")
     subsets = sorted({path.parent for path in splits[wanted] if "=" not in path.parent.name})
     if len(subsets) > 1 and not is_glob:
         raise InputError(f"{source} has {split} files in both {subsets[0]} and {subsets[1]}. Name one, or use a glob.")
-    if len(splits) > 1:
+    if len(splits) > 1 and not is_test:
         log.warning("Only the %s split of %s is read. env.split chooses it.", split, source, extra={"label": "note"})
     return splits[wanted]
 

@@ -20,7 +20,7 @@ from sapwood.text.agents.inputs import Agent, AgentError, AgentInputs
 from sapwood.text.collector import MAX_CALLS
 from sapwood.text.data.row import Row
 from sapwood.text.data.sources import Source
-from sapwood.text.envs.dataset import EXACT_MATCH, DatasetEnv
+from sapwood.text.envs.dataset import EXACT_MATCH, HOLDOUT, DatasetEnv
 from sapwood.text.envs.env import Holdout, Task
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.unanswered import GAVE_UP, failure_of
@@ -45,9 +45,12 @@ class AgentEnv(DatasetEnv):
         prompt: str | None = None,
         answer: Text | None = None,
         reward: RewardChoice = EXACT_MATCH,
-        holdout: Holdout = 0.25,
+        holdout: Holdout = HOLDOUT,
         encoding: str = "utf-8",
         split: str = "train",
+        test_path: Source | None = None,
+        test_split: Text | None = None,
+        test_encoding: str | None = None,
         concurrency: Annotated[int, Field(ge=1, le=1024)] | None = None,
         max_calls: Annotated[int, Field(ge=1, lt=MAX_CALLS)] = 100,
         floor_reward: float = 0.0,
@@ -68,6 +71,9 @@ class AgentEnv(DatasetEnv):
             holdout=holdout,
             encoding=encoding,
             split=split,
+            test_path=test_path,
+            test_split=test_split,
+            test_encoding=test_encoding,
         )
         self._concurrency, self._max_calls, self._floor = concurrency, max_calls, floor_reward
         self.max_failure_rate = max_failure_rate

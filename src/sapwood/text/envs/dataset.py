@@ -5,9 +5,9 @@ import logging
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Final, Literal
 
-from pydantic import Field
+from pydantic import Field, PlainValidator, TypeAdapter
 
 from sapwood.config.base import Text
 from sapwood.config.choice import RewardChoice
@@ -22,6 +22,7 @@ from sapwood.text.data.row import Columns, Row, Template, column_text
 from sapwood.text.data.sources import Source
 from sapwood.text.data.version import is_version_1
 from sapwood.text.envs.answer_check import AnswerCheck
+from sapwood.text.envs.auto_choices import find_choices
 from sapwood.text.envs.env import Holdout, SingleTurnEnv, Task
 from sapwood.text.envs.row_env import RowEnv, RowSource
 
@@ -31,6 +32,21 @@ MAX_PROMPT_SIZE = 4_000_000
 """A longer prompt fits no model, and tokenizing it to find that out would take seconds for each episode."""
 _encode = json.JSONEncoder(ensure_ascii=False, default=str).encode
 EXACT_MATCH = RewardChoice(name="exact_match")
+HOLDOUT = 0.25
+AUTO: Final = "auto"
+_LISTED = TypeAdapter[Any](Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(min_length=2)] | None)
+
+
+def _listed_or_auto(given: Any) -> Any:
+    """As a plain union, a wrong list would also get an error for not being `auto`."""
+    if not isinstance(given, str):
+        return _LISTED.validate_python(given)
+    if given != AUTO:
+        raise ValueError(f"give a list, such as [yes, no], or auto, and not {given!r:.60}")
+    return AUTO
+
+
+Choices = Annotated[tuple[str, ...] | Literal["auto"] | None, PlainValidator(_listed_or_auto)]
 
 
 class DatasetEnv(RowEnv, SingleTurnEnv):
@@ -43,23 +59,36 @@ class DatasetEnv(RowEnv, SingleTurnEnv):
         answer: Text | None = None,
         image: Text | None = None,
         image_folder: Path | None = None,
-        choices: Annotated[tuple[Annotated[Text, Field(min_length=1)], ...], Field(min_length=2)] | None = None,
+        choices: Choices = None,
         reward: RewardChoice = EXACT_MATCH,
-        holdout: Holdout = 0.25,
+        holdout: Holdout = HOLDOUT,
         encoding: str = "utf-8",
         split: str = "train",
+        test_path: Source | None = None,
+        test_split: Text | None = None,
+        test_encoding: str | None = None,
+        test_image_folder: Path | None = None,
     ) -> None:
-        super().__init__(reward, holdout, choices)
-        self._labels = choices
+        super().__init__(reward, holdout)
         self._system, self._prompt, self._answer = (
             None if text is None else Template(text, f"env.{option}")
             for option, text in (("system", system), ("prompt", prompt), ("answer", answer))
         )
-        self._needs_answer, self._answer_check = needs_answer(reward), AnswerCheck(reward, choices)
+        self._needs_answer = needs_answer(reward)
         self._images = ImageColumn.of(image, image_folder, str(path))
         self._source = RowSource(str(path), encoding, split, self._needed_columns())
         if self._prompt and not self._prompt.fields and not image:
             raise InputError(f"env.prompt has no {{column}} in it, so every task would be {prompt!r}")
+        self._set_test_file(test_path, test_split, test_encoding, HOLDOUT)
+        self._set_test_images(image, test_image_folder, image_folder)
+        listed = find_choices(self._source, self.test_source, self._answer) if choices == AUTO else choices
+        self._choices, self._answer_check = listed, AnswerCheck(reward, listed)
+        self._labels = listed
+
+    @property
+    def listed_choices(self) -> Sequence[str] | None:
+        """`env.choices`, with the training file's answers in place of `auto`."""
+        return self._labels
 
     def _needed_columns(self) -> Columns:
         templates = [template for template in (self._system, self._prompt, self._answer) if template]

@@ -19,6 +19,8 @@ from sapwood.text.envs.env import Holdout, Task
 from sapwood.text.envs.row_env import RowEnv, RowSource
 from sapwood.text.rollout.policy import Policy
 
+_HOLDOUT = 0.1
+
 
 @Traits(is_supervised=True, scores_itself=True)
 class SupervisedEnv(RowEnv):
@@ -30,13 +32,19 @@ class SupervisedEnv(RowEnv):
         path: Source,
         image: Text | None = None,
         image_folder: Path | None = None,
-        holdout: Holdout = 0.1,
+        holdout: Holdout = _HOLDOUT,
         encoding: str = "utf-8",
         split: str = "train",
+        test_path: Source | None = None,
+        test_split: Text | None = None,
+        test_encoding: str | None = None,
+        test_image_folder: Path | None = None,
     ) -> None:
         self.holdout = holdout
         self._source = RowSource(str(path), encoding, split, [CHAT_COLUMNS])
         self._images = ImageColumn.of(image, image_folder, str(path))
+        self._set_test_file(test_path, test_split, test_encoding, _HOLDOUT)
+        self._set_test_images(image, test_image_folder, image_folder)
 
     def _task(self, place: str, row: Row) -> Task:
         row = without_padding(row) if is_columnar(self._source.path, place) else row
