@@ -10,6 +10,7 @@ import typer
 from rich.table import Table
 
 from sapwood.cli.run_display import with_progress
+from sapwood.cli.run_summary import print_classes
 from sapwood.cli.terminal import command, err, out, short_path
 from sapwood.commands.evaluate import OfflineEvaluator
 from sapwood.commands.sweep import plan_sweep
@@ -23,22 +24,25 @@ from sapwood.system.files import write_table
 _SHOWN_ALREADY = ("checkpoint", "global_step", "episodes", "constant_reward", "reward_mean", "reward_std", "reward_low")
 
 
-def evaluate_runs(arguments: Sequence[str], plot: Path | None) -> None:
+def evaluate_runs(arguments: Sequence[str], plot: Path | None, data: str | None) -> None:
     """An argument with `=` is an override, unless it is a folder, as a sweep's runs are."""
     folders = [argument for argument in arguments if "=" not in argument or Path(argument).is_dir()]
     overrides = [argument for argument in arguments if argument not in folders]
     if not folders:
         raise InputError("name at least one run folder")
-    evaluators = {folder: OfflineEvaluator(folder, overrides) for folder in folders}
+    evaluators = {folder: OfflineEvaluator(folder, overrides, data=data) for folder in folders}
     curves = {}
     for folder, evaluator in evaluators.items():
         rows = evaluator.evaluate(lambda row: err.print(f"scored {row['checkpoint']}"))
         name = Path(folder).resolve().name
         curves[folder if name in curves else name] = rows
+        if evaluator.data_name:
+            out.print(f"\nScores on {evaluator.data_name}, which are kept apart from the run's held-out scores.")
         out.print("", _checkpoints(rows), sep="")
         if rows and "constant_reward" in rows[0]:
             out.print(f"The best constant answer earns {number(rows[0]['constant_reward'])}.")
-        out.print(f"Wrote {short_path(evaluator.csv_path)} and {short_path(evaluator.plot_path)}", soft_wrap=True)
+        print_classes(evaluator.last_groups, evaluator.start_groups if len(rows) > 1 else ())
+        out.print(f"\nWrote {short_path(evaluator.csv_path)} and {short_path(evaluator.plot_path)}", soft_wrap=True)
         if any(evaluator.gifs_folder.glob("*.gif")):
             out.print(f"The GIFs are in {short_path(evaluator.gifs_folder)}", soft_wrap=True)
     _warn_unless_comparable([evaluator.provenance for evaluator in evaluators.values()])

@@ -160,11 +160,14 @@ def report(run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder
 def evaluate(
     runs: Annotated[list[str], typer.Argument(metavar="RUN... [KEY=VALUE]...", help="Run folders, then overrides.")],
     plot: Annotated[Path | None, typer.Option(help="Where to write the PNG that overlays the runs.")] = None,
+    data: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Score all its rows instead, in any form that env.path takes.")
+    ] = None,
 ) -> None:
-    """Score every checkpoint on the held-out tasks. Several runs are overlaid."""
+    """Score every checkpoint on the held-out tasks, or on another file. Several runs are overlaid."""
     from sapwood.cli.comparison import evaluate_runs
 
-    evaluate_runs(runs, plot)
+    evaluate_runs(runs, plot, data)
 
 
 @app.command()

@@ -18,7 +18,14 @@ from sapwood.commands.lineage import (
 from sapwood.commands.pinned_choices import pin_choices
 from sapwood.commands.starting_point import pin_start, pin_teacher, refuse_past_warm_start
 from sapwood.config.idle_keys import warn_of_idle_keys
-from sapwood.config.loading import Overrides, as_list, load_config, load_continued_config, unused_run_folder
+from sapwood.config.loading import (
+    Overrides,
+    as_list,
+    load_config,
+    load_continued_config,
+    override_keys,
+    unused_run_folder,
+)
 from sapwood.config.model import ADAPTER_KEYS
 from sapwood.config.peft_adapter import is_foreign_adapter
 from sapwood.config.schema import TEXT, Config
@@ -112,7 +119,7 @@ def continue_run(config: Config, allow_changed_tasks: bool, on_step: OnStep | No
 def resumed_config(folder: str | Path, overrides: Overrides) -> Config:
     run, overrides = Run(folder), as_list(overrides)
     run.identity()
-    keys = [str(key) for x in overrides for key in ([x.partition("=")[0]] if isinstance(x, str) else x)]
+    keys = override_keys(overrides)
     if "output_dir" in keys:
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
     moved = moved_paths(read_saved_config(run.config_path), run.folder)

@@ -64,6 +64,10 @@ def as_list(overrides: Overrides) -> list[str | Mapping[str, Any]]:
     return [overrides] if isinstance(overrides, Mapping | str) else list(overrides)
 
 
+def override_keys(overrides: Overrides) -> list[str]:
+    return [str(key) for x in as_list(overrides) for key in ([x.partition("=")[0]] if isinstance(x, str) else x)]
+
+
 def compose(source: str | Path | Mapping[str, Any], overrides: Overrides = ()) -> Composed:
     """For a config that can be sent to another process, and so holds no Python object."""
     data, source_of = _compose(source, as_list(overrides), {}, MAX_CONFIG_SIZE)

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 from collections import defaultdict
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from statistics import fmean
 from typing import Any
 
@@ -35,9 +37,18 @@ def offline_scores(run: Run) -> list[OfflineScores]:
 
 def add_offline_scores(run: Run, new: OfflineScores) -> None:
     """Earlier scores under the same conditions are kept, since their checkpoints may have been pruned."""
-    name = hashlib.sha256(json.dumps(asdict(new.conditions)).encode()).hexdigest()[:16]
-    old = read_record(path := run.offline_folder / f"{name}.json", OfflineScores)
+    old = read_record(path := run.offline_folder / f"{_short_hash(new.conditions)}.json", OfflineScores)
     write_record(path, OfflineScores(new.conditions, (old.steps if old else {}) | new.steps))
+
+
+def data_scores_path(run: Run, name: str, conditions: Conditions) -> Path:
+    """The CSV of the scores on another file. Other rows or settings get another, even under the same `name`."""
+    stem = re.sub(r"[^\w-]+", "_", name).strip("_")[:50]
+    return run.folder / "eval" / "data" / f"{stem}-{_short_hash(conditions)[:8]}.csv"
+
+
+def _short_hash(conditions: Conditions) -> str:
+    return hashlib.sha256(json.dumps(asdict(conditions)).encode()).hexdigest()[:16]
 
 
 def inline_rewards(run: Run, step: int) -> RewardsByTask:

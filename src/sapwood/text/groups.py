@@ -68,8 +68,8 @@ class EnvGroupBuilder:
         self.split_hashes = np.array(keys.hashes, np.uint64)
         """For each task, the hash of its normalised split key. It can be compared across runs of any `data.version`."""
         self._ranks = ranks = np.array(keys.unnormalized, np.uint64) if data_version == 1 else self.split_hashes
-        has_test_file = isinstance(env, RowEnv) and env.test_source is not None
-        if has_test_file and not any(keys.declared):
+        self.test_file_name = env.test_source.short_name if isinstance(env, RowEnv) and env.test_source else None
+        if self.test_file_name and not any(keys.declared):
             raise InputError(f"{type(env).__name__}.tasks() must keep `held_out` on the tasks of env.test_path")
         if any(side is not None for side in keys.declared):
             self._is_held_out = np.array(list(map(bool, keys.declared)))
@@ -84,7 +84,7 @@ class EnvGroupBuilder:
         """Held-out task indices in hash order, not file order, so that the first few are a fair sample."""
         self.repeated: list[int] = []
         """The tasks of a test file whose split key is also a training task's, in file order."""
-        if has_test_file:
+        if self.test_file_name:
             self.leave_out_repeated()
         self._balanced = BalancedOrder(keys.classes, self.training) if balance_classes else None
 
@@ -126,9 +126,9 @@ class EnvGroupBuilder:
 
     def notes_on_test_file(self, max_tasks: int) -> list[str]:
         """A sentence on the test file's rows that are also training rows, and one on those past `max_tasks`."""
-        if not isinstance(env := self.env, RowEnv) or env.test_source is None:
+        if not isinstance(env := self.env, RowEnv) or not (name := self.test_file_name):
             return []
-        notes, total, name = [], len(self._all_held_out), env.test_source.short_name
+        notes, total = [], len(self._all_held_out)
         if len(self.repeated) == total:
             notes += [
                 f"Every row of {name} is also a training row, so its scores don't show how the model generalises."
