@@ -8,6 +8,7 @@ import httpx
 import numpy as np
 import pytest
 from browser import CHROMIUM, apart, chromium, plotted, strict_page
+from evaluations import evaluation, rescored
 from playwright.sync_api import expect
 from servers import KEY, SAPWOOD, server, service, wait_for
 from typer.testing import CliRunner
@@ -17,6 +18,7 @@ from sapwood.cli.main import app
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard import episodes, overview, search
 from sapwood.service.dashboard.curves import downsampled
+from sapwood.service.dashboard.html_page import write_report
 from sapwood.service.dashboard.overview import Entry, runs_under
 
 STEPS = 3
@@ -169,6 +171,33 @@ def test_the_report_needs_nothing_else_and_keeps_markup_as_text(page, runs, tmp_
     assert "not a run folder" in str(CliRunner().invoke(app, ["report", str(tmp_path)]).exception)
 
 
+def test_classes_unsolved_tasks_and_a_warm_start_are_on_the_page_and_in_the_report(page, url, runs, config_of):
+    config = config_of(f"output_dir={runs / 'classes'}", "warm_start.steps=2", "loop.iterations=1")
+    run, names = Run(apart(sapwood.train, config).folder, 1), ["constructor", faults.MARKUP]
+
+    def scored(*replies):
+        return evaluation(names, *zip([names[0], *[names[1]] * 3], (names[x] for x in replies), strict=True))
+
+    rescored(run, {0: scored(0, 0, 0, 0), 2: scored(0, 0, 1, 0), 3: scored(0, 1, 1, 0)})
+    for address in (write_report(run.folder).as_uri(), f"{url}#/run?id=classes"):
+        page.goto(address)
+        worst = [faults.MARKUP, "3", "0.00 → 0.67", "none → 1.00", "constructor (1)"]
+        expect(page.locator(".classes tbody tr").first.locator("td")).to_have_text(worst)
+        expect(page.locator(".matrix [role=cell]")).to_have_text(["2", "1", "", "1"])
+        page.get_by_role("button", name="Step 0").click()
+        expect(page.locator(".matrix [role=cell]")).to_have_text(["", "3", "", "1"])
+        expect(page.locator(".unsolved td")).to_have_text(["3", "Question 3?", faults.MARKUP, "constructor"])
+        assert_markup_is_text(page)
+        expect(page.locator('[data-fact="Gain from RL"]')).to_contain_text("steps 2 to 30.250")
+        expect(page.locator(".breaks")).to_have_text("The warm start is steps 1 to 2, and RL follows it.")
+        assert plotted(page, "Held out") == [[0.25, 0.5, 0.75]]
+        assert plotted(page, "Loss") == [pytest.approx([line["loss"] for line in run.metrics()[:2]], rel=1e-4)]
+    rescored(run, {3: scored(1, 1, 1, 1)})
+    expect(page.locator(".unsolved a")).to_have_text("0")
+    page.locator(".unsolved a").click()
+    expect(page.get_by_role("heading", name="Held out task 0 across steps")).to_be_visible()
+
+
 @pytest.mark.slow
 def test_the_service_shows_its_jobs_behind_its_key(page, tmp_path, folder_of):
     config = tmp_path / "job.yaml"
@@ -225,3 +254,4 @@ def test_a_long_curve_keeps_its_spikes():
     curve = downsampled(range(1, 1001), values, 3)
     assert [curve[name][2] for name in ("x", "y", "low", "worst")] == [7, -333.33, -1000, 6]
     assert (len(curve["x"]), curve["x"][-1], curve["y"][-1]) == (335, 1000, None)
+    assert downsampled(range(1, 1001), values, 3, cut=5)["x"][:4] == [1, 4, 5, 7]

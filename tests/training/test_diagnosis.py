@@ -76,7 +76,7 @@ def test_a_policy_that_scores_otherwise_than_it_draws_is_found(tmp_path):
         "loop": {"iterations": 2, "advantage": "grpo", "batch_size": 2, "epochs": 1, "num_substeps": 1},
     }
     assert rules(History.of(sapwood.train(config))) == ["logprob_gap"]
-    assert {rule.__name__ for rule in RULES} == {*FAULTS, "logprob_gap", "solved"}
+    assert {rule.__name__ for rule in RULES} == {*FAULTS, "logprob_gap", "solved", "stuck_class"}
 
 
 @pytest.mark.parametrize(("pattern", "found"), [("yes|no", "solved"), ("maybe", "no_signal")])

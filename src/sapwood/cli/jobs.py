@@ -108,5 +108,7 @@ def _print_result(result: "RunResult") -> None:
         print(f"Held-out reward  {latest['text']} at step {latest['step']}")
     if (gain := result["gain"]) and (first := result["first"]):
         print(f"Gain             {gain['text']} since step {first['step']}")
+    if (added := result.get("rl_gain")) and (warm := result["warm_start"]):  # an older service gives neither
+        print(f"Gain from RL     {added['text']} since the warm start ended, at step {warm['step']}")
     for note in result["notes"]:
         print(note)

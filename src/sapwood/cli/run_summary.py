@@ -17,7 +17,7 @@ from sapwood.runs.summary import summary_tables
 def print_account(run: Run, account: Account | None = None) -> None:
     account = account or Account.of(run)
     out.print(f"\n{account.headline}", *filter(None, [account.error]), sep="\n", soft_wrap=True)
-    _print_blocks(summary_tables(run, account))
+    _print_blocks(summary_tables(run, account, out.width))
     print_findings(account.findings)
     for note in account.notes:
         out.print(f"\n{note}", soft_wrap=True)
@@ -32,12 +32,12 @@ def print_classes(groups: Sequence[Group], before: Sequence[Group] = ()) -> None
 def _print_blocks(blocks: Iterable[Block]) -> None:
     has_caption = False
     for block in blocks:
-        if not has_caption:
+        if isinstance(block, str) or not has_caption:
             out.print()
         if isinstance(block, str):
             out.print(block)
         else:
-            table = Table(*map(_column, zip(*block, strict=True)), box=None, pad_edge=False)
+            table = Table(*map(_column, zip(*block, strict=True)), box=None, pad_edge=False, show_header=any(block[0]))
             for row in block[1:]:
                 table.add_row(*row)
             out.print(table)

@@ -5,9 +5,11 @@ from dataclasses import asdict, astuple, dataclass
 from typing import Self, cast
 
 from sapwood.core.figures import listed, number
+from sapwood.runs.classes import Confusion
 from sapwood.runs.conditions import TASKS, UNKNOWN
-from sapwood.runs.diagnosis import Finding, History, diagnose
-from sapwood.runs.held_out import inline_rewards, offline_scores
+from sapwood.runs.diagnosis import Finding, diagnose
+from sapwood.runs.held_out import offline_scores
+from sapwood.runs.history import History
 from sapwood.runs.intervals import Gain, paired_gain
 from sapwood.runs.metrics import RewardsByTask
 from sapwood.runs.provenance import Provenance
@@ -43,12 +45,10 @@ class Account:
     """The held-out scores under the run's latest conditions, in order of step. Only these can be compared."""
     earlier_scores: list[HeldOutScores]
     """Training's scores from before the last break."""
-    offline_steps: frozenset[int]
-    """The steps whose score is from `sapwood eval`."""
+    offline: dict[int, RewardsByTask]
+    """The evaluations among `scores` that are from `sapwood eval`."""
     other_offline: list[str]
     """What differed, if the last `sapwood eval` was under other conditions."""
-    ends: list[RewardsByTask]
-    """The first and the latest of `scores`, task by task."""
     findings: list[Finding]
 
     @classmethod
@@ -60,13 +60,33 @@ class Account:
         offline = {step: x for steps in comparable for step, x in steps if step not in inline}
         rows = inline | {step: cast(HeldOutScores, score.row) for step, score in offline.items()}
         steps = sorted(step for step, row in rows.items() if step <= len(history.lines) and not _is_empty(row))
-        outer = sorted({*steps[:1], *steps[-1:]})
-        ends = [offline[step].scored if step in offline else inline_rewards(run, step) for step in outer]
         other = found[-1].conditions.differences(conditions) if found else []
         saved, scores = max(run.checkpoint_steps(), default=0), [rows[step] for step in steps]
         earlier = [row for row in run.evaluations() if row["global_step"] < provenance.latest.evaluated_from]
-        findings = diagnose(history)
-        return cls(status, history, provenance, saved, scores, earlier, frozenset(offline), other, ends, findings)
+        by_task = {step: score.scored for step, score in offline.items()}
+        account = cls(status, history, provenance, saved, scores, earlier, by_task, other, diagnose(history))
+        for row in filter(None, (account.first, account.warm_start, account.latest)):
+            account.scored_at(row["global_step"])  # so that a damaged file is found here, and not by a reader
+        return account
+
+    def scored_at(self, step: int) -> RewardsByTask:
+        """One of `scores`, task by task."""
+        return self.offline[step] if step in self.offline else self.history.scored_at(step)
+
+    @property
+    def offline_steps(self) -> frozenset[int]:
+        return frozenset(self.offline)
+
+    @property
+    def ends(self) -> list[RewardsByTask]:
+        """The first and the latest of `scores`, task by task."""
+        return [self.scored_at(row["global_step"]) for row in (self.first, self.latest) if row]
+
+    @property
+    def confusions(self) -> tuple[Confusion, Confusion | None] | None:
+        """For tasks with choices, that of the latest score, and that of the first if it is known."""
+        *before, after = [scored.confusion for scored in self.ends] or [None]
+        return (after, before[0] if before else None) if after else None
 
     @property
     def state(self) -> State:
@@ -82,7 +102,7 @@ class Account:
 
     @property
     def steps(self) -> int:
-        return self.history.loop["iterations"]
+        return self.history.total_steps
 
     @property
     def first(self) -> HeldOutScores | None:
@@ -94,10 +114,23 @@ class Account:
         return self.scores[-1] if self.scores else None
 
     @property
+    def warm_start(self) -> HeldOutScores | None:
+        """The score of the warm start alone. None unless RL has a later one."""
+        return next((row for row in self.scores[:-1] if 0 < row["global_step"] == self.history.warm_steps), None)
+
+    @property
     def gain(self) -> Gain | None:
-        if len(self.ends) < 2:
+        return self._gain_since(self.first)
+
+    @property
+    def rl_gain(self) -> Gain | None:
+        """What RL added to the warm start."""
+        return self._gain_since(self.warm_start)
+
+    def _gain_since(self, row: HeldOutScores | None) -> Gain | None:
+        if not row:
             return None
-        return paired_gain(self.ends[0].rewards, self.ends[1].rewards, self.provenance.bounds)
+        return paired_gain(self.scored_at(row["global_step"]).rewards, self.ends[-1].rewards, self.provenance.bounds)
 
     @property
     def breaks(self) -> list[Break]:
@@ -137,8 +170,12 @@ class Account:
             yield f"The weights of step {self.saved_step} have no held-out score{last}. `sapwood eval` scores them."
         if self.other_offline:
             yield f"The last `sapwood eval` differed in {listed(self.other_offline)}, so its scores are not shown."
-        if skipped := sum(not line["updates"] for line in self.history.lines):
-            yield f"{skipped} of {self.step} steps had no learning signal, and left the weights as they were."
+        warm, rl = self.history.lines[: self.history.warm_steps], self.history.lines[self.history.warm_steps :]
+        if skipped := sum(not line["updates"] for line in warm):
+            yield f"{skipped} of {len(warm)} warm-start steps had nothing to imitate, and changed no weights."
+        if skipped := sum(not line["updates"] for line in rl):
+            steps = f"{len(rl)} {'RL ' * bool(warm)}steps"
+            yield f"{skipped} of {steps} had no learning signal, and left the weights as they were."
 
     def differences(self, other: "Account") -> list[str]:
         """What keeps two runs' held-out scores from being compared. Empty if nothing does."""
@@ -147,6 +184,7 @@ class Account:
     def result(self) -> RunResult:
         """The account as JSON, with each figure also as text."""
         first, latest, gain = self.first, self.latest, self.gain
+        warm_start, rl_gain = self.warm_start, self.rl_gain
         return {
             "state": self.state,
             "headline": self.headline,
@@ -154,6 +192,9 @@ class Account:
             "first": self._figure(first) if first else None,
             "latest": self._figure(latest) if latest else None,
             "gain": self._figure(latest, gain) if gain and latest else None,
+            "warm_start_steps": self.history.warm_steps,
+            "warm_start": self._figure(warm_start) if warm_start else None,
+            "rl_gain": self._figure(latest, rl_gain) if rl_gain and latest else None,
             "breaks": list(map(asdict, self.breaks)),
             "notes": self.notes,
         }
@@ -162,5 +203,5 @@ class Account:
         """The score in `row`, or else the gain that ends at it."""
         mean, low, high = astuple(gain)[:3] if gain else (row["reward_mean"], row["reward_low"], row["reward_high"])
         step = row["global_step"]
-        offline = step in self.offline_steps
+        offline = step in self.offline
         return Figure(step=step, mean=mean, low=low, high=high, text=number(mean, low, high), offline=offline)

@@ -1,24 +1,24 @@
 """The rules that diagnose a run. Each reads the recent metrics, and names a setting to change."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from statistics import fmean, pvariance
-from typing import Any, cast, get_args
+from typing import get_args
 
+from sapwood.core.figures import listed
 from sapwood.core.records import Failure
-from sapwood.core.registry import ADVANTAGES
-from sapwood.core.traits import Bounds, Traits
-from sapwood.runs.reports import HeldOutScores, SavedConfig, SavedLoop, StepMetrics
-from sapwood.runs.run_folder import Run
+from sapwood.runs.classes import ClassResult
+from sapwood.runs.excerpts import shortened
+from sapwood.runs.history import History as History
 
-MIN_STEPS, MIN_GROUPS = 5, 32
-"""A rule averages over at least this many recent steps and groups, so that one odd batch raises no alarm."""
 MAX_GAP_IN_FP32 = 0.05
 MAX_GAP_WITH_NO_MEAN = 1.0
 """For a run folder from a release that logged only the largest gap."""
 MAX_MEAN_GAP, MAX_MEAN_GAP_OF_A_CHUNK = 0.15, 0.5
 """In half precision. SmolLM2 in bf16 has 0.04 for a token, and a chunk of actions sums over many tokens."""
+MIN_STUCK_TASKS = 5
+"""A class with fewer held-out tasks may be missed by chance."""
 
 
 @dataclass(frozen=True)
@@ -32,78 +32,58 @@ class Finding:
         return f"{self.title}. {self.evidence} {self.advice}"
 
 
-@dataclass(frozen=True)
-class History:
-    config: SavedConfig
-    lines: list[StepMetrics]
-    evaluations: list[HeldOutScores]
-    since: int = 0
-    """The first step with the current tasks, sampling and scoring."""
-    declared: Mapping[str, Any] = field(default_factory=dict)
-    """The advantage's traits. A run of an early release has none recorded, so only a built-in's are known."""
-    bounds: Bounds | None = None
-
-    @classmethod
-    def of(cls, run: Run) -> "History":
-        known, logged = run.provenance(), (run.metrics(), run.comparable_evaluations())
-        return cls(run.saved_config(), *logged, known.latest.trained_from, known.advantage, known.bounds)
-
-    @property
-    def loop(self) -> SavedLoop:
-        return self.config["loop"]
-
-    @property
-    def is_control(self) -> bool:
-        return "control" in self.config
-
-    @property
-    def advantage(self) -> Traits:
-        return replace(ADVANTAGES.builtin_traits(self.loop["advantage"]["name"]), **self.declared)
-
-    @property
-    def window(self) -> int:
-        return min(self.loop["iterations"], max(MIN_STEPS, math.ceil(MIN_GROUPS / self.loop["batch_size"])))
-
-    @property
-    def is_long_enough(self) -> bool:
-        return len(self.lines) - max(0, self.since - 1) >= self.window
-
-    @property
-    def span(self) -> str:
-        last = len(self.lines)
-        first = max(1, self.since, last - self.window + 1)
-        return f"steps {first} to {last}" if first < last else f"step {last}"
-
-    def values(self, name: str, end: int | None = None) -> list[float]:
-        """A metric's values in the window that ends at step `end`. The latest window never reaches before `since`."""
-        start = max(self.since - 1, len(self.lines) - self.window) if end is None else end - self.window
-        found = (line.get(name) for line in self.lines[max(0, start) : end])
-        return [cast(float, value) for value in found if value is not None]
-
-    def mean(self, name: str) -> float:
-        return fmean(self.values(name) or [0.0])
-
-
 Verdict = tuple[str, str] | None
 """The evidence and the advice."""
 
 
+def _is_at_the_top(run: History) -> bool:
+    if not run.bounds or not (rewards := run.values("reward")):
+        return False
+    return run.bounds[1] - fmean(rewards) <= 0.02 * (run.bounds[1] - run.bounds[0])
+
+
 def solved(run: History) -> Verdict:
-    """Then groups have equal rewards, which is no fault."""
-    if not run.bounds or not (rewards := run.values("reward")) or run.advantage.imitates:
+    """Then groups have equal rewards, which is no fault. A teacher may still have something to teach."""
+    if not run.bounds or run.advantage.imitates or run.distils or not _is_at_the_top(run):
         return None
-    if run.bounds[1] - fmean(rewards) > 0.02 * (run.bounds[1] - run.bounds[0]):
-        return None
-    evidence = f"In {run.span}, the mean reward was {fmean(rewards):.3g}, of at most {run.bounds[1]:.3g}."
+    evidence = f"In {run.span}, the mean reward was {run.mean('reward'):.3g}, of at most {run.bounds[1]:.3g}."
     return evidence, "Little is left to learn from them. Stop here, or add harder tasks."
 
 
+def _warm_start_advice(run: History) -> str:
+    """A sentence to follow other advice. A simulator takes no warm start."""
+    if run.is_control:
+        return ""
+    if not run.warm_steps:
+        return (
+            " If the model seldom succeeds, add a warm start: warm_start.steps=200 trains on the answers first. Where "
+            "tasks have none, also set warm_start.source=samples, or warm_start.source=teacher with teacher.name."
+        )
+    if not any(line["updates"] for line in run.imitation_lines):
+        return (
+            " The warm start found nothing to imitate: try warm_start.source=teacher, or a lower warm_start.min_reward."
+        )
+    return (
+        " If the warm start left the model sure of its replies, RL has little to compare: keep its result with "
+        "loop.iterations=0, or lower warm_start.steps. If it left the model failing, raise warm_start.steps."
+    )
+
+
 def no_signal(run: History) -> Verdict:
-    if run.advantage.imitates or solved(run) or not (rewards := run.values("reward")):
+    if run.advantage.imitates or solved(run) or not run.values("reward"):
         return None
+    if not run.distils and (found := _equal_rewards(run)):
+        return found[0], found[1] + _warm_start_advice(run)
+    if run.mean("updates"):
+        return None
+    return f"No update was made in {run.span}.", "Check loop.mask_cut_off and loop.advantage, and the rewards."
+
+
+def _equal_rewards(run: History) -> Verdict:
+    rewards = run.values("reward")
     explore = "the policy's noise (policy.std)" if run.is_control else "sampling.temperature"
     if run.loop["group_size"] == 1 or run.advantage.compares_group is False:
-        if not run.mean("reward_std") and len({*rewards, *run.values("reward", run.window)}) == 1:
+        if not run.mean("reward_std") and len({*rewards, *run.values_near("reward")}) == 1:
             evidence = f"In {run.span}, every episode got the reward {rewards[0]:.3g}, as at the start."
             return evidence, f"Give partial credit, start from an easier task with model.init_from, or raise {explore}."
     elif (share := run.mean("groups_constant") / (run.mean("groups") or 1)) >= 0.95:
@@ -111,24 +91,53 @@ def no_signal(run: History) -> Verdict:
             f"In {run.span}, {share:.0%} of groups had equal rewards, {fmean(rewards):.3g} on average.",
             f"Unless the tasks are solved, give partial credit, or raise loop.group_size or {explore}.",
         )
-    if run.mean("updates"):
-        return None
-    return f"No update was made in {run.span}.", "Check loop.mask_cut_off and loop.advantage, and the rewards."
+    return None
 
 
 def one_answer(run: History) -> Verdict:
     if run.advantage.imitates or run.mean("groups") < 2 or (share := run.mean("top_reply")) < 0.97:
         return None
     advice = "Lower loop.learning_rate or raise loop.beta_kl, and see that no constant answer earns a good reward."
-    if max(run.values("top_reply", 1), default=0) >= 0.97:
+    if max(run.values("top_reply", run.warm_steps + 1), default=0) >= 0.97:
         advice = "It did so from the start. Reword the prompt, or raise sampling.temperature."
+        if run.warm_steps:
+            advice = "It did so when the warm start ended. Raise warm_start.steps, or change warm_start.learning_rate."
     return f"In {run.span}, {share:.0%} of each batch gave the same reply, whatever the task.", advice
+
+
+def _stuck_at(run: History, step: int) -> dict[str, ClassResult]:
+    """The classes that were the reply at most a tenth as often as they were the answer."""
+    results = confusion.results if (confusion := run.scored_at(step).confusion) else []
+    return {x.name: x for x in results if x.tasks and 10 * x.predicted <= x.episodes}
+
+
+def stuck_class(run: History) -> Verdict:
+    """It must last for two evaluations of the trained model, or end the run."""
+    steps = [x["global_step"] for x in run.evaluations if x["global_step"] >= max(1, run.warm_steps)][-2:]
+    if not steps or (len(steps) < 2 and steps[-1] != run.total_steps):
+        return None
+    earlier = _stuck_at(run, steps[-1 if steps[-1] == run.total_steps else 0])
+    stuck = [result for name, result in _stuck_at(run, steps[-1]).items() if name in earlier]
+    stuck.sort(key=lambda result: -result.tasks)
+    tasks, held_out = sum(x.tasks for x in stuck), len(run.scored_at(steps[-1]).rewards)
+    if tasks < MIN_STUCK_TASKS or (stuck[0].tasks < MIN_STUCK_TASKS and tasks < 0.2 * held_out):
+        return None
+    names, verb = listed([f'"{shortened(x.name, 60)}"' for x in stuck]), "are" if len(stuck) > 1 else "is"
+    evidence = (
+        f"At step {steps[-1]}, {names} {verb} the answer to {tasks} of {held_out} held-out tasks, and "
+        f"{'almost ' * any(x.predicted for x in stuck)}never the reply."
+    )
+    fixes = [] if run.loop.get("balance_classes") else ["set loop.balance_classes=true"]
+    fixes.append("raise warm_start.steps" if run.warm_steps else "add a warm start, with warm_start.steps=200")
+    if run.warm_steps and (run.config.get("warm_start") or {}).get("source") != "answers":
+        fixes[-1] = "warm-start from the answers, with warm_start.source=answers"
+    return evidence, f"{', or '.join(fixes).capitalize()}."
 
 
 def entropy_collapse(run: History) -> Verdict:
     name = "action_noise" if run.values("action_noise") else "entropy"  # differential entropy has no lower bound
-    start = max(run.values(name, run.window), default=0.0)
-    if run.advantage.imitates or solved(run) or not run.values(name):
+    start = max(run.values_near(name), default=0.0)
+    if run.advantage.imitates or run.distils or _is_at_the_top(run) or not run.values(name):
         return None
     if (now := run.mean(name)) >= min(0.05, start / 10):
         return None
@@ -140,10 +149,11 @@ def entropy_collapse(run: History) -> Verdict:
 
 def runaway_kl(run: History) -> Verdict:
     kl, actions = run.mean("kl"), run.mean("length" if run.is_control else "reply_tokens")
-    if run.advantage.imitates or kl <= max(5.0, 0.5 * actions, 4 * (run.loop["kl_target"] or 0)):
+    if run.advantage.imitates or run.distils or kl <= max(5.0, 0.5 * actions, 4 * (run.loop["kl_target"] or 0)):
         return None
+    origin = "warm start's model" if run.warm_steps else "starting model"
     return (
-        f"In {run.span}, the KL from the starting model was {kl:.3g} in an episode of {actions:.0f} actions.",
+        f"In {run.span}, the KL from the {origin} was {kl:.3g} in an episode of {actions:.0f} actions.",
         "Raise loop.beta_kl, or lower loop.learning_rate.",
     )
 
@@ -197,20 +207,20 @@ def failing_rewards(run: History) -> Verdict:
 
 def held_out_falls(run: History) -> Verdict:
     """The fall must last for two evaluations or end the run, clear both intervals, and undo a third of any gain."""
-    scored = (x for x in run.evaluations if x["reward_low"] is not None)
+    scored = (x for x in run.evaluations if x["reward_low"] is not None and x["global_step"] >= run.warm_steps)
     rows = [(x["global_step"], x["reward_mean"] or 0, x["reward_low"] or 0, x["reward_high"] or 0) for x in scored]
-    later = rows[-1:] if rows and rows[-1][0] == run.loop["iterations"] else rows[-2:]
+    later = rows[-1:] if rows and rows[-1][0] == run.total_steps else rows[-2:]
     if len(rows) <= len(later):
         return None
     then, best, low, _ = max(rows[: -len(later)], key=lambda row: row[1])
     if not all(mean < low and high < best and best - mean >= (best - rows[0][1]) / 3 for _, mean, _, high in later):
         return None
     step, now, *_ = rows[-1]
-    before, after = run.values("reward", max(then, run.window)), run.values("reward", step)
+    before, after = run.values_near("reward", then), run.values("reward", step)
     if not (before and after):
         return None
     noise = math.sqrt(pvariance(before) / len(before) + pvariance(after) / len(after))
-    peak = max(fmean(run.values("reward", max(row[0], run.window)) or before) for row in rows if row[0] >= then)
+    peak = max(fmean(run.values_near("reward", row[0]) or before) for row in rows if row[0] >= then)
     if fmean(after) - fmean(before) <= max(noise, peak - fmean(after)):  # or it has since lost half its gain
         return None
     return (
@@ -225,6 +235,7 @@ RULES: dict[Callable[[History], Verdict], str] = {
     logprob_gap: "Sampler and trainer disagree",
     cut_off: "Most samples are cut off",
     one_answer: "The model gives one answer",
+    stuck_class: "A class is stuck",
     solved: "The training tasks are solved",
     no_signal: "There is no learning signal",
     entropy_collapse: "Entropy has collapsed",

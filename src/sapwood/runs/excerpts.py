@@ -11,9 +11,9 @@ from sapwood.system.secrets import hide_secrets
 from sapwood.system.streams import plain
 
 Table = list[list[str]]
-"""The first row has the headings."""
+"""The first row has the headings, which may all be empty."""
 Block = Table | str
-"""A table, or the caption of the table that follows."""
+"""A table, or a sentence, which is the caption of any table that follows."""
 
 
 def excerpt(text: str, length: int) -> str:

@@ -98,7 +98,8 @@ class RewardsByTask:
     episodes: int
     """How many were run, including those that got no reward."""
     succeeded: dict[int, bool] | None = None
-    """Whether any episode of each task was right. None where only the reward says how an episode went."""
+    """Whether any episode of each task was right. Empty if only the reward says how an episode went, and None in a
+    run of a release that didn't record it."""
     confusion: Confusion | None = None
 
     @classmethod
@@ -116,7 +117,7 @@ class RewardsByTask:
             verdicts = [(x.task, matcher.is_right(x)) for x in outcomes if matcher.right(x.answer)]
         for task, is_right in verdicts:
             succeeded[task] = is_right or succeeded.get(task, False)
-        return replace(self, succeeded=succeeded or None, confusion=matcher and Confusion.of(outcomes, matcher))
+        return replace(self, succeeded=succeeded, confusion=Confusion.of(outcomes, matcher) if matcher else None)
 
 
 def _pass_at_k(groups: Sequence[Group]) -> Metrics:

@@ -17,6 +17,9 @@ from sapwood.runs.summary import summary_tables
 from sapwood.system.secrets import hide_secrets
 from sapwood.system.streams import plain
 
+TABLE_WIDTH = 150
+"""In characters."""
+
 
 @contextmanager
 def showing_progress(config: Config, run: Run, on_step: OnStep | None) -> Iterator[OnStep | None]:
@@ -25,7 +28,7 @@ def showing_progress(config: Config, run: Run, on_step: OnStep | None) -> Iterat
     if ipython is None or not hasattr(ipython.get_ipython(), "kernel"):
         yield on_step
         return
-    pace, total, start = Pace(config), config.loop.iterations, run.saved_step()
+    pace, total, start = Pace(config), config.total_steps, run.saved_step()
 
     def bar(status: str) -> dict[str, str]:
         step = pace.step or start
@@ -66,7 +69,8 @@ def run_html(run: Run) -> str:
     if account.step or account.scores:
         picture = base64.b64encode(reward_png(run, account)).decode()
         parts.append(f'<img src="data:image/png;base64,{picture}" alt="The reward at each step" width="640">')
-    parts += map(_table, summary_tables(run, account))
+    blocks = summary_tables(run, account, TABLE_WIDTH)
+    parts += (f"<p>{_text(block)}</p>" if isinstance(block, str) else _table(block) for block in blocks)
     parts += (f"<p><b>{_text(x.title)}</b><br>{_text(x.evidence)}<br>{_text(x.advice)}</p>" for x in account.findings)
     parts += (f"<p>{_text(note)}</p>" for note in account.notes)
     return _block("".join(parts))
@@ -74,7 +78,7 @@ def run_html(run: Run) -> str:
 
 def _table(table: Table) -> str:
     def row(cells: list[str], tag: str) -> str:
-        style = "text-align: left; padding: 0.2em 0.8em"
+        style = "text-align: left; padding: 0.2em 0.8em; white-space: pre-wrap"
         return "<tr>" + "".join(f'<{tag} style="{style}">{_text(cell)}</{tag}>' for cell in cells) + "</tr>"
 
     body = "".join(row(cells, "td") for cells in table[1:])

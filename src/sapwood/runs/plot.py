@@ -16,6 +16,7 @@ from sapwood.runs.run_folder import Run
 from sapwood.system.files import write_atomically
 
 Rows = Sequence[Mapping[str, Any]]
+_SUPERVISED = "#3d6fa8"
 
 
 def plot_rewards(run: Run) -> None:
@@ -31,9 +32,13 @@ def reward_png(run: Run, account: Account) -> bytes:
         axes.plot(steps, rewards, ".-", color="#b08d57", linewidth=1.2, markersize=3, label="training batch")
     for _, rows in groupby(run.evaluations(), lambda row: period_of(row["global_step"], evaluation=True)):
         _draw_held_out(axes, list(rows), "held out, with 95% interval", "#23654a")
+    if supervised := [line for line in account.history.imitation_lines if line["reward"] is None]:
+        _draw_loss(axes, supervised)
+    if 0 < (warm := account.history.warm_steps) < account.step:
+        axes.axvspan(0, warm, color=_SUPERVISED, alpha=0.08, linewidth=0, label="warm start, before RL")
     for change in account.breaks:
         axes.axvline(change.after_step + 0.5, color="grey", linestyle=":", label="the tasks or their scoring changed")
-    return _png(figure, axes)
+    return _png(figure)
 
 
 def plot_held_out(curves: Mapping[str, Rows], path: Path) -> None:
@@ -46,7 +51,7 @@ def plot_held_out(curves: Mapping[str, Rows], path: Path) -> None:
         _draw_held_out(axes, rows, name, None, nudge)
     for level in {row["constant_reward"] for rows in curves.values() for row in rows if "constant_reward" in row}:
         axes.axhline(level, color="grey", linestyle="--", linewidth=1, label=f"best constant answer ({level:.2f})")
-    write_atomically(path, _png(figure, axes))
+    write_atomically(path, _png(figure))
 
 
 def _new_figure(title: str) -> tuple[Figure, Any]:
@@ -65,8 +70,23 @@ def _draw_held_out(axes: Any, rows: Rows, label: str, colour: str | None, nudge:
     axes.errorbar(steps + nudge, means, [means - low, high - means], fmt="o-", color=colour, capsize=3, label=label)
 
 
-def _png(figure: Figure, axes: Any) -> bytes:
-    labels = {label: handle for handle, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+def _draw_loss(axes: Any, lines: Rows) -> None:
+    """On an axis of its own, behind the rewards."""
+    right = axes.twinx()
+    right.plot(
+        *_columns(lines, "step", "loss"), color=_SUPERVISED, linewidth=1, alpha=0.7, label="training loss (right)"
+    )
+    right.set_ylabel("loss", color=_SUPERVISED)
+    right.set_ylim(bottom=min(0, *(line["loss"] or 0 for line in lines)))
+    right.tick_params(axis="y", colors=_SUPERVISED)
+    right.spines["top"].set_visible(False)
+    axes.set_zorder(right.get_zorder() + 1)
+    axes.patch.set_visible(False)
+
+
+def _png(figure: Figure) -> bytes:
+    drawn = (zip(*axes.get_legend_handles_labels(), strict=True) for axes in figure.axes)
+    labels = {label: handle for pairs in drawn for handle, label in pairs}
     columns = max(1, 72 // (max(map(len, labels), default=1) + 8))
     figure.set_figheight(4 + 0.22 * math.ceil(len(labels) / columns))
     if labels:

@@ -23,6 +23,17 @@ class SavedConfig(TypedDict):
     chat: NotRequired[dict[str, Any]]
     sampling: NotRequired[dict[str, Any]]
     policy: NotRequired[dict[str, Any]]
+    warm_start: NotRequired[dict[str, Any] | None]
+    teacher: NotRequired[dict[str, Any] | None]
+
+
+def warm_steps(config: SavedConfig) -> int:
+    return int((config.get("warm_start") or {}).get("steps", 0))
+
+
+def total_steps(config: SavedConfig) -> int:
+    """`loop.iterations` counts only the steps after any warm start."""
+    return warm_steps(config) + config["loop"]["iterations"]
 
 
 class StepMetrics(TypedDict):
@@ -41,6 +52,7 @@ class StepMetrics(TypedDict):
     reward_std: float | None
     groups_constant: int
     groups_single: int
+    teacher_kl: NotRequired[float]
 
 
 OnStep = Callable[[StepMetrics], None]
@@ -78,6 +90,11 @@ class RunResult(TypedDict):
     first: Figure | None
     latest: Figure | None
     gain: Figure | None
+    warm_start_steps: int
+    warm_start: Figure | None
+    """The score after the warm start's last step, once there is a later one."""
+    rl_gain: Figure | None
+    """From `warm_start` to `latest`."""
     breaks: list[dict[str, Any]]
     notes: list[str]
 

@@ -24,13 +24,14 @@ class RolloutLog:
         self._folder = folder
         self._max_bytes = max_bytes
         self._sizes: dict[Path, int] | None = None
+        self.is_on = bool(max_bytes)
 
     def path(self, step: int, kind: Kind) -> Path:
         return self._folder / f"step_{step:06d}_{kind}.jsonl.gz"
 
     def write(self, step: int, kind: Kind, groups: Sequence[Group]) -> None:
         """Writes one batch. Over the size limit, the oldest files are deleted."""
-        if not self._max_bytes:
+        if not self.is_on:
             return
         if self._sizes is None:
             self._sizes = {path: path.stat().st_size for path in sorted(self._folder.glob("step_*.jsonl.gz"))}

@@ -24,11 +24,13 @@ from sapwood.core.errors import InputError
 from sapwood.core.records import Group
 from sapwood.runs.kept_rows import keep_rows
 from sapwood.runs.metrics import RewardsByTask
+from sapwood.runs.outcomes import outcomes_of
 from sapwood.runs.provenance import Provenance
 from sapwood.runs.relocation import moved_paths
 from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
 from sapwood.runs.rollouts import RolloutLog
 from sapwood.runs.stored import read_record, write_record
+from sapwood.runs.task_texts import TaskTexts
 from sapwood.runs.trained_tasks import TrainedTasks
 from sapwood.system.files import try_lock, write_atomically, write_table, writing
 from sapwood.system.memory import REUSE_LIMIT_FILE
@@ -58,6 +60,7 @@ class Run:
         self.plot_path = self.folder / "reward.png"
         self.gifs_folder = self.folder / "eval" / "gifs"
         self.offline_folder = self.folder / "eval" / "offline"
+        self.task_texts_path = self.folder / "eval" / "latest_replies.json"
         self.status_path = self.folder / "status.json"
         self.trained = TrainedTasks(self.folder / "trained_tasks.jsonl")
         self.rollouts = RolloutLog(self.folder / "rollouts", rollout_mb * 1e6)
@@ -228,6 +231,8 @@ class Run:
     def record_evaluation(self, step: int, row: HeldOutScores, groups: Sequence[Group]) -> None:
         self.rollouts.write(step, "eval", groups)
         write_record(self.task_rewards_path(step), RewardsByTask.of(groups))
+        if self.rollouts.is_on:  # otherwise the user wants no text kept
+            write_record(self.task_texts_path, TaskTexts.of(step, outcomes_of(groups)))
         self.record_gifs(step, groups, self.gifs_folder)
         write_table(self._evaluations_path, [*self.evaluations(), row])
         self._copy_to_sinks(step, "eval/", row)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from sapwood.core.errors import SapwoodError
+from sapwood.runs.reports import total_steps
 from sapwood.runs.run_folder import Run
 from sapwood.runs.stored import read_record, write_record
 from sapwood.system.secrets import hide_secrets
@@ -37,7 +38,7 @@ def _stored(run: Run) -> Status:
     """Early releases recorded no end. They saved the last checkpoint even if its evaluation was interrupted."""
     if stored := read_record(run.status_path, Status):
         return stored
-    last, evaluations = run.saved_config()["loop"]["iterations"], run.evaluations()
+    last, evaluations = total_steps(run.saved_config()), run.evaluations()
     is_complete = run.checkpoint_path(last).exists() and (not evaluations or evaluations[-1]["global_step"] == last)
     return Status("finished" if is_complete else "stopped")
 
@@ -47,7 +48,7 @@ def recording_status(run: Run) -> Iterator[None]:
     """Wraps training, under the run's lock. A finished run stays so if an attempt to extend it changes nothing."""
 
     def progress() -> tuple[int, int]:
-        return len(run.metrics()), run.saved_config()["loop"]["iterations"]
+        return len(run.metrics()), total_steps(run.saved_config())
 
     def record(error: BaseException) -> None:
         with suppress(OSError, SapwoodError):  # as on a full disk. The error that ended the run matters more.

@@ -1,6 +1,7 @@
 """A run's curves. Each is a list of segments, one for each period whose values can be compared with each other."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import chain, groupby
 from typing import Any
@@ -14,24 +15,26 @@ from sapwood.service.dashboard.episodes import Json
 
 Row = Mapping[str, Any]
 MAX_POINTS = 400
-_DEFAULT_CURVES = ("reward", "kl", "entropy", "length", "reply_tokens", "grad_norm", "logprob_gap")
+_DEFAULT_CURVES = ("reward", "kl", "entropy", "length", "reply_tokens", "grad_norm", "logprob_gap", "teacher_kl")
 _NOT_CURVES = ("step", "global_step")
 
 
 def training_curves(account: Account, every: bool) -> dict[str, Json]:
     """Without `every`, only those that the page shows unasked."""
-    lines = account.history.lines
+    lines, warm = account.history.lines, account.history.warm_steps
     speeds = [{"step": line["step"], "speed": _speed(line)} for line in lines]
-    curves = _curves(_by_period(account, lines, "train", "step"), "step", () if every else _DEFAULT_CURVES)
+    curves = _curves(_by_period(account, lines, "train", "step"), "step", () if every else _DEFAULT_CURVES, warm)
+    losses = [{"step": line["step"], "imitation_loss": line["loss"]} for line in account.history.imitation_lines]
+    curves |= _curves([losses], "step")
     if last := next((line for line in reversed(lines) if line["reward"] is not None), None):
         curves["reward"]["latest"] = f"{number(last['reward'])} at step {last['step']}"
-    return curves | _curves(_by_period(account, speeds, "train", "step"), "step")
+    return curves | _curves(_by_period(account, speeds, "train", "step"), "step", cut=warm)
 
 
 def held_out_curves(account: Account) -> dict[str, Json]:
     """The last segment has the account's scores. It can reach back past a break, where `sapwood eval` scored again."""
     earlier = _by_period(account, account.earlier_scores, "eval", "global_step")[:-1]
-    curves = _curves([*earlier, account.scores], "global_step")
+    curves = _curves([*earlier, account.scores], "global_step", cut=account.history.warm_steps)
     for side in ("low", "high"):
         if edge := curves.pop(f"reward_{side}", None):
             for segment, bounds in zip(curves["reward_mean"]["segments"], edge["segments"], strict=True):
@@ -67,7 +70,7 @@ def _speed(line: Row) -> float | None:
     return amount / seconds if amount and seconds else None
 
 
-def _curves(periods: Sequence[Sequence[Row]], axis: str, only: Sequence[str] = ()) -> dict[str, Json]:
+def _curves(periods: Sequence[Sequence[Row]], axis: str, only: Sequence[str] = (), cut: int = 0) -> dict[str, Json]:
     rows = list(chain.from_iterable(periods))
     names = only or [name for name in dict.fromkeys(chain.from_iterable(rows)) if name not in _NOT_CURVES]
     size = -(-len(rows) // MAX_POINTS)
@@ -75,16 +78,17 @@ def _curves(periods: Sequence[Sequence[Row]], axis: str, only: Sequence[str] = (
     for own in filter(None, periods):
         steps, table = [row[axis] for row in own], np.array([tuple(map(row.get, names)) for row in own], float)
         for name, values in zip(names, table.T, strict=True):
-            segments[name].append(downsampled(steps, values, size) | {"is_earlier": own is not periods[-1]})
+            segments[name].append(downsampled(steps, values, size, cut) | {"is_earlier": own is not periods[-1]})
     return {name: {"segments": x} for name, x in segments.items() if any(y is not None for s in x for y in s["y"])}
 
 
-def downsampled(steps: Sequence[int], values: np.ndarray, size: int) -> Json:
+def downsampled(steps: Sequence[int], values: np.ndarray, size: int, cut: int = 0) -> Json:
     """The mean of every `size` values, with their range and the step of the lowest, so that no spike is hidden.
 
     The first and the last value are left as they are, since a reader takes them for the start and the result.
+    No mean spans step `cut` and the next, where a warm start ends.
     """
-    starts = sorted({0, *range(1, len(steps), size), len(steps) - 1})
+    starts = sorted({0, *range(1, len(steps), size), min(bisect_right(steps, cut), len(steps) - 1), len(steps) - 1})
     ends = [*starts[1:], len(steps)]
     with np.errstate(invalid="ignore"):
         means = np.add.reduceat(np.nan_to_num(values), starts) / np.add.reduceat(np.isfinite(values), starts)

@@ -12,12 +12,13 @@ from sapwood.runs.local_paths import PathShortener
 from sapwood.runs.rollouts import Kind
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.episodes import Json, group
+from sapwood.service.dashboard.mistakes import mistakes
 from sapwood.service.dashboard.overview import Entry, overview
 from sapwood.system.files import write_atomically
 from sapwood.system.secrets import json_without_secrets, remember_secrets_in, secret_hider
 
 _PAGE = Path(__file__).with_name("page")
-_SHARED = ("dom", "charts", "run", "group")
+_SHARED = ("dom", "charts", "mistakes", "run", "group")
 POLICY = (
     "default-src 'none'; style-src 'unsafe-inline'; img-src 'self' data: blob:; base-uri 'none'; form-action 'none'"
 )
@@ -39,7 +40,7 @@ def page(head: str, scripts: str) -> str:
     return f"{top}{head}<style>{(_PAGE / 'style.css').read_text('utf-8')}</style>{middle}{scripts}{bottom}"
 
 
-GROUPS = 4
+GROUPS, UNSOLVED = 4, 20
 
 
 def write_report(folder: Path) -> Path:
@@ -56,7 +57,8 @@ def write_report(folder: Path) -> Path:
     samples = {"held_out": list(_groups(run, "eval", evaluated)), "training": list(_groups(run, "train", trained))}
     remember_secrets_in(run.saved_config())
     _make_shareable(shown, [each for tasks in samples.values() for groups in tasks for each in groups])
-    data = json_without_secrets({"run": shown, "gifs": gifs, **samples}, secret_hider())
+    parts = {"run": shown, "gifs": gifs, "mistakes": mistakes(run, UNSOLVED)}
+    data = json_without_secrets(parts | samples, secret_hider())
     data = data.replace("<", "\\u003c")  # so that no text can end the tag
     scripts = [library_path().read_text("utf-8"), script("report")]
     hashes = " ".join(f"'sha256-{base64.b64encode(hashlib.sha256(x.encode()).digest()).decode()}'" for x in scripts)

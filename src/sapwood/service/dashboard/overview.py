@@ -11,6 +11,8 @@ from typing import Any, NamedTuple, Self
 from sapwood.core.errors import InputError
 from sapwood.core.figures import listed, number
 from sapwood.runs.account import Account
+from sapwood.runs.history import History
+from sapwood.runs.reports import StepMetrics
 from sapwood.runs.run_folder import Run
 from sapwood.service.dashboard.curves import held_out_curves, training_curves
 from sapwood.service.dashboard.episodes import Json
@@ -96,8 +98,7 @@ def _summary(version: Version) -> Json:
     try:
         history = (account := account_at(version)).history
         config, env = history.config, history.config["env"]
-        # A simulator's step may end no episode.
-        played = (x["step"] for x in reversed(history.lines) if x["reward"] is not None or not history.is_control)
+        played = (line["step"] for line in reversed(history.lines) if _has_episodes(line, history))
         reward = {"text": number(history.mean("reward")), "span": history.span}
         return {
             **account.result(),
@@ -117,6 +118,13 @@ def _summary(version: Version) -> Json:
         }
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise InputError(f"{version.folder} has a file that is not as Sapwood wrote it: {error!r}") from None
+
+
+def _has_episodes(line: StepMetrics, history: History) -> bool:
+    """A simulator's step may end no episode, and a warm start from the answers samples none."""
+    if history.is_control:
+        return line["reward"] is not None
+    return bool(line["episodes"]) or line["step"] > history.warm_steps
 
 
 @lru_cache(maxsize=32)

@@ -18,6 +18,7 @@ from sapwood.net.addresses import is_loopback
 from sapwood.net.server import ApiError, new_app, require_key, serve_until_signalled
 from sapwood.runs.rollouts import Kind
 from sapwood.service.dashboard import episodes, html_page, search
+from sapwood.service.dashboard.mistakes import mistakes
 from sapwood.service.dashboard.overview import Entry, incomparable, overview, runs_under, summary
 
 PREFIX = "/ui/"
@@ -63,6 +64,10 @@ def dashboard_routes(entries: Callable[[], list[Entry]]) -> APIRouter:
     @router.get(PREFIX + "api/run")
     def get_run(id: str, every: bool = True) -> Response:
         return _json(overview(entry(id), every))
+
+    @router.get(PREFIX + "api/mistakes")
+    def get_mistakes(id: str) -> Response:
+        return _json(mistakes(entry(id).run))
 
     @router.get(PREFIX + "api/episodes")
     def find_episodes(query: Annotated[search.Query, Query()]) -> Response:

@@ -4,6 +4,7 @@ const SERIES = 8;
 const seriesColour = (place) => `--series-${place % SERIES}`;
 const colour = (name) => getComputedStyle(document.documentElement).getPropertyValue(name).trim();
 const latestOf = (curve) => curve?.latest ?? num(curve?.segments.at(-1).y.findLast((value) => value != null));
+const hasBegunRl = (run) => run.warm_start_steps > 0 && run.step > run.warm_start_steps;
 const tick = (value) => (value && Math.abs(value) < 1e-3 ? num(value) : value.toLocaleString("en", { maximumSignificantDigits: 6 }));
 
 /** A segment's line, and then the two edges of its band. One from before a break is paler. */
@@ -16,14 +17,14 @@ function datasets(segment, place) {
   return segment.low ? [line, { ...edge, data: points(segment.low) }, { ...edge, data: points(segment.high), fill: "-1" }] : [line];
 }
 
-/** Draws a dashed line at each break. */
+/** Draws a dashed line at each break, and a dotted one where a warm start ends. */
 Chart.register({
   id: "breaks",
   afterDatasetsDraw({ ctx, chartArea, scales }, _, { marks }) {
-    for (const { x, tint } of marks.filter(({ x }) => scales.x.min < x && x < scales.x.max)) {
+    for (const { x, tint, dashes } of marks.filter(({ x }) => scales.x.min < x && x < scales.x.max)) {
       ctx.save();
       ctx.strokeStyle = tint;
-      ctx.setLineDash([4, 3]);
+      ctx.setLineDash(dashes);
       ctx.beginPath();
       for (const y of [chartArea.top, chartArea.bottom]) ctx.lineTo(scales.x.getPixelForValue(x), y);
       ctx.stroke();
@@ -82,7 +83,7 @@ function onPointer(canvas, picked, clicked) {
 }
 
 /**
- * A card. Its `show` takes `{ id, step, curve, breaks }` for each run, which may have no curve.
+ * A card. Its `show` takes `{ id, step, curve, breaks, warm_start_steps }` for each run, which may have no curve.
  * `linkTo(id, step)` gives the URL that a click on a point opens.
  */
 function chart(title, unit, { absent = "Nothing yet", linkTo } = {}) {
@@ -118,7 +119,10 @@ function chart(title, unit, { absent = "Nothing yet", linkTo } = {}) {
     const span = { suggestedMin: steps[0] <= steps.at(-1) / 3 ? 0 : steps[0] - 1, suggestedMax: reach };
     plot.redraw = () => {
       if (plot.hidden) return;
-      const marks = runs.flatMap((run, place) => run.breaks.map(({ after_step }) => ({ x: after_step + 0.5, tint: colour(runs.length > 1 ? seriesColour(place) : "--warn") })));
+      const marks = runs.flatMap((run, place) => {
+        const mark = (x, own, dashes) => ({ x, dashes, tint: colour(runs.length > 1 ? seriesColour(place) : own) });
+        return present([run.breaks.map(({ after_step }) => mark(after_step + 0.5, "--warn", [4, 3])), hasBegunRl(run) && mark(run.warm_start_steps, "--live", [1, 2])]);
+      });
       const data = { datasets: runs.flatMap((run, place) => run.curve?.segments.flatMap((segment) => datasets(segment, place)) ?? []) };
       const parts = { data, options: options(zoom ?? span, marks, () => (linkTo ? "Click for the worst episodes" : "")) };
       if (drawn) Object.assign(drawn, parts).update();
@@ -136,8 +140,11 @@ function chart(title, unit, { absent = "Nothing yet", linkTo } = {}) {
 function chartGrid(isControl, worstLink) {
   const linkTo = (kind) => worstLink && ((id, step) => worstLink(id, step, kind));
   const usual = {
-    reward: chart("Reward", "training", { linkTo: linkTo("train") }),
+    reward: chart("Reward", "training", { absent: "No training episode has a reward yet", linkTo: linkTo("train") }),
     "eval/reward_mean": chart("Held out", "95% band", { absent: "No evaluation yet", linkTo: linkTo("eval") }),
+    imitation_loss: chart("Loss", "supervised steps"),
+    teacher_kl: chart("KL to the teacher", "training"),
+    "eval/teacher_kl": chart("KL to the teacher", "held out"),
     kl: chart("KL", "an episode", { absent: "Measured when loop.beta_kl is set" }),
     entropy: chart("Entropy", isControl ? "a decision" : "a token"),
     [isControl ? "length" : "reply_tokens"]: chart("Length", isControl ? "steps" : "tokens"),
@@ -145,14 +152,20 @@ function chartGrid(isControl, worstLink) {
     speed: chart("Speed", isControl ? "steps a second" : "tokens a second"),
     logprob_gap: chart("Log-prob gap", "sampler to trainer", { absent: "Not measured in this run" }),
   };
+  const optional = ["imitation_loss", "teacher_kl", "eval/teacher_kl"];
   const [others, rest] = [new Map(), h("div.charts")];
   const more = h("details.others", h("summary", "Every other metric"), rest);
   const key = h("div.breaks");
   const grid = h("section", { "aria-label": "Curves by step" }, h("div.charts", Object.values(usual)), key, more);
   grid.show = (runs) => {
-    const explained = (run, place) => (run.breaks ?? []).map(({ text }) => h("p.break", runs.length > 1 ? [h("b", { style: `color: var(${seriesColour(place)})` }, run.id), ": "] : "", `${text}.`));
+    const explained = (run, place) => {
+      const line = (kind, text) => h(kind, runs.length > 1 && [h("b", { style: `color: var(${seriesColour(place)})` }, run.id), ": "], `${text}.`);
+      const warm = run.warm_start_steps > 0 && line("p.break.warm", `The warm start is steps 1 to ${run.warm_start_steps}${run.steps > run.warm_start_steps ? ", and RL follows it" : ""}`);
+      return [warm, (run.breaks ?? []).map(({ text }) => line("p.break", text))];
+    };
     patch(key, runs.map(explained));
-    const curvesOf = (name) => runs.map(({ id, step, curves, breaks = [] }) => ({ id, step, curve: curves?.[name], breaks }));
+    const curvesOf = (name) => runs.map(({ id, step, curves, breaks = [], warm_start_steps }) => ({ id, step, curve: curves?.[name], breaks, warm_start_steps }));
+    for (const name of optional) usual[name].hidden = !curvesOf(name).some((run) => run.curve);
     for (const [name, card] of Object.entries(usual)) card.show(curvesOf(name));
     more.ontoggle = () => grid.show(runs);
     for (const name of more.open ? new Set(runs.flatMap((run) => Object.keys(run.curves ?? {}))) : []) {

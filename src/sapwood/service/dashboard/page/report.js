@@ -14,7 +14,7 @@ const samples = (title, tasks) => tasks.length > 0 && h("section", h("h2", title
 document.title = `${data.run.id} · Sapwood report`;
 startTheme();
 byId("view").append(h("div.heading", h("h1", data.run.id)));
-overview(byId("view"), gifSource)(data.run);
+overview(byId("view"), gifSource)(data.run, data.mistakes);
 if (data.held_out.length + data.training.length) {
   byId("view").append(h("div", shadeKey(), samples("The first held-out tasks", data.held_out), samples("Groups of the last step", data.training)));
 }

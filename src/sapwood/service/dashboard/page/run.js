@@ -28,6 +28,8 @@ function facts(run) {
     run.first && fact("First held out", atStep(run.first), figure(run.first)),
     run.latest && fact("Held out", atStep(run.latest), figure(run.latest), isOutdated(run) ? ".outdated" : ""),
     run.gain && fact("Gain", `paired, ${gainSpan(run)}`, figure(run.gain)),
+    run.warm_start && fact("Warm start alone", atStep(run.warm_start), figure(run.warm_start)),
+    run.rl_gain && fact("Gain from RL", `paired, steps ${run.warm_start.step} to ${run.latest.step}`, figure(run.rl_gain)),
   );
 }
 
@@ -51,17 +53,18 @@ function settingsTable(runs, keys) {
   return h("div.card", table(headings, keys.map((key) => row(headings, cells(key)))));
 }
 
-/** Appends the overview to `parent`, and returns a function that shows a newer state of the run. */
-function overview(parent, gifSource, worstLink) {
-  const [top, gifSection, settings] = [h("div"), h("section"), h("div")];
+/** Appends the overview to `parent`, and returns a function that shows a newer state of the run, and any newer mistakes. */
+function overview(parent, gifSource, worstLink, taskLink) {
+  const [top, gifSection, settings, wrong] = [h("div"), h("section"), h("div"), mistakesView(taskLink)];
   let grid;
   parent.append(top);
-  return (run) => {
+  return (run, mistakes) => {
     const about = h("p.about", stateBadge(run), run.env && h("span", `${run.env} · ${run.model}`));
     const findings = h("section.findings", { "aria-label": "Diagnosis" }, findingList(run));
     patch(top, h("div.heading.under", about, run.curves && worstLink && worstLinks(run, worstLink)), run.curves && facts(run), findings);
     if (!run.curves) return;
-    if (!grid) top.after((grid = chartGrid(run.is_control, worstLink)), h("details", h("summary", "Settings"), settings), gifSection);
+    if (!grid) top.after((grid = chartGrid(run.is_control, worstLink)), h("details", h("summary", "Settings"), settings), wrong, gifSection);
+    if (mistakes) wrong.show(mistakes);
     grid.show([run]);
     patch(gifSection, gifGallery(run, gifSource));
     patch(settings, settingsTable([run], Object.keys(run.config)));

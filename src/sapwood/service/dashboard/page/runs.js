@@ -19,7 +19,7 @@ function resultCells(run) {
     h("td.number", run.steps && `${run.step} of ${run.steps}`),
     cell(run.reward, ({ span }) => span),
     cell(run.latest, atStep, isOutdated(run) ? ".outdated" : ""),
-    cell(run.gain, () => gainSpan(run)),
+    cell(run.gain, () => [gainSpan(run), run.rl_gain && h("span.block", `RL added ${run.rl_gain.text.split(" ")[0]}`)]),
   ];
 }
 
@@ -56,8 +56,15 @@ const fetchRun = (view, id) => api("run", { id, every: !!view.querySelector("det
 
 function runView(view, { id }) {
   view.append(runHeading(id, "run"));
-  const show = overview(view, gifsOf(id), worstLink);
-  return async () => show(await fetchRun(view, id));
+  const show = overview(view, gifsOf(id), worstLink, (task) => link("task", { id, kind: "eval", task }));
+  let fetchedFor;
+  return async () => {
+    const run = await fetchRun(view, id);
+    const evaluations = JSON.stringify([run.latest, run.curves?.["eval/reward_mean"]]); // the mistakes change only with these
+    show(run);
+    if (run.curves && evaluations !== fetchedFor) show(run, await api("mistakes", { id }));
+    fetchedFor = evaluations;
+  };
 }
 
 function comparison(runs, incomparable) {
