@@ -91,7 +91,7 @@ def check_app(config: Config) -> None:
 
 def _save(uploads: Mapping[str, Upload], folder: Path, max_bytes: int) -> dict[str, Path]:
     """Takes each upload, and gives its path, by the name of its field. The limit is on all of them together."""
-    paths, size = {}, 0
+    paths, size = dict[str, Path](), 0
     for field, upload in uploads.items():
         if (suffix := data_suffix(upload.name)) is None:
             raise InputError(f"{field}.name must be the name of {KINDS}")

@@ -57,7 +57,7 @@ class BalancedOrder:
         """The task indices at these places in the order that `seed` gives."""
 
         @cache
-        def shuffled(count: int, *key: object) -> NDArray[np.int64]:
+        def shuffled(count: int, *key: int | str) -> NDArray[np.int64]:
             # RandomState's streams are the same in every version of NumPy, and a Generator's need not be.
             return np.random.RandomState(derive_seed(seed, *key) % 2**32).permutation(count)
 
