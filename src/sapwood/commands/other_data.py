@@ -21,6 +21,8 @@ _OWN_SPLIT = {"holdout": 0, "test_split": None, "test_encoding": None, "test_ima
 
 def config_for_data(run: Run, overrides: Overrides, data: Any) -> Config:
     """`data` is what `env.test_path` or `env.test_rows` takes. All its rows are scored, and no Inspect task is."""
+    if isinstance(data, str) and not data:  # as from an unset variable. As a path it would be the working directory.
+        raise InputError("--data needs a file")
     env = resumed_config(run.folder, overrides).env
     if not (isinstance(env.entry, type) and issubclass(env.entry, RowEnv) and "test_path" in env.options):
         raise InputError(
