@@ -39,7 +39,7 @@ class ModelConfig(Section):
     """A hub id or a folder, which may be [a PEFT adapter's](weights.md#starting-from-an-adapter). No code from it is
     run."""
     init_from: FilePath | None = None
-    """A run, a checkpoint or a PEFT adapter to [start from](algorithms.md#a-supervised-warm-start), which is then the
+    """A run, a checkpoint or a PEFT adapter to [start from](warm-start.md#from-other-chats), which is then the
     KL reference."""
     lora_rank: NonNegativeInt = 16
     """The adapter's rank, on every layer that it adapts. 0 trains all weights."""
