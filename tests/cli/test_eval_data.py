@@ -29,6 +29,7 @@ def test_all_rows_are_scored_but_those_trained_on_and_the_runs_own_scores_stay(c
     lines = [line.split() for line in result.output.splitlines()]
     assert ["12", "0.714"] in [line[:2] for line in lines]  # it always says no, which is right for 5 of the 7
     assert ["yes", "·", "2"] in lines and ["no", "·", "5"] in lines
+    assert "2 of 7 held-out tasks never succeeded, in 1 evaluation." in result.output and "Query 3?" in result.output
 
     after = files_of(run)
     assert {path: after[path] for path in before} == before

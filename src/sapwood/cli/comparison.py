@@ -10,7 +10,7 @@ import typer
 from rich.table import Table
 
 from sapwood.cli.run_display import with_progress
-from sapwood.cli.run_summary import print_classes
+from sapwood.cli.run_summary import print_classes, print_unsolved
 from sapwood.cli.terminal import command, err, out, short_path
 from sapwood.commands.evaluate import OfflineEvaluator
 from sapwood.commands.sweep import plan_sweep
@@ -19,6 +19,7 @@ from sapwood.core.figures import listed, number
 from sapwood.runs.account import Account
 from sapwood.runs.provenance import Provenance
 from sapwood.runs.run_folder import Run
+from sapwood.runs.unsolved import Unsolved
 from sapwood.system.files import write_table
 
 _SHOWN_ALREADY = ("checkpoint", "global_step", "episodes", "constant_reward", "reward_mean", "reward_std", "reward_low")
@@ -42,6 +43,9 @@ def evaluate_runs(arguments: Sequence[str], plot: Path | None, data: str | None)
         if rows and "constant_reward" in rows[0]:
             out.print(f"The best constant answer earns {number(rows[0]['constant_reward'])}.")
         print_classes(evaluator.last_groups, evaluator.start_groups if len(rows) > 1 else ())
+        print_unsolved(
+            Unsolved.in_one(max(evaluator.scored, default=0), evaluator.last_groups, evaluator.provenance.bounds)
+        )
         out.print(f"\nWrote {short_path(evaluator.csv_path)} and {short_path(evaluator.plot_path)}", soft_wrap=True)
         if any(evaluator.gifs_folder.glob("*.gif")):
             out.print(f"The GIFs are in {short_path(evaluator.gifs_folder)}", soft_wrap=True)

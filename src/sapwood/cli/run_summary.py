@@ -11,7 +11,8 @@ from sapwood.runs.class_tables import class_tables
 from sapwood.runs.excerpts import Block
 from sapwood.runs.metrics import RewardsByTask
 from sapwood.runs.run_folder import Run
-from sapwood.runs.summary import summary_tables
+from sapwood.runs.summary import summary_tables, unsolved_tables
+from sapwood.runs.unsolved import Unsolved
 
 
 def print_account(run: Run, account: Account | None = None) -> None:
@@ -27,6 +28,11 @@ def print_classes(groups: Sequence[Group], before: Sequence[Group] = ()) -> None
     """An evaluation's results by class and its confusion matrix. Nothing is printed for tasks with no choices."""
     if confusion := RewardsByTask.of(groups).confusion:
         _print_blocks(class_tables(confusion, RewardsByTask.of(before).confusion, out.width))
+
+
+def print_unsolved(unsolved: Unsolved | None) -> None:
+    if unsolved:
+        _print_blocks(unsolved_tables(unsolved, out.width))
 
 
 def _print_blocks(blocks: Iterable[Block]) -> None:

@@ -27,7 +27,7 @@ def summary_tables(run: Run, account: Account, width: int) -> Iterator[Block]:
     if confusions := account.confusions:
         yield from class_tables(*confusions, width)
     if unsolved := Unsolved.of(run, account):
-        yield from _unsolved(unsolved, width)
+        yield from unsolved_tables(unsolved, width, " The dashboard lists them all.")
 
 
 def _sample_replies(run: Run, account: Account, ends: dict[str, HeldOutScores]) -> Iterator[Table]:
@@ -41,7 +41,7 @@ def _sample_replies(run: Run, account: Account, ends: dict[str, HeldOutScores]) 
         yield _replies([], batch, "the teacher's, in the last batch" if is_teachers else "in the last batch")
 
 
-def _unsolved(unsolved: Unsolved, width: int) -> Iterator[Block]:
+def unsolved_tables(unsolved: Unsolved, width: int, where_all: str = "") -> Iterator[Block]:
     """The examples are spread over the list, since a file's rows are often sorted by class."""
     numbers = list(unsolved.tasks)
     chosen = [numbers[len(numbers) * place // SAMPLES] for place in range(SAMPLES)]
@@ -50,7 +50,7 @@ def _unsolved(unsolved: Unsolved, width: int) -> Iterator[Block]:
         which = "Their numbers are" if len(numbers) > 1 else "Its number is"
         yield f"{unsolved.headline} {which} {listed(list(map(str, numbers)))}."
         return
-    yield unsolved.headline + " The dashboard lists them all." * (len(numbers) > len(texts))
+    yield unsolved.headline + where_all * (len(numbers) > len(texts))
     table = []
     for text in texts:
         said = {"Prompt": text.prompt, "  answer": text.answer, f"  reply at step {unsolved.text_step}": text.reply}
