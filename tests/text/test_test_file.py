@@ -12,6 +12,7 @@ import tiny
 import sapwood
 from sapwood import EnvGroupBuilder, InputError, Task
 from sapwood.cluster.worker_config import WorkerConfig
+from sapwood.commands.check import check
 from sapwood.commands.preview import task_lines
 from sapwood.config.permissions import Permissions
 from sapwood.net.server import ApiError
@@ -130,6 +131,7 @@ def test_rows_from_python_are_kept_with_the_run(config_of, tmp_path):
         ({"test_path": "test.csv", "test_split": "dev"}, r"env\.test_split would be ignored, because env\.test_path"),
         ({"test_path": "none.csv"}, r"can't read .*none\.csv"),
         ({"test_path": "blank.csv"}, r"blank\.csv, line 2: there is no answer"),
+        ({"test_path": "other.csv"}, r"other\.csv has no column prompt .* same columns as the training rows"),
         ({"test_encoding": "cp1252"}, r"there is no env\.test_path"),
         ({"test_path": "test.csv", "test_image_folder": "."}, r"env\.test_image_folder would be ignored"),
         ({"test_rows": [{"prompt": "a"}]}, r"env\.test_rows, row 1: there is no answer"),
@@ -141,6 +143,7 @@ def test_a_fault_names_the_test_file_or_its_key(train, tmp_path, monkeypatch, ke
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "test.csv", TEST)
     write(tmp_path / "blank.csv", [{"prompt": "a", "answer": ""}])
+    write(tmp_path / "other.csv", [{"text": "a", "answer": "no"}])
     with pytest.raises(InputError, match=message):
         build(path=train, **keys)
 
@@ -167,6 +170,23 @@ def test_the_user_is_told_of_every_row_that_is_repeated_or_not_scored(train, tmp
 
     same = build(path=train, test_path=train)
     assert len(same.held_out) == 8 and same.notes_on_test_file(8)[0].startswith("Every row of train.csv is also")
+
+
+def test_a_copy_in_another_case_or_spacing_is_reported_and_still_scored(train, tmp_path):
+    copies = [{"prompt": prompt, "answer": "no"} for prompt in ("QUESTION 1?", "Question 2?", "Question \t 3?")]
+    builder = build(path=train, test_path=write(tmp_path / "test.jsonl", [TEST[0], *copies]))
+    assert sorted(builder.held_out) == [8, 9, 11]
+    assert builder.notes_on_test_file(9)[1].startswith(
+        "2 of the 4 rows of test.jsonl (such as line 2) have the same prompt as a training row apart from case or"
+    )
+    assert [i for i, line in enumerate(task_lines(builder, False)) if line.get("similar_to_training")] == [9, 11]
+
+
+def test_check_reports_the_test_file_as_the_run_would(config_of, train, tmp_path, caplog):
+    rows = [TRAIN[0], *({"prompt": f"Q{i}", "answer": "no"} for i in range(70))]  # check itself scores only 64
+    check(config_of({"env.path": train, "env.test_path": write(tmp_path / "test.csv", rows)}, "eval.max_tasks=66"), 1)
+    assert "1 of the 71 rows of test.csv (line 2) has the same prompt" in caplog.text
+    assert "Only 66 rows of test.csv are scored" in caplog.text
 
 
 def test_scores_on_one_test_file_compare_whatever_it_is_called(config_of, tmp_path):

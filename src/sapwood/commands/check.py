@@ -1,6 +1,7 @@
 """A dry run before training: one batch and a short evaluation, timed. Nothing is kept."""
 
 import asyncio
+import logging
 import resource
 import sys
 import tempfile
@@ -21,16 +22,20 @@ from sapwood.config.schema import TEXT, Config
 from sapwood.core.errors import SapwoodError
 from sapwood.core.protocols import Collector, Learner, Setup
 from sapwood.core.records import Group, Sample, SamplingParams, Watcher
-from sapwood.runs.diagnosis import Finding, History, diagnose
+from sapwood.runs.diagnosis import Finding, diagnose
+from sapwood.runs.history import History
 from sapwood.runs.metrics import step_metrics, summarise
 from sapwood.runs.reports import HeldOutScores, SavedConfig, StepMetrics
 from sapwood.system.signals import run_until_signalled
+from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.setup import TextSetup
 from sapwood.training.health import Health
 from sapwood.training.step import collect_batch
 
 if TYPE_CHECKING:
     from sapwood.commands.fit import Fit
+
+log = logging.getLogger(__name__)
 
 HELD_OUT_TASKS = 64
 CONSTANT_REPLIES = 3
@@ -62,6 +67,7 @@ def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = 
     async def main(trial: Config) -> None:
         began, setup = time.perf_counter(), setup_of(trial)
         reading_tasks = time.perf_counter() - began
+        _warn_of_test_file(config, setup)
         if on_fit and isinstance(setup, TextSetup) and config.model.device != "cpu":
             from sapwood.commands.fit import fit_here  # not at the top: the tasks are checked without torch
 
@@ -84,6 +90,14 @@ def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = 
     with tempfile.TemporaryDirectory(prefix=".check-", dir=shared) as folder:
         run_until_signalled(main(_trial_config(pin_start(config), groups, Path(folder))))
     return done[0]
+
+
+def _warn_of_test_file(config: Config, setup: Setup) -> None:
+    """The setup's own notes would give the dry run's `eval.max_tasks`."""
+    if config.domain is TEXT and any(config.env.options.get(key) for key in ("test_path", "test_split")):
+        builder = setup.builder if isinstance(setup, TextSetup) else EnvGroupBuilder.from_config(config)
+        for note in builder.notes_on_test_file(config.eval.max_tasks):
+            log.warning("%s", note)
 
 
 def _trial_config(config: Config, groups: int, folder: Path) -> Config:

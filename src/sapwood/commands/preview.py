@@ -40,8 +40,9 @@ def token_lines(builder: EnvGroupBuilder, config: Config) -> Iterator[Line]:
 
 def _sides(builder: EnvGroupBuilder) -> Callable[[int], Line]:
     """Gives the fields that say which side of the split a task is on."""
-    held_out, repeated = set(builder.held_out), set(builder.repeated)
-    return lambda i: {"held_out": True, "also_in_training": True} if i in repeated else {"held_out": i in held_out}
+    held_out = {*builder.held_out, *builder.repeated}
+    marks = {"also_in_training": set(builder.repeated), "similar_to_training": set(builder.similar)}
+    return lambda i: {"held_out": i in held_out} | {name: True for name, marked in marks.items() if i in marked}
 
 
 def _turns(env: Env, task: Task, template: ChatTemplate, is_supervised: bool) -> Iterator[Line]:

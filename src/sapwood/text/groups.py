@@ -23,7 +23,7 @@ from sapwood.text.data.version import reading_as
 from sapwood.text.envs.column_check import refuse_missing_columns
 from sapwood.text.envs.env import Env, SingleTurnEnv, Task
 from sapwood.text.envs.row_env import RowEnv
-from sapwood.text.split import chat_hash, split_hash
+from sapwood.text.split import chat_hash, loose_chat_hash, split_hash
 from sapwood.text.task_file import TaskFile, stable_text
 
 
@@ -84,6 +84,9 @@ class EnvGroupBuilder:
         """Held-out task indices in hash order, not file order, so that the first few are a fair sample."""
         self.repeated: list[int] = []
         """The tasks of a test file whose split key is also a training task's, in file order."""
+        self.similar: list[int] = []
+        """Its other tasks whose chat is a training task's apart from case and spacing, which may matter to the task."""
+        self._loose_hashes = np.array(keys.loose, np.uint64) if keys.loose else self.split_hashes
         if self.test_file_name:
             self.leave_out_repeated()
         self._balanced = BalancedOrder(keys.classes, self.training) if balance_classes else None
@@ -119,28 +122,38 @@ class EnvGroupBuilder:
 
         `holdout` is for a run that had no test file: that share of its training file was never trained on.
         """
-        trained = self.split_hashes[self.training][~_lowest_share(self._ranks[self.training], holdout)]
-        is_repeated = np.isin(self.split_hashes[self._all_held_out], trained)
+        trained = np.array(self.training)[~_lowest_share(self._ranks[self.training], holdout)]
+        is_repeated, is_similar = (
+            np.isin(hashes[self._all_held_out], hashes[trained]) for hashes in (self.split_hashes, self._loose_hashes)
+        )
         self.repeated = np.sort(self._all_held_out[is_repeated]).tolist()
+        self.similar = np.sort(self._all_held_out[is_similar & ~is_repeated]).tolist()
         self.held_out = (self._all_held_out if is_repeated.all() else self._all_held_out[~is_repeated]).tolist()
 
     def notes_on_test_file(self, max_tasks: int) -> list[str]:
-        """A sentence on the test file's rows that are also training rows, and one on those past `max_tasks`."""
+        """Sentences on the test file's rows that repeat or resemble training rows, and on those past `max_tasks`."""
         if not isinstance(env := self.env, RowEnv) or not (name := self.test_file_name):
             return []
         notes, total = [], len(self._all_held_out)
+
+        def rows_with_training_prompt(indices: list[int]) -> str:
+            with reading_as(self._data_version):
+                place = env.place_in_test_file(self.tasks[indices[0]])
+            example = f" ({'such as ' * (len(indices) > 1)}{place})" if place else ""
+            has = "have" if len(indices) > 1 else "has"
+            return f"{len(indices):,} of the {total:,} rows of {name}{example} {has} the same prompt as a training row"
+
         if len(self.repeated) == total:
             notes += [
                 f"Every row of {name} is also a training row, so its scores don't show how the model generalises."
             ]
         elif count := len(self.repeated):
-            with reading_as(self._data_version):
-                place = env.place_in_test_file(self.tasks[self.repeated[0]])
-            example = f" ({'such as ' * (count > 1)}{place})" if place else ""
-            has, be = ("has", "is") if count == 1 else ("have", "are")
+            be = "are" if count > 1 else "is"
+            notes += [f"{rows_with_training_prompt(self.repeated)}, and {be} left out of the scores."]
+        if self.similar:
             notes += [
-                f"{count:,} of the {total:,} rows of {name}{example} {has} the same prompt as a training row, and {be} "
-                "left out of the scores."
+                f"{rows_with_training_prompt(self.similar)} apart from case or spacing. Such rows are still scored, so "
+                "remove them if they are copies."
             ]
         if (scorable := len(self.held_out)) > max_tasks:
             notes += [f"Only {max_tasks:,} rows of {name} are scored. Set eval.max_tasks={scorable} to score them all."]
@@ -186,11 +199,14 @@ class _SplitKeys:
     def __init__(self, env: Env, data_version: int, with_classes: bool) -> None:
         self._env, self._data_version, self._with_classes = env, data_version, with_classes
         self.hashes, self.unnormalized, self.classes = array("Q"), array("Q"), array("Q")
+        self.loose = array("Q")
+        """Only with a test file, and only if the split key is the chat."""
         self.declared: list[bool | None] = []
 
     def record(self, tasks: Iterable[Task]) -> Iterator[Task]:
         env = self._env
         is_default = getattr(env.split_key, "__func__", None) is Env.split_key
+        with_loose = is_default and isinstance(env, RowEnv) and env.test_source
         refusal = f"{type(env).__name__}.tasks() must return at least one sapwood.Task, and nothing else"
         remaining = iter(tasks)
         while block := list(islice(remaining, 256)):  # a stage at a time is quicker than a task at a time
@@ -199,6 +215,8 @@ class _SplitKeys:
             self.hashes.extend([chat_hash(x.messages) if is_default else split_hash(env.split_key(x)) for x in block])
             if self._data_version == 1:
                 self.unnormalized.extend([derive_seed("split", env.split_key(task)) for task in block])
+            if with_loose:
+                self.loose.extend([loose_chat_hash(task.messages) for task in block])
             if self._with_classes:
                 self.classes.extend([class_hash(task.answer) for task in block])
             self.declared += [task.held_out for task in block]

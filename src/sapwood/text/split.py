@@ -33,6 +33,16 @@ def chat_hash(messages: Sequence[Message]) -> int:
     return seed_of_text(f"('split', '{escaped}')")
 
 
+def loose_chat_hash(messages: Sequence[Message]) -> int:
+    """The same for chats whose text differs only in case or spacing."""
+
+    def loosened(message: Message) -> Message:
+        text = message.get("content")
+        return {**message, "content": " ".join(text.casefold().split())} if isinstance(text, str) else message
+
+    return chat_hash(list(map(loosened, messages)))
+
+
 def _is_normalized(value: Any) -> bool:
     if isinstance(value, dict):
         return all(map(_is_normalized, value.values()))

@@ -21,6 +21,7 @@ from sapwood.text.data.row import (
 from sapwood.text.data.streams import lines_of
 from sapwood.text.data.version import is_version_1
 
+COLUMN_ADVICE = "The templates env.prompt and env.answer say which columns are used."
 HEADER_SEARCH_ROWS = 50
 _DELIMITERS = ",;\t|"
 _ESCAPED_QUOTE = re.compile(r'(?:^|\t)"(?:[^"\t]*"")+[^"\t]*"(?:\t|$)')
@@ -155,7 +156,7 @@ def no_header(source: str, place: str, nearest: list[str], needed: Columns) -> I
     absent = missing_columns(nearest, needed)[0]
     return InputError(
         f"{source} has no column {' or '.join(absent)} in its header ({place}?). "
-        f"{suggest(absent[0], nearest)} The templates env.prompt and env.answer say which columns are used."
+        f"{suggest(absent[0], nearest)} {COLUMN_ADVICE}"
     )
 
 

@@ -10,6 +10,7 @@ from typing import TypeVar
 
 from sapwood.config.given_rows import with_test_keys
 from sapwood.core.errors import InputError
+from sapwood.text.data.csv_reader import COLUMN_ADVICE
 from sapwood.text.data.image_column import ImageColumn
 from sapwood.text.data.readers import name_of, read_rows
 from sapwood.text.data.row import Columns, Row
@@ -53,8 +54,11 @@ class RowSource:
             raise InputError(f"{self.path} has no rows")
 
     def _with_own_keys(self, message: str) -> str:
-        """The readers' messages name the training file's keys."""
-        return with_test_keys(message) if isinstance(self.split, HeldOutSplit) else message
+        """The readers' messages name the training file's keys, and advise other templates, which both files share."""
+        if not isinstance(self.split, HeldOutSplit):
+            return message
+        advice = "It needs the same columns as the training rows, so rename its own."
+        return with_test_keys(message).replace(COLUMN_ADVICE, advice)
 
 
 class RowEnv(Env):
