@@ -70,6 +70,12 @@ def test_spellings_are_merged_with_a_warning_and_a_test_file_may_use_another(cap
     assert "'Yes' counts as 'yes'" in caplog.text
 
 
+def test_one_number_in_two_spellings_gives_two_choices_and_a_warning(caplog):
+    assert found(["0", "1", "10"]) == ["0", "1", "10"] and not caplog.text
+    assert found(["1.0", "0", "1"]) == ["0", "1", "1.0"]
+    assert "the answers '1' and '1.0', which become two choices" in caplog.text
+
+
 @pytest.mark.parametrize(
     ("answers", "env", "message"),
     [
@@ -80,6 +86,7 @@ def test_spellings_are_merged_with_a_warning_and_a_test_file_may_use_another(cap
         (["a", "b", None], {"reward": {"name": "regex", "pattern": "a"}}, "row 3: there is no answer"),
         (["a", {"b": 1}], {}, "row 2: the answer {'b': 1} is not text"),
         (["fees", "card"], {"test_rows": rows_of(["card", "fee"])}, "test_rows, row 2: no training row .* mean fees"),
+        (["x"], {"choices": list(range(77))}, r"env.choices \(0, 1, .*, 11, and 65 more\)\. Correct the row"),
         (["a", "b"], {"choices": "Auto"}, r"env.choices: give a list, such as \[yes, no\], or auto"),
     ],
 )

@@ -10,6 +10,8 @@ from sapwood.rewards.calling import RewardCall
 from sapwood.rewards.matching import answers_in, as_number, comparable
 from sapwood.text.data.version import is_version_1
 
+_SHOWN_CHOICES = 12
+
 
 class AnswerCheck:
     def __init__(self, reward: RewardChoice, choices: Sequence[str] | None) -> None:
@@ -35,7 +37,11 @@ class AnswerCheck:
         if traits.answer == "number" and None in map(as_number, answers):
             raise InputError(f"the answer {answer!r} is not a number")
         if traits.is_match and self._labels and not any(self._is_right(label, answer) for label in self._labels):
-            raise InputError(f"the answer {answer!r} is not one of env.choices ({', '.join(self._labels)})")
+            shown, more = ", ".join(self._labels[:_SHOWN_CHOICES]), len(self._labels) - _SHOWN_CHOICES
+            raise InputError(
+                f"the answer {answer!r} is not one of env.choices ({shown}{f', and {more} more' * (more > 0)}). "
+                "Correct the row, or add its answer to env.choices."
+            )
         if traits.is_match and self._labels and type(answer) is str:
             self._good_answers.add(answer)
 

@@ -38,6 +38,7 @@ def find_choices(training: RowSource, test: RowSource | None, answer: Template |
             f"env.choices: auto found {len(choices):,} different answers among the {counts.total():,} of "
             f"{training.name}, so they don't look like classes. {_FREE_TEXT}"
         )
+    _warn_of_equal_numbers(choices, training.name)
     if test:
         _refuse_new_answers(test, answers_of, choices)
     return tuple(sorted(choices, key=_sort_key))
@@ -89,6 +90,16 @@ def _merged(counts: Counter[str], name: str) -> list[str]:
         message = "%s spells some answers in several ways. env.choices: auto takes the most common, so %r counts as %r."
         log.warning(message, name, *others[0])
     return list(kept.values())
+
+
+def _warn_of_equal_numbers(choices: Sequence[str], name: str) -> None:
+    """They aren't merged, since 1.1 and 1.10 may be two sections, and 01 and 1 two codes."""
+    first: dict[Decimal, str] = {}
+    for choice in sorted(choices):
+        if (number := as_number(choice)) is not None and first.setdefault(number, choice) != choice:
+            message = "%s has the answers %r and %r, which become two choices. If they are one class, spell them alike."
+            log.warning(message, name, first[number], choice)
+            return
 
 
 def _refuse_new_answers(test: RowSource, answers_of: Callable[[Row], list[Any]], choices: Sequence[str]) -> None:
