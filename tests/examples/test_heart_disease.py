@@ -26,7 +26,8 @@ def data(tmp_path):
 
 @pytest.fixture
 def quick(folder_of):
-    return [f"model.name={folder_of('long')}", "loop.iterations=1", "loop.batch_size=2", "loop.group_size=4"]
+    warm = ["warm_start.steps=1", "warm_start.batch_size=2", "warm_start.group_size=4", "warm_start.warmup_steps=0"]
+    return [f"model.name={folder_of('long')}", "loop.iterations=1", "loop.batch_size=2", "loop.group_size=4", *warm]
 
 
 def test_both_forms_give_the_same_patient_and_a_repeat_is_dropped(data, tmp_path):
@@ -70,7 +71,7 @@ def test_the_module_does_it_all(data, quick):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("script", "expected"),
-    [("basic.py", "model rl:"), ("with_metrics.py", "8/8"), ("in_process.py", "classification"), ("cli.sh", "1/1")],
+    [("basic.py", "model rl:"), ("with_metrics.py", "16/16"), ("in_process.py", "classification"), ("cli.sh", "2/2")],
 )
 def test_the_scripts_run(data, quick, folder_of, script, expected):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

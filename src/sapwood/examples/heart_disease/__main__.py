@@ -17,15 +17,16 @@ from sapwood.sdk.task_app import InProcessTaskApp
 
 CONFIG = {
     "env": "task_app",
+    "warm_start": {"source": "samples", "steps": 80, "learning_rate": 5e-4, "warmup_steps": 5},
     "loop": {
-        "iterations": 60,
+        "iterations": 20,
         "group_size": 16,
-        "learning_rate": 2.5e-4,
+        "learning_rate": 5e-5,
         "lr_schedule": "linear",
         "beta_kl": 0.1,
         "kl_mode": "loss",
     },
-    "eval": {"every_steps": 30},
+    "eval": {"every_steps": 40},
     "checkpoint": {"every_steps": 20},
     "log": {"every_steps": 5},
 }
