@@ -22,6 +22,7 @@ from sapwood.system.exits import report_of
 from sapwood.system.progress import note_progress
 from sapwood.system.secrets import hide_secrets
 from sapwood.system.watchdog import BlockedError
+from sapwood.text.data.row import Template
 from sapwood.text.demonstrations import answers_of, hint_of
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
 from sapwood.text.rollout.lockstep import Complete, run_freely, run_in_lockstep
@@ -69,26 +70,28 @@ class TextCollector:
         if answers := phase.source and answers_of(self._config, builder.env):
             return [(answers.episode(group, self._template, self._context),) for group in self._share.of(groups)]
         if self._teacher and phase.source == "teacher":
-            return await self._roll_out(self._teacher.sampler(), groups, self._params, state, is_teacher=True)
+            return await self._roll_out(
+                self._teacher.sampler(), groups, self._params, state, self._hint, is_teacher=True
+            )
         assert policy is not None
-        played = await self._roll_out(policy, groups, self._params, state)
-        return (
-            self._teacher.score(played) if self._teacher and self._config.teacher_coef and not phase.source else played
-        )
+        if self._teacher and self._config.teacher_coef and not phase.source:
+            return self._teacher.score(await self._roll_out(policy, groups, self._params, state, self._hint))
+        return await self._roll_out(policy, groups, self._params, state)
 
     async def evaluate(self, policy: Sampler) -> list[Group]:
         groups = self._builder.evaluation_groups(self._evaluation.max_tasks, self._evaluation.samples)
         params = replace(self._params, temperature=self._evaluation.temperature)
 
-        async def play(params: SamplingParams) -> list[Group]:
-            results = await self._roll_out(policy, groups, params, self._state_after(self._loop.iterations))
+        async def play(params: SamplingParams, hint: Template | None = None) -> list[Group]:
+            results = await self._roll_out(policy, groups, params, self._state_after(self._loop.iterations), hint)
             return [group for group in results if group[0].role is None]
 
         played = await play(params)
         if not (self._teacher and self._config.teacher_coef):
             return played
-        # A KL is a mean over the student's samples, so greedy replies would not estimate it.
-        scored = self._teacher.score(played if params == self._params else await play(self._params))
+        # Greedy replies would not estimate a KL, and a hint that overflows the context must not cost a task its score.
+        is_reusable = params == self._params and not self._hint
+        scored = self._teacher.score(played if is_reusable else await play(self._params, self._hint))
         return [tuple(map(_with_teacher_kl, *pair)) for pair in zip(played, scored, strict=True)]
 
     def _state_after(self, steps: int) -> TrainerState:
@@ -100,6 +103,7 @@ class TextCollector:
         groups: Sequence[EnvGroup],
         params: SamplingParams,
         state: TrainerState,
+        hint: Template | None = None,
         is_teacher: bool = False,
     ) -> list[Group]:
         total = sum(len(group.sampling_seeds) for group in groups)
@@ -117,7 +121,7 @@ class TextCollector:
         async def run_episode(group: EnvGroup, seed: int, complete: Complete) -> tuple[Score, Policy]:
             calls = _Calls(complete)
             policy = Policy(calls.complete, self._template, params, seed, sampler)
-            policy.hint, policy.is_teacher = self._hint.text(group.task.columns) if self._hint else None, is_teacher
+            policy.hint, policy.is_teacher = hint.text(group.task.columns) if hint else None, is_teacher
             try:
                 result = await deadline.run(env.episode(group.task, policy, Random(group.start_seed)), calls.open)
                 score = result if isinstance(result, PendingScore) and result.is_open else Score.of(result)

@@ -1,5 +1,7 @@
 """What a task's row gives to learn from: its answer as a warm start's reply, and a teacher's hint."""
 
+from collections.abc import Iterable
+
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Turn
 from sapwood.config.schema import Config
@@ -12,7 +14,7 @@ from sapwood.text.envs.env import Env, SingleTurnEnv, Task
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
 
 MAX_CHECKED = 20_000
-"""How many of a warm start's tasks are checked beforehand. Each of the rest is checked at its step."""
+"""How many tasks' answers and hints are checked beforehand. Each of the rest is checked at its step."""
 _OTHER_SOURCES = "With only a reward, set warm_start.source to samples or teacher."
 
 
@@ -72,8 +74,26 @@ def hint_of(config: Config) -> Template | None:
 def check_templates(config: Config, builder: EnvGroupBuilder) -> None:
     """Finds a task that has no answer to imitate, or a hint's missing column, before the model loads."""
     if hint := hint_of(config):
-        hint.text(builder.tasks[builder.training[0]].columns)
-    if config.warm_start and (answers := answers_of(config, builder.env)):
-        drawn = builder.for_warm_start(min(config.warm_start.steps * config.warm_start.batch_size, MAX_CHECKED), 1)
-        for group in drawn.training_groups(1):
-            answers.reply(group.task)
+        scored = builder.held_out[: config.eval.max_tasks] if config.teacher_coef and config.eval.every_steps else []
+        _check_hint(hint, (builder.tasks[i] for i in [*builder.training[:MAX_CHECKED], *scored]))
+    warm_start_replies(config, builder)
+
+
+def warm_start_replies(config: Config, builder: EnvGroupBuilder) -> list[str]:
+    """The first answers that a warm start will imitate."""
+    if not (config.warm_start and (answers := answers_of(config, builder.env))):
+        return []
+    drawn = builder.for_warm_start(min(config.warm_start.steps * config.warm_start.batch_size, MAX_CHECKED), 1)
+    return [answers.reply(group.task) for group in drawn.training_groups(1)]
+
+
+def _check_hint(hint: Template, tasks: Iterable[Task]) -> None:
+    has_answers = False
+    for task in tasks:
+        has_answers |= task.columns["answer"] is not None
+        try:
+            hint.text(task.columns)
+        except InputError as error:
+            raise InputError(f"on the task {task.messages[-1]['content']!r:.80}: {error}") from None
+    if "answer" in hint.fields and not has_answers:
+        raise InputError("teacher.hint needs {answer}, and these tasks have no answer that the trainer can read")

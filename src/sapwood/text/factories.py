@@ -89,18 +89,24 @@ def new_template(vocabulary: Vocabulary, config: Config) -> ChatTemplate:
     return ChatTemplate(vocabulary.tokenizer, vocabulary.eos_ids, vocabulary.image_tokenizer, config.chat, budget)
 
 
-def new_teacher(student: Vocabulary, config: Config) -> Teacher | None:
-    """One on the student's base model takes no more memory than its adapter."""
+def new_teacher(student: Vocabulary, config: Config, base: Model | None) -> Teacher | None:
+    """`base` is the student's base model, if this process holds it. A teacher on it adds only an adapter."""
     if not (settings := config.teacher_model):
         return None
-    model = student if isinstance(student, Model) and config.shares_base_with_teacher else load_model(settings)
+    if settings.init_from and not settings.init_from.is_dir():
+        raise InputError(
+            f"the teacher's weights, {settings.init_from}, are gone. If they moved, set teacher.init_from."
+        )
+    model = base if base and config.shares_base_with_teacher else load_model(settings)
     return Teacher(model, settings.init_from, student)
 
 
-def new_collector(vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share) -> TextCollector:
+def new_collector(
+    vocabulary: Vocabulary, config: Config, builder: EnvGroupBuilder, share: Share, teacher: Teacher | None
+) -> TextCollector:
     template = new_template(vocabulary, config)
     template.token_limit = TokenLimit(vocabulary.context, "the model's context")
-    return TextCollector(builder, template, config, share, vocabulary.context, new_teacher(vocabulary, config))
+    return TextCollector(builder, template, config, share, vocabulary.context, teacher)
 
 
 def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:

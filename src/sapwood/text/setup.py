@@ -93,7 +93,8 @@ class TextSetup:
         if config.teacher_model:
             require_same_tokenizer(config.teacher_model, config.model)
         if not config.engine:
-            collector = factories.new_collector(self._model, config, self.builder, share)
+            teacher = factories.new_teacher(self._model, config, self._model)
+            collector = factories.new_collector(self._model, config, self.builder, share, teacher)
             return WeightsCollector(collector, partial(factories.serving, self._model)) if config.cluster else collector
 
         from sapwood.engine.model.vocabulary import load_vocabulary
@@ -105,7 +106,10 @@ class TextSetup:
         engine = RemoteEngine(config.engine, config.engine.url[share.index], vocabulary, folder)
         self._exits.push_async_callback(engine.close)
         await engine.start()
-        return WeightsCollector(factories.new_collector(vocabulary, config, self.builder, share), engine.serving)
+        trainers_base = self._model if config.shares_base_with_teacher and not config.cluster else None
+        teacher = factories.new_teacher(vocabulary, config, trainers_base)
+        collector = factories.new_collector(vocabulary, config, self.builder, share, teacher)
+        return WeightsCollector(collector, engine.serving)
 
     def new_learner(self) -> TextLearner:
         from sapwood.text import factories

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from sapwood.config.model import ModelConfig
@@ -12,6 +13,7 @@ from sapwood.config.peft_adapter import is_adapter, read_peft_config
 from sapwood.core.errors import InputError
 from sapwood.core.images import FIRST_IMAGE_ID
 from sapwood.core.records import Call, Episode, Group, Score
+from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.vocabulary import Vocabulary, load_vocabulary
 from sapwood.engine.model.weights import BASE, Weights
@@ -33,6 +35,8 @@ class Teacher:
         self._plan.apply(model, self._weights)
         if not self._takes_images:
             model.no_vision_reason = "a teacher takes them only if it shares the student's base model"
+        if (known := _known_count(student)) < _known_count(model):  # or it would sample tokens that the student lacks
+            model.known_tokens = TokenSet.of(np.arange(known))
 
     def sampler(self) -> SamplingClient:
         return SamplingClient(self._model, weights=self._weights)
@@ -62,6 +66,10 @@ class Teacher:
             return episode
         detail = f"the teacher would read {longest} tokens, and its context holds {self._model.context}"
         return replace(episode, score=Score(None, failure="too_long", detail=detail))
+
+
+def _known_count(vocabulary: Vocabulary) -> int:
+    return len(vocabulary.known_tokens) if vocabulary.known_tokens else vocabulary.vocab_size
 
 
 def _prompt_of(call: Call) -> tuple[int, ...]:

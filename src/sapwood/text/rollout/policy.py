@@ -213,9 +213,9 @@ class Policy:
 def _with_hint(messages: Sequence[Message], hint: str) -> list[Message]:
     """The hint follows the first user's message, so that tasks still share their system prompt and turns their past."""
     first = next((i for i, message in enumerate(messages) if message["role"] == "user"), 0)
-    return [
-        {**x, "content": f"{x.get('content') or ''}\n\n{hint}"} if i == first else x for i, x in enumerate(messages)
-    ]
+    said, added = messages[first].get("content") or "", f"\n\n{hint}"
+    content = [*said, {"type": "text", "text": added}] if isinstance(said, list) else f"{said}{added}"
+    return [{**x, "content": content} if i == first else x for i, x in enumerate(messages)]
 
 
 def _reply_key(reply: Reply) -> str:
