@@ -1,4 +1,5 @@
 import asyncio
+import shutil
 from dataclasses import replace
 
 import pytest
@@ -7,11 +8,17 @@ import tiny
 import torch
 from resuming import outcome, stop_after
 from transformers import AutoModelForCausalLM
+from typer.testing import CliRunner
 
-from sapwood import Env, InputError, Task, TrainingClient, load_config, resume, train
+from sapwood import Env, InputError, OfflineEvaluator, Task, TrainingClient, load_config, resume, train
+from sapwood.chat.template import ChatTemplate
+from sapwood.chat.turn import Turn
+from sapwood.cli.main import app
 from sapwood.commands.fit import fit_on_card
 from sapwood.commands.starting_point import pin_start
+from sapwood.core.records import SamplingParams
 from sapwood.text.learner import scoring_datum
+from sapwood.text.rollout.policy import Policy
 from sapwood.text.setup import TextSetup
 from sapwood.training import loop
 
@@ -99,6 +106,14 @@ def test_with_a_hint_the_student_teaches_itself_in_every_turn(folder_of, tmp_pat
     assert_close(gradient, plain_gradient(groups, student, teacher, 1, False, lambda call: call.hinted_prompt))
 
 
+def test_a_hint_follows_a_message_that_is_a_list_of_parts():
+    policy = Policy(None, ChatTemplate(templates.tokenizer_for("qwen3_5_think")), SamplingParams(), 0, None)
+    policy.hint = "Hm."
+    prompt = policy.prepare(Turn([{"role": "user", "content": [{"type": "text", "text": "Why?"}]}]))
+    decode = policy.template.decode
+    assert decode(prompt.hinted_tokens) == decode(prompt.tokens).replace("Why?", "Why?\n\nHm.")
+
+
 @pytest.fixture
 def teacher_run(config_of, tmp_path):
     def make(*overrides):
@@ -109,6 +124,7 @@ def teacher_run(config_of, tmp_path):
 
 
 @pytest.mark.parametrize("shape", [["model.lora_rank=2", "model.lora_attention=false"], ["model.lora_rank=0"]])
+@pytest.mark.slow
 def test_a_run_teaches_with_its_own_weights_on_the_students_base_model(config_of, teacher_run, first_step, shape):
     run = teacher_run(*shape)
     config = config_of(*ALONE, f"teacher.name={run.folder}")
@@ -119,6 +135,7 @@ def test_a_run_teaches_with_its_own_weights_on_the_students_base_model(config_of
     assert_close(gradient, plain_gradient(groups, student, teacher, 1, False))
 
 
+@pytest.mark.slow
 def test_distillation_lowers_the_held_out_kl_and_resumes_exactly(config_of, teacher_run, tmp_path):
     settings = (*ALONE, f"teacher.name={teacher_run().folder}", "loop.iterations=8", "loop.learning_rate=0.03")
     settings += ("eval.temperature=1", "eval.samples=32")
@@ -145,6 +162,7 @@ def test_the_held_out_kl_is_of_samples_even_where_evaluation_is_greedy(config_of
     assert kl == sampled_kl
 
 
+@pytest.mark.slow
 def test_a_warm_start_imitates_the_teachers_best_samples(config_of, teacher_run):
     warm = ("warm_start.source=teacher", "warm_start.steps=8", "warm_start.batch_size=2", "warm_start.group_size=2")
     settings = (*warm, "loop.learning_rate=0.03", "teacher.kl_coef=0", "eval.temperature=1", "eval.samples=32")
@@ -170,6 +188,7 @@ def test_a_teacher_with_a_hint_samples_after_it_and_the_student_imitates_without
     assert call.sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_a_teacher_must_have_every_token_of_the_students(config_of, folder_of, tmp_path):
     larger = templates.save_model("qwen3", tmp_path / "larger")
     with pytest.raises(InputError, match=r"has another tokenizer.*differ, such as '<"):
@@ -185,11 +204,74 @@ def test_an_episode_too_long_for_the_teacher_is_left_out(config_of, tmp_path):
     assert line["episodes"] + line["episodes_too_long"] == 12
 
 
+@pytest.mark.parametrize("teacher", [["teacher.kl_coef=1"], ["teacher.kl_coef=0", "warm_start.source=teacher"]])
+def test_a_hint_too_long_for_the_context_changes_no_held_out_score(config_of, teacher):
+    async def main():
+        setup = TextSetup(
+            config_of(*teacher, f"teacher.hint={'x' * 99}", "model.max_seq_length=80", "eval.temperature=1")
+        )
+        groups = await (await setup.open()).evaluate(setup.new_learner().snapshot())
+        await setup.close()
+        return {episode.score.failure for group in groups for episode in group}
+
+    assert asyncio.run(main()) == {None}
+
+
+def test_a_row_that_lacks_a_hints_column_is_found_before_the_model_loads(config_of, tmp_path):
+    (tmp_path / "rows.csv").write_text("prompt,answer,note\na,no,b\n")
+    (tmp_path / "test.csv").write_text("prompt,answer\nc,no\n")
+    with pytest.raises(InputError, match=r"on the task 'c': teacher.hint needs {note}"):
+        TextSetup(config_of("teacher.hint='{note}'", f"env.test_path={tmp_path}/test.csv"))
+
+
+@pytest.mark.slow
+def test_a_student_that_teaches_itself_resumes_without_the_run_it_began_from(config_of, teacher_run, tmp_path):
+    start = teacher_run().folder
+    settings = (*ALONE, "teacher.hint=Hm.", f"model.init_from={start}")
+    whole, cut = train(config_of(*settings)), stop_after(config_of(*settings, f"output_dir={tmp_path}/cut"), 1)
+    shutil.rmtree(start)
+    assert outcome(resume(cut.folder)) == outcome(whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["run", "model"])
+def test_a_distilled_run_is_used_without_its_teacher(config_of, teacher_run, tmp_path, caplog, kind):
+    def command(*arguments, **options):
+        result = CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options)
+        assert result.exit_code == 0, result.output
+        return result.stdout
+
+    teacher = teacher_run().folder if kind == "run" else tiny.save_model("qwen3", tmp_path / "teacher")
+    run = train(config_of(*ALONE, f"teacher.name={teacher}", "warm_start={source: teacher, steps: 1, batch_size: 2}"))
+    rows = OfflineEvaluator(run.folder).evaluate()
+    assert all(row.pop("teacher_kl") for row in rows)
+    assert OfflineEvaluator(run.folder, "teacher=null").evaluate() == rows
+    assert "teacher_kl" not in OfflineEvaluator(run.folder, data=tmp_path / "rows.csv").evaluate()[0]
+
+    shutil.rmtree(teacher)
+    assert OfflineEvaluator(run.folder).evaluate() == rows
+    assert "is gone, so there is no teacher_kl" in caplog.text
+    command("eval", run.folder)
+    assert command("chat", run.folder, input="Hi\n") in ("yes\n", "no\n")
+    command("predict", run.folder, tmp_path / "rows.csv", "--out", tmp_path / "out.csv")
+    assert len((tmp_path / "out.csv").read_text().splitlines()) == 9
+    command("export", run.folder, tmp_path / "export")
+    card, record = ((tmp_path / "export" / name).read_text() for name in ("README.md", "sapwood.json"))
+    assert "teacher:" in card and str(tmp_path.parent) not in card + record
+    with pytest.raises(InputError, match=r"teacher\.(name|init_from)"):
+        resume(run.folder, ["loop.iterations=4"])
+
+
+@pytest.mark.slow
 def test_the_memory_estimate_counts_a_teacher_unless_it_shares_the_base(config_of, folder_of):
     parameters = AutoModelForCausalLM.from_pretrained(folder_of("qwen3")).num_parameters()
     teachers = ("teacher=null", "teacher.hint=Hm.", f"teacher.name={folder_of('qwen3')}")
     alone, shared, other = (fit_on_card(config_of(teacher), 24).job.weights for teacher in teachers)
     assert (shared, other) == (alone, alone + 2 * parameters)
+    on_cards = (
+        fit_on_card(config_of(teachers[2], "model.device=auto", f"teacher.device=cuda:{n}"), 24) for n in (0, 1)
+    )
+    assert [fit.job.weights for fit in on_cards] == [other, alone]
 
 
 @pytest.mark.parametrize(

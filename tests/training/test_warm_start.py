@@ -12,6 +12,7 @@ from sapwood.algorithms.advantages import GroupRewards, best_of_group
 from sapwood.chat.template import ChatTemplate
 from sapwood.chat.turn import Turn
 from sapwood.commands.check import check
+from sapwood.commands.fit import fit_on_card
 from sapwood.config.sections import ChatConfig
 from sapwood.runs.run_folder import Run
 from sapwood.text.demonstrations import Answers
@@ -57,6 +58,7 @@ def test_resuming_before_at_and_after_the_change_equals_an_unbroken_run(config_o
         assert outcome(resume(run.folder)) == expected
 
 
+@pytest.mark.slow
 def test_a_warm_start_can_change_only_where_it_is_still_to_come(config_of):
     run = train(config_of(*WITH_KL, "loop.iterations=0"))
     resume(run.folder, ["warm_start.steps=4", "loop.iterations=1"])
@@ -93,6 +95,7 @@ def test_only_a_groups_best_episode_is_imitated_and_only_if_it_is_good(rewards, 
     assert [x.tolist() for x in best_of_group(groups, min_reward=least)] == expected
 
 
+@pytest.mark.slow
 def test_samples_that_all_fail_teach_nothing_and_the_run_says_why(config_of, caplog):
     run = train(config_of(*WARM, "warm_start.source=samples", "env.choices=null", "loop.iterations=0"))
     assert [(line["imitated"], line["updates"]) for line in run.metrics()] == [(0, 0)] * 3
@@ -164,11 +167,19 @@ def test_an_environment_with_no_answers_is_pointed_to_samples(config_of, tmp_pat
         load_config({"env": {"name": "gymnasium", "id": "CartPole-v1"}, "warm_start": {"steps": 1}})
 
 
+@pytest.mark.slow
 def test_an_answer_too_long_for_the_context_is_counted_and_left_out(config_of, tmp_path):
     (tmp_path / "rows.csv").write_text(f"prompt,answer\na,no\nb,{'x' * 99}\n")
     settings = ("env.choices=null", "env.holdout=0", "model.max_seq_length=64", "loop.iterations=0")
     (line,) = train(config_of(*settings, "warm_start.steps=1", "warm_start.batch_size=2")).metrics()
     assert (line["imitated"], line["episodes_too_long"]) == (1, 1)
+
+
+@pytest.mark.slow
+def test_the_memory_estimate_counts_an_answer_longer_than_any_sample(config_of, tmp_path):
+    (tmp_path / "rows.csv").write_text(f"prompt,answer\na,{'x' * 99}\n")
+    replies = (fit_on_card(config_of("env.choices=null", *warm), 24).job.reply for warm in ((), WARM))
+    assert list(replies) == [6, pytest.approx(100, abs=1)]
 
 
 def test_check_counts_the_warm_start_in_its_estimate(config_of, tmp_path):

@@ -9,6 +9,7 @@ from sapwood.commands.launch import extra_scores, resumed_config, setup_of
 from sapwood.commands.lineage import ignoring_state, provenance_from, resumed_conditions
 from sapwood.commands.other_data import config_for_data, setup_for_data
 from sapwood.commands.pinned_choices import pin_choices
+from sapwood.commands.starting_point import unused_teacher
 from sapwood.config.loading import Overrides, as_list
 from sapwood.core.errors import InputError
 from sapwood.core.figures import listed
@@ -37,12 +38,15 @@ class OfflineEvaluator:
 
     def __init__(self, run: str | Path, overrides: Overrides = (), *, data: Any = None) -> None:
         self._run, overrides = Run(run), [*_IN_THIS_PROCESS, *as_list(overrides)]
+        stand_in = unused_teacher(self._run, overrides, data is not None)
+        overrides += [stand_in] if stand_in else []
+        changes = {"teacher": None} if stand_in else {}
         self.data_name: str | None = None
         if data is None:
-            self._config = config = pin_choices(resumed_config(run, overrides))
+            self._config = config = pin_choices(resumed_config(run, overrides)).model_copy(update=changes)
             self._setup: Setup = setup_of(config)
         else:
-            self._config = config = pin_choices(config_for_data(self._run, overrides, data))
+            self._config = config = pin_choices(config_for_data(self._run, overrides, data)).model_copy(update=changes)
             self._setup = setup = setup_for_data(self._run, config)
             self.data_name = setup.builder.test_file_name
         if not self._setup.held_out_tasks and not config.eval.inspect:

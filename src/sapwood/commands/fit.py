@@ -19,6 +19,7 @@ from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model import device
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit, refuse_untrainable
+from sapwood.text.demonstrations import warm_start_replies
 from sapwood.text.envs.agent import AgentEnv
 from sapwood.text.envs.env import SingleTurnEnv, Task
 from sapwood.text.factories import load_model
@@ -217,13 +218,14 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     prompt = min(prompt, model.context - 1)  # a longer one is refused, and takes no memory
     reply = model.context - prompt
     if is_whole or not is_bounded:
-        reply = min(reply, answer or config.sampling.max_new_tokens)
+        imitated = _longest_answer(config, builder, model.tokenizer)
+        reply = min(reply, answer or max(config.sampling.max_new_tokens, imitated))
     job = Job(
         plan, settings, model.module.num_parameters(), per_rank, prompt, reply, not config.engine, for_experts, linear
     )
     job = replace(job, has_warm_start=bool(config.warm_start))
     teacher = config.teacher_model
-    if teacher and teacher.device == settings.device and not config.shares_base_with_teacher:
+    if teacher and _card_of(teacher) == _card_of(settings) and not config.shares_base_with_teacher:
         with device.MetaReadsZero():
             other = load_model(teacher.model_copy(update=on_meta))
         packed = _linear_parameters(other) if is_four_bit(other.quantization) else 0
@@ -232,8 +234,18 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     return Fit(job, free, model.context, is_whole or is_bounded)
 
 
+def _card_of(model: ModelConfig) -> str:
+    return "cuda:0" if model.device in ("auto", "cuda") else model.device
+
+
 def _linear_parameters(model: Model) -> int:
     return sum(layer.weight.numel() for layer in model.linears.values() if layer is not model.head)
+
+
+def _longest_answer(config: Config, builder: EnvGroupBuilder, tokenizer: Any) -> int:
+    """The tokens in a warm start's longest reply, which `sampling.max_new_tokens` doesn't limit."""
+    replies = nlargest(32, warm_start_replies(config, builder), key=len)
+    return max((len(tokenizer.encode(text, verbose=False)) + 1 for text in replies), default=0)
 
 
 def _text_of(message: Message) -> str:

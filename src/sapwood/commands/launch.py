@@ -16,7 +16,7 @@ from sapwood.commands.lineage import (
     resumed_conditions,
 )
 from sapwood.commands.pinned_choices import pin_choices
-from sapwood.commands.starting_point import pin_start, pin_teacher, refuse_past_warm_start
+from sapwood.commands.starting_point import pin_start, pin_teacher, refuse_past_warm_start, with_own_start_as_teacher
 from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.loading import (
     Overrides,
@@ -58,6 +58,7 @@ log = logging.getLogger(__name__)
 
 def setup_of(config: Config, keeps_rows: bool = False) -> Setup:
     """With `keeps_rows`, a cluster's workers read the run folder's copy of `env.rows`, which they can all reach."""
+    config = with_own_start_as_teacher(config)
     with user_code("the environment"):
         local: Setup = (TextSetup if config.domain is TEXT else ControlSetup)(config)
     return ClusterSetup(with_kept_rows(config) if keeps_rows else config, local) if config.cluster else local

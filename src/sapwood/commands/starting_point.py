@@ -4,13 +4,17 @@ import logging
 from pathlib import Path
 from typing import Any
 
+from sapwood.config.loading import Overrides, as_list, override_keys
 from sapwood.config.model import ADAPTER_KEYS, MIXTURE_KEYS
 from sapwood.config.peft_adapter import is_adapter, is_foreign_adapter, read_peft_config
 from sapwood.config.schema import TEXT, Config
+from sapwood.config.upgrade import read_saved_config
 from sapwood.core.errors import InputError
+from sapwood.runs.checkpoints import examine
 from sapwood.runs.export_record import ExportRecord
+from sapwood.runs.relocation import moved_paths
 from sapwood.runs.run_folder import Run
-from sapwood.runs.saved_model import SavedModel
+from sapwood.runs.saved_model import SavedModel, is_lost
 
 log = logging.getLogger(__name__)
 
@@ -52,7 +56,7 @@ def pin_teacher(config: Config) -> Config:
     name, folder = teacher.name, teacher.init_from
     if name and (named := Path(name)).is_absolute() and _is_trained(named):
         if folder:
-            raise InputError("teacher.name is a run or an adapter, so teacher.init_from can't be set too")
+            raise InputError("teacher.name is a run or an adapter, so teacher.init_from must be null")
         name, folder = None, named
     if folder is None:
         return config
@@ -69,6 +73,37 @@ def pin_teacher(config: Config) -> Config:
 
 def _is_trained(folder: Path) -> bool:
     return is_adapter(folder) or Run(folder).exists() or (folder / "trainer_state.pt").exists()
+
+
+def with_own_start_as_teacher(config: Config) -> Config:
+    """A teacher that is the student as it began is read from the run's step 0, which outlasts `model.init_from`."""
+    teacher = config.teacher
+    if not (teacher and config.model.init_from and config.output_dir) or teacher.name or teacher.init_from:
+        return config
+    if (start := examine(Run(config.output_dir).checkpoint_path(0))).damage:
+        return config
+    return config.model_copy(update={"teacher": teacher.model_copy(update={"init_from": start.path})})
+
+
+def unused_teacher(run: Run, overrides: Overrides, is_other_data: bool) -> dict[str, Any]:
+    """Empty if an evaluation of `run` is to use its teacher. Otherwise, overrides that make the teacher need no file.
+
+    The section can't be removed until the config is parsed, since the advantage or the warm start may require it.
+    """
+    run.identity()
+    saved = read_saved_config(run.config_path)
+    if not (teacher := saved.get("teacher")):
+        return {}
+    is_declined = "teacher=null" in as_list(overrides)
+    if not is_declined and any(key.partition(".")[0] == "teacher" for key in override_keys(overrides)):
+        return {}
+    if teacher["kl_coef"] and not (is_declined or is_other_data):
+        moved = moved_paths(saved, run.folder)
+        paths = (moved.get(f"teacher.{key}", teacher[key]) for key in ("name", "init_from"))
+        if not (lost := next((path for path in paths if path and is_lost(path)), None)):
+            return {}
+        log.warning("The teacher, %s, is gone, so there is no teacher_kl.", lost)
+    return {"teacher.name": None, "teacher.init_from": None, "teacher.hint": "unused"}
 
 
 def refuse_past_warm_start(saved: Any, given: Any, step: int) -> None:

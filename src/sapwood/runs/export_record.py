@@ -115,7 +115,7 @@ def _public(config: dict[str, Any], paths: PathShortener) -> dict[str, Any]:
     def shown(key: str, text: str) -> str:
         if is_task_text(key):
             return text
-        if key == "model.name":
+        if key in ("model.name", "teacher.name"):
             return public_name(text)
         return HIDDEN if _ADDRESS_KEY.search(key) else _URL.sub(rf"\1{HIDDEN}", paths.in_setting(key, text))
 
