@@ -37,11 +37,11 @@ from sapwood.text.envs import app_client
 NOT_SIZES = {
     "it takes only time, which --max-job-hours limits": (
         "loop.iterations loop.epochs env.retries control.max_episode_steps control.world_model.updates "
-        "cluster.max_restarts"
+        "cluster.max_restarts warm_start.steps"
     ),
     "it is a position or a number": (
         "seed loop.warmup_steps eval.every_steps checkpoint.every_steps log.every_steps sampling.stop_token_ids "
-        "control.world_model.every_steps env.reward.scale"
+        "control.world_model.every_steps env.reward.scale warm_start.warmup_steps"
     ),
     "it can only lessen what something else sizes": (
         "model.max_seq_length sampling.max_new_tokens sampling.thinking_budget sampling.top_k loop.num_substeps "

@@ -33,7 +33,7 @@ def list_jobs(server: Server = None, limit: Annotated[int, typer.Option(min=1, h
     layout = "{:20}  {:11}  {:>9}  {:>6}  {:16}  {}"
     print(layout.format("job", "status", "step", "reward", "submitted", "model"))
     for job in jobs:
-        step, reward = f"{job['step']}/{job['progress']['total_steps']}", number(job["reward"] if job["step"] else None)
+        step, reward = f"{job['step']}/{job['progress']['total_steps']}", _reward(job)
         submitted = time.strftime("%Y-%m-%d %H:%M", time.localtime(job["created"]))
         print(layout.format(job["job_id"], job["status"], step, reward, submitted, job["model"]))
 
@@ -75,13 +75,19 @@ def submit(config: Path, overrides: Sequence[str], server: str, poll: bool) -> N
         _follow(job)
 
 
+def _reward(status: "JobStatus") -> str:
+    """A status has a reward of 0 until a step has one, which those of a warm start may not."""
+    warm_steps = result.get("warm_start_steps", 0) if (result := status.get("result")) else 0
+    return number(status["reward"] if status["reward"] or status["step"] > warm_steps else None)
+
+
 def _follow(job: "sapwood.RLJob") -> None:
     from sapwood.cli.terminal import err
 
     shown, warned = [""], set[str]()
 
     def show_change(status: "JobStatus") -> None:
-        progress = f"  step {status['step']}/{status['progress']['total_steps']}  reward {number(status['reward'])}"
+        progress = f"  step {status['step']}/{status['progress']['total_steps']}  reward {_reward(status)}"
         if (line := status["status"] + (progress if status["step"] else "")) != shown[0]:
             shown[0] = line
             err.print(line)

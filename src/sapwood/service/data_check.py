@@ -12,6 +12,7 @@ from sapwood.config.schema import Config
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.system.process_tree import ProcessTree
 from sapwood.system.worker_process import WorkerProcess
+from sapwood.text.demonstrations import check_templates
 from sapwood.text.groups import EnvGroupBuilder
 
 MAX_SECONDS = 20.0
@@ -43,4 +44,4 @@ async def _watch(worker: WorkerProcess, config: Config) -> None:
 
 def _read_tasks(config: Config) -> None:
     logging.disable()  # warnings belong in the job's log, and not the service's
-    EnvGroupBuilder.from_config(config)
+    check_templates(config, EnvGroupBuilder.from_config(config))

@@ -191,7 +191,7 @@ class JobQueue:
             account = None
         lines = account.history.lines if account else []
         step = len(lines)
-        reward = next((x["reward"] for x in reversed(lines) if x["reward"] is not None), 0.0)
+        reward = next((x["reward"] for x in reversed(lines) if x["reward"] is not None), None)
         loss = next((x["loss"] for x in reversed(lines) if x["loss"] is not None), 0.0)
         has_succeeded, can_chat = job.status == "succeeded", job.model != ACTION_POLICY
         return {
@@ -200,7 +200,7 @@ class JobQueue:
             "created": job.created,
             "model": job.model,
             "step": step,
-            "reward": reward,
+            "reward": reward or 0.0,
             "loss": loss,
             "progress": {
                 "current_rollout": step * job.episodes_per_step,
@@ -210,7 +210,7 @@ class JobQueue:
             "held_out": account.latest if account else None,
             "result": account.result() if account else None,
             "findings": list(map(asdict, account.findings if account else ())),
-            "final_reward": reward if job.is_finished and lines else None,
+            "final_reward": reward if job.is_finished else None,
             "model_id": model_id(job) if has_succeeded and can_chat else None,
             "checkpoints": [
                 {"step": saved, "path": str(path), "model_id": model_id(job, saved) if can_chat else None}

@@ -14,7 +14,7 @@ from sapwood.config.choice import env_traits
 from sapwood.config.interpolation import escaped
 from sapwood.config.loading import compose
 from sapwood.config.model import ModelConfig
-from sapwood.config.permissions import Permissions, restricted_to
+from sapwood.config.permissions import Permissions, is_offered_model, restricted_to
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.net.server import ApiError
@@ -74,7 +74,12 @@ def accept(submission: Submission, folder: Path, permissions: Permissions | None
                 message = message.replace(str(path), given[field].name)
             raise InputError(message) from None
     check_app(config)
-    return pin_start(config)
+    pinned = pin_start(config)
+    base = pinned.teacher.name if pinned.teacher and config.teacher and not config.teacher.name else None
+    if base not in (None, config.model.name):  # teacher.init_from has brought its own base model
+        with restricted_to(permissions):
+            is_offered_model(str(base))
+    return pinned
 
 
 def _reads_a_file(config: Config) -> bool:
