@@ -45,8 +45,7 @@ def main(training: pd.DataFrame, test: pd.DataFrame, folder: Path, seeds: list[i
         config = CONFIGS / "classify.yaml"
         return [trained(config, folder / f"{name}-{seed}", *shared, *own, f"seed={seed}")[0] for seed in seeds]
 
-    rl = f"loop.iterations={RL_STEPS}", "loop.group_size=16", "loop.learning_rate=1e-4"
-    both = runs("rl", f"warm_start.steps={WARM_STEPS}", *rl)
+    both = runs("rl", f"warm_start.steps={WARM_STEPS}", f"loop.iterations={RL_STEPS}")
     longer = runs("longer", f"warm_start.steps={WARM_STEPS + RL_STEPS}", "loop.iterations=0")
     warm = np.array([by_row(run, WARM_STEPS) for run in both])
     print("| | reward, by seed | misses | false alarms | mean minus the warm start's |\n" + "|---" * 5 + "|")

@@ -16,9 +16,10 @@ warm_start:
   learning_rate: 1e-3 # for a model of billions of parameters, try 2e-4
   warmup_steps: 10
 loop:
-  iterations: 20 # steps of RL. It adds little to right labels; raise it if you have a reward of your own
+  iterations: 0 # steps of RL after the warm start. Labels alone need none; try 100 with your own reward
   batch_size: 16
-  learning_rate: 5e-5
+  exact_gradient: true # scores every choice, in place of sampling some
+  learning_rate: 1e-4
   lr_schedule: linear
 eval:
   every_steps: 200

@@ -14,7 +14,7 @@ from sapwood.runs.excerpts import excerpt, shown_prompt, shown_reply
 from sapwood.runs.metrics import group_rewards
 
 if TYPE_CHECKING:
-    from sapwood.commands.fit import Fit
+    from sapwood.commands.job_memory import Fit
 
 GROUPS_SHOWN, EPISODES_SHOWN = 3, 4
 
@@ -90,7 +90,7 @@ def _scores(checkup: CheckResult, config: Config) -> dict[str, str]:
             f"{number(metrics['reward'])}, with a spread of {number(metrics['reward_std'])}, "
             f"from {min(rewards):.3g} to {max(rewards):.3g} in {len(rewards)} episodes"
         )
-    if groups and config.loop.group_size > 1:
+    if groups and config.loop.group_size > 1 and not config.loop.exact_gradient:
         varied = len(groups) - metrics["groups_constant"] - metrics["groups_single"]
         rows["Signal"] = f"{varied} of {len(groups)} groups ({varied / len(groups):.0%}) have rewards that differ"
         rows["Signal"] += ", before the warm start" * bool(config.warm_start)

@@ -16,7 +16,7 @@ from sapwood.core.errors import InputError
 from sapwood.system.children import follow_parent
 
 if TYPE_CHECKING:
-    from sapwood.commands.fit import Fit
+    from sapwood.commands.job_memory import Fit
 
 app = typer.Typer(
     cls=ContainedGroup,

@@ -33,7 +33,7 @@ from sapwood.training.health import Health
 from sapwood.training.step import collect_batch
 
 if TYPE_CHECKING:
-    from sapwood.commands.fit import Fit
+    from sapwood.commands.job_memory import Fit
 
 log = logging.getLogger(__name__)
 

@@ -9,7 +9,7 @@ from sapwood.core.errors import InputError, PromptTooLongError
 from sapwood.core.records import NOT_SAMPLED, Call, Episode, Sample, Score
 from sapwood.core.values import as_text
 from sapwood.rewards.matching import answers_in, as_number, comparable
-from sapwood.text.data.row import Template
+from sapwood.text.data.row import Row, Template
 from sapwood.text.envs.env import Env, SingleTurnEnv, Task
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
 
@@ -35,7 +35,7 @@ class Answers:
         try:
             if task.messages[-1]["role"] == "assistant":
                 raise InputError(f"the prompt ends with the start of the reply. {_OTHER_SOURCES}")
-            answers = [self._template.text(task.columns)] if self._template else answers_in(task.answer)
+            answers = [self._template.text(columns_of(task))] if self._template else answers_in(task.answer)
             if not (texts := [as_text(answer) for answer in answers if comparable(answer)]):
                 raise InputError(f"there is no answer to imitate. Set env.answer or warm_start.reply. {_OTHER_SOURCES}")
             return self._choice(texts) if self._choices else texts[0]
@@ -60,6 +60,11 @@ class Answers:
         sample = Sample(tuple(tokens), (0.0,) * len(tokens), (None,) * len(tokens), text, "stop")
         call = Call(tuple(task.messages), tuple(prompt), sample, 1.0, NOT_SAMPLED)
         return Episode(group.index, Score(1.0), (call,), is_reported=False, answer=task.answer)
+
+
+def columns_of(task: Task) -> Row:
+    """What a template may name."""
+    return Row({"answer": task.answer, **task.row})
 
 
 def answers_of(config: Config, env: Env) -> Answers | None:
@@ -90,9 +95,9 @@ def warm_start_replies(config: Config, builder: EnvGroupBuilder) -> list[str]:
 def _check_hint(hint: Template, tasks: Iterable[Task]) -> None:
     has_answers = False
     for task in tasks:
-        has_answers |= task.columns["answer"] is not None
+        has_answers |= columns_of(task)["answer"] is not None
         try:
-            hint.text(task.columns)
+            hint.text(columns_of(task))
         except InputError as error:
             raise InputError(f"on the task {task.messages[-1]['content']!r:.80}: {error}") from None
     if "answer" in hint.fields and not has_answers:

@@ -45,11 +45,6 @@ class Task:
         system = [] if self.system is None else [{"role": "system", "content": self.system}]
         return [*system, *([{"role": "user", "content": self.prompt}] if isinstance(self.prompt, str) else self.prompt)]
 
-    @property
-    def columns(self) -> Row:
-        """What a template may name."""
-        return Row({"answer": self.answer, **self.row})
-
 
 class Env(ABC):
     """The parameters of a subclass's constructor are its options in a config."""
