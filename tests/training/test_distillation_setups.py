@@ -11,6 +11,7 @@ from resuming import outcome, stop_after
 from servers import MockApp
 
 from sapwood import InputError, resume, train
+from sapwood.commands.launch import resumed_config
 from sapwood.commands.sweep import plan_sweep
 from sapwood.config.saving import config_to_yaml
 from sapwood.text import factories
@@ -127,3 +128,14 @@ def test_a_teacher_with_more_tokens_samples_only_those_of_the_student(config_of,
         return {token for (episode,) in groups for token in episode.calls[0].sample.tokens}
 
     assert len(tiny.make_tokenizer()) - 20 < max(asyncio.run(main())) < len(tiny.make_tokenizer())
+
+
+@pytest.mark.slow
+def test_a_resumed_runs_new_teacher_does_not_get_the_old_ones_adapter(config_of, folder_of, tmp_path):
+    quick, other = ("loop.iterations=1", "eval.every_steps=0"), str(folder_of("qwen3"))
+    old = train(config_of(*quick, f"output_dir={tmp_path}/old"))
+    run = train(config_of(*quick, f"teacher.name={old.folder}"))
+    for override in (f"teacher.name={other}", f"teacher={{name: {other}}}", {"teacher": {"name": other}}):
+        teacher = resumed_config(run.folder, [override]).teacher
+        assert (teacher.name, teacher.init_from) == (other, None)
+    assert resumed_config(run.folder, ["teacher={kl_coef: 0.5}"]).teacher.init_from

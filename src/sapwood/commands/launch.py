@@ -124,9 +124,14 @@ def resumed_config(folder: str | Path, overrides: Overrides) -> Config:
     if "output_dir" in keys:
         raise InputError("a run resumes in its own folder. To branch it, copy the folder and resume the copy.")
     moved = moved_paths(read_saved_config(run.config_path), run.folder)
-    unpinned = [{"teacher.init_from": None, "teacher.quantization": None}] * ("teacher.name" in keys)
-    config = load_continued_config(run.config_path, [moved, *unpinned, *overrides], run.config_path)
-    saved, given = run.saved_config(), config.model_dump(mode="json")
+    config, saved = load_continued_config(run.config_path, [moved, *overrides], run.config_path), run.saved_config()
+    is_renamed = config.teacher and config.teacher.name != (saved.get("teacher") or {}).get("name")
+    if "teacher.name" in keys or (
+        "teacher" in keys and is_renamed
+    ):  # the old teacher's adapter must not go on the new one
+        unpinned = {"teacher.init_from": None, "teacher.quantization": None}
+        config = load_continued_config(run.config_path, [moved, unpinned, *overrides], run.config_path)
+    given = config.model_dump(mode="json")
     for key in sorted(ADAPTER_KEYS | {"image_size", "init_from", "quantization"}):
         if given["model"].get(key) != saved["model"].get(key):
             raise InputError(f"model.{key} can't change within a run, and this one has {saved['model'].get(key)}")
