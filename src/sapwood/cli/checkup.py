@@ -49,7 +49,8 @@ def print_fit(fit: Fit, config: Config) -> None:
         rows["To make it fit"] = remedies or "take a smaller model or a larger GPU, or shard it with cluster.fsdp"
     else:
         if job.samples_here:
-            samples, at_once = loop.batch_size * loop.group_size, job.samples_at_once(fit.free, loop.group_size)
+            size = 1 if loop.exact_gradient else loop.group_size
+            samples, at_once = loop.batch_size * size, job.samples_at_once(fit.free, size)
             rows["Sampling"] = f"{min(samples, at_once)} of a batch's {samples} samples at once, at that length"
         longest = min(fit.context, job.prompt + job.longest_reply(fit.free))
         rows["Longest"] = f"a sequence of up to {longest:,} tokens would fit"
@@ -73,7 +74,7 @@ def _print_rows(rows: dict[str, str]) -> None:
 def _episodes(checkup: CheckResult) -> Table:
     """A table of a few distinct replies from each group, including its best and its worst."""
     table = Table("Prompt", "reply", "reward", box=None, pad_edge=False)
-    for group in [group for group in checkup.groups if group[0].calls][:GROUPS_SHOWN]:
+    for group in [group for group in checkup.groups if group[0].calls and group[0].is_reported][:GROUPS_SHOWN]:
         replies = {episode.calls[-1].sample.text: episode.score for episode in group if episode.calls}
         ranked = sorted(replies.items(), key=lambda pair: (pair[1].reward is None, -(pair[1].reward or 0)))
         for place, (text, score) in enumerate(ranked[:-1][: EPISODES_SHOWN - 1] + ranked[-1:]):

@@ -166,8 +166,13 @@ class Config(Section):
             raise ValueError("warm_start.source is teacher, so set teacher.name or teacher.hint")
         if loop.advantage.traits.ignores_reward and not self.teacher_coef:
             raise ValueError(f"the advantage {loop.advantage.name} needs a teacher with a kl_coef above 0")
-        if loop.exact_gradient and (self.teacher_coef or self.sampling.top_k or self.sampling.top_p < 1):
-            raise ValueError("loop.exact_gradient trains on no samples, so it takes no teacher, top_k or top_p")
+        if loop.exact_gradient and loop.iterations and self.teacher_coef:
+            raise ValueError(
+                "loop.exact_gradient trains on no samples, so it takes no teacher in RL. Set it to false, or set "
+                "teacher.kl_coef=0 for a teacher of the warm start alone."
+            )
+        if loop.exact_gradient and loop.iterations and (self.sampling.top_k or self.sampling.top_p < 1):
+            raise ValueError("loop.exact_gradient scores every choice, so it takes no sampling.top_k or top_p")
         if not self.teacher:
             return self
         if not (imitates_teacher or (self.teacher_coef and loop.iterations)):

@@ -105,7 +105,8 @@ class LoopConfig(Section):
         if self.exact_gradient:
             usual, reason = LoopConfig(), "exact_gradient trains on every choice, and on no samples"
             if key := next((key for key in _SAMPLING_KEYS if getattr(self, key) != getattr(usual, key)), None):
-                raise ValueError(f"{key} would be ignored, because {reason}")
+                fix = "Leave it at its default, or set exact_gradient to false."
+                raise ValueError(f"{key} would be ignored, because {reason}. {fix}")
         if self.max_staleness and self.loss.traits.on_policy_only:
             raise ValueError(f"max_staleness needs a loss with importance weights, and {self.loss.name} has none")
         if self.kl_target and not self.beta_kl:

@@ -5,15 +5,29 @@ from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
+from sapwood.chat.turn import Turn
+from sapwood.config.sections import LoopConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import NOT_SAMPLED, Group, Sample, SamplingParams, Watcher
+from sapwood.text.envs.env import Env, SingleTurnEnv
 from sapwood.text.groups import EnvGroup
 from sapwood.text.rollout.lockstep import Complete
 
 if TYPE_CHECKING:
     from sapwood.engine.model.grammars import Grammars
 
-NEEDS_CHOICES = "loop.exact_gradient needs episodes of one reply, which is held to choices and has no thinking"
+NEEDS_CHOICES = (
+    "loop.exact_gradient needs episodes of one reply, which is held to choices and has no thinking. "
+    "For any other task, set it to false."
+)
+
+
+def require_choices(loop: LoopConfig, env: Env) -> None:
+    """Refuses before a warm start is spent. An environment that runs its own episodes is checked at RL's first step."""
+    if not (isinstance(env, SingleTurnEnv) and type(env).episode is SingleTurnEnv.episode):
+        return
+    if loop.exact_gradient and loop.iterations and not env.with_constraints(Turn(())).choices:
+        raise InputError(NEEDS_CHOICES)
 
 
 def with_every_choice(groups: Sequence[EnvGroup], sampled: Sequence[Group]) -> list[EnvGroup]:
@@ -21,7 +35,7 @@ def with_every_choice(groups: Sequence[EnvGroup], sampled: Sequence[Group]) -> l
     calls = [group[0].calls for group in sampled if group[0].score.reward is not None]
     if len(groups) != len(sampled) or not all(len(own) == 1 and own[0].choices for own in calls):
         raise InputError(NEEDS_CHOICES)
-    counts = (len(group[0].calls[0].choices or ()) if group[0].calls else 0 for group in sampled)
+    counts = (len(set(group[0].calls[0].choices or ())) if group[0].calls else 0 for group in sampled)
     return [replace(x, sampling_seeds=tuple(range(count))) for x, count in zip(groups, counts, strict=True) if count]
 
 
@@ -29,9 +43,10 @@ def replying(grammars: "Grammars", number: int) -> Complete:
     """Stands in for the sampler, and gives the choice with this number."""
 
     async def complete(prompt: Sequence[int], params: SamplingParams, watcher: Watcher | None) -> Sample:
-        if params.thought or not params.choices or number >= len(params.choices):
+        choices = tuple(dict.fromkeys(params.choices or ()))  # one that is listed twice is no likelier
+        if params.thought or number >= len(choices):
             raise InputError(NEEDS_CHOICES)
-        return _spelt(grammars, tuple(params.choices), params.end_token, number)
+        return _spelt(grammars, choices, params.end_token, number)
 
     return complete
 

@@ -18,6 +18,7 @@ from sapwood.core.records import WHOLE, Group, Share
 from sapwood.rewards.bounds import bounds_of
 from sapwood.text.demonstrations import check_templates
 from sapwood.text.envs.env import SingleTurnEnv
+from sapwood.text.every_choice import require_choices
 from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.split import chat_hash
 from sapwood.text.weights_collector import WeightsCollector
@@ -33,6 +34,7 @@ class TextSetup:
     def __init__(self, config: Config, share: Share = WHOLE) -> None:
         self._config, self._share = config, share
         self.builder = EnvGroupBuilder.from_config(config)
+        require_choices(config.loop, self.builder.env)
         check_templates(config, self.builder)
         self._exits = AsyncExitStack()
         self.env = self.builder.env
