@@ -1,4 +1,4 @@
-"""The heart-disease example on three splits, beside two baselines: python benchmarks/heart_disease.py UCI_FILE"""
+"""The heart-disease example on three splits, beside a baseline: python benchmarks/heart_disease.py UCI_FILE"""
 
 import subprocess
 import sys
@@ -13,10 +13,12 @@ from sklearn.metrics import balanced_accuracy_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
+from sapwood import load_config
 from sapwood.examples.heart_disease.patients import Patient, read_patients, split
 from sapwood.runs.run_folder import Run
 
 CONFIG = Path(__file__).parents[1] / "configs/rl_cpu.toml"
+WARM_STEPS = load_config(CONFIG).warm_steps
 SAPWOOD = [sys.executable, "-m", "sapwood"]
 CATEGORIES = ("cp", "restecg", "slope", "thal")
 
@@ -43,18 +45,24 @@ def train(data: str, seed: int) -> tuple[list[dict], float]:
             app.terminate()
 
 
+def margin_of(scores: dict, ill: int, total: int) -> float:
+    """Half the 95% interval of a balanced accuracy."""
+    classes = (scores["accuracy_disease"], ill), (scores["accuracy_healthy"], total - ill)
+    return 1.96 * sum(accuracy * (1 - accuracy) / count for accuracy, count in classes) ** 0.5 / 2
+
+
 def main(data: str) -> None:
-    print("| split | constant answer | untrained | trained | on healthy | on ill | logistic regression | minutes |")
-    print("|---" * 8 + "|")
+    print("| split | untrained | warm start | then RL | logistic regression | then RL, 95% | minutes |")
+    print("|---" * 7 + "|")
     rows = []
     for seed in range(3):
         training, test = split(read_patients(data), seed)
-        (before, *_, after), seconds = train(data, seed)
-        constant = balanced_accuracy_score([patient.has_disease for patient in test], [False] * len(test))
-        scores = [after[name] for name in ("balanced_accuracy", "accuracy_healthy", "accuracy_disease")]
-        rows.append([constant, before["balanced_accuracy"], *scores, logistic_regression(training, test)])
-        print(f"| {seed} |", *(f"{x:.3f} |" for x in rows[-1]), f"{seconds / 60:.1f} |", flush=True)
-    print("| mean |", *(f"{fmean(column):.3f} |" for column in zip(*rows, strict=True)), "|")
+        evaluations, seconds = train(data, seed)
+        by_step = {row["global_step"]: row["balanced_accuracy"] for row in evaluations}
+        rows.append([by_step[0], by_step[WARM_STEPS], by_step[max(by_step)], logistic_regression(training, test)])
+        margin = margin_of(evaluations[-1], sum(patient.has_disease for patient in test), len(test))
+        print(f"| {seed} |", *(f"{x:.3f} |" for x in rows[-1]), f"± {margin:.2f} | {seconds / 60:.1f} |", flush=True)
+    print("| mean |", *(f"{fmean(column):.3f} |" for column in zip(*rows, strict=True)), "| |")
 
 
 if __name__ == "__main__":

@@ -91,7 +91,7 @@ def test_each_recipe_in_the_table_of_algorithms_is_a_valid_config():
         sapwood.load_config({"env": "arithmetic"}, [f"loop.{k}={v}" for k, v in r]).loop.model_dump_json()
         for r in recipes
     }
-    assert len(loops) == 8
+    assert len(loops) == 9
 
 
 def test_the_python_page_runs():
@@ -150,8 +150,11 @@ def test_the_readme_runs_from_a_table_to_a_served_model(monkeypatch):
         assert reply.content[0].text in ("yes", "no")
 
 
-@pytest.mark.parametrize("page", ["guides/algorithms", "start/coming-from", "guides/cluster", "guides/robots"])
+@pytest.mark.parametrize(
+    "page", ["guides/warm-start", "guides/distillation", "start/coming-from", "guides/cluster", "guides/robots"]
+)
 def test_the_other_configs_load(page):
+    Path("tickets.csv").write_text("subject,body,urgent\na,b,yes\nc,d,no\n")
     Path("score.py").write_text("def reward(completion, row): ...")
     Path("base.yaml").write_text("env: arithmetic")
     Path("own.yaml").write_text("extends: base.yaml\n" + blocks(f"docs/{page}.md", "yaml")[0])

@@ -54,7 +54,9 @@ def test_the_real_tables_are_read_and_split_with_no_overlap(name, rows, ill):
 def test_training_is_class_balanced_and_balanced_accuracy_is_the_mean_of_the_classes(data, quick, tmp_path):
     with sapwood.InProcessTaskApp(build_app(data)) as app:
         whole_pass = ["loop.batch_size=36", "loop.group_size=2", "eval.temperature=2", f"output_dir={tmp_path}/run"]
-        run = sapwood.train(sapwood.load_config({"env": "task_app"}, [*quick, *whole_pass, f"env.url={app.url}"]))
+        run = sapwood.train(
+            sapwood.load_config({"env": "task_app"}, [*quick, *whole_pass, "warm_start=null", f"env.url={app.url}"])
+        )
     assert sum("accuracy_disease" in episode["metrics"] for episode in run.rollouts.read(1, "train")) == 36
     for row in run.evaluations():
         assert row["episodes"] == 8

@@ -156,4 +156,4 @@ def test_an_existing_run_or_a_folder_in_use_is_never_overwritten(config_of, tmp_
         train(config_of(f"output_dir={mine}"))
     with pytest.raises(InputError, match="not a run folder"):
         resume(mine)
-    assert sorted(os.listdir(mine)) == ["config.yaml", "inline_eval.csv", "tasks"]
+    assert sorted(os.listdir(mine)) == ["config.yaml", "inline_eval.csv", "latest_replies.json", "tasks"]
