@@ -91,7 +91,7 @@ def test_each_recipe_in_the_table_of_algorithms_is_a_valid_config():
         sapwood.load_config({"env": "arithmetic"}, [f"loop.{k}={v}" for k, v in r]).loop.model_dump_json()
         for r in recipes
     }
-    assert len(loops) == 9
+    assert len(loops) == 8
 
 
 def test_the_python_page_runs():

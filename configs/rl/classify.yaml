@@ -18,7 +18,7 @@ warm_start:
 loop:
   iterations: 0 # steps of RL after the warm start. Labels alone need none; try 100 with your own reward
   batch_size: 16
-  exact_gradient: true # scores every choice, in place of sampling some
+  group_size: 16
   learning_rate: 1e-4
   lr_schedule: linear
 eval:

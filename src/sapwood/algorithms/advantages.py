@@ -108,16 +108,6 @@ def teacher_only(groups: Sequence[GroupRewards]) -> list[Floats]:
     return [np.zeros_like(group.totals) for group in groups]
 
 
-def above_worst(groups: Sequence[GroupRewards]) -> list[Floats]:
-    """For `exact_gradient`, where a group has each choice once.
-
-    The mean group size turns the loss's mean over episodes into a mean over tasks, however many choices each has.
-    A choice is scored in one spelling. With this baseline the others count as the worst choice, so none is encouraged.
-    """
-    size = np.mean([len(group.totals) for group in groups])
-    return [(centre(group.totals) - centre(group.totals).min()) * size for group in groups]
-
-
 def is_constant(rewards: Floats) -> bool:
     return not len(rewards) or bool(np.ptp(rewards) <= ROUNDING * np.abs(rewards).max())
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from sapwood.algorithms.advantages import Estimator, Floats, GroupRewards, above_worst, standardise
+from sapwood.algorithms.advantages import Estimator, Floats, GroupRewards, standardise
 from sapwood.config.sections import LoopConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Episode, Group, StepSignals
@@ -38,7 +38,7 @@ def _assign(groups: Sequence[Group], config: LoopConfig, kl_penalty: float) -> l
     if not trained:
         return list(groups)
     rewards = [_group_rewards(episodes, kl_penalty, config.length_penalty) for episodes in trained]
-    estimates = _estimate(above_worst if config.exact_gradient else config.advantage.bind(), rewards)
+    estimates = _estimate(config.advantage.bind(), rewards)
     finals = standardise(estimates) if config.normalize_advantages else estimates
     remaining = (pair for group in zip(estimates, finals, strict=True) for pair in zip(*group, strict=True))
 

@@ -138,12 +138,6 @@ def dro(batch: TokenBatch, *, beta: Annotated[float, Field(ge=0)] = 0.05) -> Ten
     return -batch.logprobs * batch.advantages + beta / 2 * (batch.logprobs - batch.sampled_logprobs) ** 2
 
 
-def expected_reward(batch: TokenBatch) -> Tensor:
-    """Minus the reply's probability times its advantage, at each of its tokens."""
-    totals = batch.logprobs.new_zeros(len(batch.logprobs)).index_add(0, batch.datum, batch.logprobs)
-    return -totals[batch.datum].exp() * batch.advantages
-
-
 def clipped_value_loss(batch: TokenBatch, clip: float | None) -> Tensor:
     """PPO's value loss: half the larger squared error of the value and of the value clipped to old value +/- `clip`."""
     error = batch.values - batch.returns

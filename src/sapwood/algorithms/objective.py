@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from sapwood.algorithms.losses import TokenBatch, TokenLoss, clipped_value_loss, expected_reward, kl_k3, per_token
+from sapwood.algorithms.losses import TokenBatch, TokenLoss, clipped_value_loss, kl_k3, per_token
 from sapwood.config.sections import LoopConfig
 from sapwood.core.records import Metrics
 
@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 
 def total_loss(config: LoopConfig, kl_weight: float) -> TokenLoss:
-    policy_loss, has_critic = expected_reward if config.exact_gradient else config.loss.bind(), config.has_critic
+    policy_loss, has_critic = config.loss.bind(), config.has_critic
 
     def token_loss(batch: TokenBatch) -> Tensor:
         loss = per_token(policy_loss, batch)
@@ -35,7 +35,7 @@ def divisors(config: LoopConfig, lengths: Sequence[int], longest: int) -> list[i
         "token_mean": [sum(lengths)] * len(lengths),
         "sequence_mean": [len(lengths) * length for length in lengths],
         "constant_length": [len(lengths) * longest] * len(lengths),
-    }["sequence_mean" if config.exact_gradient else config.aggregation]
+    }[config.aggregation]
 
 
 def needs_every_action(config: LoopConfig, kl_has_gradient: bool, has_advantage: bool) -> bool:

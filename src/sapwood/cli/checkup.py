@@ -49,8 +49,7 @@ def print_fit(fit: Fit, config: Config) -> None:
         rows["To make it fit"] = remedies or "take a smaller model or a larger GPU, or shard it with cluster.fsdp"
     else:
         if job.samples_here:
-            size = 1 if loop.exact_gradient else loop.group_size
-            samples, at_once = loop.batch_size * size, job.samples_at_once(fit.free, size)
+            samples, at_once = loop.batch_size * loop.group_size, job.samples_at_once(fit.free, loop.group_size)
             rows["Sampling"] = f"{min(samples, at_once)} of a batch's {samples} samples at once, at that length"
         longest = min(fit.context, job.prompt + job.longest_reply(fit.free))
         rows["Longest"] = f"a sequence of up to {longest:,} tokens would fit"
@@ -74,7 +73,7 @@ def _print_rows(rows: dict[str, str]) -> None:
 def _episodes(checkup: CheckResult) -> Table:
     """A table of a few distinct replies from each group, including its best and its worst."""
     table = Table("Prompt", "reply", "reward", box=None, pad_edge=False)
-    for group in [group for group in checkup.groups if group[0].calls and group[0].is_reported][:GROUPS_SHOWN]:
+    for group in [group for group in checkup.groups if group[0].calls][:GROUPS_SHOWN]:
         replies = {episode.calls[-1].sample.text: episode.score for episode in group if episode.calls}
         ranked = sorted(replies.items(), key=lambda pair: (pair[1].reward is None, -(pair[1].reward or 0)))
         for place, (text, score) in enumerate(ranked[:-1][: EPISODES_SHOWN - 1] + ranked[-1:]):
@@ -91,7 +90,7 @@ def _scores(checkup: CheckResult, config: Config) -> dict[str, str]:
             f"{number(metrics['reward'])}, with a spread of {number(metrics['reward_std'])}, "
             f"from {min(rewards):.3g} to {max(rewards):.3g} in {len(rewards)} episodes"
         )
-    if groups and config.loop.group_size > 1 and not config.loop.exact_gradient:
+    if groups and config.loop.group_size > 1:
         varied = len(groups) - metrics["groups_constant"] - metrics["groups_single"]
         rows["Signal"] = f"{varied} of {len(groups)} groups ({varied / len(groups):.0%}) have rewards that differ"
         rows["Signal"] += ", before the warm start" * bool(config.warm_start)

@@ -126,10 +126,8 @@ def resumed_config(folder: str | Path, overrides: Overrides) -> Config:
     moved = moved_paths(read_saved_config(run.config_path), run.folder)
     config, saved = load_continued_config(run.config_path, [moved, *overrides], run.config_path), run.saved_config()
     is_renamed = config.teacher and config.teacher.name != (saved.get("teacher") or {}).get("name")
-    if "teacher.name" in keys or (
-        "teacher" in keys and is_renamed
-    ):  # the old teacher's adapter must not go on the new one
-        unpinned = {"teacher.init_from": None, "teacher.quantization": None}
+    if "teacher.name" in keys or ("teacher" in keys and is_renamed):
+        unpinned = {"teacher.init_from": None, "teacher.quantization": None}  # they were the old teacher's
         config = load_continued_config(run.config_path, [moved, unpinned, *overrides], run.config_path)
     given = config.model_dump(mode="json")
     for key in sorted(ADAPTER_KEYS | {"image_size", "init_from", "quantization"}):

@@ -26,7 +26,7 @@ class Domain(NamedTuple):
 
 _MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
 _TEXT_SECTIONS = ("data", "chat", "sampling", "scoring", "engine", "warm_start", "teacher")
-_TEXT_KEYS = (*_MODEL_KEYS, *_TEXT_SECTIONS, "eval.inspect", "loop.mask_cut_off", "loop.exact_gradient")
+_TEXT_KEYS = (*_MODEL_KEYS, *_TEXT_SECTIONS, "eval.inspect", "loop.mask_cut_off")
 TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
 CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
 
@@ -166,13 +166,6 @@ class Config(Section):
             raise ValueError("warm_start.source is teacher, so set teacher.name or teacher.hint")
         if loop.advantage.traits.ignores_reward and not self.teacher_coef:
             raise ValueError(f"the advantage {loop.advantage.name} needs a teacher with a kl_coef above 0")
-        if loop.exact_gradient and loop.iterations and self.teacher_coef:
-            raise ValueError(
-                "loop.exact_gradient trains on no samples, so it takes no teacher in RL. Set it to false, or set "
-                "teacher.kl_coef=0 for a teacher of the warm start alone."
-            )
-        if loop.exact_gradient and loop.iterations and (self.sampling.top_k or self.sampling.top_p < 1):
-            raise ValueError("loop.exact_gradient scores every choice, so it takes no sampling.top_k or top_p")
         if not self.teacher:
             return self
         if not (imitates_teacher or (self.teacher_coef and loop.iterations)):

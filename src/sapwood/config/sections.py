@@ -24,12 +24,6 @@ def _inspect_task(task: Any) -> Any:
     return f"{path}{task.removeprefix(file)}"
 
 
-_SAMPLING_KEYS = (
-    *("advantage", "loss", "group_size", "aggregation", "normalize_advantages"),
-    *("entropy_coef", "beta_kl", "max_refills", "mask_cut_off"),
-)
-
-
 class LoopConfig(Section):
     iterations: NonNegativeInt = 30
     """Steps; each collects one batch. They follow any `warm_start`, and 0 runs only that."""
@@ -48,9 +42,6 @@ class LoopConfig(Section):
     """See [Algorithms](algorithms.md#advantages)."""
     loss: LossChoice = Field(default_factory=lambda: LossChoice.parse({}))
     """See [Algorithms](algorithms.md#losses)."""
-    exact_gradient: bool = False
-    """With `choices`, scores every one and follows [the expected reward's own gradient](algorithms.md#choices), in
-    place of an advantage and a loss on samples."""
     normalize_advantages: bool = False
     """Standardises the advantages over the batch."""
     aggregation: Literal["token_mean", "sequence_mean", "constant_length"] = "token_mean"
@@ -102,11 +93,6 @@ class LoopConfig(Section):
             user = "supervised learning" if self.advantage.traits.imitates else self.advantage.name
             penalties = ("length_penalty", *(["beta_kl"] if self.kl_mode == "reward" else []))
             self.refuse_changed((*penalties, "normalize_advantages"), f"{user} doesn't use the reward")
-        if self.exact_gradient:
-            usual, reason = LoopConfig(), "exact_gradient trains on every choice, and on no samples"
-            if key := next((key for key in _SAMPLING_KEYS if getattr(self, key) != getattr(usual, key)), None):
-                fix = "Leave it at its default, or set exact_gradient to false."
-                raise ValueError(f"{key} would be ignored, because {reason}. {fix}")
         if self.max_staleness and self.loss.traits.on_policy_only:
             raise ValueError(f"max_staleness needs a loss with importance weights, and {self.loss.name} has none")
         if self.kl_target and not self.beta_kl:

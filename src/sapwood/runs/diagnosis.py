@@ -72,9 +72,6 @@ def _warm_start_advice(run: History) -> str:
 def no_signal(run: History) -> Verdict:
     if run.advantage.imitates or solved(run) or not run.values("reward"):
         return None
-    if run.is_exact_gradient:
-        evidence = f"In {run.span}, no task had choices whose rewards differ."
-        return None if run.mean("updates") else (evidence, "See that env.reward gives the right choice more.")
     if not run.distils and (found := _equal_rewards(run)):
         return found[0], found[1] + _warm_start_advice(run)
     if run.mean("updates"):
@@ -100,8 +97,7 @@ def _equal_rewards(run: History) -> Verdict:
 def one_answer(run: History) -> Verdict:
     if run.advantage.imitates or run.mean("groups") < 2 or (share := run.mean("top_reply")) < 0.97:
         return None
-    other = "" if run.is_exact_gradient else " or raise loop.beta_kl"
-    advice = f"Lower loop.learning_rate{other}, and see that no constant answer earns a good reward."
+    advice = "Lower loop.learning_rate or raise loop.beta_kl, and see that no constant answer earns a good reward."
     if max(run.values("top_reply", run.warm_steps + 1), default=0) >= 0.97:
         advice = "It did so from the start. Reword the prompt, or raise sampling.temperature."
         if run.warm_steps:
@@ -145,10 +141,9 @@ def entropy_collapse(run: History) -> Verdict:
         return None
     if (now := run.mean(name)) >= min(0.05, start / 10):
         return None
-    other = "" if run.is_exact_gradient else "raise loop.entropy_coef or "
     return (
         f"{name} fell from {start:.3g} to {now:z.2g} in {run.span}, so little is being explored.",
-        f"Unless the tasks are solved, {other}lower loop.learning_rate.",
+        "Unless the tasks are solved, raise loop.entropy_coef or lower loop.learning_rate.",
     )
 
 

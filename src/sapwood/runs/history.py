@@ -64,11 +64,6 @@ class History:
         return bool((self.config.get("teacher") or {}).get("kl_coef"))
 
     @property
-    def is_exact_gradient(self) -> bool:
-        """Then the keys that shape learning from samples are refused, so no advice may name them."""
-        return bool(self.loop.get("exact_gradient"))
-
-    @property
     def imitation_lines(self) -> list[StepMetrics]:
         """The supervised steps, whose loss says how they are going."""
         return self.lines if self.advantage.imitates else self.lines[: self.warm_steps]

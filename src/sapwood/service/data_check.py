@@ -13,7 +13,6 @@ from sapwood.core.errors import InputError, SapwoodError
 from sapwood.system.process_tree import ProcessTree
 from sapwood.system.worker_process import WorkerProcess
 from sapwood.text.demonstrations import check_templates
-from sapwood.text.every_choice import require_choices
 from sapwood.text.groups import EnvGroupBuilder
 
 MAX_SECONDS = 20.0
@@ -45,6 +44,4 @@ async def _watch(worker: WorkerProcess, config: Config) -> None:
 
 def _read_tasks(config: Config) -> None:
     logging.disable()  # warnings belong in the job's log, and not the service's
-    builder = EnvGroupBuilder.from_config(config)
-    require_choices(config.loop, builder.env)
-    check_templates(config, builder)
+    check_templates(config, EnvGroupBuilder.from_config(config))

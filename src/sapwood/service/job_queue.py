@@ -94,8 +94,7 @@ class JobQueue:
                     run_folder=str(self._claim(config.output_dir) or Path("jobs", job_id, "run")),
                     model=config.model.name if config.domain is TEXT else ACTION_POLICY,
                     steps=config.total_steps,
-                    episodes_per_step=config.loop.batch_size
-                    * (1 if config.loop.exact_gradient else config.loop.group_size),
+                    episodes_per_step=config.loop.batch_size * config.loop.group_size,
                     idempotency_key=idempotency_key,
                     request_digest=digest,
                     trusted=self._settings.permissions is None,

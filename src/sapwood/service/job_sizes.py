@@ -9,7 +9,6 @@ from sapwood.config.choice import Choice, RewardChoice
 from sapwood.config.schema import Config
 from sapwood.core.errors import InputError, suggest
 from sapwood.rewards.weighted import parts_of
-from sapwood.text.envs.auto_choices import MAX_AUTO_CHOICES
 
 LIMITS = {
     "model.lora_rank": 4096,
@@ -50,7 +49,7 @@ LIMITS = {
     "reward_processes": 4096,
 }
 """By config key, or by a name in `PRODUCTS`. A list of layers' widths counts as their sum."""
-_REWARDS, _CHOICES = "the number of rewards", f"the number of choices ({MAX_AUTO_CHOICES:,} for auto)"
+_REWARDS = "the number of rewards"
 PRODUCTS = {
     "step_episodes": ("loop.batch_size", "loop.group_size"),
     "warm_start_episodes": ("warm_start.batch_size", "warm_start.group_size"),
@@ -75,14 +74,10 @@ def parse_limits(flags: Sequence[str]) -> dict[str, int]:
 def check_sizes(config: Config, changed: Mapping[str, int]) -> None:
     limits, sizes = {**LIMITS, **changed}, dict(_numbers(config, ""))
     sizes[_REWARDS] = _count_rewards(config.env.options.get("reward"))
-    products, choices = dict(PRODUCTS), config.env.options.get("choices")
-    if config.loop.exact_gradient and config.loop.iterations and isinstance(choices, tuple | str):
-        sizes[_CHOICES] = MAX_AUTO_CHOICES if isinstance(choices, str) else len(choices)
-        products["step_episodes"] = "loop.batch_size", _CHOICES
-    sizes |= {name: math.prod(sizes.get(key, 0) for key in keys) for name, keys in products.items()}
+    sizes |= {name: math.prod(sizes.get(key, 0) for key in keys) for name, keys in PRODUCTS.items()}
     for name, limit in limits.items():
         if sizes.get(name, 0) > limit:
-            what = " times ".join(products.get(name, [name]))
+            what = " times ".join(PRODUCTS.get(name, [name]))
             raise InputError(
                 f"{what} is {sizes[name]:,}, and this service's limit is {limit:,} (--max-job-size {name}=N)"
             )

@@ -3,11 +3,11 @@
 import asyncio
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import redirect_stderr, redirect_stdout
+from contextlib import AbstractAsyncContextManager, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from random import Random
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from sapwood.chat.template import ChatTemplate
 from sapwood.config.schema import Config
@@ -24,14 +24,12 @@ from sapwood.system.secrets import hide_secrets
 from sapwood.system.watchdog import BlockedError
 from sapwood.text.data.row import Template
 from sapwood.text.demonstrations import answers_of, columns_of, hint_of
-from sapwood.text.every_choice import for_exact_gradient, replying, with_every_choice
 from sapwood.text.groups import EnvGroup, EnvGroupBuilder
 from sapwood.text.rollout.lockstep import Complete, run_freely, run_in_lockstep
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.untimed_sampler import UntimedSampler
 
 if TYPE_CHECKING:
-    from sapwood.engine.model.vocabulary import Vocabulary
     from sapwood.text.teacher import Teacher
 
 MAX_CALLS = 10_000
@@ -45,11 +43,11 @@ class TextCollector:
         template: ChatTemplate,
         config: Config,
         share: Share = WHOLE,
-        vocabulary: "Vocabulary | None" = None,
+        context: int = sys.maxsize,
         teacher: "Teacher | None" = None,
     ) -> None:
-        """`vocabulary` is needed for replies that aren't sampled: a warm start's answers, and every choice."""
-        self._config, self._vocabulary, self._teacher = config, vocabulary, teacher
+        """`context` is the most tokens that the model can read."""
+        self._config, self._context, self._teacher = config, context, teacher
         self._hint = hint_of(config)
         self._builder, self._share, self._timeout = builder, share, config.rollouts.timeout_seconds
         self._template, self._evaluation, sampling = template, config.eval, config.sampling
@@ -70,17 +68,12 @@ class TextCollector:
         groups = builder.training_groups(step - phase.offset, draw)
         state = self._state_after(0 if phase.source else step - phase.offset - 1)
         if answers := phase.source and answers_of(self._config, builder.env):
-            assert self._vocabulary is not None
-            return [
-                (answers.episode(group, self._template, self._vocabulary.context),) for group in self._share.of(groups)
-            ]
+            return [(answers.episode(group, self._template, self._context),) for group in self._share.of(groups)]
         if self._teacher and phase.source == "teacher":
             return await self._roll_out(
                 self._teacher.sampler(), groups, self._params, state, self._hint, is_teacher=True
             )
         assert policy is not None
-        if phase.loop.exact_gradient:
-            return await self._every_choice(policy, groups, state)
         if self._teacher and self._config.teacher_coef and not phase.source:
             return self._teacher.score(await self._roll_out(policy, groups, self._params, state, self._hint))
         return await self._roll_out(policy, groups, self._params, state)
@@ -101,14 +94,6 @@ class TextCollector:
         scored = self._teacher.score(played if is_reusable else await play(self._params, self._hint))
         return [tuple(map(_with_teacher_kl, *pair)) for pair in zip(played, scored, strict=True)]
 
-    async def _every_choice(self, policy: Sampler, groups: Sequence[EnvGroup], state: TrainerState) -> list[Group]:
-        """One sample of each task shows its choices, and how the model is doing."""
-        assert self._vocabulary is not None
-        groups = [replace(group, sampling_seeds=group.sampling_seeds[:1]) for group in groups]
-        sampled = await self._roll_out(policy, groups, self._params, state)
-        listed, given = with_every_choice(self._share.of(groups), sampled), partial(replying, self._vocabulary.grammars)
-        return for_exact_gradient(sampled, await self._roll_out(policy, listed, self._params, state, given=given))
-
     def _state_after(self, steps: int) -> TrainerState:
         return TrainerState(steps, self._loop.iterations, steps * self._loop.batch_size / len(self._builder.training))
 
@@ -120,11 +105,9 @@ class TextCollector:
         state: TrainerState,
         hint: Template | None = None,
         is_teacher: bool = False,
-        given: Callable[[int], Complete] | None = None,
     ) -> list[Group]:
-        """`given` makes each episode's replies from its seed, in place of the sampler. `groups` is then all ours."""
         total = sum(len(group.sampling_seeds) for group in groups)
-        groups = groups if given else self._share.of(groups)  # whole groups, which share their prompt's KV cache
+        groups = self._share.of(groups)  # whole groups, so that a group's episodes share their prompt's KV cache
         env, failures = self._builder.env, list[Score]()
         sampler = UntimedSampler(sampler, deadline := Deadline(self._timeout))
 
@@ -136,7 +119,7 @@ class TextCollector:
             return score
 
         async def run_episode(group: EnvGroup, seed: int, complete: Complete) -> tuple[Score, Policy]:
-            calls = _Calls(given(seed) if given else complete)
+            calls = _Calls(complete)
             policy = Policy(calls.complete, self._template, params, seed, sampler)
             policy.hint, policy.is_teacher = hint.text(columns_of(group.task)) if hint else None, is_teacher
             try:
@@ -203,6 +186,23 @@ class _Calls:
             return await self._complete(prompt, params, watcher)
         finally:
             self.open.remove(number)
+
+
+class WeightsCollector:
+    """A collector that takes bare weights. `serving` turns them into a sampler for the duration of one batch."""
+
+    def __init__(self, inner: TextCollector, serving: Callable[[Any], AbstractAsyncContextManager[Sampler]]) -> None:
+        self._inner, self._serving = inner, serving
+
+    async def collect(self, policy: object, step: int, draw: int) -> list[Group]:
+        if policy is None:
+            return await self._inner.collect(None, step, draw)
+        async with self._serving(policy) as sampler:
+            return await self._inner.collect(sampler, step, draw)
+
+    async def evaluate(self, policy: object) -> list[Group]:
+        async with self._serving(policy) as sampler:
+            return await self._inner.evaluate(sampler)
 
 
 def _with_teacher_kl(episode: Episode, scored: Episode) -> Episode:

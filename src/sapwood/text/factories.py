@@ -106,7 +106,7 @@ def new_collector(
 ) -> TextCollector:
     template = new_template(vocabulary, config)
     template.token_limit = TokenLimit(vocabulary.context, "the model's context")
-    return TextCollector(builder, template, config, share, vocabulary, teacher)
+    return TextCollector(builder, template, config, share, vocabulary.context, teacher)
 
 
 def serving(model: Model, weights: Weights) -> nullcontext[SamplingClient]:

@@ -16,12 +16,11 @@ from sapwood.core.errors import InputError
 from sapwood.core.protocols import Collector
 from sapwood.core.records import WHOLE, Group, Share
 from sapwood.rewards.bounds import bounds_of
+from sapwood.text.collector import WeightsCollector
 from sapwood.text.demonstrations import check_templates
 from sapwood.text.envs.env import SingleTurnEnv
-from sapwood.text.every_choice import require_choices
 from sapwood.text.groups import EnvGroupBuilder
 from sapwood.text.split import chat_hash
-from sapwood.text.weights_collector import WeightsCollector
 
 if TYPE_CHECKING:
     from sapwood.engine.model.base_model import Model
@@ -34,7 +33,6 @@ class TextSetup:
     def __init__(self, config: Config, share: Share = WHOLE) -> None:
         self._config, self._share = config, share
         self.builder = EnvGroupBuilder.from_config(config)
-        require_choices(config.loop, self.builder.env)
         check_templates(config, self.builder)
         self._exits = AsyncExitStack()
         self.env = self.builder.env

@@ -50,14 +50,14 @@ class Health:
         for finding in diagnose(history):
             self._report(finding.rule, str(finding))
 
-    def check_signal(self, metrics: StepMetrics, trains_on_samples: bool = True) -> None:
+    def check_signal(self, metrics: StepMetrics) -> None:
         if metrics["updates"]:
             return
         has_rewards = metrics["episodes"] or metrics.get("imagined_steps")
         cause = "no group had rewards that differ" if has_rewards else "no episode had a reward"
         if has_rewards and metrics.get("warm_start"):
             cause = "no sample was good enough to imitate (see warm_start.min_reward)"
-        if trains_on_samples and metrics["episodes_masked"] == metrics["episodes"] != 0:
+        if metrics["episodes_masked"] == metrics["episodes"] != 0:
             cause = "every episode was masked, as cut off or as one of a constant group"
         self._report(cause, f"step {metrics['step']} has no learning signal and is skipped: {cause}.")
 

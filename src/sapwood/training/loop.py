@@ -70,6 +70,6 @@ async def run_loop(
             if on_step:
                 on_step(metrics)
             health.check_gradient(metrics)
-        health.check_signal(metrics, trains_on_samples=not phase.loop.exact_gradient)
+        health.check_signal(metrics)
         await close_step(step)
         health.review(history)

@@ -28,7 +28,7 @@ async def collect_batch(
     wanted, is_surplus = config.batch_size, False
     for draw in range(config.max_refills + 1):
         for played in await collector.collect(policy, step, draw):
-            group = tuple(replace(e, masked=e.masked or (config.mask_cut_off and e.cut_off)) for e in played)
+            group = tuple(replace(e, masked=config.mask_cut_off and e.cut_off) for e in played)
             rewards = np.array([episode.score.reward for episode in group if episode.is_trained], float)
             is_counted = group[0].role is None  # an extra role's group follows the main one, and isn't counted
             is_surplus = not wanted if is_counted else is_surplus

@@ -42,23 +42,6 @@ class Grammars:
         """Compiles the constraint, or refuses it, on another thread, so that `start` is then quick."""
         await asyncio.to_thread(self.start, params)
 
-    def spell(self, params: SamplingParams, text: str) -> tuple[tuple[int, ...], tuple[TokenSet, ...]]:
-        """The tokens of a reply that fits the constraint, and each one's allowed set.
-
-        They are the tokenizer's own, unless the grammar forces others.
-        """
-        constraint, vocabulary = self.start(params), self._compiler.vocabulary(self._eos(params))
-        assert constraint is not None
-        rest, tokens, sets = text.encode(), list[int](), list[TokenSet]()
-        while constraint.eos not in tokens:
-            sets.append(allowed := constraint.allowed())
-            firsts = (vocabulary.tokenize_bytes(rest[:length])[0] for length in range(len(rest), 0, -1))
-            fitting = (token for token in firsts if token in allowed and token != constraint.eos)
-            tokens.append(next(iter(allowed)) if len(allowed) == 1 else next(fitting, constraint.eos))
-            rest = rest[len(vocabulary.decode_bytes(tokens[-1:])) :]
-            constraint.consume(tokens[-1])
-        return tuple(tokens), tuple(sets)
-
     def _eos(self, params: SamplingParams) -> int:
         if (eos := next(iter(self._eos_ids), None) if params.end_token is None else params.end_token) is None:
             raise InputError("constrained decoding needs a model with an EOS token")
