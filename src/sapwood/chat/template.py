@@ -179,11 +179,12 @@ class ChatTemplate(TokenCodec):
 
     def answered(self, turn: Turn, text: str) -> tuple[Sequence[int], list[int]]:
         """The tokens of the prompt for `turn`, and of `text` as its whole reply."""
-        prompt, marks = self.prepare(turn), self.dialect.thinking
+        marks = self.dialect.thinking
         if turn.choices is None and turn.pattern is None:
             asked, tokens = self.demonstration(turn.messages, {"role": "assistant", "content": text})
             skips_thought = marks.close not in text and marks.close in self.decode(tokens)
         else:  # a constraint can change the prompt, and fixes what may stand between it and the reply
+            prompt = self.prepare(turn)
             asked, skips_thought = list(prompt.tokens), prompt.thought is not None
             lead = prompt.thought.closing if prompt.thought else self.gap
             end = next(iter(self.eos_ids)) if prompt.end_token is None else prompt.end_token

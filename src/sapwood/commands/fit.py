@@ -9,7 +9,7 @@ from heapq import nlargest
 from itertools import chain
 from typing import Any
 
-from sapwood.commands.job_memory import Fit, Job
+from sapwood.commands.job_memory import Fit, Job, weight_bytes
 from sapwood.commands.starting_point import pin_teacher
 from sapwood.config.model import ModelConfig
 from sapwood.config.schema import TEXT, Config
@@ -18,7 +18,7 @@ from sapwood.core.records import REASONING_KEYS, Message
 from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.model import device
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.quantization import FOUR_BIT_BYTES, is_four_bit, refuse_untrainable
+from sapwood.engine.model.quantization import is_four_bit, refuse_untrainable
 from sapwood.text.demonstrations import warm_start_replies
 from sapwood.text.envs.agent import AgentEnv
 from sapwood.text.envs.env import SingleTurnEnv, Task
@@ -96,8 +96,7 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
         with device.MetaReadsZero():
             other = load_model(teacher.model_copy(update=on_meta))
         packed = _linear_parameters(other) if is_four_bit(other.quantization) else 0
-        size = (other.module.num_parameters() - packed) * plan.itemsize + packed * FOUR_BIT_BYTES
-        job = replace(job, teacher_bytes=int(size))
+        job = replace(job, teacher_bytes=weight_bytes(other.module.num_parameters(), packed, plan.itemsize))
     return Fit(job, free, model.context, is_whole or is_bounded)
 
 

@@ -14,6 +14,11 @@ from sapwood.engine.model.quantization import FOUR_BIT_BYTES
 LEAST_REPLY, LENGTH_MARGIN = 16, 0.9
 
 
+def weight_bytes(parameters: int, packed: int, itemsize: int) -> int:
+    """Of a model's parameters, `packed` are in 4 bits."""
+    return int((parameters - packed) * itemsize + packed * FOUR_BIT_BYTES)
+
+
 @dataclass(frozen=True)
 class Job:
     """All that decides a job's memory. Sizes are in bytes."""
@@ -37,7 +42,7 @@ class Job:
     @property
     def weights(self) -> int:
         packed = self.linear_parameters if self.model.quantization else 0
-        return int((self.parameters - packed) * self.plan.itemsize + packed * FOUR_BIT_BYTES) + self.teacher_bytes
+        return weight_bytes(self.parameters, packed, self.plan.itemsize) + self.teacher_bytes
 
     @property
     def trained_parameters(self) -> int:

@@ -61,7 +61,7 @@ class Account:
         rows = inline | {step: cast(HeldOutScores, score.row) for step, score in offline.items()}
         steps = sorted(step for step, row in rows.items() if step <= len(history.lines) and not _is_empty(row))
         other = found[-1].conditions.differences(conditions) if found else []
-        saved, scores = max(run.checkpoint_steps(), default=0), [rows[step] for step in steps]
+        saved, scores = run.saved_step(), [rows[step] for step in steps]
         earlier = [row for row in run.evaluations() if row["global_step"] < provenance.latest.evaluated_from]
         by_task = {step: score.scored for step, score in offline.items()}
         account = cls(status, history, provenance, saved, scores, earlier, by_task, other, diagnose(history))
@@ -72,10 +72,6 @@ class Account:
     def scored_at(self, step: int) -> RewardsByTask:
         """One of `scores`, task by task."""
         return self.offline[step] if step in self.offline else self.history.scored_at(step)
-
-    @property
-    def offline_steps(self) -> frozenset[int]:
-        return frozenset(self.offline)
 
     @property
     def ends(self) -> list[RewardsByTask]:

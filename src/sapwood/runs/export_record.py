@@ -127,7 +127,7 @@ def _public(config: dict[str, Any], paths: PathShortener) -> dict[str, Any]:
 
 
 def _rewards(run: Run, account: Account, step: int) -> RewardsByTask:
-    if step not in account.offline_steps:
+    if step not in account.offline:
         return inline_rewards(run, step)
     conditions = account.provenance.latest.conditions
     found = (x for x in reversed(offline_scores(run)) if step in x.steps and not x.conditions.differences(conditions))

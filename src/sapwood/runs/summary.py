@@ -32,7 +32,7 @@ def summary_tables(run: Run, account: Account, width: int) -> Iterator[Block]:
 
 def _sample_replies(run: Run, account: Account, ends: dict[str, HeldOutScores]) -> Iterator[Table]:
     steps = {name: row["global_step"] for name, row in ends.items()}
-    logged = {name: run.rollouts.read(x, "eval") for name, x in steps.items() if x not in account.offline_steps}
+    logged = {name: run.rollouts.read(x, "eval") for name, x in steps.items() if x not in account.offline}
     if logged.get("after"):
         heading = "after" if logged.get("before") else f"at step {steps['after']}"
         yield _replies(logged.get("before", []), logged["after"], heading)

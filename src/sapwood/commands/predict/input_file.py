@@ -12,6 +12,7 @@ from sapwood.config.choice import RewardChoice
 from sapwood.core.errors import InputError
 from sapwood.runs.prompting import RowTemplates
 from sapwood.text.data.chats import CHAT_COLUMNS, chat_of, without_padding
+from sapwood.text.data.csv_reader import COLUMN_ADVICE
 from sapwood.text.data.readers import is_columnar, read_rows
 from sapwood.text.data.row import Columns, Row
 from sapwood.text.data.sources import HUB_PREFIX
@@ -20,7 +21,6 @@ from sapwood.text.envs.dataset import DatasetEnv
 from sapwood.text.envs.env import Task
 from sapwood.text.envs.supervised import SupervisedEnv
 
-_ADVICE_FOR_TRAINING = "The templates env.prompt and env.answer say which columns are used."
 _ADVICE = "The model's prompt needs it. Rename a column, or give another template with --prompt."
 _NO_REPLY = "-"
 """Stands in for the reply of a supervised row that has none. It is never part of the prompt."""
@@ -87,7 +87,7 @@ def as_written(row: Row) -> dict[str, Any]:
 
 def with_flags(error: InputError) -> str:
     """The message of a reader or a template, which names a config's keys, with this command's flags instead."""
-    text = str(error).replace(_ADVICE_FOR_TRAINING, _ADVICE).replace("env.path", "FILE")
+    text = str(error).replace(COLUMN_ADVICE, _ADVICE).replace("env.path", "FILE")
     text = text.replace("env.image names no column", "the model was trained without images")
     text = re.sub(r"\benv\.(prompt|system)(?= needs| can't show)", r"the \1 template", text)
     return re.sub(
