@@ -1,6 +1,7 @@
 """Runs each recipe on three seeds, prints its gains, and draws the curves. A run that is in the folder is kept."""
 
 import argparse
+import math
 import re
 import subprocess
 import sys
@@ -87,7 +88,7 @@ if __name__ == "__main__":
     figure = Figure(figsize=(12, 7), dpi=100, layout="constrained")
     print("| recipe | before | gain (paired, 95%), seed 0 | seed 1 | seed 2 | minutes |\n" + "|---" * 6 + "|")
     for place, name in enumerate(options.only, start=1):
-        axes = figure.add_subplot(3, 5, place)
+        axes = figure.add_subplot(3, math.ceil(len(options.only) / 3), place)
         for seed, folder in enumerate(folders):
             if not (folder / f"{name}.txt").exists():
                 run(name, seed, folder, options)

@@ -11,12 +11,13 @@ from random import Random
 import pytest
 from fastapi import FastAPI
 
-from sapwood import EnvGroupBuilder, InProcessTaskApp, InputError, SapwoodError, ScriptedPolicy
+from sapwood import EnvGroupBuilder, InProcessTaskApp, InputError, SapwoodError, ScriptedPolicy, load_config
 from sapwood.chat.calls.call_format import FALLBACK
 from sapwood.chat.turn import ToolCall
 from sapwood.config.sections import ScoringConfig
 from sapwood.core.records import Score
 from sapwood.examples import rlhf_toy, rlvr_math, search_agent, tool_agent, twenty_questions
+from sapwood.examples.warm_start import warm_start
 from sapwood.runs.run_folder import Run
 from sapwood.text.data.corpus import Question, read_corpus
 from sapwood.text.data.retrieval import Bm25
@@ -216,3 +217,10 @@ def test_each_recipe_runs_with_the_shared_flags(command, folder_of, tmp_path, mo
     assert [(line["episodes"], line["beta_kl"], line["learning_rate"]) for line in lines] == [(6, 0.1, 1e-3)] * 2
     assert all((line["logprob_gap"] or 0) < 1e-3 for line in lines)
     assert (tmp_path / "run/checkpoints/step_000000").exists() == ("--warm-steps 1" in command)
+
+
+def test_a_recipes_warm_start_lowers_its_learning_rate(folder_of, tmp_path):
+    keys = {"model.name": str(folder_of("long")), "output_dir": str(tmp_path / "run")}
+    config = load_config({"env": "sapwood.examples.twenty_questions:TwentyQuestions"}, [keys])
+    lines = Run(warm_start(config, twenty_questions.novice, steps=2)).metrics()
+    assert [line["learning_rate"] for line in lines] == [1e-3, 5e-4]

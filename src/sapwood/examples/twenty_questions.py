@@ -129,10 +129,10 @@ def novice(task: Task, rng: Random) -> Player:
 
 
 if __name__ == "__main__":
-    parser = recipe.flags(__doc__, warm_steps=25, iterations=20, batch_size=12, group_size=6, lr=2e-4, beta_kl=0.0)
+    parser = recipe.flags(__doc__, warm_steps=50, iterations=20, batch_size=12, group_size=6, lr=2e-4, beta_kl=0.0)
     parser.add_argument("--mode", choices=get_args(Mode), default="game", help="who answers the questions")
     if parser.parse_args().mode == "self-play":
-        parser.set_defaults(warm_steps=60, iterations=15)  # most of its warm start goes to the answerer
+        parser.set_defaults(warm_steps=120)  # most of its warm start goes to the answerer
     options = parser.parse_args()
     env = {"name": "sapwood.examples.twenty_questions:TwentyQuestions", "mode": options.mode}
     recipe.run("twenty_questions", options, {"env": env, "eval": {"temperature": 1.0, "samples": 2}}, novice)

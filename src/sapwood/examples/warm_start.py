@@ -54,7 +54,8 @@ def _imitate(config: Config, steps: int, rows: Callable[[int], list[Mapping[str,
         "model": config.model,
         "chat": config.chat,
         "env": {"name": "supervised", "path": folder / "chats.jsonl", "holdout": 0},
-        "loop": {"iterations": steps, "batch_size": WARM_BATCH, "learning_rate": WARM_RATE},
+        # At a constant rate the model would copy its last few batches, and could lose moves that RL needs to try.
+        "loop": {"iterations": steps, "batch_size": WARM_BATCH, "learning_rate": WARM_RATE, "lr_schedule": "linear"},
         "eval": {"every_steps": 0},
     }
     warm = Config.parse(keys)
