@@ -1,4 +1,4 @@
-# Grade-school maths on one GPU. It needs pip install "sapwood[data,rewards]", and has not been run.
+# Grade-school maths on one GPU. It needs pip install "sapwood[data,rewards]", and has been run only cut down to a CPU's size.
 model:
   name: Qwen/Qwen2.5-1.5B-Instruct
   lora_rank: 32
