@@ -26,6 +26,8 @@ REPLIES = {
 ANIMALS = sorted(set.union({"mouse"}, *FACTS.values()))
 QUESTION_COST = 0.05
 Mode = Literal["game", "transcript", "self-play"]
+WARM_STEPS = {"game": 100, "transcript": 50, "self-play": 120}
+"""Until the model can use an answer, a question only costs it, and RL teaches it to ask less."""
 
 
 def oracle(question: str, animal: str) -> str:
@@ -129,10 +131,9 @@ def novice(task: Task, rng: Random) -> Player:
 
 
 if __name__ == "__main__":
-    parser = recipe.flags(__doc__, warm_steps=50, iterations=20, batch_size=12, group_size=6, lr=2e-4, beta_kl=0.0)
+    parser = recipe.flags(__doc__, warm_steps=100, iterations=20, batch_size=12, group_size=6, lr=2e-4, beta_kl=0.0)
     parser.add_argument("--mode", choices=get_args(Mode), default="game", help="who answers the questions")
-    if parser.parse_args().mode == "self-play":
-        parser.set_defaults(warm_steps=120)  # most of its warm start goes to the answerer
+    parser.set_defaults(warm_steps=WARM_STEPS[parser.parse_args().mode])
     options = parser.parse_args()
     env = {"name": "sapwood.examples.twenty_questions:TwentyQuestions", "mode": options.mode}
     recipe.run("twenty_questions", options, {"env": env, "eval": {"temperature": 1.0, "samples": 2}}, novice)
