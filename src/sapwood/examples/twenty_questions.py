@@ -131,7 +131,7 @@ def novice(task: Task, rng: Random) -> Player:
 
 
 if __name__ == "__main__":
-    parser = recipe.flags(__doc__, warm_steps=100, iterations=20, batch_size=12, group_size=6, lr=2e-4, beta_kl=0.0)
+    parser = recipe.flags(__doc__, WARM_STEPS["game"], iterations=20, batch_size=12, group_size=6, lr=2e-4, beta_kl=0.0)
     parser.add_argument("--mode", choices=get_args(Mode), default="game", help="who answers the questions")
     parser.set_defaults(warm_steps=WARM_STEPS[parser.parse_args().mode])
     options = parser.parse_args()
