@@ -1,4 +1,4 @@
-"""Times a step on random models of Qwen3-0.6B's and Qwen3-8B's shapes, beside TRL and vLLM: make bench-gpu"""
+"""Times a step on random models of Qwen3's and Qwen3.5's shapes, beside TRL and vLLM: make bench-gpu"""
 
 import argparse
 import subprocess
@@ -7,6 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 from importlib.metadata import version
 from importlib.util import find_spec
 from statistics import median
@@ -19,16 +20,18 @@ from measuring import measure, processor, spread
 SHAPES = {
     "0.6B": {},
     "8B": random_model.QWEN3_8B,
+    "3.5-4B": random_model.QWEN3_5_4B,
     "tiny": {"vocab_size": 2000, "hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "head_dim": 8},
 }
 PEER, PEER_SCRIPT = ("TRL", "step_trl.py") if find_spec("trl") else ("transformers", "step_plain.py")
 OUR_SCRIPT, VLLM_SCRIPT = "step_sapwood.py", "step_vllm.py"
 START_AND_END_SECONDS, CHECK_SECONDS = 20, 150
-PEER_LONG_PROMPTS = 8
-"""`generate` keeps all of a batch's keys, and 80 GB hold those of this many groups. So that size has its own row."""
+DELTA_DIM = 128
+"""Of the keys and of the values in Qwen3.5's DeltaNet layers."""
 Case = tuple[str, str, int]
 """A model, a workload, and its prompts in a step."""
 PEER_MICRO_BATCH = {("8B", "classify"): 16, ("8B", "long"): 2, ("0.6B", "long"): 4}
+PEER_MICRO_BATCH |= {("3.5-4B", "classify"): 8, ("3.5-4B", "reason"): 8, ("3.5-4B", "long"): 1}
 """The largest powers of two that should fit in 80 GB. Otherwise it is the whole batch of 32."""
 
 
@@ -53,17 +56,24 @@ def least_work(shape: dict, step: dict, has_reference: bool) -> tuple[float, flo
 
     Each decoding step reads the weights, and the keys and values of every distinct token so far. The update passes
     each distinct token forward and backward, with no gradient for the base weights, and forward for the reference.
+    A DeltaNet layer reads and writes each sample's state in each step. Its own operations are few, and not counted.
     """
     size = random_model.QWEN3_600M | shape
     layers, hidden, dim = size["num_hidden_layers"], size["hidden_size"], size["head_dim"]
     heads, kv_heads = size["num_attention_heads"], size["num_key_value_heads"]
-    body = layers * hidden * (2 * (heads + kv_heads) * dim + 3 * size["intermediate_size"])
+    body, state = layers * hidden * 3 * size["intermediate_size"], 0
+    if values := size.get("linear_num_value_heads"):
+        recurrent, layers = layers - layers // 4, layers // 4
+        body += recurrent * hidden * (2 * size["linear_num_key_heads"] + 3 * values) * DELTA_DIM
+        body += layers * hidden * heads * dim  # attention's output gate
+        state = recurrent * values * DELTA_DIM**2 * 4
+    body += layers * hidden * 2 * (heads + kv_heads) * dim
     head, samples = hidden * size["vocab_size"], step["episodes"]
     groups, reply = samples / workloads.GROUP_SIZE, step["tokens_sampled"] / samples
     prompt = step["tokens_total"] / samples - reply
 
     cached = groups * prompt + samples * reply / 2
-    read = 2 * (reply - 1) * (body + head + cached * 2 * layers * kv_heads * dim)
+    read = 2 * (reply - 1) * (body + head + cached * 2 * layers * kv_heads * dim + samples * state)
     pairs = groups * prompt**2 / 2 + samples * reply * (prompt + reply / 2)
     matmuls = 2 * (body * (groups * prompt + samples * reply) + head * samples * reply)
     return read, (2 + has_reference) * matmuls + (3 + has_reference) * 4 * pairs * layers * heads * dim
@@ -74,7 +84,7 @@ def check_kernels(shape: dict, device: str) -> str:
     if device == "cpu":
         return "not run without a GPU"
     from sapwood.engine.backends.cuda import trial
-    from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
+    from sapwood.engine.backends.cuda.model_shape import AttentionShape, ModelShape
     from sapwood.engine.model.device import choose_dtype, dtype_name
 
     size, dtype = random_model.QWEN3_600M | shape, dtype_name(choose_dtype("auto", torch.device(device)))
@@ -82,6 +92,9 @@ def check_kernels(shape: dict, device: str) -> str:
     layers = [AttentionShape(*sizes, None, None)]
     trial.TIMEOUT_SECONDS = CHECK_SECONDS
     model = ModelShape("cuda:0", dtype, size["hidden_size"], layers)
+    if values := size.get("linear_num_value_heads"):
+        convolution = (2 * size["linear_num_key_heads"] + values) * DELTA_DIM, 4, False, "silu"
+        model = replace(model, convolutions=[convolution], delta_rules=[(values, DELTA_DIM, DELTA_DIM)])
     if failure := trial.kernel_failure(model):
         sys.exit(f"The kernels failed their checks: {failure} ({trial.describe_setup('cuda:0')})")
     return "passed"
@@ -114,6 +127,7 @@ class Bench:
             print(str(failure)[-3000:], file=sys.stderr)
             found = "out of memory" if "out of memory" in str(failure) else "failed"
         self.results[script, case] = found
+        print(*case, found, file=sys.stderr)
 
     def row(self, case: Case, bandwidth: float, peak: float) -> str:
         model, workload, prompts = case
@@ -154,7 +168,7 @@ def main(options: argparse.Namespace) -> None:
         return [(model, name, prompts) for model in options.models for name in options.workloads if name in names]
 
     short, long = of({"classify", "reason"}, workloads.PROMPTS_PER_STEP), of({"long"}, options.long_prompts)
-    smaller = of({"long"}, min(options.long_prompts, PEER_LONG_PROMPTS))
+    smaller = of({"long"}, min(options.long_prompts, options.peer_prompts)) if options.peer_prompts else []
     groups = (OUR_SCRIPT, short + long), (PEER_SCRIPT, short), (OUR_SCRIPT, smaller), (PEER_SCRIPT, smaller)
     runs = dict.fromkeys((script, case) for script, own in groups for case in own)
     runs |= dict.fromkeys((VLLM_SCRIPT, case) for case in (long + short if "vllm" in names else ()))
@@ -162,7 +176,8 @@ def main(options: argparse.Namespace) -> None:
     with ExitStack() as exits:
         folders = {model: exits.enter_context(tempfile.TemporaryDirectory()) for model in options.models}
         for model, folder in folders.items():
-            random_model.save(folder, **SHAPES[model])
+            save = random_model.save_hybrid if "linear_num_value_heads" in SHAPES[model] else random_model.save
+            save(folder, **SHAPES[model])
             torch.cuda.empty_cache()
         for script, case in runs:
             bench.run(script, case, folders[case[0]])
@@ -180,10 +195,12 @@ def main(options: argparse.Namespace) -> None:
 
 if __name__ == "__main__":
     parser, jobs = argparse.ArgumentParser(description=__doc__), ["classify", "reason", "long"]
-    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["0.6B", "8B"], help="`tiny` needs no GPU")
+    parser.add_argument("--models", nargs="+", choices=SHAPES, default=["8B"], help="`tiny` needs no GPU")
     parser.add_argument("--workloads", nargs="+", choices=jobs, default=jobs)
-    parser.add_argument("--minutes", type=float, default=8, help="what doesn't fit in them is left out")
+    parser.add_argument("--minutes", type=float, default=10, help="what doesn't fit in them is left out")
     parser.add_argument("--steps", type=int, default=3, help="timed steps of the short workloads, after one to warm up")
     parser.add_argument("--long-steps", type=int, default=1, help="with more than one, the first is a warm-up")
     parser.add_argument("--long-prompts", type=int, default=32)
+    reason = "`generate` keeps all of a batch's keys, so the peer's long has its own, smaller size; 0 leaves it out"
+    parser.add_argument("--peer-prompts", type=int, default=8, help=reason)
     main(parser.parse_args())

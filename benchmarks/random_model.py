@@ -40,6 +40,16 @@ QWEN3_5_135M = {
     "tie_word_embeddings": True,
 }
 """Qwen3.5's design at SmolLM2-135M's size: three gated DeltaNet layers, with heads of 128, to each of attention."""
+QWEN3_5_4B = QWEN3_5_135M | {
+    "vocab_size": 248_320,
+    "hidden_size": 2560,
+    "intermediate_size": 9216,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+    "linear_num_key_heads": 16,
+    "linear_num_value_heads": 32,
+}
 TEMPLATE = (
     "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
     "{% if add_generation_prompt %}assistant:{% endif %}"
@@ -61,8 +71,8 @@ def _qwen3(changes: dict[str, int]) -> transformers.PreTrainedConfig:
     return transformers.Qwen3Config(**QWEN3_600M | changes, eos_token_id=0, pad_token_id=0)
 
 
-def save_hybrid(folder: str) -> None:
-    _save(folder, transformers.Qwen3_5TextConfig(**QWEN3_5_135M, eos_token_id=0, pad_token_id=0))
+def save_hybrid(folder: str, **changes: int) -> None:
+    _save(folder, transformers.Qwen3_5TextConfig(**QWEN3_5_135M | changes, eos_token_id=0, pad_token_id=0))
 
 
 def _save(folder: str, config: transformers.PreTrainedConfig) -> None:

@@ -19,6 +19,9 @@ from triton.runtime.jit import JITFunction, mangle_type
 from sapwood.engine.backends.cuda.decode_attention import DecodeStates, DecodeStep, decode_attend
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import fused_pick
+from sapwood.engine.backends.cuda.recurrent.convolution import CudaConvolution
+from sapwood.engine.backends.cuda.recurrent.gated_delta import CudaDeltaRule
+from sapwood.engine.backends.cuda.sampling_kernels import CudaVocabularyOps
 from sapwood.engine.backends.generic.attention import AttentionSpec
 
 CAPABILITY = int(sys.argv[1])
@@ -48,7 +51,8 @@ def compile_only(kernel, *arguments, grid, warmup, **keywords):
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
     registers, spilled = (int(re.search(rf"{name}:(\d+)", usage)[1]) for name in ("REG", "STACK"))
     print(line := f"{kernel.__name__} {registers=} {spilled=} shared={compiled.metadata.shared} {fixed}")
-    if spilled or compiled.metadata.shared > SHARED_BYTES:
+    may_spill = torch.float32 == DTYPE and "logs" in given  # without tensor cores, the delta rule's tiles don't fit
+    if (spilled and not may_spill) or compiled.metadata.shared > SHARED_BYTES:
         faults.append(line)
 
 
@@ -70,9 +74,22 @@ def launch_all(hidden, heads, kv_heads, dim, window, softcap):
         output.sum().backward()
 
 
+def launch_recurrent_and_sampling():
+    def empty(*shape, dtype=DTYPE):
+        return torch.empty(shape, dtype=dtype, device="meta", requires_grad=dtype.is_floating_point)
+
+    pool, rows = empty(9, 32, 128, 128, dtype=torch.float32), empty(8, dtype=torch.long)
+    inputs = [*empty(3, 8, 99, 32, 128), empty(8, 99, 32, dtype=torch.float32), empty(8, 99, 32)]
+    CudaDeltaRule()(inputs, None, None)[0].sum().backward()
+    CudaDeltaRule().step([x[:, 0] for x in inputs], pool, rows)
+    CudaConvolution(None, empty(8192, 4).detach(), None, "silu").convolve(empty(8, 99, 8192)).sum().backward()
+    CudaVocabularyOps().inverse_cdf(empty(8, 248_320, dtype=torch.float32), empty(8, 1, dtype=torch.float32))
+
+
 if __name__ == "__main__":
     JITFunction.run = compile_only
     launch_all(4096, 32, 8, 128, None, None)  # Qwen3-8B
     launch_all(576, 9, 3, 64, None, None)  # SmolLM2-135M
     launch_all(3584, 16, 8, 256, 4096, 50.0)  # Gemma 2 9B, with sinks added
+    launch_recurrent_and_sampling()  # Qwen3.5-4B
     sys.exit("\n".join(faults) or None)

@@ -1,4 +1,4 @@
-"""What lets the CUDA back end run on a CPU: stand-ins for FlashAttention, graph capture and the device's memory."""
+"""What lets the CUDA back end run on a CPU: stand-ins for some kernels, graph capture and the device's memory."""
 
 from contextlib import nullcontext
 from itertools import pairwise
@@ -7,6 +7,8 @@ import numpy as np
 import torch
 
 from sapwood.engine.backends.cuda import cuda_backend, decode_plan, decoder_checks, flash_attention, graphs
+from sapwood.engine.backends.cuda.kernel_checks import plain_delta_rule
+from sapwood.engine.backends.cuda.recurrent import gated_delta
 from sapwood.engine.backends.generic.attention import AttentionSpec
 from sapwood.engine.model import device
 from sapwood.engine.tree.prefix_tree import Branch
@@ -64,6 +66,19 @@ def use_flash_stand_in(monkeypatch):
     monkeypatch.setattr(flash_attention, "_flash_backward", backward)
 
 
+def use_delta_stand_in(monkeypatch):
+    """The interpreter takes a second for each call of the chunked kernels. A decoding step keeps its own."""
+
+    def rule(_, inputs, state, lengths):
+        inputs = gated_delta._laid_out(inputs)
+        key, value = inputs[1:3]
+        first = key.new_zeros(len(key), *key.shape[2:], value.shape[3], dtype=torch.float32) if state is None else state
+        output, last = plain_delta_rule([x.float() for x in inputs], first)
+        return output.to(value.dtype), last
+
+    monkeypatch.setattr(gated_delta.CudaDeltaRule, "__call__", rule)
+
+
 def use_cuda_backend(monkeypatch):
     """Models on the CPU then take the CUDA back end. Like a graph, a captured step keeps the weights that it had."""
     init = graphs.GraphCache.__init__
@@ -77,6 +92,7 @@ def use_cuda_backend(monkeypatch):
         init(cache, model)
 
     use_flash_stand_in(monkeypatch)
+    use_delta_stand_in(monkeypatch)
     monkeypatch.setattr(cuda_backend, "supports_flash", lambda *given: given[-1] is None)
     monkeypatch.setattr(device, "CUDA_TYPES", {"cpu"})
     monkeypatch.setattr(device, "free_bytes", lambda device: 10**9)

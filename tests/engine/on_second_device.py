@@ -8,7 +8,7 @@ import second_device
 import tiny
 import tiny_vision
 import torch
-from cuda_stand_ins import use_flash_stand_in
+from cuda_stand_ins import use_delta_stand_in, use_flash_stand_in
 from safetensors.torch import load_file
 from second_device import DEVICE, StrayWaitError, state, waiting_only_in
 from torch.utils._pytree import tree_map_only
@@ -76,6 +76,7 @@ def on_the_device(monkeypatch, tmp_path):
         return DEVICE if name in ("cuda", str(DEVICE)) else choose(name)
 
     use_flash_stand_in(monkeypatch)
+    use_delta_stand_in(monkeypatch)
     for name in "_flash_forward", "_flash_backward":
         monkeypatch.setattr(flash_attention, name, second_device.as_kernel(getattr(flash_attention, name)))
     monkeypatch.setattr(device, "CUDA_TYPES", {DEVICE.type})

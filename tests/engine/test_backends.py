@@ -14,6 +14,7 @@ import sapwood
 from sapwood import Datum, SamplingClient, TrainingClient
 from sapwood.engine.model.device import choose_device
 from sapwood.engine.model.linear import BASE_OPS, AdaptedLinear, LinearOp
+from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.prefix_tree import Branch, Tree
 
 
@@ -186,3 +187,23 @@ def test_auto_takes_the_cpu_on_a_mac(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 0)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     assert [choose_device(name).type for name in ("auto", "mps")] == ["cpu", "mps"]
+
+
+@pytest.mark.parametrize(
+    ("architecture", "dtype", "tokens", "error", "agrees"),
+    [
+        ("qwen3_moe", "bfloat16", 1, 9.0, True),
+        ("qwen3_moe", "bfloat16", 6, 9.0, False),
+        ("qwen3_moe", "bfloat16", 1, torch.nan, False),
+        ("qwen3_moe", "float32", 1, 9.0, False),
+        ("qwen3", "bfloat16", 1, 9.0, False),
+    ],
+)
+def test_the_probe_excuses_a_token_that_rounding_sent_to_another_expert(
+    folder_of, architecture, dtype, tokens, error, agrees
+):
+    module = transformers.AutoModelForCausalLM.from_pretrained(folder_of(architecture), dtype=dtype)
+    probe = Probe(module, module.model, tiny.make_tokenizer())
+    ours = probe.hidden.clone()
+    ours[0, :tokens] += error
+    assert probe.agrees(ours, probe.hidden) == agrees

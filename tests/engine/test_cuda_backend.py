@@ -12,7 +12,7 @@ import tiny
 import torch
 
 pytest.importorskip("triton")
-from cuda_stand_ins import use_cuda_backend
+from cuda_stand_ins import use_cuda_backend, use_flash_stand_in
 
 from sapwood import AdamParams, InputError, Model, SamplingClient, SamplingParams, TrainingClient
 from sapwood.engine.backends import selection
@@ -26,7 +26,7 @@ from sapwood.engine.backends.cuda import (
     trial,
 )
 from sapwood.engine.backends.cuda.flash_plan import plan_flash
-from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
+from sapwood.engine.backends.cuda.model_shape import AttentionShape, ModelShape
 from sapwood.engine.model import device
 from sapwood.engine.parallel.fsdp import FullySharded
 
@@ -143,6 +143,8 @@ def test_a_micro_batch_takes_fewer_branches_to_gather_its_keys_at_once(model_of,
     monkeypatch.setattr(cuda_backend.CudaBackend, "_max_keys", 150)
     monkeypatch.setattr(cuda_backend, "BRANCH_KEYS", 1)
     client = tiny.perturb(TrainingClient(model_of(), lora_rank=4), 0.02)
+    use_flash_stand_in(monkeypatch)  # on a GPU too, since the real kernel takes no fp32
+    monkeypatch.setattr(cuda_backend, "supports_flash", lambda *_: True)
     data = [tiny.next_token_datum([*STEM[:fork], 200 + fork % 7, 9], 0.01) for fork in range(66, 5, -6)]
     batches = client.model.backend.split([np.array(datum.model_input) for datum in data]).forward
     assert len(batches) > 1 and all(len(plan_flash(x.tree.branches, None, 150).cuts) == 2 for x in batches)
@@ -218,6 +220,38 @@ def test_the_checks_name_a_kernel_that_is_wrong_only_in_backward(monkeypatch):
     assert kernel_checks.first_mismatch(SHAPE) is None
     monkeypatch.setattr(kernel_checks.CudaLayerOps, "gate", lambda _, gate, up: gate * gate.detach().sigmoid() * up)
     assert kernel_checks.first_mismatch(SHAPE) == "SwiGLU differs from the plain path in backward"
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "failure"),
+    [
+        (kernel_checks.CudaDeltaRule, "step", "the delta rule's decoding step"),
+        (kernel_checks.CudaConvolution, "convolve", "the short convolution"),
+        (kernel_checks.CudaVocabularyOps, "inverse_cdf", "the sampling kernel"),
+    ],
+)
+def test_the_checks_cover_a_hybrid_models_kernels(model_of, folder_of, monkeypatch, owner, name, failure):
+    shapes, kernel = [], getattr(owner, name)
+    monkeypatch.setattr(cuda_backend, "kernel_failure", lambda shape: shapes.append(shape) or "the load stops here")
+    Model(folder_of("qwen3_5"), device=DEVICE, dtype="float32")
+    assert (shapes[0].convolutions, shapes[0].delta_rules) == ([(80, 4, False, "silu")], [(4, 8, 12)])
+    monkeypatch.setattr(owner, name, lambda *given: kernel(*given) + 1)
+    monkeypatch.setattr(kernel_checks, "_attention_checks", lambda *_: ())
+    assert kernel_checks.first_mismatch(shapes[0]) == f"{failure} differs from the plain path in forward"
+
+
+def test_a_reply_advances_its_recurrent_state_in_place_once_it_has_its_own(model_of, monkeypatch):
+    client, copied, move = TrainingClient(model_of("qwen3_5")), [], cuda_decoder.move_rows
+    assert "forward" in vars(client.model.decoder.norm)  # its fused layers passed their trial
+
+    def counting(pools, sources, targets):
+        copied.append(int((sources != targets).sum()))
+        move(pools, sources, targets)
+
+    monkeypatch.setattr(cuda_decoder, "move_rows", counting)
+    samples = tiny.sample(client.save_weights_and_get_sampling_client(), [5, 6], 2, max_tokens=4, stop=())
+    assert copied == [2, 0, 0]
+    assert_trainer_agrees(client, [[5, 6]] * 2, samples)
 
 
 @pytest.mark.parametrize(

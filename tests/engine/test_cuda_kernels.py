@@ -17,8 +17,12 @@ from cuda_stand_ins import plain_attention, use_flash_stand_in
 
 from sapwood.engine.backends.cuda import decode_plan, flash_attention, flash_plan
 from sapwood.engine.backends.cuda.decode_attention import DecodeStep, decode_attend, rows_per_split
+from sapwood.engine.backends.cuda.kernel_checks import plain_delta_rule
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import float32_matmul, fused_pick
+from sapwood.engine.backends.cuda.recurrent.convolution import CudaConvolution
+from sapwood.engine.backends.cuda.recurrent.gated_delta import CudaDeltaRule
+from sapwood.engine.backends.cuda.sampling_kernels import CudaVocabularyOps
 from sapwood.engine.backends.generic.attention import AttentionSpec
 from sapwood.engine.tree.prefix_tree import Branch, build_tree
 
@@ -31,7 +35,7 @@ def random(*shape, dtype=torch.float32):
     return torch.randn(shape, generator=torch.Generator().manual_seed(sum(shape))).to(DEVICE, dtype)
 
 
-def assert_same(kernel, plain, inputs, has_backward=True):
+def assert_same(kernel, plain, inputs, has_backward=True, slack=1):
     """By the norm of the error, against `plain` in fp64."""
     results = []
     for function, given_inputs in (kernel, inputs), (plain, [x.double() for x in inputs]):
@@ -41,7 +45,7 @@ def assert_same(kernel, plain, inputs, has_backward=True):
         results.append([output, *(torch.autograd.grad(output, leaves, direction) if has_backward else ())])
     tolerance = 1e-5 if inputs[0].dtype == torch.float32 else 1e-2
     for ours, exact in zip(*results, strict=True):
-        assert (ours - exact).norm() <= tolerance * exact.norm() + 1e-4
+        assert (ours - exact).norm() <= slack * tolerance * exact.norm() + 1e-4
 
 
 @st.composite
@@ -198,6 +202,81 @@ def test_logprobs_equal_log_softmax_with_banned_tokens_and_repeated_targets(widt
         plain,
         [random(4, width) * 5 + 20],
     )
+
+
+def plain_delta(query, key, value, g, beta, state):
+    query, key = (x.repeat_interleave(value.shape[2] // key.shape[2], 2) for x in (query, key))
+    return plain_delta_rule([query, key, value, g, beta], state)
+
+
+def delta_inputs(segments, length, heads, key_dim, value_dim, dtype, forgetting=0.05):
+    """Keys are alike, as in real text, which makes a chunk's system far from the identity."""
+    query, key = random(2, segments, length, heads, key_dim, dtype=dtype) + 1
+    g, beta = random(2, segments, length, heads)
+    value, state = random(segments, length, heads, value_dim, dtype=dtype), random(segments, heads, key_dim, value_dim)
+    query, key = query[:, :, : max(1, heads // 2)], key[:, :, : max(1, heads // 2)]  # each serves two value heads
+    return [query, key, value, -forgetting * g.abs(), (beta + 1).sigmoid().to(dtype), state]
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("result", [0, 1], ids=["output", "state"])
+@pytest.mark.parametrize(
+    ("shape", "forgetting"),
+    [
+        ((2, 70, 2, 8, 12), 0.05),
+        ((2, 1, 4, 8, 12), 0.05),
+        ((1, 64, 1, 128, 128), 0.0),
+        ((1, 33, 2, 24, 40), 9.0),
+        pytest.param((2, 2000, 4, 128, 128), 0.01, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_the_chunked_delta_rule_equals_a_token_at_a_time(dtype, result, shape, forgetting):
+    def plain(*inputs):
+        return plain_delta(*inputs)[result] + 0 * inputs[0].sum()  # no state depends on a query
+
+    inputs = delta_inputs(*shape, dtype, forgetting)
+    assert_same(lambda *inputs: CudaDeltaRule()(inputs[:5], inputs[5], None)[result], plain, inputs, slack=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize("shape", [(2, 8, 12), (2, 128, 128)], ids=str)
+def test_a_step_of_the_delta_rule_advances_only_its_own_rows(dtype, shape):
+    *inputs, before = delta_inputs(5, 1, *shape, dtype)
+    pool, rows = before.clone(), torch.tensor([3, 1, 4, 0, 0], device=DEVICE)  # the last two are padding
+    output = CudaDeltaRule().step([x[:, 0] for x in inputs], pool, rows)
+    expected, states = plain_delta(*(x[:3].float() for x in inputs), before[rows[:3]])
+    torch.testing.assert_close(output[:3], expected[:, 0].to(dtype))
+    torch.testing.assert_close(pool, before.index_copy(0, rows[:3], states))
+    assert not output[3:].any()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, HALF], ids=str)
+@pytest.mark.parametrize(
+    ("length", "channels", "taps", "has_bias", "activation"),
+    [(21, 300, 4, False, "silu"), (1, 8, 4, True, "silu"), (8, 256, 3, True, None)],
+)
+def test_the_short_convolution_equals_torchs(dtype, length, channels, taps, has_bias, activation):
+    weight, bias = random(channels, taps, dtype=dtype), random(channels, dtype=dtype) if has_bias else None
+
+    def plain(x):
+        y = torch.conv1d(x.mT, weight[:, None].double(), bias.double() if has_bias else None, groups=channels).mT
+        return y * y.sigmoid() if activation else y
+
+    kernel = CudaConvolution(None, weight, bias, activation).convolve
+    assert_same(kernel, plain, [random(3, length + taps - 1, channels, dtype=dtype)])
+
+
+@pytest.mark.parametrize("width", [1, 5, 8192, 20_000])
+def test_a_draw_lands_on_the_token_whose_share_holds_it(width):
+    logits = random(8, width).masked_fill(random(width, 8).T > 0, -torch.inf)
+    logits[1, :-1], logits[:, -1] = -torch.inf, 0
+    logprobs, uniform = logits.log_softmax(1), torch.tensor([0, 0, 0.1, 0.3, 0.5, 0.9, 0.9999, 2], device=DEVICE)
+    drawn = CudaVocabularyOps().inverse_cdf(logprobs, uniform[:, None])
+    shares = logprobs.double().exp()
+    own, upto = (x[:7].gather(1, drawn[:7])[:, 0] for x in (shares, shares.cumsum(1)))
+    assert (own > 0).all() and (upto - own <= uniform[:7] + 1e-6).all() and (uniform[:7] < upto + 1e-6).all()
+    assert drawn[7] == width
 
 
 @pytest.mark.gpu

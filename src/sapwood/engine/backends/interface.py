@@ -14,7 +14,7 @@ from sapwood.core.records import Ints
 from sapwood.engine.backends.logprobs import LogitRow, score_targets
 from sapwood.engine.backends.vocabulary_ops import VocabularyOps
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.probe import Probe, agree
+from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.layer_states import LayerStates
@@ -108,4 +108,4 @@ class Backend(ABC):
     def matches(self, probe: Probe) -> bool:
         """Whether this back end reproduces the unmodified model's hidden states on the probe batch."""
         tree = self.pack(list(probe.ids))
-        return agree(self.forward(tree, {})[torch.from_numpy(np.stack(tree.paths))], probe.hidden, 0.1)
+        return probe.agrees(self.forward(tree, {})[torch.from_numpy(np.stack(tree.paths))], probe.hidden)

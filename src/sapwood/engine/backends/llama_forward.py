@@ -5,13 +5,13 @@ It replaces only the `forward` of the decoder and of its layers, so parameters, 
 
 import logging
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from sapwood.engine.backends.generic.attention import AttentionSpec
@@ -55,17 +55,22 @@ def is_llama_like(config: Any) -> bool:
 
 
 def use_fast_forward(backend: Backend, probe: Probe, ops: LayerOps) -> bool:
-    """Returns whether the fast forward was installed. It is checked, since `transformers` may change these layers."""
+    """Returns whether the fast forward was installed."""
     decoder = backend.model.decoder
     if not is_llama_like(decoder.config):
         return False
-    decoder.forward = partial(_decoder, decoder, ops)
-    for layer in decoder.layers:
-        layer.forward = partial(_layer, layer, ops)
+    layers = {layer: partial(_layer, layer, ops) for layer in decoder.layers}
+    return try_forwards(backend, probe, {decoder: partial(_decoder, decoder, ops), **layers})
+
+
+def try_forwards(backend: Backend, probe: Probe, forwards: Mapping[nn.Module, Callable[..., Any]]) -> bool:
+    """Gives modules these forwards if the model then computes the same, since `transformers` may change its layers."""
+    for module, forward in forwards.items():
+        module.forward = forward
     with suppress(Exception):  # a changed layer, or a kernel, may fail in any way
         if backend.matches(probe):
             return True
-    for module in decoder, *decoder.layers:
+    for module in forwards:
         del module.forward
     log.warning("%s runs without fused layers, which failed a trial against its own code.", backend.model.name)
     return False

@@ -32,6 +32,19 @@ class Probe:
         self.ids = ids % module.get_input_embeddings().num_embeddings
         self._tokens = torch.from_numpy(self.ids).to(module.device)
         self.hidden = decoder(input_ids=self._tokens, use_cache=False).last_hidden_state
+        self._has_experts = any("expert" in name or "moe" in name for name, _ in decoder.named_modules())
+
+    def agrees(self, ours: Tensor, theirs: Tensor, half_precision_tolerance: float = 0.1) -> bool:
+        """Compares hidden states [..., hidden] with those of the same tokens in `hidden`.
+
+        In half precision, rounding alone can send a token to another expert. So the tenth that differ most are excused.
+        """
+        if self._has_experts and theirs.dtype != torch.float32 and not ours.is_meta:
+            ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
+            errors = (ours.float() - theirs.float()).norm(dim=1)
+            kept = errors.nan_to_num(-1, posinf=-1).argsort()[: len(ours) * 9 // 10]  # a NaN is never excused
+            ours, theirs = ours[kept], theirs[kept]
+        return agree(ours, theirs, half_precision_tolerance)
 
     @torch.no_grad()
     def calls(self, layers: Iterable[nn.Module]) -> dict[nn.Module, tuple[Sequence[Any], Mapping[str, Any], Any]]:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from sapwood.core.records import Ints
 from sapwood.engine.tree.micro_batches import MicroBatch
-from sapwood.engine.tree.tensors import to_device
+from sapwood.engine.tree.tensors import move_rows, to_device
 
 
 class PathStates:
@@ -36,7 +36,7 @@ class PathStates:
     def begin(self, batch: MicroBatch) -> "PathStates | None":
         """Call it in the grad mode of the pass. Returns None if the pass neither needs states nor leaves any."""
         self._depth, self._trains = len(batch.ancestors), torch.is_grad_enabled()
-        _move_rows(self._values, self._rows.searchsorted(batch.ancestors), np.arange(self._depth))
+        move_rows(self._values, self._rows.searchsorted(batch.ancestors), np.arange(self._depth))
         self._rows = np.concatenate([batch.ancestors, batch.nodes])
         if self._trains:
             _move_grads(self._grads, self._rows.searchsorted(self._with_grads), len(self._rows))
@@ -81,14 +81,6 @@ class PathStates:
 def _outside_parents(batch: MicroBatch) -> list[int]:
     parents = (branch.path[branch.start - 1] for branch in batch.tree.branches if branch.start)
     return [batch.ancestors[row] for row in parents if row < len(batch.ancestors)]
-
-
-def _move_rows(buffers: dict[Hashable, Tensor], sources: Ints, targets: Ints) -> None:
-    if buffers and (moved := sources != targets).any():
-        device = next(iter(buffers.values())).device
-        source, target = (to_device(rows[moved], device) for rows in (sources, targets))
-        for buffer in buffers.values():
-            buffer[target] = buffer[source]
 
 
 def _move_grads(buffers: dict[Hashable, Tensor], targets: Ints, rows: int) -> None:

@@ -6,7 +6,7 @@ since the nearest earlier state are computed again.
 """
 
 from collections import OrderedDict
-from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from torch import Tensor
@@ -28,11 +28,12 @@ class StateCache:
 
     @contextmanager
     def assigning(
-        self, sources: Iterable[int], computed: Collection[int], wanted: Sequence[int], in_use: Collection[int]
+        self, sources: Sequence[int], computed: Collection[int], wanted: Sequence[int], in_use: Collection[int]
     ) -> Iterator[Mapping[int, int]]:
         """Gives a pass the rows of its `sources`, and rows for as many of the `wanted` slots as there is room for.
 
-        A source's row may be given out again, so a layer must read before it writes. No slot `in_use` is evicted.
+        A source's row may be given out again, so a layer must read before it writes. It goes first to the wanted slot
+        in the same place, which in decoding is its child. No slot `in_use` is evicted.
         """
         found = {slot: self.rows[slot] for slot in sources}
         for slot in found:
@@ -41,7 +42,12 @@ class StateCache:
         self._drop([*moved_on, *(slot for slot in self.rows if slot in computed)])
         if (lacking := len(wanted) - len(self._free)) > 0:
             self._drop([slot for slot in self.rows if slot not in in_use][:lacking])
-        new = dict(zip(wanted, reversed(self._free), strict=False))
+        wanted = list(dict.fromkeys(wanted))[: len(self._free)]
+        spare, new = dict.fromkeys(self._free[len(self._free) - len(wanted) :]), dict[int, int]()
+        for slot, source in zip(wanted, sources, strict=False):
+            if found[source] in spare:
+                del spare[new.setdefault(slot, found[source])]
+        new = {slot: new[slot] if slot in new else spare.popitem()[0] for slot in wanted}
         self._size = max(self._size, 1 + max(new.values(), default=0))
         yield found | new
         del self._free[len(self._free) - len(new) :]  # not after a failed pass, which may have written half of a row

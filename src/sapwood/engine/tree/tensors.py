@@ -1,12 +1,14 @@
 """Moves arrays and masks to a device and back, and joins tensors, without a needless wait or copy."""
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+from sapwood.core.records import Ints
 
 
 def to_device(array: NDArray[Any], device: torch.device) -> Tensor:
@@ -35,6 +37,15 @@ def to_host(*tensors: Tensor) -> list[NDArray[Any]]:
     parts = torch.cat([x.flatten().view(torch.uint8) for x in tensors]).cpu().split([x.nbytes for x in tensors])
     kinds = (str(x.dtype).removeprefix("torch.") for x in tensors)
     return [part.numpy().view(kind).reshape(x.shape) for x, part, kind in zip(tensors, parts, kinds, strict=True)]
+
+
+def move_rows(buffers: dict[Hashable, Tensor], sources: Ints, targets: Ints) -> None:
+    """In each buffer, reads all the sources before it writes any target."""
+    if buffers and (moved := sources != targets).any():
+        device = next(iter(buffers.values())).device
+        source, target = (to_device(rows[moved], device) for rows in (sources, targets))
+        for buffer in buffers.values():
+            buffer[target] = buffer[source]
 
 
 def joined(parts: Sequence[Tensor]) -> Tensor:

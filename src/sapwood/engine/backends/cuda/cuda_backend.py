@@ -13,20 +13,22 @@ from sapwood.engine.backends.cuda.cuda_decoder import CudaDecoder
 from sapwood.engine.backends.cuda.decoder_checks import decodes_correctly, graph_obstacle
 from sapwood.engine.backends.cuda.flash_attention import flash_attend, supports_flash
 from sapwood.engine.backends.cuda.flash_plan import plan_flash
-from sapwood.engine.backends.cuda.kernel_checks import AttentionShape, ModelShape
+from sapwood.engine.backends.cuda.hybrid_layers import hybrid_forwards
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import Float32Head, fused_pick
 from sapwood.engine.backends.cuda.lora_linear import FusedLora
+from sapwood.engine.backends.cuda.model_shape import record_shape
+from sapwood.engine.backends.cuda.recurrent.dispatch import kernel_for
+from sapwood.engine.backends.cuda.sampling_kernels import CudaVocabularyOps
 from sapwood.engine.backends.cuda.sized_backend import SizedBackend
 from sapwood.engine.backends.cuda.trial import describe_setup, kernel_failure
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
-from sapwood.engine.backends.generic.tree_backend import TreeBackend
+from sapwood.engine.backends.generic.recurrent.scan import LayerScan
 from sapwood.engine.backends.interface import Images
-from sapwood.engine.backends.llama_forward import use_fast_forward
+from sapwood.engine.backends.llama_forward import try_forwards, use_fast_forward
 from sapwood.engine.backends.logprobs import LogitRow
 from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import dtype_name
 from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.layer_states import LayerStates
@@ -40,6 +42,7 @@ BRANCH_KEYS = 64
 
 class CudaBackend(SizedBackend):
     name = "cuda"
+    vocabulary_ops = CudaVocabularyOps()
     _pick = staticmethod(fused_pick)
 
     def __init__(self, model: Model, device: torch.device, memory: MemoryPlan | None, cuda_graphs: bool | None) -> None:
@@ -68,12 +71,10 @@ class CudaBackend(SizedBackend):
 
     def _try_kernels(self, probe: Probe) -> str | None:
         """Changes nothing in the model."""
-        model = self.model
-        layers = self._layers = _ShapeRecorder(model).shapes(probe)
-        if not layers:
+        shape = record_shape(self.model, probe, self._device)
+        self._layers = shape.attention
+        if not self._layers:
             return "it has no attention layers"
-        device = torch.empty(0, device=self._device).device  # with its index, for the trial's own process
-        shape = ModelShape(str(device), dtype_name(model.dtype), model.hidden_size, layers)
         if (failure := kernel_failure(shape)) or not self.memory:
             return failure
         if not self.matches(probe):
@@ -83,7 +84,8 @@ class CudaBackend(SizedBackend):
         return None
 
     def _use_fused_layers(self, probe: Probe) -> None:
-        if use_fast_forward(self, probe, CudaLayerOps()):
+        forwards = hybrid_forwards(self.model.decoder)
+        if try_forwards(self, probe, forwards) if forwards else use_fast_forward(self, probe, CudaLayerOps()):
             self.memory = MemoryPlan.of(self)  # they save less for backward
 
     def _choose_graphs(self, probe: Probe) -> None:
@@ -121,6 +123,10 @@ class CudaBackend(SizedBackend):
 
         return attend
 
+    def scan(self, branches: Sequence[Branch], states: LayerStates | None) -> LayerScan:
+        plain = super().scan(branches, states)
+        return lambda layer, recurrence, inputs: plain(layer, kernel_for(recurrence, inputs) or recurrence, inputs)
+
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
         with torch.cuda.device_of(self.model.head.weight):  # Triton launches on the current device
             return super().forward(tree, images, states)
@@ -133,23 +139,3 @@ class CudaBackend(SizedBackend):
         assert self.memory is not None, "a sharded model doesn't sample"
         group = max(layer.heads // layer.kv_heads for layer in self._layers)
         return CudaDecoder(self, self.memory, group, uses_graphs and self._cuda_graphs is not False)
-
-
-class _ShapeRecorder(TreeBackend):
-    """Finds the shapes that a model's layers attend with, by running it."""
-
-    def shapes(self, probe: Probe) -> list[AttentionShape]:
-        self._found: dict[AttentionShape, None] = {}
-        with torch.no_grad():
-            self.forward(self.pack(list(probe.ids)), {})
-        return list(self._found)
-
-    def attention(self, branches: Sequence[Branch]) -> AttentionKernel:
-        plain = super().attention(branches)
-
-        def attend(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
-            sizes = query.shape[1], key.shape[1], key.shape[2], value.shape[2]
-            self._found[AttentionShape(*sizes, spec.window, spec.softcap, spec.sinks is not None)] = None
-            return plain(query, key, value, spec)
-
-        return attend

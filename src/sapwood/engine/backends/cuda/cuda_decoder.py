@@ -14,6 +14,7 @@ from sapwood.core.records import Ints
 from sapwood.engine.backends.cuda.decode_attention import DecodeStates, DecodeStep, decode_attend, rows_per_split
 from sapwood.engine.backends.cuda.decode_plan import plan_splits, shared_prefixes
 from sapwood.engine.backends.cuda.graphs import GraphCache, padded_rows
+from sapwood.engine.backends.cuda.recurrent.dispatch import step_in_place
 from sapwood.engine.backends.cuda.sized_decoder import SizedDecoder
 from sapwood.engine.backends.generic.recurrent.scan import Recurrence
 from sapwood.engine.backends.generic.tree_backend import TreePass
@@ -23,7 +24,7 @@ from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.sampler.request import Request
 from sapwood.engine.tree.image_layout import position_lag
 from sapwood.engine.tree.prefix_cache import Lease
-from sapwood.engine.tree.tensors import to_device
+from sapwood.engine.tree.tensors import move_rows, to_device
 
 
 class SlotTable:
@@ -118,7 +119,7 @@ class CudaDecoder(SizedDecoder):
                 owners[slot] = request
                 parents.append(parent)
                 depth, row = lease.length - 1, self._table.row(request, lease)
-                fields += token, depth, slot, row, 0, 0, 0, depth - self._lags[request]
+                fields += token, depth, slot, row, 0, 0, depth - self._lags[request]
         if self.state_bytes:
             self._reached.update(zip(ready, slots, strict=True))
         if owners:
@@ -135,12 +136,14 @@ class CudaDecoder(SizedDecoder):
 
     @contextmanager
     def _state_rows(self, parents: Sequence[int], slots: Collection[int], fields: Ints) -> Iterator[None]:
-        """Fills in a `DecodeStep`'s rows of the state cache, for the length of the step."""
+        """Fills in a `DecodeStep`'s rows of the state cache, each of which starts as its parent's state."""
         if not self.state_bytes:
             yield
             return
         with self.assigning_states(parents, slots, dict.fromkeys(slots, True)) as rows:
-            fields[5:7] = [rows[slot] for slot in parents], [rows[slot] for slot in slots]
+            fields[5] = [rows[slot] for slot in slots]
+            self.cache.states.grow(self.before_moving)
+            move_rows(self.cache.states.pools, np.array([rows[slot] for slot in parents]), fields[5])
             yield
 
     def _decode(self, owners: list[Request], fields: Ints) -> None:
@@ -160,10 +163,7 @@ class CudaDecoder(SizedDecoder):
         self._table.write(step)
 
         def scan(layer: Hashable, recurrence: Recurrence, given: Sequence[Tensor]) -> Tensor:
-            pool = self.cache.states.pools[layer]
-            output, states = recurrence([x[:, None] for x in given], pool.index_select(0, step.state_sources), None)
-            pool.index_copy_(0, step.state_targets, states)
-            return output[:, 0]
+            return step_in_place(recurrence, given, self.cache.states.pools[layer], step.state_rows)
 
         attend = partial(decode_attend, step=step, table=self._table.slots)
         tree_pass = TreePass(attend, scan, DecodeStates(self.cache, step.slots))

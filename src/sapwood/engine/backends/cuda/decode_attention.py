@@ -20,8 +20,8 @@ from sapwood.engine.tree.layer_states import KVCache
 
 QUERY_TILE = 32
 KEY_TILE_BYTES = 2**14
-"""Three stages of keys and values this large fit in the 99 KB of shared memory that every card since Ampere has."""
-_ROW_FIELDS = 8
+"""With two stages of keys and values this large, several programs share a multiprocessor. More stages are slower."""
+_ROW_FIELDS = 7
 
 
 def rows_per_split(group: int) -> int:
@@ -39,9 +39,8 @@ class DecodeStep:
     """Where each row's key and value go. It is -1 in a padding row."""
     table_rows: Tensor
     split_counts: Tensor
-    state_sources: Tensor
-    state_targets: Tensor
-    """The rows of the state cache that recurrent layers read and write."""
+    state_rows: Tensor
+    """The rows of the state cache that recurrent layers advance in place."""
     rope_positions: Tensor
     """With M-RoPE these are below `positions` after an image."""
     splits: Tensor
@@ -49,7 +48,7 @@ class DecodeStep:
 
     @staticmethod
     def buffer(rows: int, fields: Ints, splits: Ints) -> Ints:
-        """Lays out `fields` [up to 8, real rows], in the order above, and the splits, padded to `rows`."""
+        """Lays out `fields` [up to 7, real rows], in the order above, and the splits, padded to `rows`."""
         packed = np.zeros(_ROW_FIELDS * _aligned(rows) + SPLIT_FIELDS * max_splits(rows), np.int64)
         columns = packed[: _ROW_FIELDS * _aligned(rows)].reshape(_ROW_FIELDS, -1)
         columns[2] = -1
@@ -106,7 +105,7 @@ def decode_attend(
         SOFTCAP=spec.softcap,
         SPLITS=MAX_SPLITS,
         num_warps=4 if keys.itemsize == 2 else 8,
-        num_stages=3 if keys.itemsize == 2 else 1,
+        num_stages=2 if keys.itemsize == 2 else 1,
         maxnreg=None if keys.itemsize == 2 else 255,  # or in fp32, heads of 256 would spill
     )
     output = query.new_empty(rows, heads, value_dim)

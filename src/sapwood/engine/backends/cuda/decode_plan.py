@@ -14,7 +14,7 @@ from sapwood.engine.tree.prefix_tree import shared_length
 
 MAX_SPLITS = 32
 """The most splits that one row takes part in."""
-TARGET_SPLITS = 512
+TARGET_SPLITS = 256
 MIN_SPLIT_KEYS = 128
 KEY_TILE = 64
 """A split's length is a multiple of this."""

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from sapwood.engine.backends.cuda.cuda_decoder import CudaDecoder
-from sapwood.engine.model.probe import Probe, agree
+from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.weights import BASE
 
 STEPS = 4
@@ -51,7 +51,7 @@ def decodes_correctly(
             states.append(decoder.advance(requests)[1])
     for request in requests:
         decoder.release(request)
-    return agree(torch.stack(states, 1), probe.hidden[:, -STEPS:], 0.1)
+    return probe.agrees(torch.stack(states, 1), probe.hidden[:, -STEPS:])
 
 
 def graph_obstacle(new_decoder: Callable[[bool], CudaDecoder], probe: Probe) -> str | None:

@@ -6,14 +6,13 @@ Run as a program, it takes a `ModelShape` as JSON, and prints the first mismatch
 import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.functional import linear, rms_norm, silu
+from torch.nn.functional import linear, rms_norm, silu, softplus
 
 from sapwood.engine.backends.cuda.decode_attention import DecodeStates, DecodeStep, decode_attend, rows_per_split
 from sapwood.engine.backends.cuda.decode_plan import plan_splits, shared_prefixes
@@ -22,6 +21,10 @@ from sapwood.engine.backends.cuda.flash_plan import plan_flash
 from sapwood.engine.backends.cuda.layer_kernels import CudaLayerOps
 from sapwood.engine.backends.cuda.logprob_kernels import TILE, float32_matmul, fused_pick
 from sapwood.engine.backends.cuda.lora_linear import LoraLinear
+from sapwood.engine.backends.cuda.model_shape import AttentionShape, ModelShape
+from sapwood.engine.backends.cuda.recurrent.convolution import CudaConvolution
+from sapwood.engine.backends.cuda.recurrent.gated_delta import L2_EPS, CudaDeltaRule
+from sapwood.engine.backends.cuda.sampling_kernels import CudaVocabularyOps
 from sapwood.engine.backends.generic.attention import AttentionSpec, attend
 from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.model.probe import agree
@@ -31,27 +34,6 @@ from sapwood.engine.tree.prefix_tree import Branch, build_tree
 HALF_PRECISION_TOLERANCE = 0.02
 NO_DEVICE = 75
 """The program's exit code if it can't open the device."""
-
-
-@dataclass(frozen=True)
-class AttentionShape:
-    heads: int
-    kv_heads: int
-    key_dim: int
-    value_dim: int
-    window: int | None
-    softcap: float | None
-    has_sinks: bool = False
-
-
-@dataclass(frozen=True)
-class ModelShape:
-    device: str
-    dtype: str
-    hidden_size: int
-    attention: Sequence[AttentionShape]
-    """Each distinct kind of attention layer."""
-
 
 _Function = Callable[..., Tensor]
 _Check = tuple[str, _Function, _Function, list[Tensor], bool]
@@ -72,7 +54,8 @@ def first_mismatch(shape: ModelShape) -> str | None:
 
     attention = (check for layer in shape.attention for check in _attention_checks(layer, random))
     with torch.enable_grad(), torch.cuda.device_of(random(1)):  # Triton launches on the current device
-        for name, kernel, plain, inputs, has_backward in (*attention, *_layer_checks(shape, random)):
+        checks = *attention, *_recurrent_checks(shape, random), *_layer_checks(shape, random), _sampling_check(random)
+        for name, kernel, plain, inputs, has_backward in checks:
             expected = results(plain, [x.float() for x in inputs], has_backward)
             for number, (ours, theirs) in enumerate(zip(results(kernel, inputs, has_backward), expected, strict=True)):
                 if not agree(ours, theirs.to(dtype), HALF_PRECISION_TOLERANCE):
@@ -110,6 +93,63 @@ def _attention_checks(layer: AttentionShape, random: _Function) -> Iterator[_Che
 
     blocks = plan_blocks([Branch(path, len(path) - 1) for path in paths], device)
     yield "decoding attention", decode, partial(attend, spec=spec, blocks=blocks), [query[:rows], key, value], False
+
+
+def plain_delta_rule(inputs: Sequence[Tensor], state: Tensor) -> tuple[Tensor, Tensor]:
+    """A token at a time."""
+    outputs = []
+    for query, key, value, g, beta in zip(*(x.unbind(1) for x in inputs), strict=True):
+        query, key = (x[..., None] * (x.square().sum(-1) + L2_EPS).rsqrt()[..., None, None] for x in (query, key))
+        state = state * g.exp()[..., None, None]
+        state = state + key * (beta[..., None] * (value - (state * key).sum(-2)))[..., None, :]
+        outputs.append((state * query).sum(-2) / key.shape[-2] ** 0.5)
+    return torch.stack(outputs, 1), state
+
+
+def _recurrent_checks(shape: ModelShape, random: _Function) -> Iterator[_Check]:
+    """On two segments of 70 tokens, which go on from earlier states."""
+
+    def flat(*tensors: Tensor) -> Tensor:
+        return torch.cat([x.flatten().float() for x in tensors])
+
+    def chunked(state: Tensor, *inputs: Tensor) -> Tensor:
+        output, last = CudaDeltaRule()(inputs, state.float(), None)
+        return flat(16 * output, last)  # so that both count
+
+    def stepped(state: Tensor, *inputs: Tensor) -> Tensor:
+        pool, rows = torch.cat([state[:1], state]).float(), torch.arange(1, 3, device=state.device)
+        return flat(16 * CudaDeltaRule().step([x[:, 0] for x in inputs], pool, rows), pool[1:])
+
+    def plain(state: Tensor, *inputs: Tensor) -> Tensor:
+        output, last = plain_delta_rule(inputs, state)
+        return flat(16 * output, last)
+
+    for heads, key_dim, value_dim in shape.delta_rules:
+        state, (query, key) = random(2, heads, key_dim, value_dim), random(2, 2, 70, heads, key_dim) + 0.5
+        g, beta = random(2, 70, heads).float(), random(2, 70, heads)
+        inputs = [query, key, random(2, 70, heads, value_dim), -softplus(g - 4), beta.sigmoid()]
+        yield "the delta rule", chunked, plain, [state, *inputs], True
+        yield "the delta rule's decoding step", stepped, plain, [state, *(x[:, :1] for x in inputs)], False
+
+    def convolved(layer: CudaConvolution, x: Tensor) -> Tensor:
+        y = (x.unfold(1, layer.reach + 1, 1) * layer.weight).sum(-1) + (0 if layer.bias is None else layer.bias)
+        return silu(y) if layer.activation else y
+
+    for channels, taps, has_bias, activation in shape.convolutions:
+        layer = CudaConvolution(None, random(channels, taps), random(channels) if has_bias else None, activation)
+        yield "the short convolution", layer.convolve, partial(convolved, layer), [random(2, 70, channels)], True
+
+
+def _sampling_check(random: _Function) -> _Check:
+    """Each row draws its likeliest token, from the middle of that token's share."""
+    logprobs = (3 * random(5, 20_000).float()).log_softmax(1)
+    best = logprobs.argmax(1, keepdim=True)
+    uniform = (logprobs.exp().cumsum(1) - logprobs.exp() / 2).gather(1, best)
+
+    def is_drawn(x: Tensor) -> Tensor:
+        return (CudaVocabularyOps().inverse_cdf(x, uniform) == best).float()
+
+    return "the sampling kernel", is_drawn, lambda _: torch.ones_like(uniform), [logprobs], False
 
 
 def _layer_checks(shape: ModelShape, random: _Function) -> Iterator[_Check]:

@@ -1,5 +1,7 @@
 """A Llama layer's elementwise work in Triton: RMSNorm, RoPE and SwiGLU. Each reads and writes its tensors once."""
 
+from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -8,35 +10,57 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.functional import rms_norm
 
+from sapwood.engine.backends.cuda.streams import is_capturing, side_by_side
 from sapwood.engine.backends.llama_forward import LayerOps
+from sapwood.engine.model.linear import AdaptedLinear
 
 TILE = 2048
 """The elements that one program takes, unless a single row has more."""
 
 
 class CudaLayerOps(LayerOps):
-    def norm(self, norm: Any, x: Tensor) -> Tensor:
-        return self.rotate(norm, x, None, None)
+    def project(self, layers: Sequence[AdaptedLinear], x: Tensor, residual: Tensor | None = None) -> Sequence[Tensor]:
+        if residual is not None or not is_capturing(x):
+            return super().project(layers, x, residual)
+        first, *others = (partial(layer, x) for layer in layers)
+        return side_by_side("project", first, others)
 
-    def rotate(self, norm: Any, x: Tensor, cos: Tensor | None, sin: Tensor | None) -> Tensor:
-        weight, eps = (None, 0.0) if norm is None else (norm.weight, norm.variance_epsilon)
-        if weight is not None and weight.requires_grad and torch.is_grad_enabled():  # the kernel gives it no gradient
-            x, weight = rms_norm(x, weight.shape, weight, eps), None
-        if weight is None and cos is None:
-            return x
-        return _NormRope.apply(x.contiguous(), weight, eps, cos, sin)
+    def norm(self, norm: Any, x: Tensor) -> Tensor:
+        return fused_norm(x, norm.weight, norm.variance_epsilon)
+
+    def rotate(self, norm: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        if norm is not None and not _is_trained(norm.weight):
+            return _NormRope.apply(x.contiguous(), norm.weight, norm.variance_epsilon, cos, sin)
+        return _NormRope.apply((x if norm is None else self.norm(norm, x)).contiguous(), None, 0.0, cos, sin)
 
     def gate(self, gate: Tensor, up: Tensor) -> Tensor:
-        return _SwiGlu.apply(gate.contiguous(), up.contiguous())
+        return fused_gate(gate, up)
+
+
+def fused_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """RMSNorm over the last dim."""
+    if _is_trained(weight):
+        return rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
+    return _NormRope.apply(x.contiguous(), weight, eps, None, None)
+
+
+def fused_gate(gate: Tensor, up: Tensor) -> Tensor:
+    """silu(gate) * up"""
+    return _SwiGlu.apply(gate.contiguous(), up.contiguous())
+
+
+def _is_trained(weight: Tensor) -> bool:
+    """The kernel gives a norm's weight no gradient."""
+    return weight.requires_grad and torch.is_grad_enabled()
 
 
 def _launch_by_rows(kernel: Any, x: Tensor, eps: float, *tensors: Tensor | None) -> Tensor:
-    """x is [nodes, dim] or [nodes, heads, dim]."""
+    """`tensors` end with RoPE's angles. If there are any, x is [nodes, heads, dim]."""
     dim, result = x.shape[-1], torch.empty_like(x)
     rows, width = x.numel() // dim, triton.next_power_of_2(dim)
-    tile = max(1, TILE // width)
+    tile, heads = max(1, TILE // width), 1 if tensors[-1] is None else rows // len(x)
     kernel[(triton.cdiv(rows, tile),)](
-        x, *tensors, result, rows, eps, rows // len(x), dim, width, tile, num_warps=min(16, tile * width // 512)
+        x, *tensors, result, rows, eps, heads, dim, width, tile, num_warps=min(16, tile * width // 512)
     )
     return result
 

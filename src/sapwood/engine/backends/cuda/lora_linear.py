@@ -6,14 +6,20 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from sapwood.engine.backends.cuda.streams import is_capturing, side_by_side
 from sapwood.engine.model.linear import AdaptedLinear, Dense
 
 
 class FusedLora(Dense):
     def __call__(self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None = None) -> Tensor:
-        if not (torch.is_grad_enabled() and (lora := layer.lora_for(outputs))):
+        lora = layer.lora_for(outputs)
+        if lora and torch.is_grad_enabled():
+            return LoraLinear.apply(x, *self.parameters(layer, outputs), *lora)
+        if not (lora and is_capturing(x)):
             return super().__call__(layer, x, outputs)
-        return LoraLinear.apply(x, *self.parameters(layer, outputs), *lora)
+        down, up, scale = lora
+        result, narrow = side_by_side("lora", lambda: self.base(layer, x, outputs), [lambda: linear(x, down)])
+        return result.addmm_(narrow, up.T, alpha=scale)
 
 
 class LoraLinear(torch.autograd.Function):

@@ -14,7 +14,7 @@ import triton
 from platformdirs import user_cache_path
 
 from sapwood.engine.backends.cuda import kernel_checks
-from sapwood.engine.backends.cuda.kernel_checks import ModelShape
+from sapwood.engine.backends.cuda.model_shape import ModelShape
 from sapwood.system.files import write_atomically
 
 TIMEOUT_SECONDS = 600
@@ -31,7 +31,7 @@ def kernel_failure(shape: ModelShape) -> str | None:
     such as a missing C compiler or a full card, may be gone by the next run.
     """
     setup, given = describe_setup(shape.device), json.dumps(asdict(shape))
-    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py"))]
+    sources = [path.read_bytes() for path in sorted(Path(__file__).parent.rglob("*.py"))]
     key = hashlib.sha256(repr((setup, given, sources)).encode()).hexdigest()
     record = user_cache_path("sapwood") / "kernel_trials" / key
     if os.path.exists(record):  # unlike `Path.exists`, it is False for a folder that can't be read

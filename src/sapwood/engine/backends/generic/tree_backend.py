@@ -165,12 +165,16 @@ class TreeBackend(Backend):
         """Plans the branches as masked blocks. A back end whose kernel takes index ranges overrides this."""
         return partial(attend, blocks=plan_blocks(branches, self.model.device))
 
+    def scan(self, branches: Sequence[Branch], states: LayerStates | None) -> LayerScan:
+        """Plans the branches for recurrent layers. A back end with kernels for those overrides this."""
+        return TreeScan(branches, states, self.model.device)
+
     def forward(self, tree: Tree, images: Images, states: LayerStates | None = None) -> Tensor:
         return self._run(tree, self.model.inputs(tree.tokens[None], images), images, states)
 
     def _run(self, tree: Tree, inputs: Mapping[str, Any], images: Images, states: LayerStates | None) -> Tensor:
         positions = to_device(_positions(tree, images if self.model.has_grids else {}), self.model.device)
-        scan = TreeScan(tree.branches, states, self.model.device)
+        scan = self.scan(tree.branches, states)
         return TreePass(self._attention_with_images(tree), scan, states).run(self.model.decoder, inputs, positions)
 
     def _attention_with_images(self, tree: Tree) -> AttentionKernel:
