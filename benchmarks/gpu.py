@@ -30,7 +30,7 @@ DELTA_DIM = 128
 """Of the keys and of the values in Qwen3.5's DeltaNet layers."""
 Case = tuple[str, str, int]
 """A model, a workload, and its prompts in a step."""
-PEER_MICRO_BATCH = {("8B", "classify"): 16, ("8B", "long"): 2, ("0.6B", "long"): 4}
+PEER_MICRO_BATCH = {("8B", "classify"): 16, ("8B", "reason"): 16, ("8B", "long"): 2, ("0.6B", "long"): 4}
 PEER_MICRO_BATCH |= {("3.5-4B", "classify"): 8, ("3.5-4B", "reason"): 8, ("3.5-4B", "long"): 1}
 """The largest powers of two that should fit in 80 GB. Otherwise it is the whole batch of 32."""
 

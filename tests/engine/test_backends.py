@@ -1,5 +1,6 @@
 """Each back end and fast path is really taken, and gives what plain `transformers` does."""
 
+import logging
 from collections import Counter
 from types import SimpleNamespace
 
@@ -207,3 +208,16 @@ def test_the_probe_excuses_a_token_that_rounding_sent_to_another_expert(
     ours = probe.hidden.clone()
     ours[0, :tokens] += error
     assert probe.agrees(ours, probe.hidden) == agrees
+
+
+def test_loading_drops_only_the_advice_to_install_kernels_that_the_cuda_back_end_has(model_of):
+    model_of("qwen3_5")
+    logger = logging.getLogger("transformers.integrations.hub_kernels")
+    names = (
+        "causal_conv1d_fn",
+        "chunk_gated_delta_rule",
+        "fused_recurrent_gated_delta_rule",
+        "mamba_chunk_scan_combined",
+    )
+    records = [logging.makeLogRecord({"msg": f"`{name}` is falling back to its reference"}) for name in names]
+    assert [bool(logger.filter(record)) for record in records] == [False, False, False, True]

@@ -1,5 +1,6 @@
 """Reads a pretrained `transformers` model, as the class that its checkpoint names."""
 
+import logging
 import re
 import sys
 from collections.abc import Iterator
@@ -54,6 +55,11 @@ def without_progress_bars() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
+def _is_needed_advice(record: logging.LogRecord) -> bool:
+    """`transformers` calls these functions slow without other packages. On a GPU our own kernels replace them."""
+    return not re.match(r"`(causal_conv1d_fn|\w+_gated_delta_rule)` is falling back", record.getMessage())
+
+
 def checkpoint_dtype(name: str) -> torch.dtype:
     with loading(name) as source:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
@@ -81,6 +87,7 @@ def load_pretrained(
         raise InputError(f"{name} is an adapter. Load its base model, and give it to TrainingClient.start_from.")
     with loading(name) as source:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    logging.getLogger("transformers.integrations.hub_kernels").addFilter(_is_needed_advice)
     options = loading_options(name, config, quantization, device, dtype)
     shows_download = sys.stderr.isatty() and not Path(source).is_dir()
     with loading(name) as source, nullcontext() if shows_download else without_progress_bars():
