@@ -67,7 +67,7 @@ def use_flash_stand_in(monkeypatch):
 
 
 def use_delta_stand_in(monkeypatch):
-    """The interpreter takes a second for each call of the chunked kernels. A decoding step keeps its own."""
+    """The interpreter takes a second for each call of the delta rule's kernels."""
 
     def rule(_, inputs, state, lengths):
         inputs = gated_delta._laid_out(inputs)
@@ -76,7 +76,13 @@ def use_delta_stand_in(monkeypatch):
         output, last = plain_delta_rule([x.float() for x in inputs], first)
         return output.to(value.dtype), last
 
+    def step(_, inputs, pool, rows):
+        output, last = rule(None, [x[:, None] for x in inputs], pool.index_select(0, rows), None)
+        pool.index_copy_(0, rows, last)
+        return output[:, 0]
+
     monkeypatch.setattr(gated_delta.CudaDeltaRule, "__call__", rule)
+    monkeypatch.setattr(gated_delta.CudaDeltaRule, "step", step)
 
 
 def use_cuda_backend(monkeypatch):

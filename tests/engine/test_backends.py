@@ -191,22 +191,23 @@ def test_auto_takes_the_cpu_on_a_mac(monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("architecture", "dtype", "tokens", "error", "agrees"),
+    ("architecture", "dtype", "tokens", "factor", "agrees"),
     [
-        ("qwen3_moe", "bfloat16", 1, 9.0, True),
-        ("qwen3_moe", "bfloat16", 6, 9.0, False),
+        ("qwen3_moe", "bfloat16", 1, -0.5, True),
+        ("qwen3_moe", "bfloat16", 6, -0.5, False),
+        ("qwen3_moe", "bfloat16", 1, 9.0, False),
         ("qwen3_moe", "bfloat16", 1, torch.nan, False),
-        ("qwen3_moe", "float32", 1, 9.0, False),
-        ("qwen3", "bfloat16", 1, 9.0, False),
+        ("qwen3_moe", "float32", 1, -0.5, False),
+        ("qwen3", "bfloat16", 1, -0.5, False),
     ],
 )
 def test_the_probe_excuses_a_token_that_rounding_sent_to_another_expert(
-    folder_of, architecture, dtype, tokens, error, agrees
+    folder_of, architecture, dtype, tokens, factor, agrees
 ):
     module = transformers.AutoModelForCausalLM.from_pretrained(folder_of(architecture), dtype=dtype)
     probe = Probe(module, module.model, tiny.make_tokenizer())
     ours = probe.hidden.clone()
-    ours[0, :tokens] += error
+    ours[0, :tokens] *= factor
     assert probe.agrees(ours, probe.hidden) == agrees
 
 

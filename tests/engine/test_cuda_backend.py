@@ -163,6 +163,16 @@ def test_sizes_follow_free_memory_unless_they_are_given(model_of, monkeypatch):
     assert found[2][0] * auto.backend.memory.activation_bytes < 4 * 10**7 and found[2][1] * TOKEN_BYTES < 4 * 10**7
 
 
+def test_training_all_weights_plans_for_all_that_it_saves(model_of):
+    sizes = []
+    for recomputes in False, True:
+        model = model_of(gradient_checkpointing=recomputes)
+        for rank in 4, 0:
+            TrainingClient(model, lora_rank=rank).forward([tiny.next_token_datum(STEM[:3])])
+            sizes.append(model.backend.memory.activation_bytes)
+    assert sizes[:2] == sizes[2:] and sizes[1] > 1.1 * sizes[0]
+
+
 @pytest.mark.parametrize(("free", "is_kept"), [(10**9, True), (10**5, False)])
 def test_a_large_idle_cache_is_freed_for_the_update(model_of, monkeypatch, free, is_kept):
     client = TrainingClient(model_of())

@@ -67,7 +67,7 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
             model = load_model(settings.model_copy(update=on_meta))
             if model.backend.name == "padded":
                 raise NotImplementedError(f"it runs without prefix sharing, since {model.backend.reason}")
-            plan = MemoryPlan.of(model.backend)
+            plan = MemoryPlan.of(model.backend, all_weights=not (settings.lora_rank or model.quantization))
     except RuntimeError as error:  # which includes an operation that the meta device lacks
         cause = str(error).partition("\n")[0]
         raise _NotEstimatedError(f"the GPU memory of {settings.name} can't be estimated: {cause}") from None

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from sapwood.engine.backends.generic.tree_decoder import cache_capacities, measure_states
 from sapwood.engine.backends.interface import MAX_RUNNING, Backend
+from sapwood.engine.model.weights import Weights
 
 ACTIVATION_SHARE = 0.75
 """The rest is for logits, gathered keys, gradients and the allocator's gaps."""
@@ -40,12 +41,12 @@ class MemoryPlan:
     """What a training pass saves for backward, for each token."""
 
     @classmethod
-    def of(cls, backend: Backend) -> Self:
-        """Measured by running the model, so that it holds for any architecture."""
+    def of(cls, backend: Backend, all_weights: bool = False) -> Self:
+        """Measured by running the model, so that it holds for any architecture. Training `all_weights` saves more."""
         model = backend.model
         layers = model.config.get_text_config().num_hidden_layers
         sizes = model.dtype.itemsize, layers, model.hidden_size, model.vocab_size
-        return cls(*sizes, *measure_states(backend), _activation_bytes(backend))
+        return cls(*sizes, *measure_states(backend), _activation_bytes(backend, all_weights))
 
     def update_bytes(self, budget: int, longest: int, recomputes: bool, trained_parameters: int) -> int:
         """A micro-batch's activations, the states along the `longest` sequence with their fp32 gradients, and slack."""
@@ -85,10 +86,15 @@ def scratch_bytes(free: int) -> int:
     return min(MAX_SCRATCH_BYTES, int(SCRATCH_SHARE * free))
 
 
-def _activation_bytes(backend: Backend) -> int:
+def _activation_bytes(backend: Backend, all_weights: bool) -> int:
     """Comparing two lengths leaves the weights out."""
     model = backend.model
-    adapter = model.trial_adapter()
+    if all_weights:
+        weights = Weights(
+            "trial", 0, {name: x.detach().requires_grad_() for name, x in model.module.named_parameters()}
+        )
+    else:
+        weights = model.trial_adapter()
 
     def saved(length: int) -> int:
         storages = set()
@@ -97,8 +103,12 @@ def _activation_bytes(backend: Backend) -> int:
             storages.add(x.untyped_storage())
             return x.detach()
 
-        with torch.enable_grad(), model.using(adapter), torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
+        with torch.enable_grad(), model.using(weights), torch.autograd.graph.saved_tensors_hooks(count, lambda x: x):
             backend.forward(backend.pack([np.zeros(length, np.int64)]), {})
         return sum(storage.nbytes() for storage in storages)
 
-    return (saved(2 * TRIAL_LENGTH) - saved(TRIAL_LENGTH)) // TRIAL_LENGTH
+    recomputes, model.recomputes = model.recomputes, False
+    try:
+        return (saved(2 * TRIAL_LENGTH) - saved(TRIAL_LENGTH)) // TRIAL_LENGTH
+    finally:
+        model.recomputes = recomputes

@@ -118,6 +118,10 @@ class Model(Multimodal):
     def token_budget(self, budget: int) -> None:
         self._given_budget, self._halvings = budget, 0
 
+    @property
+    def trains_all_weights(self) -> bool:
+        return not self.quantization and self.trained_parameters == self.module.num_parameters()
+
     def log_backend(self) -> None:
         log.info("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason)
 

@@ -56,7 +56,9 @@ def without_progress_bars() -> Iterator[None]:
 
 
 def _is_needed_advice(record: logging.LogRecord) -> bool:
-    """`transformers` calls these functions slow without other packages. On a GPU our own kernels replace them."""
+    """`transformers` calls these functions slow without other packages. The probe would set that off, though the
+    `cuda` back end has its own kernels for them, and a CPU can't use those packages.
+    """
     return not re.match(r"`(causal_conv1d_fn|\w+_gated_delta_rule)` is falling back", record.getMessage())
 
 

@@ -37,12 +37,13 @@ class Probe:
     def agrees(self, ours: Tensor, theirs: Tensor, half_precision_tolerance: float = 0.1) -> bool:
         """Compares hidden states [..., hidden] with those of the same tokens in `hidden`.
 
-        In half precision, rounding alone can send a token to another expert. So the tenth that differ most are excused.
+        In half precision, rounding alone can send a token to another expert. So about a tenth are excused: those that
+        differ most, unless by more than a vector of the same length could.
         """
         if self._has_experts and theirs.dtype != torch.float32 and not ours.is_meta:
             ours, theirs = ours.flatten(0, -2), theirs.flatten(0, -2)
             errors = (ours.float() - theirs.float()).norm(dim=1)
-            kept = errors.nan_to_num(-1, posinf=-1).argsort()[: len(ours) * 9 // 10]  # a NaN is never excused
+            kept = errors.where(errors <= 2 * theirs.float().norm(dim=1), -1).argsort()[: len(ours) * 9 // 10]
             ours, theirs = ours[kept], theirs[kept]
         return agree(ours, theirs, half_precision_tolerance)
 

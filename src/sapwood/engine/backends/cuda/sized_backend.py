@@ -16,7 +16,7 @@ from sapwood.engine.tree.micro_batches import Schedule
 from sapwood.engine.tree.prefix_tree import Branch
 
 SCAN_PADDING, FEW_BRANCHES = 64, 8
-"""A recurrent layer pads each branch to a chunk of this many tokens. For a few branches, the plan has the slack."""
+"""A recurrent layer's padding and states take about this many tokens' memory for each branch. A few need no room."""
 
 
 class SizedBackend(TreeBackend):
@@ -24,6 +24,7 @@ class SizedBackend(TreeBackend):
     """A sharded model has none. Its ranks can't retry a pass and must cut a batch alike, so its sizes are fixed."""
     _scratch_bytes = 2**30
     """What a pass may take for a moment, for a chunk of logits or for a layer's gathered keys."""
+    _plans_all_weights = False
     _pick: Pick | None = None
     _kept: SizedDecoder | None = None
     """A model has one scheduler at a time, and a run makes one for each step. They take turns with this decoder."""
@@ -47,6 +48,8 @@ class SizedBackend(TreeBackend):
         longest = max(map(len, sequences), default=0)
         if self._kept:
             self._kept.free_memory(keep_small=True)
+        if self.memory and not self._plans_all_weights and self.model.trains_all_weights:
+            self.memory, self._plans_all_weights = MemoryPlan.of(self, all_weights=True), True
         if not self._fit_memory(longest) and self._kept:  # a service may train while it samples
             self._kept.make_way()
             self._fit_memory(longest)
