@@ -63,6 +63,7 @@ class BasePolicy(nn.Module, ABC):
 
 
 def new_policy(choice: PolicyChoice, spaces: Spaces, seed: int = 0) -> BasePolicy:
+    """On the CPU. A `PretrainedPolicy` has read no weights yet."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "policy"))
         policy = choice.bind()(spaces)

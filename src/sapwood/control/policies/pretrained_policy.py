@@ -1,0 +1,81 @@
+"""`PretrainedPolicy`: a policy that starts from a large published model, and trains some of its tensors."""
+
+from abc import abstractmethod
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from sapwood.config.choice import PolicyChoice
+from sapwood.control.envs.spaces import Spaces
+from sapwood.control.policies.base_policy import BasePolicy, new_policy
+from sapwood.core.records import derive_seed
+from sapwood.engine.parallel.process_group import ProcessGroup
+
+
+@dataclass(frozen=True)
+class Footprint:
+    """What a policy holds on a GPU, worked out from its shapes."""
+
+    frozen_bytes: int
+    trained_parameters: int
+    sampling_bytes: int
+    """The most that one row adds while actions are sampled."""
+    training_bytes: int
+    """The most that one row of a micro-batch adds in a forward and backward pass."""
+
+
+@dataclass(frozen=True)
+class Exported:
+    loader: str
+    """How to load the folder, in a few words."""
+    code: str
+    """The same as a few lines of Python, where `{folder}` stands for the folder's quoted path."""
+
+
+class PretrainedPolicy(BasePolicy):
+    """Its constructor checks the checkpoint and reads no weights: `load` does. Frozen weights are never saved or sent.
+
+    Trained parameters are float32 and have `requires_grad`. Those of the critic are under `value_head`.
+    """
+
+    micro_batch_size = 16
+    """How many decisions one pass takes, unless `control.micro_batch_size` is given."""
+
+    @abstractmethod
+    def load(self, device: torch.device, shards: ProcessGroup | None = None) -> None:
+        """Reads the weights straight onto `device`. With `shards`, FSDP divides the model among those ranks."""
+
+    @abstractmethod
+    def footprint(self) -> Footprint:
+        """It needs no `load`."""
+
+    @abstractmethod
+    def export(self, folder: Path) -> Exported:
+        """Writes the policy in the format of the tool that its model came from."""
+
+    def recorded_values(self, actions: Tensor) -> Tensor | None:
+        """The critic's values [rows], if sampling left them in the actions' extra columns. That saves a pass."""
+        return None
+
+
+def load_policy_on(
+    device: torch.device, choice: PolicyChoice, spaces: Spaces, seed: int = 0, shards: ProcessGroup | None = None
+) -> BasePolicy:
+    policy = new_policy(choice, spaces, seed)
+    if not isinstance(policy, PretrainedPolicy):
+        return policy.to(device)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(derive_seed(seed, "policy"))
+        policy.load(device, shards)
+    return policy.eval()
+
+
+def trained_state(policy: BasePolicy) -> dict[str, Tensor]:
+    """What a checkpoint holds and a rollout worker is sent: the state dict, less a pretrained model's frozen part."""
+    state = policy.state_dict()
+    if not isinstance(policy, PretrainedPolicy):
+        return state
+    frozen = {name for name, x in policy.named_parameters(remove_duplicate=False) if not x.requires_grad}
+    return {name: tensor for name, tensor in state.items() if name not in frozen}
