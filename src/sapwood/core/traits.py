@@ -43,6 +43,8 @@ class Traits:
     # For action policies.
     fixed_entropy: bool = False
     is_small: bool = False
+    is_large: bool = False
+    needs_camera: bool = False
 
     @property
     def for_diagnosis(self) -> dict[str, bool | None]:

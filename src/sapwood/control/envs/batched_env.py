@@ -17,7 +17,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 Observations = dict[str, "Tensor"]
-"""`state` is float32 [rows, numbers], and `image` is uint8 [rows, height, width, channels]."""
+"""`state` is float32 [rows, numbers], a camera uint8 [rows, height, width, channels], and `instruction` uint8 [rows,
+bytes]. `Spaces` has their names."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class BatchedEnv(ABC):
     """The same seed and actions give the same episode, so an unfinished one can be restored by replaying it."""
     has_own_timeout = False
     """Its calls time out by themselves, so they are never interrupted."""
+    needs_camera = False
+    """The policy can't do without a camera. This is set before `open`."""
 
     spaces: Spaces
     count: int

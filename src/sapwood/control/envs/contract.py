@@ -22,16 +22,19 @@ _API = (
 
 
 class CheckedEnv:
-    """`reset` and `step` of `env`. A result that breaks the API raises an `InputError` with the cause."""
+    """`reset` and `step` of `env`. A result that breaks the API raises an `InputError` with the cause.
 
-    def __init__(self, env: Any) -> None:
+    The observation's value at `instruction_key` must be text, whatever its space says.
+    """
+
+    def __init__(self, env: Any, instruction_key: str | None = None) -> None:
         from gymnasium import spaces
 
         self._env, self._spaces, self._name = env, spaces, type(getattr(env, "unwrapped", env)).__name__
         for name in ("observation_space", "action_space"):
             if not isinstance(space := getattr(env, name, None), spaces.Space):
                 raise self._error(f"its {name} must be one of gymnasium.spaces, and is {_kind(space)}")
-        self._space = env.observation_space
+        self._space, self._instruction_key = env.observation_space, instruction_key
 
     def reset(self, seed: int) -> Any:
         result = self._call("reset", lambda: self._env.reset(seed=seed))
@@ -85,7 +88,12 @@ class CheckedEnv:
             for key, part in space.items():
                 if not isinstance(value, Mapping) or key not in value:
                     raise self._error(f"{name} must be a dict with the key {key!r}, and is {_kind(value)}")
-                self._check(part, value[key], f"{name}[{key!r}]")
+                if space is not self._space or key != self._instruction_key:
+                    self._check(part, value[key], f"{name}[{key!r}]")
+                elif not isinstance(value[key], str):
+                    raise self._error(
+                        f"{name}[{key!r}] is the instruction, so it must be a str, not {_kind(value[key])}"
+                    )
         elif isinstance(space, spaces.Tuple):
             if not hasattr(value, "__len__") or len(value) != len(space):
                 raise self._error(f"{name} must have {len(space)} parts, and is {_kind(value)}")

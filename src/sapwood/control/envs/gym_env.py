@@ -116,14 +116,32 @@ Kwargs = Annotated[dict[str, Any], AfterValidator(_checked_kwargs)]
 class GymCopies(VectorEnv):
     """`make` is told whether its environment must render, and is pickled for workers."""
 
-    def __init__(self, make: Callable[[bool], Any], workers: int, pixels: int | None, kept_state: int = 0) -> None:
+    def __init__(
+        self,
+        make: Callable[[bool], Any],
+        workers: int,
+        pixels: int | None,
+        kept_state: int = 0,
+        instruction_key: str | None = None,
+        nested_frames: bool = False,
+    ) -> None:
         super().__init__()
+        if nested_frames and pixels:
+            raise InputError("env.nested_frames would be ignored: with env.pixels the rendered frame is the one camera")
         if kept_state and not pixels:
             raise InputError("env.kept_state would be ignored: without env.pixels the whole state is observed")
         self._make, self._workers, self._pixels, self._kept_state = make, workers, pixels, kept_state
+        self._instruction_key, self._nested_frames = instruction_key, nested_frames
 
     def open(self, count: int, renders: bool) -> None:
-        make = partial(_new_driver, self._make, renders, self._pixels, self._kept_state)
+        driver = partial(
+            Driver,
+            pixels=self._pixels,
+            kept_state=self._kept_state,
+            instruction_key=self._instruction_key,
+            nested_frames=self._nested_frames or (None if self.needs_camera and not self._pixels else False),
+        )
+        make = partial(_new_driver, driver, self._make, renders or bool(self._pixels))
         workers = min(self._workers, count)
         for number in range(workers):
             self.links.append(WorkerLink(make, len(range(number, count, workers))))
@@ -132,8 +150,8 @@ class GymCopies(VectorEnv):
         self.connect()
 
 
-def _new_driver(make: Callable[[bool], Any], renders: bool, pixels: int | None, kept_state: int) -> Driver:
-    return Driver(make(renders or bool(pixels)), pixels, kept_state=kept_state)
+def _new_driver(driver: Callable[[Any], Driver], make: Callable[[bool], Any], renders: bool) -> Driver:
+    return driver(make(renders))
 
 
 class GymnasiumEnv(GymCopies):
@@ -147,8 +165,11 @@ class GymnasiumEnv(GymCopies):
         workers: NonNegativeInt = 0,
         pixels: PositiveInt | None = None,
         kept_state: NonNegativeInt = 0,
+        instruction_key: str | None = None,
+        nested_frames: bool = False,
     ) -> None:
-        super().__init__(partial(make_gymnasium, id, kwargs or {}), workers, pixels, kept_state)
+        make = partial(make_gymnasium, id, kwargs or {})
+        super().__init__(make, workers, pixels, kept_state, instruction_key, nested_frames)
 
 
 def make_gymnasium(id: str, kwargs: dict[str, Any], renders: bool) -> Any:

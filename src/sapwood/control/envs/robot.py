@@ -40,6 +40,8 @@ def serve_env(
     watchdog_seconds: float = 1.0,
     stop: Callable[[], None] | None = None,
     pixels: int | None = None,
+    instruction_key: str | None = None,
+    nested_frames: bool = False,
 ) -> None:
     """Serves a gymnasium environment to one trainer at a time, until it is interrupted. It all runs in this thread.
 
@@ -53,7 +55,8 @@ def serve_env(
         stop = env.get_wrapper_attr("stop")
     if stop is None:
         log.warning("This environment has no stop(), so the watchdog only refuses further steps. A robot needs one.")
-    robot = _Robot(Driver(env, pixels, low, high), stop, control_hz, watchdog_seconds)
+    driver = Driver(env, pixels, low, high, instruction_key=instruction_key, nested_frames=nested_frames)
+    robot = _Robot(driver, stop, control_hz, watchdog_seconds)
     with listen(host, port) as listener, _exiting_on_signals():
         print(f"Serving {robot.driver.spaces} at {host}:{listener.getsockname()[1]}", flush=True)
         while True:

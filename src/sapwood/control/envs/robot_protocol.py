@@ -8,9 +8,10 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from sapwood.control.envs.driver import Arrays
-from sapwood.control.envs.spaces import Spaces
+from sapwood.control.envs.spaces import Spaces, decode_instructions, encode_instruction, is_camera
 
 PROTOCOL = 1
 KEY_VARIABLE = "SAPWOOD_ROBOT_KEY"
@@ -64,15 +65,18 @@ class Wire:
 
 
 def encode(observation: Arrays) -> dict[str, Any]:
-    return {
-        name: base64.b64encode(part.tobytes()).decode() if name == "image" else part.tolist()
-        for name, part in observation.items()
-    }
+    def field(name: str, part: NDArray[Any]) -> Any:
+        if name == "instruction":
+            return decode_instructions(part[None])[0]
+        return base64.b64encode(part.tobytes()).decode() if is_camera(name) else part.tolist()
+
+    return {name: field(name, part) for name, part in observation.items()}
 
 
 def decode(observation: Mapping[str, Any], spaces: Spaces) -> Arrays:
-    def array(name: str) -> Any:
-        part = observation[name]
-        return np.frombuffer(base64.b64decode(part), np.uint8) if name == "image" else np.array(part, np.float32)
+    def array(name: str, field: Any) -> NDArray[Any]:
+        if name == "instruction":
+            return encode_instruction(field)
+        return np.frombuffer(base64.b64decode(field), np.uint8) if is_camera(name) else np.array(field, np.float32)
 
-    return {name: array(name).reshape(shape) for name, shape in spaces.observations.items()}
+    return {name: array(name, observation[name]).reshape(shape) for name, shape in spaces.observations.items()}

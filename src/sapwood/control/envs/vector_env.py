@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.envs.driver import Arrays
-from sapwood.control.envs.spaces import Spaces
+from sapwood.control.envs.spaces import Spaces, dtype_of
 from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -53,8 +53,7 @@ def common_spaces(found: Sequence[Spaces]) -> Spaces:
 
 
 def blank_observations(spaces: Spaces, rows: int) -> Arrays:
-    shapes = spaces.observations.items()
-    return {name: np.zeros((rows, *shape), np.uint8 if name == "image" else np.float32) for name, shape in shapes}
+    return {name: np.zeros((rows, *shape), dtype_of(name)) for name, shape in spaces.observations.items()}
 
 
 class VectorEnv(BatchedEnv):

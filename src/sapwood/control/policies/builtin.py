@@ -32,11 +32,12 @@ def mlp(
 ) -> BasePolicy:
     from sapwood.control.policies.actor_critic import ActorCritic
 
-    if "image" in spaces.observations:
+    if spaces.cameras:
         raise InputError(f"the environment gives {spaces}. An image needs policy.name=cnn.")
     return ActorCritic(spaces, hidden, chunk, std, learn_std, normalize)
 
 
+@Traits(needs_camera=True)
 def cnn(
     spaces: Spaces,
     *,
@@ -48,7 +49,7 @@ def cnn(
 ) -> BasePolicy:
     from sapwood.control.policies.actor_critic import ActorCritic
 
-    if "image" not in spaces.observations:
+    if not spaces.cameras:
         raise InputError(f"the environment gives {spaces}, and no image. Set env.pixels, or policy.name=mlp.")
     if "state" not in spaces.observations:
         _say_nothing_is_normalized(normalize)

@@ -38,15 +38,27 @@ class RunningMoments(nn.Module):
 
 MAX_DEVIATIONS = 10.0
 IMAGE_FEATURES = 128
+INSTRUCTION_FEATURES = 32
+RUN_BYTES = 12
+"""Long enough to span neighbouring words, and to make one changed letter change many runs."""
+BUCKETS = 1021
+"""A prime."""
 
 
 class FeaturePolicy(BasePolicy, ABC):
+    """Each camera has its own convolutions."""
+
     def __init__(self, spaces: Spaces, chunk: int, normalize: bool) -> None:
         super().__init__(spaces, chunk)
-        state, image = spaces.observations.get("state"), spaces.observations.get("image")
+        shapes, state = spaces.observations, spaces.observations.get("state")
         self.moments = RunningMoments(state) if state and normalize else None
-        self.encoder = _encoder(*image) if image else None
-        self.feature_size = (state[0] if state else 0) + (IMAGE_FEATURES if image else 0)
+        # Sorted, since `Spaces` are equal in any order. Checkpoints name the first camera's weights `encoder`.
+        self._encoders = {f"encoder_{n}" if n else "encoder": name for n, name in enumerate(sorted(spaces.cameras))}
+        for attribute, camera in self._encoders.items():
+            self.add_module(attribute, _encoder(*shapes[camera]))
+        self.instruction = InstructionEncoder() if "instruction" in shapes else None
+        self.feature_size = (state[0] if state else 0) + IMAGE_FEATURES * len(self._encoders)
+        self.feature_size += INSTRUCTION_FEATURES if self.instruction else 0
 
     def observe(self, observations: Observations) -> None:
         if self.moments is not None:
@@ -54,14 +66,33 @@ class FeaturePolicy(BasePolicy, ABC):
 
     def features(self, observations: Observations) -> Tensor:
         """[rows, feature size]"""
-        state = observations.get("state")
-        if self.moments is not None and state is not None:
-            state = self.moments.standardised(state).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)
-        if self.encoder is None:
-            assert state is not None
-            return state
-        image = self.encoder(observations["image"].permute(0, 3, 1, 2) / 255 - 0.5)  # or black gives all zeros
-        return image if state is None else torch.cat([state, image], dim=1)
+        parts = [observations["state"]] if "state" in self.spaces.observations else []
+        if self.moments is not None:
+            parts = [self.moments.standardised(parts[0]).clamp(-MAX_DEVIATIONS, MAX_DEVIATIONS)]
+        for attribute, camera in self._encoders.items():
+            frames = observations[camera].permute(0, 3, 1, 2) / 255 - 0.5  # or black gives all zeros
+            parts.append(self.get_submodule(attribute)(frames))
+        if self.instruction is not None:
+            parts.append(self.instruction(observations["instruction"]))
+        return torch.cat(parts, dim=1) if parts[1:] else parts[0]
+
+
+class InstructionEncoder(nn.Module):
+    """A learnt embedding of an instruction's hashed runs of bytes. It tells tasks apart, and knows no language."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.table = nn.Parameter(torch.randn(BUCKETS, INSTRUCTION_FEATURES))
+
+    def forward(self, text: Tensor) -> Tensor:
+        """`text` is uint8 [rows, bytes]. Each byte is hashed with those before it, so word order counts."""
+        padded, size = nn.functional.pad(text.long(), (RUN_BYTES - 1, 0)), text.shape[1]
+        hashes = padded[:, :size]
+        for start in range(1, RUN_BYTES):
+            hashes = (hashes * 257 + padded[:, start : start + size]) % BUCKETS
+        is_text = (text > 0).to(self.table.dtype)
+        counts = is_text.new_zeros(text.shape[0], BUCKETS).scatter_add(1, hashes, is_text)
+        return nn.functional.normalize(counts, dim=1) @ self.table
 
 
 def _orthogonal(layer: nn.Linear | nn.Conv2d) -> nn.Module:

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from sapwood.config.control import WorldModelConfig
-from sapwood.control.optimizer import FlatAdam
+from sapwood.control.optimizer import AdamSettings, FlatAdam
 from sapwood.control.policies.base_policy import BasePolicy
 from sapwood.control.rollout.buffer import steps_taken
 from sapwood.control.world_model.ensemble import Ensemble, LearntDynamics, Transitions, inputs_of
@@ -21,12 +21,12 @@ MAX_GRAD_NORM = 1.0
 
 class WorldModel:
     def __init__(self, config: WorldModelConfig, policy: BasePolicy, seed: int, device: torch.device) -> None:
-        if "image" in policy.spaces.observations:
+        if list(policy.spaces.observations) != ["state"]:
             raise InputError(f"control.world_model predicts only a state, and the environment gives {policy.spaces}")
         self._config, self._spaces, self._seed, self._device = config, policy.spaces, seed, device
         generator = torch.Generator().manual_seed(derive_seed(seed, "world model"))
         self._ensemble = Ensemble(policy.spaces, policy.chunk, config.members, config.hidden, generator).to(device)
-        self._adam = FlatAdam(self._ensemble, 0.0, MAX_GRAD_NORM, SINGLE_PROCESS)
+        self._adam = FlatAdam(self._ensemble, AdamSettings(0.0, MAX_GRAD_NORM), SINGLE_PROCESS)
         self._data: Transitions | None = None
         self._longest = 0
 
@@ -74,14 +74,15 @@ class WorldModel:
         for update in range(config.updates):
             rows = torch.randint(len(data.inputs), (config.members, MINIBATCH), generator=generator).to(self._device)
             outcomes, endings = self._ensemble.errors(Transitions(*(x[rows] for x in data)))
-            norms.append(self._adam.step(outcomes + endings, config.learning_rate * (1 - update / config.updates)))
+            self._adam.accumulate(outcomes + endings)
+            norms.append(self._adam.step(config.learning_rate * (1 - update / config.updates)))
         return norms
 
     def state(self) -> dict[str, Any] | None:
         if self._data is None:
             return None
         weights, data = self._ensemble.state_dict(), list(self._data)
-        return {"weights": weights, "adam": self._adam.state, "data": data, "longest": self._longest}
+        return {"weights": weights, "adam": self._adam.state(), "data": data, "longest": self._longest}
 
     def load(self, state: dict[str, Any]) -> None:
         try:
