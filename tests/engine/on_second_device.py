@@ -43,9 +43,9 @@ IN_A_TEXT_STEP = (
 IN_A_CONTROL_STEP = (
     # At each tick: observations in and actions out, both checked for NaN before a robot moves.
     *("RolloutRunner._set_observations", "RolloutRunner._update_episodes", "_require_finite", "VectorEnv.step"),
-    *("FlatAdam.step", "MinibatchTrainer._minibatches"),  # a gradient's norm, and an epoch's order
+    *("FlatAdam._reduce", "MinibatchTrainer._minibatches"),  # a gradient's norm, and an epoch's order
     *("RolloutBuffer._columns", "steps_taken", "_total", "MinibatchTrainer.run"),  # once for a batch, as are the next
-    *("ControlLearner._values", "ControlLearner._inputs", "ControlLearner._optimise"),
+    *("Scorer.column", "ControlLearner._inputs", "ControlLearner._optimise"),
 )
 IN_A_WORLD_MODEL = "ImaginedEnv.step", "inputs_of", "WorldModel.learn", "WorldModel._transitions", "WorldModel._fit"
 IN_A_TOKEN_POLICY = (

@@ -49,8 +49,10 @@ class ActorWorker(Worker):
         assert config.cluster is not None
         self.device = device.type
         if spaces:
+            from sapwood.control.devices import Devices
             from sapwood.control.learner import new_learner
 
+            self.device = Devices.of(config).rollouts.type
             self._learner = new_learner(spaces, config, group)
         else:
             from sapwood.text import factories

@@ -61,7 +61,8 @@ def _write_weights(saved: TrainedModel, folder: Path, merge: bool, keep_dtype: b
     if isinstance(saved, SavedModel) and saved.policy is not None:
         from sapwood.control.exporting import export_policy
 
-        return Loader(base=export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder))
+        exported = export_policy(PolicyChoice.parse(saved.policy), saved.checkpoint, folder)
+        return Loader(base=exported.adapter_of) if exported and exported.adapter_of else Loader(published=exported)
     if saved.config.lora_rank and not (merge or gguf):
         _write_adapter(saved, folder)
         return Loader(_base_class(saved), saved.config.name, is_four_bit=bool(saved.config.quantization))

@@ -5,12 +5,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sapwood.config.syntax import to_yaml
 from sapwood.core.figures import number
 from sapwood.runs.export_record import RECORD_FILE, ExportRecord, HeldOutScore, Training, public_name
 from sapwood.runs.prompting import Prompting
+
+if TYPE_CHECKING:
+    from sapwood.control.policies.pretrained_policy import Exported
 
 CARD_FILE = "README.md"
 _FOUR_BITS = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
@@ -18,15 +21,19 @@ _FOUR_BITS = 'BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4")'
 
 @dataclass(frozen=True)
 class Loader:
-    """How Python loads an export. With neither a class nor a base, it is an action policy's torch program."""
+    """How Python loads an export. With none of these, it is an action policy's torch program."""
 
     auto_class: str | None = None
     """The `transformers` class of a language model, or of its base."""
     base: str | None = None
     """An adapter's base model."""
     is_four_bit: bool = False
+    published: "Exported | None" = None
+    """An action policy in the format that its base model was published in."""
 
     def in_short(self, folder: Path) -> str:
+        if self.published:
+            return self.published.loader.replace("{folder}", repr(str(folder)))
         if self.base:
             how = f", as an {self.auto_class}" * bool(self.auto_class) + f", with {_FOUR_BITS}" * self.is_four_bit
             return f"peft.PeftModel.from_pretrained(base, {str(folder)!r}), where base is {self.base}{how}"
@@ -36,6 +43,8 @@ class Loader:
 
     def script(self, folder: str) -> str:
         """For the card, so a local base model has only the last part of its path."""
+        if self.published:
+            return self.published.code.replace("{folder}", repr(folder))
         base = self.base and public_name(self.base)
         if not self.auto_class:
             line = replace(self, base=base).in_short(Path(folder))
@@ -103,7 +112,7 @@ def _result(training: Training, contents: Contents) -> Iterator[str]:
         yield "None: these weights were not scored on held-out tasks under this config."
     else:
         start = "starting weights" if config.get("model", {}).get("init_from") else "base model"
-        rows = [_row(start if "policy" not in config else "untrained policy", training.start)] if training.start else []
+        rows = [_row(start if "policy" not in config else "starting policy", training.start)] if training.start else []
         header = ["| weights | mean reward (95% interval) | episodes |", "|---|---|---|"]
         yield "\n".join([*header, *rows, _row("this export", score)])
         if gain:

@@ -181,12 +181,16 @@ def locate_file(reference: str) -> str:
     return f"{locate(getattr(reference, 'folder', Path()) / os.path.expanduser(source))}:{name}"
 
 
-def env_traits(data: Mapping[str, Any]) -> Traits:
-    """The traits of the environment that a config names, before the config is validated."""
-    env = EnvChoice.spelt_out(data.get("env"))
-    if not isinstance(env, Mapping | EnvChoice) or not isinstance(name := dict(env).get("name"), str):
+def named_traits(kind: type[Choice], given: Any) -> Traits:
+    """The traits of the entry that a config's section names, before the config is validated."""
+    choice = kind.spelt_out(given)
+    if not isinstance(choice, Mapping | kind) or not isinstance(name := dict(choice).get("name"), str):
         return Traits()
     try:
-        return traits_of(EnvChoice.permitted_entry(name))
+        return traits_of(kind.permitted_entry(name))
     except ValueError:  # it is reported later, with the config's other errors
         return Traits()
+
+
+def env_traits(data: Mapping[str, Any]) -> Traits:
+    return named_traits(EnvChoice, data.get("env"))

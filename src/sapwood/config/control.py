@@ -1,8 +1,8 @@
 """The `control` section, and the defaults that differ where the environment is a simulator or a robot."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
-from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from sapwood.config.base import FilePath, Section
 
@@ -36,6 +36,15 @@ class ControlConfig(Section):
     expert_noise: NonNegativeFloat = 0.0
     """Noise on the expert's executed actions but not the cloned ones, so it shows how to recover. In units of half an
     action's range."""
+    micro_batch_size: PositiveInt | None = None
+    """The most decisions in one pass of the policy. A substep adds up its passes' gradients, so this changes only
+    memory and speed. By default a whole substep, or a [published policy's](vla.md#memory) own size."""
+    critic_learning_rate: PositiveFloat | None = None
+    """For the policy's `critic` or `value_head`, on the same schedule. By default `loop.learning_rate`."""
+    adam_beta2: Annotated[float, Field(ge=0, lt=1)] = 0.999
+    """The decay of Adam's mean squared gradient."""
+    adam_eps: PositiveFloat = 1e-5
+    """Adam's epsilon. A large policy's gradients are small, and need about 1e-8."""
     world_model: WorldModelConfig | None = None
     """Trains mostly in a [learnt simulator](embodied.md#the-world-model)."""
 
@@ -50,12 +59,13 @@ CONTROL_EVAL = {"max_tasks": 20}
 SUPERVISED_LOOP = {"advantage": "imitate", "loss": "cross_entropy", "group_size": 1}
 
 
-def with_control_defaults(data: dict[str, Any]) -> dict[str, Any]:
+def with_control_defaults(data: dict[str, Any], is_large: bool) -> dict[str, Any]:
     """The usual PPO of Schulman et al. 2017, unless there are demonstrations or another advantage is chosen."""
     given = {name: data.get(name) or {} for name in ("model", "loop", "control", "eval")}
     if not all(isinstance(section, dict) for section in given.values()):
         return data
-    usual: dict[str, Any] = {"model": {"device": "cpu"}, "loop": _UPDATE, "control": {}, "eval": CONTROL_EVAL}
+    model = {} if is_large else {"device": "cpu"}
+    usual: dict[str, Any] = {"model": model, "loop": _UPDATE, "control": {}, "eval": CONTROL_EVAL}
     advantage = given["loop"].get("advantage", {})
     advantage = {"name": advantage} if isinstance(advantage, str) else advantage
     if given["control"].get("demonstrations") or given["control"].get("expert_episodes"):

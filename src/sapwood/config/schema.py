@@ -6,7 +6,7 @@ from pydantic import Field, SerializerFunctionWrapHandler, model_serializer, mod
 
 from sapwood.config import sections
 from sapwood.config.base import FilePath, Section
-from sapwood.config.choice import EnvChoice, PolicyChoice, env_traits
+from sapwood.config.choice import EnvChoice, PolicyChoice, env_traits, named_traits
 from sapwood.config.cluster import ClusterConfig, EngineConfig
 from sapwood.config.control import SUPERVISED_LOOP, ControlConfig, with_control_defaults
 from sapwood.config.data import DataConfig
@@ -70,11 +70,17 @@ class Config(Section):
             data = data | {"model": with_adapter_keys(data["model"])}
         if traits.is_supervised and isinstance(data.get("loop") or {}, dict):
             return data | {"loop": SUPERVISED_LOOP | (data.get("loop") or {})}
-        return with_control_defaults(data) if traits.is_control else data
+        if traits.is_control:
+            return with_control_defaults(data, named_traits(PolicyChoice, data.get("policy")).is_large)
+        return data
 
     @property
     def domain(self) -> Domain:
         return CONTROL if self.env.traits.is_control else TEXT
+
+    @property
+    def is_sharded(self) -> bool:
+        return bool(self.cluster and self.cluster.is_sharded)
 
     @property
     def warm_steps(self) -> int:
@@ -204,8 +210,13 @@ class Config(Section):
             raise ValueError(f"control.scale_rewards would be ignored, because {loop.advantage.name} has no critic")
         if self.policy.traits.fixed_entropy and loop.entropy_coef:
             raise ValueError(f"loop.entropy_coef would be ignored, because the noise of {self.policy.name} is fixed")
-        if self.cluster and self.cluster.is_sharded:
-            raise ValueError("cluster.fsdp and cluster.tensor_parallel are for language models")
+        if control.critic_learning_rate and not loop.has_critic:
+            raise ValueError(f"control.critic_learning_rate would be ignored: {loop.advantage.name} has no critic")
+        if self.cluster and self.is_sharded and not (self.cluster.fsdp and self.policy.traits.is_large):
+            raise ValueError(
+                "cluster.fsdp and cluster.tensor_parallel are for language models. Of action policies, only a large "
+                "one, such as pi05 or openvla, takes cluster.fsdp."
+            )
         if control.is_cloning and loop.beta_kl:
             raise ValueError("cloning from demonstrations takes no loop.beta_kl")
         if loop.advantage.traits.imitates and not control.is_cloning:

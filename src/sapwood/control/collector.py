@@ -11,13 +11,15 @@ import torch
 
 from sapwood.config.schema import Config
 from sapwood.control.demonstrations import as_episode, read_demonstrations, scripted
-from sapwood.control.envs.batched_env import BatchedEnv
+from sapwood.control.devices import Devices
+from sapwood.control.envs.batched_env import BatchedEnv, Observations
 from sapwood.control.policies.base_policy import BasePolicy, Prediction, new_policy
+from sapwood.control.policies.pretrained_policy import load_policy_on
+from sapwood.control.policy_files import assign_state
 from sapwood.control.rollout.rollout_runner import RolloutRunner, start_seed, unfinished_of
 from sapwood.control.world_model.ensemble import ImaginedEnv, LearntDynamics
 from sapwood.core.records import Episode, Group, Share, UnfinishedEpisode, derive_seed
 from sapwood.core.registry import POLICIES
-from sapwood.engine.model.device import choose_device
 from sapwood.system.watchdog import call_with_limit
 
 log = logging.getLogger(__name__)
@@ -36,7 +38,9 @@ class Snapshot:
 
 class ControlCollector:
     def __init__(self, runner: RolloutRunner, config: Config, demonstrations: Sequence[Episode], share: Share) -> None:
-        self._runner, self._config, self._device, self._share = runner, config, runner.device, share
+        self._runner, self._config, self._devices, self._share = runner, config, Devices.of(config), share
+        self._policy: BasePolicy | None = None
+        """On a cluster, the one copy that each snapshot's tensors are loaded into."""
         self._demonstrations = demonstrations
         self._has_warned = False
         self._last: tuple[int, list[UnfinishedEpisode]] | None = None
@@ -82,7 +86,7 @@ class ControlCollector:
         env.open(len(tasks) * self._config.loop.group_size, renders=False)
         # The model has learnt the rewards and terminations that `control.reward` produced.
         rules = control.model_copy(update={"reward": "environment", "max_episode_steps": dynamics.episode_steps})
-        runner = RolloutRunner(env, rules, self._device, timeout=None)
+        runner = RolloutRunner(env, rules, self._devices.rollouts, timeout=None)
         if control.horizon:
             episodes = await runner.run(decide, self._endless_starts(seed), training=True, horizon=control.horizon)
         else:
@@ -100,17 +104,20 @@ class ControlCollector:
         return _by_task(await self._runner.run(decide, starts, training=False, gifs=gifs))
 
     def _action_fn(self, snapshot: Snapshot, temperature: float, seed: int) -> partial[Prediction]:
-        generator = torch.Generator(self._device).manual_seed(seed + self._share.index)
+        generator = torch.Generator(self._devices.policy).manual_seed(seed + self._share.index)
         decide = partial(self._policy_of(snapshot).predict_action_batch, temperature=temperature, generator=generator)
+        if self._devices.rollouts != self._devices.policy:
+            decide = partial(_decide_on, self._devices.policy, decide)
         if self._config.policy.name in POLICIES.builtins:
             return decide
         return partial(call_with_limit, "the policy", self._config.rollouts.timeout_seconds, decide)
 
     def _policy_of(self, snapshot: Snapshot) -> BasePolicy:
         if not isinstance(snapshot.policy, BasePolicy):
-            policy = new_policy(self._config.policy, self._runner.env.spaces).to(self._device)
-            policy.load_state_dict(snapshot.policy)
-            snapshot.policy = policy  # built once for each version of the weights
+            if self._policy is None:
+                self._policy = load_policy_on(self._devices.policy, self._config.policy, self._runner.env.spaces)
+            assign_state(self._policy, snapshot.policy)
+            snapshot.policy = self._policy  # a worker drops a snapshot before it takes the next
         return snapshot.policy
 
     def _checked(self, episodes: list[Episode]) -> list[Episode]:
@@ -119,6 +126,11 @@ class ControlCollector:
                 log.warning("control.reward is success, but no step's info had `success` or `is_success`.")
             self._has_warned = True
         return episodes
+
+
+def _decide_on(device: torch.device, decide: partial[Prediction], observations: Observations) -> Prediction:
+    """Calls a policy on its device, for rollouts that are kept in host memory."""
+    return Prediction(*(part.cpu() for part in decide({name: x.to(device) for name, x in observations.items()})))
 
 
 def _with_global_row(first: int, episode: Episode) -> Episode:
@@ -133,7 +145,7 @@ def _by_task(episodes: Sequence[Episode]) -> list[Group]:
 
 
 async def new_collector(env: BatchedEnv, config: Config, share: Share) -> ControlCollector:
-    device, control = choose_device(config.model.device), config.control
+    device, control = Devices.of(config).rollouts, config.control
     runner = RolloutRunner(env, control, device, config.rollouts.timeout_seconds)
     demos = read_demonstrations(control.demonstrations, env.spaces) if control.demonstrations else []
     if control.expert_episodes:

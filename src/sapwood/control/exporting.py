@@ -1,13 +1,16 @@
-"""Writes a trained policy as a `torch.export` program, which needs only torch, or else as a PEFT adapter."""
+"""Writes a trained policy as a `torch.export` program, or a pretrained one in the format that it came in."""
 
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from sapwood.config.choice import PolicyChoice
 from sapwood.control import policy_files
-from sapwood.control.policies.base_policy import BasePolicy, new_policy
+from sapwood.control.envs.spaces import Spaces, dtype_of
+from sapwood.control.policies.base_policy import BasePolicy
+from sapwood.control.policies.pretrained_policy import Exported, PretrainedPolicy, load_policy_on
 from sapwood.control.policies.token_policy import TokenPolicy
 from sapwood.core.errors import InputError
 
@@ -26,7 +29,7 @@ class _Deployed(nn.Module):
 
     def forward(self, *parts: Tensor) -> Tensor:
         spaces = self.policy.spaces
-        observations = dict(zip(sorted(spaces.observations, reverse=True), parts, strict=True))
+        observations = dict(zip(_inputs(spaces), parts, strict=True))
         actions = self.policy.predict_action_batch(observations, temperature=0)[0]
         actions = actions[..., : spaces.action_size].clamp(self.low, self.high)
         actions = actions.long() if spaces.is_discrete else actions
@@ -34,18 +37,26 @@ class _Deployed(nn.Module):
         return actions[:, 0] if self.policy.chunk == 1 else actions
 
 
-def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> str | None:
-    """Returns the name of the base model, if it wrote an adapter."""
+def _inputs(spaces: Spaces) -> list[str]:
+    """The order of an exported program's arguments."""
+    return [name for name in ("state", *spaces.cameras, "instruction") if name in spaces.observations]
+
+
+def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> Exported | None:
+    """Returns None if it wrote a `torch.export` program."""
     spaces = policy_files.read_spaces(checkpoint)
-    policy = new_policy(choice, spaces).requires_grad_(False)
+    policy = load_policy_on(torch.device("cpu"), choice, spaces)
     policy_files.load_policy(policy, checkpoint)
     policy_files.write_spaces(spaces, folder)
+    if isinstance(policy, PretrainedPolicy):
+        with torch.no_grad():
+            return policy.export(folder)
     if isinstance(policy, TokenPolicy):
         policy.write(folder)
-        return choice.options["model"]
+        return Exported("", "", choice.options["model"])
+    policy.requires_grad_(False)
     examples = tuple(
-        torch.zeros(2, *shape, dtype=torch.uint8 if name == "image" else torch.float32)
-        for name, shape in sorted(spaces.observations.items(), reverse=True)  # state, then image
+        torch.from_numpy(np.zeros((2, *spaces.observations[name]), dtype_of(name))) for name in _inputs(spaces)
     )
     any_batch = tuple({0: torch.export.Dim.DYNAMIC} for _ in examples)
     try:

@@ -1,10 +1,8 @@
-"""Scores a policy's decisions (one action chunk each), and trains on them in epochs of minibatches."""
-
-from __future__ import annotations
+"""Trains a policy on its decisions, in epochs of minibatches. A minibatch is one optimizer step."""
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import chain
 from statistics import fmean
@@ -15,100 +13,40 @@ from torch import Tensor
 from sapwood.algorithms.losses import TokenBatch, TokenLoss
 from sapwood.algorithms.objective import loss_metrics
 from sapwood.config.sections import LoopConfig
-from sapwood.control.envs.batched_env import Observations
+from sapwood.control.decisions import Decisions, Scorer
 from sapwood.control.optimizer import FlatAdam
-from sapwood.control.policies.base_policy import BasePolicy, Evaluation
-from sapwood.core.errors import InputError
-from sapwood.core.records import Metrics, Trajectory, derive_seed
-from sapwood.engine.parallel.process_group import ProcessGroup
-from sapwood.system.progress import note_progress
-
-PASS_ROWS = 1024
-"""The micro-batch size of a no-gradient forward pass, which bounds its memory."""
-
-
-@dataclass(frozen=True)
-class Decisions:
-    observations: Observations
-    actions: Tensor
-    """[rows, chunk, action size]"""
-    taken: Tensor
-    """[rows, chunk]"""
-
-    @classmethod
-    def of(cls, trajectories: Sequence[Trajectory]) -> Decisions:
-        names = trajectories[0].observations
-        return cls(
-            {name: torch.cat([trajectory.observations[name] for trajectory in trajectories]) for name in names},
-            torch.cat([trajectory.actions for trajectory in trajectories]),
-            torch.cat([trajectory.taken for trajectory in trajectories]),
-        )
-
-    def __getitem__(self, rows: Tensor | slice) -> Decisions:
-        return Decisions({n: part[rows] for n, part in self.observations.items()}, self.actions[rows], self.taken[rows])
-
-    def split(self, parts: int) -> Iterator[Decisions]:
-        columns = (x.tensor_split(parts) for x in (self.actions, self.taken, *self.observations.values()))
-        for actions, taken, *seen in zip(*columns, strict=True):
-            yield Decisions(dict(zip(self.observations, seen, strict=True)), actions, taken)
-
-    def score(self, policy: BasePolicy, imitating: torch.Generator | None = None) -> Evaluation:
-        """Log-probs and entropies are [rows]: sums over the actions of each chunk that were executed."""
-        if imitating is None:
-            logprobs, entropy, values = policy.default_forward(self.observations, self.actions)
-        else:
-            logprobs, entropy, values = policy.imitate(self.observations, self.actions, imitating)
-        if logprobs.shape != self.taken.shape or (values is not None and values.shape != logprobs.shape[:1]):
-            raise InputError(
-                f"{type(policy).__name__}.default_forward must give logprobs of shape {tuple(self.taken.shape)}, and "
-                "one value for each row"
-            )
-        if self.taken.shape[1] == 1:  # a decision's first action is always taken
-            return Evaluation(logprobs.reshape(-1), entropy.reshape(-1), values)
-        return Evaluation((logprobs * self.taken).sum(1), (entropy * self.taken).sum(1), values)
-
-    def score_no_grad(self, policy: BasePolicy) -> Iterator[Evaluation]:
-        for first in range(0, len(self.actions), PASS_ROWS):
-            with torch.no_grad():
-                scores = self[first : first + PASS_ROWS].score(policy)
-            note_progress()
-            yield scores
+from sapwood.core.records import Metrics, derive_seed
 
 
 @dataclass(frozen=True)
 class MinibatchTrainer:
-    policy: BasePolicy
+    scorer: Scorer
     adam: FlatAdam
     config: LoopConfig
-    group: ProcessGroup
 
     def run(
         self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, loss_fn: TokenLoss, lr: float, seed: int
     ) -> Metrics:
         """Trains on `rows`. `inputs` holds the loss's inputs, and `scale`: each row's weight in the loss."""
-        parts = min(self.config.num_substeps, len(rows))
+        parts, ranks = min(self.config.num_substeps, len(rows)), self.scorer.ranks
         inputs = inputs | {"scale": inputs["scale"] * parts}
-        places = torch.arange(len(rows), device=rows.device)
-        batches: dict[int, TokenBatch] = {}
+        batches: list[tuple[int, TokenBatch]] = []
         losses, norms, imitating = [], [], None
         if self.config.advantage.traits.imitates:
-            imitating = torch.Generator(rows.device).manual_seed(derive_seed(seed, self.group.share.index))
-        for number, (part, given) in enumerate(self._minibatches(decisions, inputs, rows, parts, seed)):
-            loss = None
-            if len(part.actions):
-                scores = part.score(self.policy, imitating)
-                given |= {"entropy": scores.entropy} | ({} if scores.values is None else {"values": scores.values})
-                batches[number] = batch = TokenBatch(scores.logprobs, places[: len(part.actions)], given)
-                loss = loss_fn(batch) @ given["scale"]
-                losses.append(loss.detach())
-            norms.append(self.adam.step(loss, lr))
+            imitating = torch.Generator(self.scorer.device).manual_seed(derive_seed(seed, ranks.share.index))
+        for number, (chosen, given) in enumerate(self._minibatches(inputs, rows, parts, seed)):
+            for batch, loss in self._accumulate(decisions, chosen, given, loss_fn, imitating):
+                batches.append((number, batch))
+                losses.append(loss)
+            norms.append(self.adam.step(lr))
 
-        names = dict.fromkeys(name for batch in batches.values() for name in batch.logged)
-        own_logged = {name: _total([batch.logged[name] for batch in batches.values()]) for name in names}
-        entropy = _total([batch.entropy.detach() for number, batch in batches.items() if number < parts])
-        own_gaps = (batches[0].logprobs - batches[0].sampled_logprobs).abs().tolist() if 0 in batches else []
+        names = dict.fromkeys(name for _, batch in batches for name in batch.logged)
+        own_logged = {name: _total([batch.logged[name] for _, batch in batches]) for name in names}
+        entropy = _total([batch.entropy.detach() for number, batch in batches if number < parts])
+        firsts = [batch.logprobs - batch.sampled_logprobs for number, batch in batches if not number]
+        own_gaps = torch.cat(firsts).abs().tolist() if firsts else []
         own = own_logged, _total([loss[None] for loss in losses]), entropy, own_gaps
-        all_logged, all_losses, entropies, gaps = zip(*self.group.gather(own), strict=True)
+        all_logged, all_losses, entropies, gaps = zip(*ranks.gather(own), strict=True)
         logged: Counter[str] = Counter()
         for sums in all_logged:
             logged.update(sums)
@@ -123,17 +61,40 @@ class MinibatchTrainer:
         }
 
     def _minibatches(
-        self, decisions: Decisions, inputs: dict[str, Tensor], rows: Tensor, parts: int, seed: int
-    ) -> Iterator[tuple[Decisions, dict[str, Tensor]]]:
-        generator, share = torch.Generator().manual_seed(seed), self.group.share
+        self, inputs: dict[str, Tensor], rows: Tensor, parts: int, seed: int
+    ) -> Iterator[tuple[Tensor, dict[str, Tensor]]]:
+        """Each one's rows, and the loss's inputs for them."""
+        generator = torch.Generator().manual_seed(seed)
         for _ in range(self.config.epochs):
             order = rows[torch.randperm(len(rows), generator=generator)]
             columns = (column[order].tensor_split(parts) for column in inputs.values())
-            for part, *given in zip(decisions[order].split(parts), *columns, strict=True):
-                if share.count > 1:
-                    own = slice(share.index, None, share.count)
-                    part, given = part[own], [column[own] for column in given]
-                yield part, dict(zip(inputs, given, strict=True))
+            for chosen, *given in zip(order.tensor_split(parts), *columns, strict=True):
+                yield chosen, dict(zip(inputs, given, strict=True))
+
+    def _accumulate(
+        self,
+        decisions: Decisions,
+        rows: Tensor,
+        inputs: dict[str, Tensor],
+        loss_fn: TokenLoss,
+        imitating: torch.Generator | None,
+    ) -> Iterator[tuple[TokenBatch, Tensor]]:
+        """Adds up the gradient of this rank's share of a minibatch. Yields each micro-batch with its loss."""
+        for part in self.scorer.micro_batches(len(rows)):
+            size = len(range(len(rows))[part])
+            if not (size or self.scorer.is_sharded):
+                continue
+            own, given = rows, inputs
+            if size < len(rows):  # with no rows, a sharded rank repeats the first at no weight
+                part = part if size else slice(1)
+                own, given = rows[part], {name: column[part] for name, column in inputs.items()}
+            scores = self.scorer.score(decisions[own], imitating)
+            given = given | {"entropy": scores.entropy} | ({} if scores.values is None else {"values": scores.values})
+            batch = TokenBatch(scores.logprobs, torch.arange(len(own), device=own.device), given)
+            loss = loss_fn(batch) @ given["scale"]
+            self.adam.accumulate(loss if size else loss * 0)
+            if size:
+                yield batch, loss.detach()
 
 
 def _total(tensors: list[Tensor]) -> float:

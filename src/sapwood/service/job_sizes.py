@@ -31,6 +31,7 @@ LIMITS = {
     "env.pixels": 4096,
     "control.horizon": 2**20,
     "control.num_envs": 2**18,
+    "control.micro_batch_size": 2**24,
     "control.expert_episodes": 2**20,
     "control.world_model.real_batch_size": 2**18,
     "control.world_model.rollout_steps": 2**20,

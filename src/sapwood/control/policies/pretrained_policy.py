@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from sapwood.config.choice import PolicyChoice
+from sapwood.config.control import ControlConfig
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy, new_policy
+from sapwood.control.sharding import shard_layers
 from sapwood.core.records import derive_seed
 from sapwood.engine.parallel.process_group import ProcessGroup
 
@@ -29,9 +31,11 @@ class Footprint:
 @dataclass(frozen=True)
 class Exported:
     loader: str
-    """How to load the folder, in a few words."""
+    """How to load the folder, in one line, where `{folder}` stands for its quoted path."""
     code: str
-    """The same as a few lines of Python, where `{folder}` stands for the folder's quoted path."""
+    """The same as a few lines of Python."""
+    adapter_of: str | None = None
+    """The base model, if the folder is a PEFT adapter. The other fields are then unused."""
 
 
 class PretrainedPolicy(BasePolicy):
@@ -65,11 +69,18 @@ def load_policy_on(
 ) -> BasePolicy:
     policy = new_policy(choice, spaces, seed)
     if not isinstance(policy, PretrainedPolicy):
-        return policy.to(device)
+        policy.to(device)
+        if shards:
+            shard_layers(policy, shards, device)
+        return policy
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(derive_seed(seed, "policy"))
         policy.load(device, shards)
     return policy.eval()
+
+
+def micro_batch_size(policy: BasePolicy, config: ControlConfig) -> int | None:
+    return config.micro_batch_size or (policy.micro_batch_size if isinstance(policy, PretrainedPolicy) else None)
 
 
 def trained_state(policy: BasePolicy) -> dict[str, Tensor]:
