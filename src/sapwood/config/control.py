@@ -30,7 +30,9 @@ class ControlConfig(Section):
     scale_rewards: bool = True
     """With a critic, divides rewards by the running std of returns, and clips them at 10. Logs are unscaled."""
     demonstrations: FilePath | None = None
-    """A [file to clone](control.md#methods)."""
+    """A LeRobot data set's folder or an `.npz` file, [to clone](demonstrations.md)."""
+    demonstration_columns: dict[str, str] = Field(default_factory=dict)
+    """The [column](demonstrations.md#columns) for `action`, `state` or a camera, where names don't settle it."""
     expert_episodes: NonNegativeInt = 0
     """Clones this many episodes of the environment's scripted expert."""
     expert_noise: NonNegativeFloat = 0.0

@@ -204,6 +204,8 @@ class Config(Section):
             raise ValueError(f"{loop.loss.name} needs each episode in one substep, and here decisions are shuffled")
         if control.world_model and (control.is_cloning or loop.max_refills or loop.kl_target):
             raise ValueError("control.world_model can't be used with demonstrations, loop.max_refills or kl_target")
+        if control.demonstration_columns and not control.demonstrations:
+            raise ValueError("control.demonstration_columns would be ignored, because control.demonstrations is unset")
         if control.expert_noise and not control.expert_episodes:
             raise ValueError("control.expert_noise would be ignored, because control.expert_episodes is 0")
         if not control.scale_rewards and not loop.has_critic:

@@ -10,7 +10,7 @@ from random import Random
 import torch
 
 from sapwood.config.schema import Config
-from sapwood.control.demonstrations import as_episode, read_demonstrations, scripted
+from sapwood.control.demonstrations.source import Demonstrations, scripted_episodes, stored_episodes
 from sapwood.control.devices import Devices
 from sapwood.control.envs.batched_env import BatchedEnv, Observations
 from sapwood.control.policies.base_policy import BasePolicy, Prediction, new_policy
@@ -37,7 +37,7 @@ class Snapshot:
 
 
 class ControlCollector:
-    def __init__(self, runner: RolloutRunner, config: Config, demonstrations: Sequence[Episode], share: Share) -> None:
+    def __init__(self, runner: RolloutRunner, config: Config, demonstrations: Demonstrations, share: Share) -> None:
         self._runner, self._config, self._devices, self._share = runner, config, Devices.of(config), share
         self._policy: BasePolicy | None = None
         """On a cluster, the one copy that each snapshot's tensors are loaded into."""
@@ -50,7 +50,8 @@ class ControlCollector:
         assert policy is not None, "only a language model has a warm start"
         loop, share, seed = self._config.loop, self._share, derive_seed(self._config.seed, step, draw)
         if demos := self._demonstrations:
-            return [(episode,) for episode in share.of(Random(seed).sample(demos, min(loop.batch_size, len(demos))))]
+            drawn = Random(seed).sample(range(len(demos)), min(loop.batch_size, len(demos)))
+            return [(episode,) for episode in demos.episodes(share.of(drawn))]
         own, decide = share.of(range(loop.batch_size)), self._action_fn(policy, 1.0, seed)
         if model := self._config.control.world_model:
             is_due = not policy.dynamics or (step - 1) % model.every_steps == 0
@@ -147,9 +148,7 @@ def _by_task(episodes: Sequence[Episode]) -> list[Group]:
 async def new_collector(env: BatchedEnv, config: Config, share: Share) -> ControlCollector:
     device, control = Devices.of(config).rollouts, config.control
     runner = RolloutRunner(env, control, device, config.rollouts.timeout_seconds)
-    demos = read_demonstrations(control.demonstrations, env.spaces) if control.demonstrations else []
-    if control.expert_episodes:
-        demos += await scripted(runner, env, control, config.seed)
-    chunk = new_policy(config.policy, env.spaces).chunk if demos else 1
-    episodes = [as_episode(number, one, env.spaces, chunk, device) for number, one in enumerate(demos)]
-    return ControlCollector(runner, config, episodes, share)
+    stored = stored_episodes(control, env.spaces)
+    scripted = await scripted_episodes(runner, control, config.seed) if control.expert_episodes else []
+    chunk = new_policy(config.policy, env.spaces).chunk if control.is_cloning else 1
+    return ControlCollector(runner, config, Demonstrations(stored, scripted, env.spaces, chunk, device), share)

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from sapwood.config.saving import saved_form
 from sapwood.config.schema import Config
+from sapwood.control.demonstrations.fingerprint import demonstrations_digest
 from sapwood.control.envs.batched_env import BatchedEnv
 from sapwood.control.envs.vector_env import VectorEnv
 from sapwood.core.errors import InputError
@@ -49,11 +50,7 @@ class ControlSetup:
         env = {key: value for key, value in saved.items() if key not in _DEPLOYMENT_OPTIONS}
         digest = hashlib.sha256(json.dumps(env, sort_keys=True).encode())
         if path := self._config.control.demonstrations:
-            try:
-                with path.open("rb") as file:
-                    digest.update(hashlib.file_digest(file, "sha256").digest())
-            except OSError as error:
-                raise InputError(f"can't read {path}: {error.strerror}") from None
+            digest.update(demonstrations_digest(path))
         return digest.hexdigest()
 
     def held_out_fingerprint(self) -> str:
@@ -68,15 +65,23 @@ class ControlSetup:
     def leave_out(self, trained: Set[int]) -> int:
         return 0
 
-    async def open(self) -> ControlCollector:
-        loop, control = self._config.loop, self._config.control
-        has_horizon = control.horizon and not control.world_model
-        rows = loop.batch_size if has_horizon else control.num_envs or DEFAULT_NUM_ENVS
+    @property
+    def _has_horizon(self) -> bool:
+        return bool(self._config.control.horizon and not self._config.control.world_model)
+
+    @property
+    def environments(self) -> int:
+        """How many this process steps at once."""
+        loop = self._config.loop
+        rows = loop.batch_size if self._has_horizon else self._config.control.num_envs or DEFAULT_NUM_ENVS
         episodes = max(loop.batch_size * loop.group_size, self._config.eval.max_tasks * self._config.eval.samples)
-        rows = max(1, len(self._share.of(range(min(rows, episodes)))))
+        return max(1, len(self._share.of(range(min(rows, episodes)))))
+
+    async def open(self) -> ControlCollector:
+        rows = self.environments
         seconds = math.inf if self.env.has_own_timeout else max(START_SECONDS, self._config.rollouts.timeout_seconds)
         call_with_limit("the simulator", seconds, partial(self.env.open, rows, renders=bool(self._config.eval.gifs)))
-        if has_horizon and self.env.count < rows:
+        if self._has_horizon and self.env.count < rows:
             raise InputError(
                 f"with control.horizon, loop.batch_size counts environments. This process needs {rows}, and "
                 f"there are {self.env.count}."

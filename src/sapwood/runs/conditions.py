@@ -18,6 +18,7 @@ from sapwood.config.python_objects import objects_in
 from sapwood.config.row_file import is_row_file
 from sapwood.config.saving import saved_form
 from sapwood.config.schema import TEXT, Config
+from sapwood.control.demonstrations.fingerprint import demonstrations_digest
 from sapwood.core.objects import is_reference
 from sapwood.core.registry import ENVS
 from sapwood.system.object_digest import object_digest
@@ -58,7 +59,8 @@ class Conditions:
             code["env.command"] = _hashed(list(map(_script_digest, command.scripts)))
         portable = tasks
         if config.domain is not TEXT:  # a simulator's fingerprint holds its paths
-            demonstrations = _without_location(str(config.control.demonstrations), by_content=True)
+            path = config.control.demonstrations
+            demonstrations = demonstrations_digest(path).hex() if path and path.exists() else str(path)
             portable = _hashed([sorted(x for x in parts.items() if x[0].startswith("env.")), demonstrations])
         parts = {TASKS: portable} | parts | {f"the code of {key}": found for key, found in code.items()}
         return cls(settings_digest(config, tasks, former_paths), parts)
