@@ -15,6 +15,7 @@ import sapwood
 from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
 from sapwood.control.policies.base_policy import new_policy
+from sapwood.control.policies.pretrained_policy import load_policy_on
 from sapwood.runs.saved_model import SavedModel
 
 PENDULUM = {"name": "gymnasium", "id": "Pendulum-v1"}
@@ -32,6 +33,10 @@ def assert_resumes_exactly(config_of, tmp_path, *overrides, **sections):
         weights(sapwood.resume(cut.folder, ["loop.iterations=4"])), weights(whole), atol=0, rtol=0
     )
     return whole
+
+
+def loaded(options, spaces):
+    return load_policy_on(torch.device("cpu"), PolicyChoice.parse(options), spaces)
 
 
 @pytest.fixture
@@ -74,7 +79,7 @@ def test_the_token_policys_ratio_is_one_and_it_resumes_exactly(config_of, tokens
 
 def test_the_token_policy_samples_bins_with_the_logprobs_that_it_scores(tokens):
     spaces = sapwood.Spaces({"image": (40, 56, 3)}, (0.0, -4.0), (1.0, 4.0))
-    policy = new_policy(PolicyChoice.parse(tokens | {"chunk": 1}), spaces)
+    policy = loaded(tokens | {"chunk": 1}, spaces)
     seen = {"image": torch.from_numpy(tiny.picture(0)).expand(9, -1, -1, -1)}
     every = torch.cartesian_prod(torch.tensor([0, 0.5, 1]), torch.tensor([-4.0, 0, 4]))[:, None]
     scores = policy.default_forward(seen, every).logprobs
@@ -85,16 +90,16 @@ def test_the_token_policy_samples_bins_with_the_logprobs_that_it_scores(tokens):
 
 def test_the_token_policy_has_one_gradient_in_any_pieces_and_loads_only_its_own_kind(tokens, monkeypatch):
     spaces = sapwood.Spaces({"image": (40, 56, 3)}, (-1.0,), (1.0,))
-    policy, gradients = new_policy(PolicyChoice.parse(tokens), spaces), []
+    policy, gradients = loaded(tokens, spaces), []
     seen = {"image": torch.stack([torch.from_numpy(tiny.picture(seed)) for seed in range(4)])}
     for budget in (1536, 30):
-        monkeypatch.setattr(policy._engine.model, "token_budget", budget)
+        monkeypatch.setattr(policy.model, "token_budget", budget)
         total = policy.default_forward(seen, torch.tensor([-1.0, 0, 1, 1]).view(4, 1, 1).expand(4, 2, 1)).logprobs.sum()
         gradients.append(torch.autograd.grad(total, list(policy.adapter)))
     torch.testing.assert_close(*gradients)
     for change in ({"bins": 5}, {"image_size": None}):
         with pytest.raises(sapwood.InputError, match="image_size or bins"):
-            new_policy(PolicyChoice.parse(tokens | change), spaces).load_state_dict(policy.state_dict())
+            loaded(tokens | change, spaces).load_state_dict(policy.state_dict())
 
 
 def test_the_flow_policys_logprob_is_the_density_of_its_path():

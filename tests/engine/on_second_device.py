@@ -17,7 +17,6 @@ from toys import toy
 import sapwood
 from sapwood import Model, SamplingClient, SamplingParams, TrainingClient
 from sapwood.control import collector, learner
-from sapwood.control.policies import token_policy
 from sapwood.control.rollout.buffer import RolloutBuffer
 from sapwood.control.rollout.rollout_runner import RolloutRunner
 from sapwood.engine.backends.cuda import (
@@ -49,7 +48,7 @@ IN_A_CONTROL_STEP = (
 )
 IN_A_WORLD_MODEL = "ImaginedEnv.step", "inputs_of", "WorldModel.learn", "WorldModel._transitions", "WorldModel._fit"
 IN_A_TOKEN_POLICY = (
-    *("TokenPolicy.predict_action_batch", "TokenPolicy._prompts", "TokenPolicy._tokenize", "to_host"),
+    *("ActionTokenPolicy._sample", "TokenPolicy._prompts", "ActionTokenPolicy._score", "to_host"),
     *("Vision.embed", "Vision.processed", "Vision._encoded"),
 )
 
@@ -175,7 +174,6 @@ def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, section
     allowed = IN_A_CONTROL_STEP + IN_A_WORLD_MODEL * (sections.get("control") is WORLD_MODEL)
     if sections.get("policy") == "tokens":
         allowed += IN_A_TOKEN_POLICY
-        token_policy._engine(str(folder_of("idefics3")), str(DEVICE)).template(16)  # or the first tick would load it
         policy = {"name": "tokens", "model": str(folder_of("idefics3")), "instruction": "Go.", "image_size": 16}
         sections = sections | {"policy": policy | {"chunk": 1, "bins": 3}, "control": {"horizon": 2}}
     loop = {"iterations": 2, "batch_size": 2, "epochs": 1, "num_substeps": 2}

@@ -213,7 +213,7 @@ def test_constrained_text_obeys_its_grammar(sampler, params, pattern):
 
 def test_a_blocking_call_ends_a_wholly_forced_reply_where_an_awaited_one_does(sampler):
     (awaited,) = tiny.sample(sampler, PROMPT, choices=["only this"], max_tokens=4)
-    (blocking,) = sampler.sample_now([PROMPT], [SamplingParams(choices=["only this"], max_tokens=4)], None)
+    (blocking,), _ = sampler.sample_now([PROMPT], [SamplingParams(choices=["only this"], max_tokens=4)], None)
     assert (blocking.tokens, blocking.text) == (awaited.tokens, "only")
 
 

@@ -11,7 +11,6 @@ from sapwood.control import policy_files
 from sapwood.control.envs.spaces import Spaces, dtype_of
 from sapwood.control.policies.base_policy import BasePolicy
 from sapwood.control.policies.pretrained_policy import Exported, PretrainedPolicy, load_policy_on
-from sapwood.control.policies.token_policy import TokenPolicy
 from sapwood.core.errors import InputError
 
 
@@ -39,7 +38,7 @@ class _Deployed(nn.Module):
 
 def _inputs(spaces: Spaces) -> list[str]:
     """The order of an exported program's arguments."""
-    return [name for name in ("state", *spaces.cameras, "instruction") if name in spaces.observations]
+    return [name for name in ("state", *sorted(spaces.cameras), "instruction") if name in spaces.observations]
 
 
 def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> Exported | None:
@@ -51,9 +50,6 @@ def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> Expor
     if isinstance(policy, PretrainedPolicy):
         with torch.no_grad():
             return policy.export(folder)
-    if isinstance(policy, TokenPolicy):
-        policy.write(folder)
-        return Exported("", "", choice.options["model"])
     policy.requires_grad_(False)
     examples = tuple(
         torch.from_numpy(np.zeros((2, *spaces.observations[name]), dtype_of(name))) for name in _inputs(spaces)

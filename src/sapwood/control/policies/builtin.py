@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from functools import cache
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
-from sapwood.config.base import Text
+from sapwood.config.base import FilePath, Text
 from sapwood.config.model import ModelName
 from sapwood.core.errors import InputError
 from sapwood.core.traits import Traits
@@ -75,10 +76,11 @@ def flow(
     return FlowPolicy(spaces, hidden, chunk, steps, std, normalize)
 
 
+@Traits(needs_camera=True, is_large=True)
 def tokens(
     spaces: Spaces,
     *,
-    instruction: Text,
+    instruction: Text | None = None,
     model: ModelName = "HuggingFaceTB/SmolVLM-256M-Instruct",
     image_size: PositiveInt | None = None,
     chunk: PositiveInt = 4,
@@ -87,11 +89,64 @@ def tokens(
 ) -> BasePolicy:
     from sapwood.control.policies.token_policy import TokenPolicy
 
-    if "image" not in spaces.observations:
+    if not spaces.cameras:
         raise InputError(f"the environment gives {spaces}, and no image. Set env.pixels.")
     if spaces.is_discrete or not all(0 < high - low < 1e9 for low, high in zip(spaces.low, spaces.high, strict=True)):
         raise InputError("the tokens policy discretises actions into bins, so they must be continuous and bounded")
     return TokenPolicy(spaces, model, instruction, image_size, chunk, bins, lora_rank)
+
+
+def _pi(kind: Literal["pi0", "pi05"]) -> Callable[..., BasePolicy]:
+    @Traits(fixed_entropy=True, is_large=True, needs_camera=True)
+    def pi(
+        spaces: Spaces,
+        *,
+        model: ModelName,
+        tokenizer: ModelName | None = None,
+        statistics: FilePath | None = None,
+        instruction: Text | None = None,
+        cameras: dict[str, str | None] | None = None,
+        chunk: PositiveInt | None = None,
+        horizon: PositiveInt | None = None,
+        steps: PositiveInt | None = None,
+        noise_level: PositiveFloat = 0.5,
+        vlm: Literal["frozen", "lora", "full"] = "frozen",
+        expert: Literal["frozen", "lora", "full"] = "full",
+        lora_rank: PositiveInt = 32,
+        dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+    ) -> BasePolicy:
+        from sapwood.control.policies.pi.pi_policy import PiOptions, PiPolicy
+
+        if spaces.is_discrete or "state" not in spaces.observations:
+            raise InputError(f"the environment gives {spaces}, and {kind} needs a state and continuous actions")
+        if instruction and "instruction" in spaces.observations:
+            raise InputError("the environment gives its own instruction, so remove policy.instruction")
+        if not instruction and "instruction" not in spaces.observations:
+            raise InputError("the environment gives no instruction, so set policy.instruction")
+        if vlm == expert == "frozen":
+            raise InputError("policy.vlm and policy.expert are both frozen, so nothing would be trained")
+        options = PiOptions(
+            model,
+            tokenizer,
+            statistics,
+            instruction,
+            cameras,
+            chunk,
+            horizon,
+            steps,
+            noise_level,
+            vlm,
+            expert,
+            lora_rank,
+            dtype,
+        )
+        return PiPolicy(spaces, kind, options)
+
+    pi.__name__ = pi.__qualname__ = kind
+    return pi
+
+
+pi0, pi05 = _pi("pi0"), _pi("pi05")
 
 
 @cache  # a run builds its policy several times

@@ -1,156 +1,123 @@
 """`TokenPolicy`: a vision-language model that writes actions as tokens, as in Kim et al. 2024, "OpenVLA".
 
-The prompt is the instruction, the image and any state. The reply has a token for each dimension of each action.
+The prompt is the instruction, the images and any state. The reply has a token for each dimension of each action.
 """
 
 import json
-import math
 import string
-from functools import cache, lru_cache
 from itertools import chain, islice
 from pathlib import Path
 
+import numpy as np
 import torch
-from torch import Generator, Tensor, nn
+from torch import Generator, Tensor
 
 from sapwood.chat.template import ChatTemplate
 from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import Spaces
-from sapwood.control.policies.base_policy import BasePolicy, Evaluation, Prediction
+from sapwood.control.policies.action_tokens import ActionTokenPolicy
+from sapwood.control.policies.base_policy import Evaluation, Prediction
 from sapwood.control.policies.distributions import ActionScaler
 from sapwood.control.policies.features import RunningMoments
+from sapwood.control.policies.pretrained_policy import Exported, Footprint
 from sapwood.core.errors import InputError
 from sapwood.core.images import PLACE, Image
-from sapwood.core.records import SamplingParams, derive_seed
-from sapwood.core.token_set import TokenSet
+from sapwood.core.records import derive_seed
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.weights import BASE, Weights, write_weights
-from sapwood.engine.parallel.plan import ParallelPlan
-from sapwood.engine.sampler.sampling_client import SamplingClient
-from sapwood.engine.scoring.datum import Datum
-from sapwood.engine.scoring.value_head import new_value_head
-from sapwood.engine.trainer.differentiable import differentiable
-from sapwood.engine.trainer.passes import Passes
+from sapwood.engine.model.vision.image_tokenizer import ImageTokenizer
+from sapwood.engine.model.vision.processor import load_image_processor
+from sapwood.engine.model.vocabulary import Vocabulary, load_vocabulary
+from sapwood.engine.model.weights import write_weights
 from sapwood.system.format_version import with_version
-from sapwood.system.memory import keep_freed_memory
 
 STATE_DEVIATIONS = 2.5
 """The bins of each state dimension cover this many standard deviations either side of its mean."""
-LORA_SCALE = 2.0
+TEXT_TOKENS = 48
+"""An allowance for the instruction and the chat template, when memory is planned."""
 
 
-class _Engine:
-    def __init__(self, name: str, device: str) -> None:
-        self.model = Model(name, device=device)
-        self.plan, self._sampler = ParallelPlan(), SamplingClient(self.model)  # it keeps the model's scheduler alive
-        self.plan.apply(self.model, BASE)
-        self.model.log_backend()
-        self.template = cache(self._template)
-        keep_freed_memory()
+class TokenPolicy(ActionTokenPolicy):
+    lora_scale = 2.0
+    mismatch = "policy.model, image_size or bins"
 
-    def _template(self, image_size: int | None) -> ChatTemplate:
-        images = self.model.image_tokenizer(image_size)
-        return ChatTemplate(self.model.tokenizer, self.model.eos_ids, lambda: images)
-
-
-_engine = lru_cache(maxsize=2)(_Engine)  # a policy is made on the CPU, and may then move
-"""The frozen model is kept outside the policy, so that copies share it and checkpoints hold only the adapter."""
-
-
-class TokenPolicy(BasePolicy):
     def __init__(
-        self, spaces: Spaces, name: str, instruction: str, image_size: int | None, chunk: int, bins: int, rank: int
+        self,
+        spaces: Spaces,
+        name: str,
+        instruction: str | None,
+        image_size: int | None,
+        chunk: int,
+        bins: int,
+        rank: int,
     ) -> None:
-        super().__init__(spaces, chunk)
-        self._name, self._instruction, self.units = name, instruction, ActionScaler(spaces)
-        model, side = self._engine.model, max(spaces.observations["image"][:2])
-        self._image_size = model.image_tokenizer(image_size).size or model.image_tokenizer().size_for(side)
-        self._tokens = _bin_tokens(model, bins)
-        self._allowed = TokenSet.of(self._tokens)
-        seed = int(torch.randint(2**62, ()))
-        start = model.trainable_weights(rank, LORA_SCALE * rank, model.lora_layers(True, True, True), seed)
-        head = new_value_head(model.hidden_size, model.device)
-        self._lora, self._names, self._head_names = start.lora, list(start.tensors), list(head)
-        self.adapter = nn.ParameterList(tensor.detach() for tensor in start.tensors.values())
-        self.value_head = nn.ParameterList(tensor.detach() for tensor in head.values())
-        state = spaces.observations.get("state")
+        super().__init__(spaces, name, instruction, chunk, rank)
+        self._vocabulary = load_vocabulary(name, None)
+        self._given_size, self.tokens = image_size, _bin_tokens(self._vocabulary, bins)
+        self.units, state = ActionScaler(spaces), spaces.observations.get("state")
         self.moments = RunningMoments(state) if state else None
-        meaning = derive_seed(model.fingerprint, str(self._image_size), bins) % 2**62
-        self.register_buffer("meaning", torch.tensor(meaning))
-        self.register_load_state_dict_pre_hook(_require_same_encoding)
 
-    @property
-    def _engine(self) -> _Engine:
-        return _engine(self._name, str(self.units.centre.device))
+    def _new_model(self, device: str, dtype: str, target_device: torch.device | None = None) -> Model:
+        return Model(self.name, device=device, dtype=dtype, target_device=target_device)
 
-    @property
-    def float_bits(self) -> int:  # type: ignore[override]
-        return 8 * self._engine.model.dtype.itemsize
+    def _size_for(self, images: ImageTokenizer) -> int | None:
+        side = max(max(self.spaces.observations[camera][:2]) for camera in self.spaces.cameras)
+        return self._given_size or images.size_for(side)
 
-    def _weights(self) -> Weights:
-        return Weights("policy", 0, dict(zip(self._names, self.adapter, strict=True)), self._lora)
+    def _prepare(self, device: torch.device) -> None:
+        self._image_size = self._size_for(self.model.image_tokenizer())
+        images = self.model.image_tokenizer(self._image_size)
+        self._template = ChatTemplate(self.model.tokenizer, self.model.eos_ids, lambda: images)
+
+    def _meaning(self) -> int:
+        return derive_seed(self.model.fingerprint, str(self._image_size), len(self.tokens))
+
+    def footprint(self) -> Footprint:
+        shapes, config = self.spaces.observations, self._vocabulary.config
+        images = ImageTokenizer(load_image_processor(self.name, config), config)
+        images = ImageTokenizer(images.processor, config, self._size_for(images))
+        seen = sum(len(images.tokens(Image(np.zeros(shapes[camera], np.uint8)))) for camera in self.spaces.cameras)
+        return self._footprint(TEXT_TOKENS + seen + sum(shapes.get("state", ())))
 
     def observe(self, observations: Observations) -> None:
         if self.moments is not None:
             self.moments.add(observations["state"])
 
-    def _tokenize(self, numbers: Tensor) -> list[list[int]]:
-        """numbers [rows, count], as the tokens of their nearest bins. Those are spaced evenly from -1 to 1."""
-        bins = ((numbers.clamp(-1, 1) + 1) / 2 * (len(self._tokens) - 1)).round().long()
-        return [[self._tokens[number] for number in row] for row in bins.tolist()]
+    def _bins(self, numbers: Tensor) -> Tensor:
+        """Each number's nearest bin. Those are spaced evenly from -1 to 1."""
+        return ((numbers.clamp(-1, 1) + 1) / 2 * (len(self.tokens) - 1)).round().long()
 
     def _prompts(self, observations: Observations) -> list[list[int]]:
-        """The instruction comes first, so that all rows share it. State tokens start the assistant turn."""
-        images, template = observations["image"].cpu().numpy(), self._engine.template(self._image_size)
-        states: list[list[int]] = [[] for _ in images]
+        """The instruction comes first, so that rows share it. State tokens start the assistant turn."""
+        cameras, prompts = [observations[camera].cpu().numpy() for camera in self.spaces.cameras], []
+        for instruction, *frames in zip(self._instructions(observations), *cameras, strict=True):
+            turn = {"role": "user", "content": instruction + PLACE * len(frames), "images": list(map(Image, frames))}
+            prompts.append(list(self._template.encode([turn])))
         if self.moments is not None:
-            states = self._tokenize(self.moments.standardised(observations["state"]) / STATE_DEVIATIONS)
-        chats = ([{"role": "user", "content": self._instruction + PLACE, "images": [Image(x)]}] for x in images)
-        return [[*template.encode(chat), *state] for chat, state in zip(chats, states, strict=True)]
+            states = self._bins(self.moments.standardised(observations["state"]) / STATE_DEVIATIONS)
+            for prompt, state in zip(prompts, states.tolist(), strict=True):
+                prompt += (self.tokens[place] for place in state)
+        return prompts
 
     def predict_action_batch(
         self, observations: Observations, temperature: float = 1.0, generator: Generator | None = None
     ) -> Prediction:
-        device, length = self.units.centre.device, self.chunk * self.spaces.action_size
-        prompts = self._prompts(observations)
-        seeds = torch.randint(2**62, (len(prompts),), generator=generator, device=device).tolist()
-        params = [SamplingParams(max_tokens=length, temperature=temperature, stop=(), seed=seed) for seed in seeds]
-        samples = SamplingClient(self._engine.model, weights=self._weights()).sample_now(prompts, params, self._allowed)
-        shape = len(samples), self.chunk, -1
-        bins = torch.tensor([list(map(self._tokens.index, sample.tokens)) for sample in samples], device=device)
-        logprobs = torch.tensor([sample.logprobs for sample in samples], device=device)
-        actions = self.units.actions((2 * bins / (len(self._tokens) - 1) - 1).view(shape))
-        return Prediction(actions, logprobs.view(shape).sum(2))
+        bins, logprobs, _ = self._sample(self._prompts(observations), temperature, generator)
+        return Prediction(self.units.actions(2 * bins / (len(self.tokens) - 1) - 1), logprobs)
 
     def default_forward(self, observations: Observations, actions: Tensor) -> Evaluation:
-        replies = self._tokenize(self.units.of(actions).flatten(1))
-        data = [self._datum(*pair) for pair in zip(self._prompts(observations), replies, strict=True)]
-        head = dict(zip(self._head_names, self.value_head, strict=True))
-        outputs = differentiable(Passes(self._engine.plan, self._weights(), None, True, head), data)
-        logprobs, entropy, values = (outputs[name].view(actions.shape) for name in ("logprobs", "entropy", "values"))
-        width = math.log(2 / (len(self._tokens) - 1))  # as a density, so that it compares with a Gaussian's
-        return Evaluation(logprobs.sum(2), (entropy + width).sum(2), values[:, 0, 0])
+        return self._score(self._prompts(observations), self._bins(self.units.of(actions)))
 
-    def write(self, folder: Path) -> None:
+    def export(self, folder: Path) -> Exported:
         """A PEFT adapter, and what is needed to prompt it and to read its replies."""
-        write_weights(self._weights(), folder, self._name)
-        prompt = with_version({"instruction": self._instruction, "image_size": self._image_size})
+        write_weights(self._weights(), folder, self.name)
+        prompt = with_version({"instruction": self.instruction, "image_size": self._image_size})
         if self.moments is not None:
             prompt |= {f"state_{key}": getattr(self.moments, key).tolist() for key in ("mean", "variance")}
-        (folder / "actions.json").write_text(json.dumps(prompt | {"chunk": self.chunk, "bins": self._tokens}) + "\n")
-
-    def _datum(self, prompt: list[int], reply: list[int]) -> Datum:
-        positions = range(len(prompt) - 1, len(prompt) + len(reply) - 1)
-        return Datum(prompt + reply[:-1], reply, positions=positions, allowed=[self._allowed] * len(reply))
+        (folder / "actions.json").write_text(json.dumps(prompt | {"chunk": self.chunk, "bins": self.tokens}) + "\n")
+        return Exported("", "", adapter_of=self.name)
 
 
-def _require_same_encoding(policy: nn.Module, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """The `meaning` buffer hashes the model, image size and bins, which an adapter's shapes don't show."""
-    if saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
-        raise InputError("the saved policy has another policy.model, image_size or bins. Give those of its run.")
-
-
-def _bin_tokens(model: Model, bins: int) -> list[int]:
+def _bin_tokens(model: Vocabulary, bins: int) -> list[int]:
     """One token per bin: digits and letters, whose order the model knows, then its last ordinary tokens (OpenVLA)."""
     vocabulary, special = model.tokenizer.get_vocab(), {*model.tokenizer.get_added_vocab().values(), *model.eos_ids}
     known = (vocabulary[character] for character in string.digits + string.ascii_letters if character in vocabulary)

@@ -47,8 +47,11 @@ class Decoder(Protocol):
     def use_less_memory(self) -> bool:
         """Called when a pass has run out of memory. Returns whether to try it again."""
 
+    def reset_cache(self) -> None:
+        """Empties the KV cache, and keeps its memory. Call it only when no request is admitted."""
+
     def clear(self) -> None:
-        """Empties the KV cache. Call it only when no request is admitted."""
+        """The same, but it frees the memory."""
 
 
 class Backend(ABC):

@@ -6,7 +6,7 @@ import threading
 import uuid
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -120,7 +120,11 @@ class Model(Multimodal):
 
     @property
     def trains_all_weights(self) -> bool:
-        return not self.quantization and self.trained_parameters == self.module.num_parameters()
+        return not self.quantization and self.trained_parameters == self._parameter_count
+
+    @cached_property
+    def _parameter_count(self) -> int:
+        return self.module.num_parameters()
 
     def log_backend(self) -> None:
         log.info("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason)

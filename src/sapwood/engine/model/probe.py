@@ -34,7 +34,7 @@ class Probe:
         self.hidden = decoder(input_ids=self._tokens, use_cache=False).last_hidden_state
         self._has_experts = any("expert" in name or "moe" in name for name, _ in decoder.named_modules())
 
-    def agrees(self, ours: Tensor, theirs: Tensor, half_precision_tolerance: float = 0.1) -> bool:
+    def agrees(self, ours: Tensor, theirs: Tensor) -> bool:
         """Compares hidden states [..., hidden] with those of the same tokens in `hidden`.
 
         In half precision, rounding alone can send a token to another expert. So about a tenth are excused: those that
@@ -45,7 +45,7 @@ class Probe:
             errors = (ours.float() - theirs.float()).norm(dim=1)
             kept = errors.where(errors <= 2 * theirs.float().norm(dim=1), -1).argsort()[: len(ours) * 9 // 10]
             ours, theirs = ours[kept], theirs[kept]
-        return agree(ours, theirs, half_precision_tolerance)
+        return agree(ours, theirs, half_precision_tolerance=0.1)
 
     @torch.no_grad()
     def calls(self, layers: Iterable[nn.Module]) -> dict[nn.Module, tuple[Sequence[Any], Mapping[str, Any], Any]]:

@@ -40,9 +40,10 @@ class _Root(nn.Module):
 class FullySharded(ParallelPlan):
     """Shards the base model with FSDP2. An adapter is small, so it is replicated on every rank."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, replicates_towers: bool = False) -> None:
+        """With `replicates_towers`, each rank has a whole frozen image encoder, and so can encode its own images."""
         super().__init__(ProcessGroup(dist.group.WORLD))
-        self.shard_group, self._device = self.data_group, device
+        self.shard_group, self._device, self._replicates_towers = self.data_group, device, replicates_towers
 
     def apply(self, model: Model, weights: Weights) -> Weights:
         share = self.data_group.share
@@ -53,10 +54,14 @@ class FullySharded(ParallelPlan):
         model.module.requires_grad_(not weights.lora)
         mesh, self._root = init_device_mesh(self._device.type, (share.count,)), _Root(model.module)
         in_fp32 = MixedPrecisionPolicy(reduce_dtype=torch.float32)  # a sum over ranks would round away in bf16
-        for layer in model.module.modules():
+        sharded = nn.ModuleList([model.decoder, model.head]) if self._replicates_towers else model.module
+        towers = set(model.module.parameters()) - set(sharded.parameters())
+        for parameter in towers:
+            parameter.data = parameter.data.to(self._device)
+        for layer in sharded.modules():
             if isinstance(layer, GradientCheckpointingLayer):
                 fully_shard(layer, mesh=mesh, mp_policy=in_fp32)
-        fully_shard(self._root, mesh=mesh, mp_policy=in_fp32)
+        fully_shard(self._root, mesh=mesh, mp_policy=in_fp32, ignored_params=towers)
         model.forget_parameters()
         model.device, self.model = self._device, model
         self._base = {name: x.to_local().detach().clone() for name, x in self._dtensors().items()}

@@ -4,6 +4,8 @@ import random
 from collections.abc import Sequence
 from typing import Literal
 
+from torch import Tensor
+
 from sapwood.core.completion import Thought
 from sapwood.core.errors import InputError, PromptTooLongError
 from sapwood.core.records import Sample, SamplingParams, Token, Watcher
@@ -42,6 +44,9 @@ class Request:
         self.allowed = among
         """What the grammar allows next. It is never a single token: a forced token needs no sampling."""
         self.stop_reason: Literal["stop", "length"] | None = None
+        self.keeps_prompt_state = False
+        self.prompt_state: Tensor | None = None
+        """If it is kept, the last hidden state from which the first token was sampled."""
 
         self._tokenizer = model.tokenizer
         self._constraint = model.grammars.start(params)

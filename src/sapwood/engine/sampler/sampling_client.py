@@ -67,10 +67,16 @@ class SamplingClient:
 
     def sample_now(
         self, prompts: Sequence[Sequence[int]], params: Sequence[SamplingParams], among: TokenSet
-    ) -> list[Sample]:
-        """A blocking call: one sample for each prompt, with every token restricted to `among`."""
+    ) -> tuple[list[Sample], list[torch.Tensor]]:
+        """A blocking call: one sample for each prompt, with every token restricted to `among`.
+
+        It also returns the last hidden state of each prompt whose reply was not forced, for a critic.
+        """
         pairs = zip(prompts, params, strict=True)
-        return self._scheduler.complete([Request(self.model, self._weights, *pair, None, among) for pair in pairs])
+        requests = [Request(self.model, self._weights, *pair, None, among) for pair in pairs]
+        for request in requests:
+            request.keeps_prompt_state = True
+        return self._scheduler.complete(requests), [x.prompt_state for x in requests if x.prompt_state is not None]
 
     async def compute_logprobs(self, prompt: Sequence[int]) -> list[float | None]:
         """Each token's log-prob given those before it. It is None for the first token and for image tokens.

@@ -45,7 +45,10 @@ class Scheduler:
         return future
 
     def complete(self, requests: Sequence[Request]) -> list[Sample]:
-        """Runs the requests to the end, blocking. Nothing else may use the scheduler. It then empties the cache."""
+        """Runs the requests to the end, blocking. Nothing else may use the scheduler.
+
+        It then empties the cache, but keeps its memory and any CUDA graphs for the next call.
+        """
         for request in requests:
             self._require_room(request)
         futures = [Future[Sample]() for _ in requests]
@@ -53,7 +56,7 @@ class Scheduler:
             self._enqueue(request, future)
         while self._waiting or self._running:
             self._step()
-        self.clear_cache()
+        self.decoder.reset_cache()
         return [future.result() for future in futures]
 
     def _enqueue(self, request: Request, future: _Outcome) -> None:
@@ -128,7 +131,9 @@ class Scheduler:
         with self._model.using(batch[0].weights):
             ready, states = self.decoder.advance(batch)
             drawn = sample_tokens(self._model, states, ready) if ready else []
-        for request, (token, allowed) in zip(ready, drawn, strict=True):
+        for row, (request, (token, allowed)) in enumerate(zip(ready, drawn, strict=True)):
+            if request.keeps_prompt_state and request.prompt_state is None:
+                request.prompt_state = states[row]
             try:
                 request.accept(token, allowed)
             except InputError as error:  # a grammar error fails only its own request

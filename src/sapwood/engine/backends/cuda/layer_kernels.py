@@ -29,7 +29,7 @@ class CudaLayerOps(LayerOps):
         return fused_norm(x, norm.weight, norm.variance_epsilon)
 
     def rotate(self, norm: Any, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        if norm is not None and not _is_trained(norm.weight):
+        if norm is not None and not is_trained(norm.weight):
             return _NormRope.apply(x.contiguous(), norm.weight, norm.variance_epsilon, cos, sin)
         return _NormRope.apply((x if norm is None else self.norm(norm, x)).contiguous(), None, 0.0, cos, sin)
 
@@ -39,7 +39,7 @@ class CudaLayerOps(LayerOps):
 
 def fused_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     """RMSNorm over the last dim."""
-    if _is_trained(weight):
+    if is_trained(weight):
         return rms_norm(x.to(weight.dtype), weight.shape, weight, eps).to(x.dtype)
     return _NormRope.apply(x.contiguous(), weight, eps, None, None)
 
@@ -49,8 +49,8 @@ def fused_gate(gate: Tensor, up: Tensor) -> Tensor:
     return _SwiGlu.apply(gate.contiguous(), up.contiguous())
 
 
-def _is_trained(weight: Tensor) -> bool:
-    """The kernel gives a norm's weight no gradient."""
+def is_trained(weight: Tensor) -> bool:
+    """The kernels give a norm's or a convolution's weight no gradient, so one that needs it keeps torch's code."""
     return weight.requires_grad and torch.is_grad_enabled()
 
 

@@ -176,6 +176,8 @@ class PaddedDecoder:
     def clear(self) -> None:
         """Nothing to do: no cache is kept between batches."""
 
+    reset_cache = clear
+
     def advance(self, requests: Sequence[Request]) -> tuple[list[Request], Tensor]:
         ready, states = [], []
         for batch in dict.fromkeys(self._batches[request] for request in requests):

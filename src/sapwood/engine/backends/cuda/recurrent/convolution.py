@@ -1,6 +1,5 @@
 """The short causal convolution in Triton. It keeps channels last, which spares torch's transposes on either side."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,6 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from sapwood.engine.backends.cuda.layer_kernels import is_trained
 from sapwood.engine.backends.generic.recurrent.convolution import Convolution
 
 TOKEN_TILE, CHANNEL_TILE = 8, 256
@@ -15,15 +15,9 @@ TOKEN_TILE, CHANNEL_TILE = 8, 256
 
 class CudaConvolution(Convolution):
     def convolve(self, full: Tensor) -> Tensor:
-        if torch.is_grad_enabled() and self.weight.requires_grad:  # the kernel gives it no gradient
+        if is_trained(self.weight):
             return super().convolve(full)
         return _Convolve.apply(full.contiguous(), self.weight.contiguous(), self.bias, self.activation is not None)
-
-    def step(self, inputs: Sequence[Tensor], pool: Tensor, rows: Tensor) -> Tensor:
-        """One token for each of these rows of the states `pool`, which are advanced in place."""
-        full = torch.cat([pool.index_select(0, rows), inputs[0][:, None]], 1)
-        pool.index_copy_(0, rows, full[:, 1:])
-        return self.convolve(full)[:, 0]
 
 
 def _launch(x: Tensor, weight: Tensor, bias: Tensor | None, grad: Tensor | None, silu: bool, flipped: bool) -> Tensor:

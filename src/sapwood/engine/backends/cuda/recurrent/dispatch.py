@@ -22,8 +22,8 @@ def kernel_for(recurrence: Recurrence, inputs: Sequence[Tensor]) -> CudaConvolut
 
 def step_in_place(recurrence: Recurrence, inputs: Sequence[Tensor], pool: Tensor, rows: Tensor) -> Tensor:
     """One token for each of these rows of the states `pool`. Each input, and the output, is [rows, ...]."""
-    if kernel := kernel_for(recurrence, inputs):
+    if isinstance(kernel := kernel_for(recurrence, inputs), CudaDeltaRule):
         return kernel.step(inputs, pool, rows)
-    output, states = recurrence([x[:, None] for x in inputs], pool.index_select(0, rows), None)
+    output, states = (kernel or recurrence)([x[:, None] for x in inputs], pool.index_select(0, rows), None)
     pool.index_copy_(0, rows, states)
     return output[:, 0]
