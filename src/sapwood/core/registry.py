@@ -138,10 +138,13 @@ ENVS = Registry(
         "gymnasium": "sapwood.control.envs.gym_env:GymnasiumEnv",
         "metaworld": "sapwood.control.envs.metaworld:MetaWorldEnv",
         "maniskill": "sapwood.control.envs.maniskill:ManiSkillEnv",
+        "libero": "sapwood.control.envs.libero.env:LiberoEnv",
         "remote": "sapwood.control.envs.remote:RemoteEnv",
     },
 )
-_POLICY_ENTRIES = {name: f"sapwood.control.policies.builtin:{name}" for name in ("mlp", "cnn", "flow", "tokens")}
+_POLICY_ENTRIES = {
+    name: f"sapwood.control.policies.builtin:{name}" for name in ("mlp", "cnn", "flow", "tokens", "pi0", "pi05")
+}
 POLICIES = Registry("policy", "sapwood.policies", _POLICY_ENTRIES)
 REGISTRIES = {registry.kind: registry for registry in (ADVANTAGES, LOSSES, REWARDS, ENVS, POLICIES)}
 
