@@ -15,6 +15,7 @@ from sapwood.runs.metrics import group_rewards
 
 if TYPE_CHECKING:
     from sapwood.commands.job_memory import Fit
+    from sapwood.commands.policy_fit import PolicyFit
 
 GROUPS_SHOWN, EPISODES_SHOWN = 3, 4
 
@@ -28,15 +29,40 @@ def print_checkup(checkup: CheckResult, config: Config) -> None:
         out.print("\nNo fault shows in this batch.")
 
 
-def print_fit(fit: Fit, config: Config) -> None:
+def print_fit(fit: Fit | PolicyFit, config: Config) -> None:
+    from sapwood.commands.policy_fit import PolicyFit  # not at the top: it imports torch
+
+    verdict = "It fits" if fit.fits else "It doesn't fit"
+    if isinstance(fit, PolicyFit):
+        needed, rows = fit.needed, _policy_rows(fit, config)
+    else:
+        needed, rows = fit.job.needed, _model_rows(fit, config)
+    _print_rows({"GPU memory": f"{verdict}: by estimate it needs {_gb(needed)}, and there are {_gb(fit.free)}"} | rows)
+    out.print()
+
+
+def _policy_rows(fit: PolicyFit, config: Config) -> dict[str, str]:
+    trained = f"{_gb(fit.trained)} to train {fit.footprint.trained_parameters / 1e6:,.0f}M parameters in fp32 with Adam"
+    rows = {
+        "Weights": f"{_gb(fit.footprint.frozen_bytes)} frozen, and {trained}",
+        "Update": f"{_gb(fit.update)}, for micro-batches of {fit.micro_batch_size} decisions",
+        "Sampling": f"{_gb(fit.sampling)}, for {fit.environments} environments",
+        "Host memory": f"up to {_gb(fit.host)} of observations, for a step of {fit.decisions:,} decisions",
+        "Not counted": "simulators, which take GPU memory if they render there",
+    }
+    if not fit.fits:
+        fallback = "train fewer weights, take a larger GPU, or shard it with cluster.fsdp"
+        rows["To make it fit"] = " ".join(fit.remedies(config)) or fallback
+    return rows
+
+
+def _model_rows(fit: Fit, config: Config) -> dict[str, str]:
     job, loop = fit.job, config.loop
     lengths = f"a prompt of about {job.prompt:,} tokens and a reply of {job.reply:,}"
-    verdict = "It fits" if fit.fits else "It doesn't fit"
     trained = "an adapter" if job.model.lora_rank else "all weights"
     precision = "bf16" if job.plan.itemsize == 2 else "fp32"
     precision = f"4 bits and {precision}" if job.model.quantization else precision
     rows = {
-        "GPU memory": f"{verdict}: by estimate it needs {_gb(job.needed)}, and there are {_gb(fit.free)}",
         "Weights": f"{_gb(job.weights)} in {precision}, and {_gb(job.trained)} to train {trained} in fp32 with Adam",
         "Update": f"at least {_gb(job.least_update)}, for {lengths}",
     }
@@ -55,8 +81,7 @@ def print_fit(fit: Fit, config: Config) -> None:
         rows["Longest"] = f"a sequence of up to {longest:,} tokens would fit"
     if not fit.is_length_known:
         rows["Not counted"] = "later turns, and prompts that the environment writes. model.max_seq_length bounds them"
-    _print_rows(rows)
-    out.print()
+    return rows
 
 
 def _gb(size: int) -> str:

@@ -10,7 +10,7 @@ import typer
 from rich.table import Table
 
 from sapwood.cli.run_display import with_progress
-from sapwood.cli.run_summary import print_classes, print_unsolved
+from sapwood.cli.run_summary import print_breakdown, print_unsolved
 from sapwood.cli.terminal import command, err, out, short_path
 from sapwood.commands.evaluate import OfflineEvaluator
 from sapwood.commands.sweep import plan_sweep
@@ -42,7 +42,7 @@ def evaluate_runs(arguments: Sequence[str], plot: Path | None, data: str | None)
         out.print("", _checkpoints(rows), sep="")
         if rows and "constant_reward" in rows[0]:
             out.print(f"The best constant answer earns {number(rows[0]['constant_reward'])}.")
-        print_classes(evaluator.last_groups, evaluator.start_groups if len(rows) > 1 else ())
+        print_breakdown(evaluator.last_groups, evaluator.start_groups if len(rows) > 1 else ())
         print_unsolved(
             Unsolved.in_one(max(evaluator.scored, default=0), evaluator.last_groups, evaluator.provenance.bounds)
         )

@@ -131,13 +131,14 @@ def check(
 
     def on_fit(fit: "Fit") -> None:
         print_fit(fit, loaded)
-        if not (fit.fits if gpu_gb else fit.can_load):  # in doubt, the batch is the better test
+        if not fit.can_load:  # in doubt, the batch is the better test
             raise typer.Exit(1)
 
     if gpu_gb:
         from sapwood.commands.fit import fit_on_card
 
-        return on_fit(fit_on_card(loaded, gpu_gb))
+        print_fit(fit := fit_on_card(loaded, gpu_gb), loaded)
+        raise typer.Exit(0 if fit.fits else 1)
     with err.status("rolling out one batch and a short evaluation"):
         checkup = check(loaded, groups, on_fit)
     return print_checkup(checkup, loaded)

@@ -9,6 +9,7 @@ from sapwood.core.records import Group
 from sapwood.runs.account import Account
 from sapwood.runs.class_tables import class_tables
 from sapwood.runs.excerpts import Block
+from sapwood.runs.instructions import instruction_tables
 from sapwood.runs.metrics import RewardsByTask
 from sapwood.runs.run_folder import Run
 from sapwood.runs.summary import summary_tables, unsolved_tables
@@ -24,10 +25,12 @@ def print_account(run: Run, account: Account | None = None) -> None:
         out.print(f"\n{note}", soft_wrap=True)
 
 
-def print_classes(groups: Sequence[Group], before: Sequence[Group] = ()) -> None:
-    """An evaluation's results by class and its confusion matrix. Nothing is printed for tasks with no choices."""
-    if confusion := RewardsByTask.of(groups).confusion:
-        _print_blocks(class_tables(confusion, RewardsByTask.of(before).confusion, out.width))
+def print_breakdown(groups: Sequence[Group], before: Sequence[Group] = ()) -> None:
+    """An evaluation's results by class, with its confusion matrix, or by instruction, if its tasks have those."""
+    scored, earlier = RewardsByTask.of(groups), RewardsByTask.of(before)
+    if scored.confusion:
+        _print_blocks(class_tables(scored.confusion, earlier.confusion, out.width))
+    _print_blocks(instruction_tables(scored.instructions, earlier.instructions, out.width))
 
 
 def print_unsolved(unsolved: Unsolved | None) -> None:

@@ -29,14 +29,15 @@ class EnvWorker(Worker):
     def __init__(self, sent: WorkerConfig) -> None:
         self._choice = EnvChoice.parse(sent.resolve(self.code_root)["env"])
 
-    def open(self, count: int, renders: bool) -> None:
+    def open(self, count: int, renders: bool, needs_camera: bool) -> None:
         """Creates `count` environments. A restarted rollout worker calls this again, so any old ones are closed."""
         self.close()
         self._env = self._choice.bind()()
+        self._env.needs_camera = needs_camera
         self._env.open(count, renders)
 
     def describe(self) -> RowsInfo:
-        return RowsInfo(self._env.spaces, self._env.count, self._env.is_repeatable)
+        return RowsInfo(self._env.spaces, self._env.count, self._env.is_repeatable, self._env.task_suite)
 
     def reset(self, seeds: Mapping[int, int]) -> Arrays:
         return _arrays(self._env.reset(seeds))
@@ -64,7 +65,7 @@ class EnvWorker(Worker):
 
 
 def _arrays(observations: Observations) -> Arrays:
-    return {name: (x if name == "image" else x.float()).numpy(force=True) for name, x in observations.items()}
+    return {name: (x.float() if name == "state" else x).numpy(force=True) for name, x in observations.items()}
 
 
 class ClusterEnv(VectorEnv):
@@ -79,7 +80,8 @@ class ClusterEnv(VectorEnv):
     def open(self, count: int, renders: bool) -> None:
         used = min(len(self._members), count)
         sizes = (len(Share(index, used).of(range(count))) for index in range(used))
-        self.links = [_EnvWorkerLink(self._members, index, size, renders) for index, size in enumerate(sizes)]
+        openings = ((size, renders, self.needs_camera) for size in sizes)
+        self.links = [_EnvWorkerLink(self._members, index, opening) for index, opening in enumerate(openings)]
         self.connect()
 
     def pause(self) -> None:
@@ -89,8 +91,9 @@ class ClusterEnv(VectorEnv):
 class _EnvWorkerLink:
     """The connection to one env worker. It calls `open` on the worker, or its replacement, before the first call."""
 
-    def __init__(self, members: Sequence[Member], index: int, size: int, renders: bool) -> None:
-        self._members, self._index, self._opening = members, index, (size, renders)
+    def __init__(self, members: Sequence[Member], index: int, opening: tuple[int, bool, bool]) -> None:
+        """`opening` holds the arguments of the worker's `open`."""
+        self._members, self._index, self._opening = members, index, opening
         self._opened: str | None = None
 
     def send(self, method: str, *arguments: Any) -> None:

@@ -10,6 +10,7 @@ from itertools import chain
 from typing import Any
 
 from sapwood.commands.job_memory import Fit, Job, weight_bytes
+from sapwood.commands.policy_fit import PolicyFit, policy_fit
 from sapwood.commands.starting_point import pin_teacher
 from sapwood.config.model import ModelConfig
 from sapwood.config.schema import TEXT, Config
@@ -31,12 +32,12 @@ TEMPLATE_TOKENS = 8
 """About how many a chat template adds to a message."""
 
 
-def fit_on_card(config: Config, gpu_gb: float) -> Fit:
+def fit_on_card(config: Config, gpu_gb: float) -> Fit | PolicyFit:
     """For a card that needn't be here, and that has bf16."""
-    if config.domain is not TEXT:
-        raise InputError(f"--gpu-gb is for a language model, and the environment {config.env.name} trains none")
-    if config.cluster and config.cluster.is_sharded:
+    if config.is_sharded:
         raise InputError("--gpu-gb is for a model on one GPU, and this one is sharded")
+    if config.domain is not TEXT:
+        return policy_fit(config, int(gpu_gb * 1e9))
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     return _estimate(pin_teacher(config), EnvGroupBuilder.from_config(config), int(gpu_gb * 1e9), dtype)
 

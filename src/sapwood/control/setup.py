@@ -26,19 +26,21 @@ if TYPE_CHECKING:
 DEFAULT_NUM_ENVS = 16
 START_SECONDS = 600.0
 """The least time that a simulator gets to start, which may load assets or compile kernels."""
-_DEPLOYMENT_OPTIONS = ("workers", "address", "timeout_seconds")
+_DEPLOYMENT_OPTIONS = ("workers", "address", "timeout_seconds", "assets")
 
 
 class ControlSetup:
     """Its collector runs a `share` of each batch. Pass `env` to use simulators that are started elsewhere."""
 
     held_out_tasks = 2**30
-    """Every odd seed below 2**31 is a held-out task."""
+    """Every odd seed below 2**31 is a held-out task, unless the environment has fixed start states."""
     reward_bounds: Bounds | None = None
 
     def __init__(self, config: Config, share: Share = WHOLE, env: BatchedEnv | None = None) -> None:
         self.env: BatchedEnv = env or config.env.bind()()
         self.env.needs_camera = config.policy.traits.needs_camera
+        if self.env.task_suite:
+            self.held_out_tasks = self.env.task_suite.episodes
         is_small = config.policy.traits.is_small and isinstance(self.env, VectorEnv)
         if is_small and config.model.device == "auto" and not config.cluster:  # there, the placement chooses
             # Its simulators step on the CPU, and each step's copies and kernel launches would outlast the policy.
