@@ -31,6 +31,7 @@ def main(workload: str, steps: int, micro_batch: int) -> None:
         tokens_sampled.append(sum(map(len, completion_ids)))
         return [workloads.noise("", {}) for _ in completion_ids]
 
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it would build a plan for each new length, as `generate` goes
     stopwatch, on_cpu = Stopwatch(), workloads.DEVICE == "cpu"
     with tempfile.TemporaryDirectory() as folder:
         GRPOTrainer(
