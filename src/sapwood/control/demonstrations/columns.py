@@ -47,9 +47,13 @@ def match_columns(
         log.warning("%s: the environment's camera %s is read from %s, the only one left.", path, *unmatched, *spare)
     for name, part in parts.items():
         if part not in columns:
-            left = [column for column in candidates(part) if column not in columns.values()]
-            fix = f"Choose from {left} with {_KEY}: {{{name}: COLUMN}}." if left else f"The environment has {spaces}."
-            raise InputError(f"{path} has no column that is clearly the environment's {part}. {fix}")
+            if not (left := [column for column in candidates(part) if column not in columns.values()]):
+                kind = "images or video" if part in spaces.cameras else "numbers"
+                raise InputError(f"{path} has no column of {kind} left for {part}. The environment has {spaces}.")
+            raise InputError(
+                f"{path} has no column that is clearly the environment's {part}. Choose from {left} with "
+                f"{_KEY}: {{{name}: COLUMN}}."
+            )
     return columns
 
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-from pydantic import BaseModel, PositiveFloat, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from sapwood.control.demonstrations.fingerprint import visible_files
 from sapwood.core.errors import InputError
@@ -39,7 +39,7 @@ class Info(BaseModel):
     """The fields of `meta/info.json` that reading needs."""
 
     codebase_version: str
-    fps: PositiveFloat
+    fps: float = Field(gt=0, allow_inf_nan=False)
     total_episodes: int
     features: dict[str, Feature]
     chunks_size: int = 1000
@@ -113,7 +113,9 @@ def read_tasks(folder: Path, info: Info) -> dict[int, str]:
     with reading(file := folder / ("meta/tasks.parquet" if is_v3 else "meta/tasks.jsonl")):
         rows = pq.read_table(file).to_pylist() if is_v3 else _json_lines(file)
         # The text is a pandas index, which early writers of v3.0 left unnamed.
-        tasks: dict[int, Any] = {row["task_index"]: row.get("task", row.get("__index_level_0__")) for row in rows}
+        tasks: dict[int, Any] = {
+            _whole(row, "task_index"): row.get("task", row.get("__index_level_0__")) for row in rows
+        }
     if wrong := [number for number, text in tasks.items() if not isinstance(text, str)]:
         raise InputError(f"{file}: task {wrong[0]} has no text")
     return tasks
@@ -127,7 +129,7 @@ def read_episodes(folder: Path, info: Info, videos: Sequence[str]) -> dict[int, 
             chunk, number, start = (row[f"videos/{key}/{field}"] for field in _VIDEO_FIELDS)
             place = {"chunk_index": chunk, "file_index": number}
         else:
-            number, start = row["episode_index"], 0
+            number, start = _whole(row, "episode_index"), 0
             place = {"episode_chunk": number // max(info.chunks_size, 1), "episode_index": number}
         try:
             return Clip(folder / (info.video_path or "{video_path}").format(video_key=key, **place), float(start))
@@ -139,7 +141,8 @@ def read_episodes(folder: Path, info: Info, videos: Sequence[str]) -> dict[int, 
     for file in visible_files(folder, "meta/episodes/*/*.parquet") if is_v3 else [folder / "meta/episodes.jsonl"]:
         with reading(file), pq.ParquetFile(file) if is_v3 else nullcontext() as table:
             for row in table.read(names).to_pylist() if table else _json_lines(file):
-                episodes[row["episode_index"]] = ListedEpisode(row["length"], {key: clip(row, key) for key in videos})
+                clips = {key: clip(row, key) for key in videos}
+                episodes[_whole(row, "episode_index")] = ListedEpisode(_whole(row, "length"), clips)
     if len(episodes) != info.total_episodes:
         raise InputError(
             f"{folder}: meta/info.json counts {info.total_episodes} episodes, and meta/episodes lists {len(episodes)}. "
@@ -148,6 +151,12 @@ def read_episodes(folder: Path, info: Info, videos: Sequence[str]) -> dict[int, 
     if not episodes:
         raise InputError(f"{folder} holds no episodes")
     return episodes
+
+
+def _whole(row: dict[str, Any], key: str) -> int:
+    if not isinstance(row[key], int):
+        raise ValueError(f"{key} must be an integer, not {row[key]!r}")
+    return row[key]
 
 
 def _json_lines(file: Path) -> list[dict[str, Any]]:
