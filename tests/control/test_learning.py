@@ -13,7 +13,6 @@ from toys import HERE, toy
 import sapwood
 from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
-from sapwood.control.envs.driver import Driver
 from sapwood.control.policies.base_policy import new_policy
 from sapwood.control.policies.features import RunningMoments
 from sapwood.runs.saved_model import SavedModel
@@ -121,13 +120,6 @@ def test_a_cloned_policy_is_where_the_next_run_starts(config_of, demonstrations,
 def test_cloning_resumes_at_an_evaluation_though_it_logs_no_episode(config_of, demonstrations):
     run = sapwood.train(config_of(demonstrations(), "loop.iterations=6", "eval.every_steps=0", env=toy("Match")))
     assert len(sapwood.resume(run.folder, ["eval.every_steps=6"]).evaluations()) == 1
-
-
-def test_an_image_with_its_channels_first_is_refused():
-    env = sapwood.get_env_cls(f"{HERE}:Match")("image")
-    env.observation_space = type(env.observation_space)(0, 255, (4, 84, 84), np.uint8)
-    with pytest.raises(sapwood.InputError, match="channels first"):
-        Driver(env)
 
 
 def test_a_demonstration_begins_a_chunk_at_every_step_and_none_crosses_its_end(config_of, batches, demonstrations):

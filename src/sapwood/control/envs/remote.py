@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import socket
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -103,6 +104,13 @@ class _RobotLink:
                 self._spaces = Spaces.from_json(self._reply()["spaces"])
         except SapwoodError as error:
             raise InputError(str(error)) from None
+        frame_bytes = sum(math.prod(self._spaces.observations[camera]) for camera in self._spaces.cameras)
+        if frame_bytes * 4 / 3 > MAX_REPLY_BYTES:  # as Base64
+            self.close()
+            raise InputError(
+                f"the robot at {address} gives {self._spaces}. A reply has at most {MAX_REPLY_BYTES >> 20} MiB, so "
+                "it needs smaller or fewer frames."
+            )
 
     @contextmanager
     def _closing_on_error(self) -> Iterator[None]:

@@ -29,9 +29,9 @@ class Wire:
 
     def receive(self, seconds: float, max_bytes: int) -> dict[str, Any]:
         """The timeout covers the whole line, so a slow trickle times out too. Partial data is kept for a retry."""
-        deadline = time.monotonic() + seconds
-        while (end := self._received.find(b"\n")) < 0:
-            if len(self._received) > max_bytes:
+        deadline, searched = time.monotonic() + seconds, 0
+        while (end := self._received.find(b"\n", searched)) < 0:
+            if (searched := len(self._received)) > max_bytes:
                 raise ValueError(f"a message is over {max_bytes} bytes")
             if (left := deadline - time.monotonic()) <= 0:
                 raise TimeoutError("timed out")
