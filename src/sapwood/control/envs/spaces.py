@@ -3,12 +3,15 @@
 import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.core.errors import InputError
+
+if TYPE_CHECKING:
+    from typing import Self  # not at run time: some simulators serve from Python 3.10
 
 CAMERA_PREFIX = "images."
 INSTRUCTION_BYTES = 512
@@ -58,7 +61,7 @@ class Spaces:
         return asdict(self) | bounds
 
     @classmethod
-    def from_json(cls, fields: Mapping[str, Any]) -> Self:
+    def from_json(cls, fields: Mapping[str, Any]) -> "Self":
         return cls(
             {name: tuple(map(int, shape)) for name, shape in fields["observations"].items()},
             tuple(-math.inf if x is None else float(x) for x in fields["low"]),
