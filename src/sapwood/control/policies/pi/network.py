@@ -50,15 +50,18 @@ class PiNetwork(nn.Module):
                 module.register_forward_hook(self._modulation_of_rows)
 
     def load(self, weights: WeightFile, device: torch.device, dtype: torch.dtype) -> None:
-        """Frozen layers take `dtype`. Trained ones, and the projections of actions and time, are float32."""
         self.dtype = dtype
+        self.read_parameters(weights, device, dtype)
+        self._compute_buffers(device)
+
+    def read_parameters(self, weights: WeightFile, device: torch.device, frozen_dtype: torch.dtype | None) -> None:
+        """Trained layers, and the projections of actions and time, are float32. With no dtype, the rest stay empty."""
         with weights.open() as file:
             for name, empty in list(self.named_parameters()):
-                own = dtype if name.startswith("model.") and not empty.requires_grad else torch.float32
-                tensor = file.get_tensor(weights.names[name]).to(device, own, copy=True)
-                owner, _, leaf = name.rpartition(".")
-                setattr(self.get_submodule(owner), leaf, nn.Parameter(tensor, empty.requires_grad))
-        self._compute_buffers(device)
+                if dtype := frozen_dtype if name.startswith("model.") and not empty.requires_grad else torch.float32:
+                    tensor = file.get_tensor(weights.names[name]).to(device, dtype, copy=True)
+                    owner, _, leaf = name.rpartition(".")
+                    setattr(self.get_submodule(owner), leaf, nn.Parameter(tensor, empty.requires_grad))
 
     def _compute_buffers(self, device: torch.device) -> None:
         """A model built on the meta device has no values for those that aren't saved."""

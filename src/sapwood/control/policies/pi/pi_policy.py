@@ -26,6 +26,7 @@ from sapwood.control.policies.pi.prompts import PromptEncoder
 from sapwood.control.policies.pi.row_memory import row_bytes
 from sapwood.control.policies.pi.weight_file import EMBEDDING, WeightFile, empty_model
 from sapwood.control.policies.pretrained_policy import Exported, Footprint, PretrainedPolicy
+from sapwood.control.sharding import shard_layers
 from sapwood.core.errors import InputError
 from sapwood.core.records import derive_seed
 from sapwood.engine.model.device import choose_dtype
@@ -90,13 +91,19 @@ class PiPolicy(PretrainedPolicy):
     def load(self, device: torch.device, shards: ProcessGroup | None = None) -> None:
         dtype = choose_dtype(self._options.dtype, device)
         self.float_bits = 8 * dtype.itemsize
-        self.meaning.fill_(derive_seed(self._weights.fingerprint(), repr(self.units), repr(self._cameras)))
+        self._hash_base()
         self.network.load(self._weights, device, dtype)
         self.to(device)
         if shards is not None:
-            from sapwood.control.sharding import shard_layers
-
             shard_layers(self.network, shards, device)
+
+    def load_for_export(self) -> None:
+        """Frozen weights go from file to file, so they aren't read."""
+        self._hash_base()
+        self.network.read_parameters(self._weights, torch.device("cpu"), frozen_dtype=None)
+
+    def _hash_base(self) -> None:
+        self.meaning.fill_(derive_seed(self._weights.fingerprint(), repr(self.units), repr(self._cameras)))
 
     def footprint(self) -> Footprint:
         options, itemsize = self._options, 4 if self._options.dtype == "float32" else 2
