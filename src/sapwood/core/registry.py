@@ -143,7 +143,8 @@ ENVS = Registry(
     },
 )
 _POLICY_ENTRIES = {
-    name: f"sapwood.control.policies.builtin:{name}" for name in ("mlp", "cnn", "flow", "tokens", "pi0", "pi05")
+    name: f"sapwood.control.policies.builtin:{name}"
+    for name in ("mlp", "cnn", "flow", "tokens", "openvla", "pi0", "pi05")
 }
 POLICIES = Registry("policy", "sapwood.policies", _POLICY_ENTRIES)
 REGISTRIES = {registry.kind: registry for registry in (ADVANTAGES, LOSSES, REWARDS, ENVS, POLICIES)}

@@ -122,7 +122,7 @@ class ActionTokenPolicy(PretrainedPolicy):
         return [self.instruction] * len(observations[self.spaces.cameras[0]])
 
     @torch.no_grad()
-    def _sample(self, prompts: Sequence[Sequence[int]], temperature: float, generator: Generator | None) -> Sampled:
+    def _sample(self, prompts: Sequence[list[int]], temperature: float, generator: Generator | None) -> Sampled:
         """Decodes a chunk for each prompt, a token at a time."""
         model, length = self._base_sampler.model, self.chunk * self.spaces.action_size
         seeds = torch.randint(2**62, (len(prompts),), generator=generator, device=model.device).tolist()
@@ -152,10 +152,10 @@ class ActionTokenPolicy(PretrainedPolicy):
         width = math.log(2 / (len(self.tokens) - 1))  # as a density, so that it compares with a Gaussian's
         return Evaluation(logprobs.sum(2), (entropy + width).sum(2), values[:, 0, 0])
 
-    def _footprint(self, prompt_length: int, other_parameters: int = 0) -> Footprint:
-        """In bf16. The activations are counted on the meta device, without the fused layers that save less."""
+    def _footprint(self, prompt_length: int, other_parameters: int = 0, dtype: str = "bfloat16") -> Footprint:
+        """The activations are counted on the meta device, without the fused layers that save less."""
         with MetaReadsZero():
-            model = self._new_model("meta", "bfloat16")
+            model = self._new_model("meta", dtype)
             plan = MemoryPlan.of(model.backend)
         length = prompt_length + self.chunk * self.spaces.action_size
         adapter = self._rank * model.lora_targets.parameters_per_rank(model.lora_layers(True, True, True))

@@ -149,6 +149,37 @@ def _pi(kind: Literal["pi0", "pi05"]) -> Callable[..., BasePolicy]:
 pi0, pi05 = _pi("pi0"), _pi("pi05")
 
 
+@Traits(needs_camera=True, is_large=True)
+def openvla(
+    spaces: Spaces,
+    *,
+    model: ModelName,
+    variant: Literal["openvla", "oft", "oft_rlinf"] = "openvla",
+    chunk: PositiveInt | None = None,
+    instruction: Text | None = None,
+    camera: Text | None = None,
+    unnorm_key: Text | None = None,
+    resize: Literal["bicubic", "lanczos"] = "bicubic",
+    center_crop: bool = False,
+    gripper: Literal["continuous", "binary", "binary_negated"] = "continuous",
+    temperature: Annotated[float, Field(gt=0, allow_inf_nan=False)] = 1.0,
+    lora_rank: PositiveInt = 32,
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+) -> BasePolicy:
+    from sapwood.control.policies.openvla.oft_policy import OftPolicy
+    from sapwood.control.policies.openvla.policy import OpenVlaOptions, OpenVlaPolicy
+
+    if spaces.is_discrete or not spaces.cameras:
+        raise InputError(f"the environment gives {spaces}, and OpenVLA needs a camera and continuous actions")
+    if variant == "openvla" and chunk not in (None, 1):
+        raise InputError(
+            "OpenVLA gives one action at a time. Chunks need an OpenVLA-OFT model, and policy.variant=oft."
+        )
+    kind, chunk = (OpenVlaPolicy, 1) if variant == "openvla" else (OftPolicy, chunk or 8)
+    inputs = instruction, camera, unnorm_key, resize, center_crop
+    return kind(spaces, OpenVlaOptions(model, variant, chunk, *inputs, gripper, temperature, lora_rank, dtype))
+
+
 @cache  # a run builds its policy several times
 def _say_nothing_is_normalized(normalize: bool) -> None:
     """True is the default, which may not have been typed, so it gets only a note."""

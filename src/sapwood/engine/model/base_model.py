@@ -75,7 +75,7 @@ class Model(Multimodal):
         bound_kernel_caches()
         self.device = choose_device(device)
         self.dtype = choose_dtype(dtype, self.device)
-        self.module, tokenizer = load_pretrained(str(name), self.device, self.dtype, quantization)
+        self.module, tokenizer = self._load(str(name), quantization)
         self.quantization = quantization or stored_quantization(self.module.config)
         """How the base weights are quantised, whether at load or in the checkpoint."""
         self.is_vision_language = is_vision_language(self.module.config)
@@ -109,6 +109,10 @@ class Model(Multimodal):
         self.backend = choose_backend(self, probe, target_device or self.device, share_prefixes, fast_paths, graphs)
         if not _checkpoint_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
             raise InputError(f"{type(self.module).__name__} doesn't support gradient checkpointing")
+
+    def _load(self, name: str, quantization: str | None) -> tuple[Any, Any]:
+        """The module and its tokenizer. A subclass may read a checkpoint that `transformers` can't."""
+        return load_pretrained(name, self.device, self.dtype, quantization)
 
     @property
     def token_budget(self) -> int:

@@ -123,6 +123,19 @@ class BatchScorer:
         torch.autograd.backward(outputs, grads)
 
 
+def hidden_states(model: Model, data: Sequence[Targets]) -> Tensor:
+    """[data, positions, hidden]: the last hidden states at the datums' positions, with no gradient."""
+    schedule = model.backend.split([datum.tokens for datum in data])
+    images, states = {id: token for datum in data for id, token in datum.images.items()}, PathStates(schedule.forward)
+    nodes = np.stack([path[datum.positions] for datum, path in zip(data, schedule.paths, strict=True)])
+    wanted, parts = np.unique(nodes), []
+    for batch in schedule.forward:  # their nodes ascend
+        with torch.no_grad():
+            hidden = model.backend.forward(batch.tree, images, states.begin(batch))
+        parts.append(hidden[to_device(np.flatnonzero(np.isin(batch.nodes, wanted)), hidden.device)])
+    return torch.cat(parts)[to_device(wanted.searchsorted(nodes), model.device)]
+
+
 def rank(model: Model, tokens: Ints, top: int) -> list[Token]:
     """Each token after the first, with its log-prob and the `top` likeliest tokens at its position."""
     batches = model.backend.split([tokens[:-1]]).forward

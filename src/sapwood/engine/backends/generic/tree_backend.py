@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from itertools import count, cycle
 from typing import Any
 
@@ -18,6 +18,7 @@ from sapwood.engine.backends.generic.blocks import plan_blocks
 from sapwood.engine.backends.generic.recurrent.interception import use_tree_recurrences
 from sapwood.engine.backends.generic.recurrent.scan import LayerScan, Recurrence, TreeScan
 from sapwood.engine.backends.generic.tree_decoder import TreeDecoder
+from sapwood.engine.backends.generic.whole_sequences import are_whole, whole_attention
 from sapwood.engine.backends.interface import Backend, Decoder, Images
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.image_layout import grid_positions, tokens_ahead
@@ -182,8 +183,13 @@ class TreeBackend(Backend):
         causal, windows = self.attention(tree.branches), set(self.model.bidirectional.values())
         if not (windows and (ahead := tokens_ahead(tree.tokens)).any()):
             return causal
-        masked = partial(attend, blocks=plan_blocks(tree.branches, self.model.device, ahead))
-        return lambda query, key, value, spec: (masked if spec.window in windows else causal)(query, key, value, spec)
+        blocks = cache(partial(plan_blocks, tree.branches, self.model.device, ahead))
+
+        def masked(query: Tensor, key: Tensor, value: Tensor, spec: AttentionSpec) -> Tensor:
+            return attend(query, key, value, spec, blocks())
+
+        own = whole_attention(tree.branches, self.model.device, masked) if are_whole(tree.branches, ahead) else masked
+        return lambda query, key, value, spec: (own if spec.window in windows else causal)(query, key, value, spec)
 
     def new_decoder(self) -> Decoder:
         return TreeDecoder(self)

@@ -1,0 +1,1 @@
+"""OpenVLA and token-based OpenVLA-OFT, read from their published folders."""
