@@ -42,9 +42,9 @@ def tower_shapes(width, depth, inner, patches, is_dino):
         shapes |= {f"{block}.ls{n}.scale_factor": (width,) for n in (1, 2) if is_dino}
     if is_dino:
         return shapes | {"cls_token": (1, 1, width), "reg_token": (1, 4, width)}
-    for name, rows in {"q": 1, "kv": 2, "proj": 1, "mlp.fc1": 4}.items():
-        shapes |= pair(f"attn_pool.{name}", rows * width, width)
-    shapes |= pair("attn_pool.mlp.fc2", width, 4 * width) | pair("attn_pool.norm", width)
+    for name, rows in {"q": width, "kv": 2 * width, "proj": width, "mlp.fc1": inner}.items():
+        shapes |= pair(f"attn_pool.{name}", rows, width)
+    shapes |= pair("attn_pool.mlp.fc2", width, inner) | pair("attn_pool.norm", width)
     return shapes | {"attn_pool.latent": (1, 1, width)}
 
 

@@ -56,9 +56,9 @@ class _Block(nn.Module):
         return x + self.ls2(self.mlp["fc2"](gelu(self.mlp["fc1"](self.norm2(x)))))
 
 
-def _attention_pool(width: int) -> nn.Module:
+def _attention_pool(width: int, inner: int) -> nn.Module:
     pool = _linears(q=(width, width), kv=(width, 2 * width), proj=(width, width))
-    pool.update({"norm": nn.LayerNorm(width, EPS), "mlp": _linears(fc1=(width, 4 * width), fc2=(4 * width, width))})
+    pool.update({"norm": nn.LayerNorm(width, EPS), "mlp": _linears(fc1=(width, inner), fc2=(inner, width))})
     pool.latent = nn.Parameter(torch.empty(1, 1, width))
     return pool
 
@@ -77,7 +77,7 @@ class _Tower(nn.Module):
             self.cls_token = nn.Parameter(torch.empty(1, 1, width))
             self.reg_token = nn.Parameter(torch.empty(1, shape.reg_tokens, width))
         else:
-            self.attn_pool = _attention_pool(width)
+            self.attn_pool = _attention_pool(width, int(width * shape.mlp_ratio))
 
     def forward(self, pixels: Tensor) -> Tensor:
         """pixels [rows, 3, size, size] to the second-to-last block's patches [rows, patches, width]."""
