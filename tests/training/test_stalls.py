@@ -11,7 +11,7 @@ from evaluations import evaluation, rescored
 from rich.cells import cell_len
 
 import sapwood
-from sapwood.cli.run_summary import print_account, print_classes
+from sapwood.cli.run_summary import print_account, print_breakdown
 from sapwood.cli.terminal import out
 from sapwood.runs.account import Account
 from sapwood.runs.classes import NO_CHOICE
@@ -84,7 +84,7 @@ def test_there_are_no_classes_unless_tasks_share_choices_that_most_answers_are_a
 def test_the_tables_fit_80_columns_and_tell_long_names_apart(printed, count, stem):
     names = [f"{stem}{n:02}" for n in range(count)]
     tasks = [(name, name) for name in names[:-1]] + [(names[-1], names[0])] * 3
-    print_classes(evaluation(names, *tasks), evaluation(names, *((name, names[-1]) for name, _ in tasks)))
+    print_breakdown(evaluation(names, *tasks), evaluation(names, *((name, names[-1]) for name, _ in tasks)))
     text = printed()
     assert max(map(cell_len, text.splitlines())) <= 80 and "\x1b" not in text and stem[:3] in text
     assert re.search(rf"precision \S+{count - 1:02} 3 1.00 → 0.00 \S+ → none ↳ \S+00 \(3\)", squeezed(text))

@@ -14,7 +14,7 @@ from sapwood.control.demonstrations.source import Demonstrations, scripted_episo
 from sapwood.control.devices import Devices
 from sapwood.control.envs.batched_env import BatchedEnv, Observations
 from sapwood.control.policies.base_policy import BasePolicy, Prediction, new_policy
-from sapwood.control.policies.pretrained_policy import load_policy_on
+from sapwood.control.policies.pretrained_policy import PretrainedPolicy, load_policy_on
 from sapwood.control.policy_files import assign_state
 from sapwood.control.rollout.rollout_runner import RolloutRunner, start_seed, unfinished_of
 from sapwood.control.world_model.ensemble import ImaginedEnv, LearntDynamics
@@ -97,16 +97,19 @@ class ControlCollector:
 
     async def evaluate(self, policy: Snapshot) -> list[Group]:
         """Runs the held-out episodes, with the same start states and random seeds every time."""
-        config = self._config.eval
-        own = self._share.of(range(config.max_tasks))
-        starts = ((n, start_seed(True, "eval", n)) for n in own for _ in range(config.samples))
+        config, suite = self._config.eval, self._runner.env.task_suite
+        own = self._share.of(range(min(config.max_tasks, suite.episodes) if suite else config.max_tasks))
+        seed_of = suite.held_out_seed if suite else partial(start_seed, True, "eval")
+        starts = ((n, seed_of(n)) for n in own for _ in range(config.samples))
         decide = self._action_fn(policy, config.temperature, derive_seed("eval"))
         gifs = config.gifs - own.start * config.samples
         return _by_task(await self._runner.run(decide, starts, training=False, gifs=gifs))
 
     def _action_fn(self, snapshot: Snapshot, temperature: float, seed: int) -> partial[Prediction]:
         generator = torch.Generator(self._devices.policy).manual_seed(seed + self._share.index)
-        decide = partial(self._policy_of(snapshot).predict_action_batch, temperature=temperature, generator=generator)
+        policy = self._policy_of(snapshot)
+        self._runner.skips_idle_rows = isinstance(policy, PretrainedPolicy)
+        decide = partial(policy.predict_action_batch, temperature=temperature, generator=generator)
         if self._devices.rollouts != self._devices.policy:
             decide = partial(_decide_on, self._devices.policy, decide)
         if self._config.policy.name in POLICIES.builtins:

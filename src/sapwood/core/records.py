@@ -236,6 +236,8 @@ class Episode:
     """How many steps the weights that sampled this episode are behind those that train on it."""
     answer: Any = None
     """The task's expected answer, for the rollout log."""
+    instruction: str | None = None
+    """What a simulator asked for in words, at the episode's first decision."""
 
     @property
     def is_trained(self) -> bool:

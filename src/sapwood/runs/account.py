@@ -10,6 +10,7 @@ from sapwood.runs.conditions import TASKS, UNKNOWN
 from sapwood.runs.diagnosis import Finding, diagnose
 from sapwood.runs.held_out import offline_scores
 from sapwood.runs.history import History
+from sapwood.runs.instructions import InstructionResult
 from sapwood.runs.intervals import Gain, paired_gain
 from sapwood.runs.metrics import RewardsByTask
 from sapwood.runs.provenance import Provenance
@@ -83,6 +84,12 @@ class Account:
         """For tasks with choices, that of the latest score, and that of the first if it is known."""
         *before, after = [scored.confusion for scored in self.ends] or [None]
         return (after, before[0] if before else None) if after else None
+
+    @property
+    def instructions(self) -> tuple[tuple[InstructionResult, ...], tuple[InstructionResult, ...]]:
+        """The results by instruction of the latest score, and of the first. Either may be empty."""
+        *before, after = [scored.instructions for scored in self.ends] or [()]
+        return after, before[0] if before else ()
 
     @property
     def state(self) -> State:

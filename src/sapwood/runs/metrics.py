@@ -13,6 +13,7 @@ from sapwood.algorithms.advantages import is_constant
 from sapwood.core.records import Episode, Failure, Group, Metrics, Score
 from sapwood.core.traits import Bounds
 from sapwood.runs.classes import ChoiceMatcher, Confusion
+from sapwood.runs.instructions import InstructionResult, results_by_instruction
 from sapwood.runs.intervals import mean_interval
 from sapwood.runs.outcomes import Outcome, outcomes_of
 from sapwood.runs.reports import HeldOutScores, StepMetrics
@@ -86,7 +87,14 @@ def summarise(
         "reward_low": low,
         "reward_high": high,
     }
-    return cast(HeldOutScores, with_env_metrics(row, groups) | _pass_at_k(groups) | (extra or {}))
+    row = with_env_metrics(row, groups) | _worst_instruction(groups) | _pass_at_k(groups)
+    return cast(HeldOutScores, row | (extra or {}))
+
+
+def _worst_instruction(groups: Sequence[Group]) -> Metrics:
+    """One column, since one for each of 90 instructions would flood every table and chart."""
+    results = results_by_instruction(outcomes_of(groups))
+    return {"worst_task_success": results[0].success} if results and results[0].success is not None else {}
 
 
 @dataclass(frozen=True)
@@ -101,6 +109,7 @@ class RewardsByTask:
     """Whether any episode of each task was right. Empty if only the reward says how an episode went, and None in a
     run of a release that didn't record it."""
     confusion: Confusion | None = None
+    instructions: tuple[InstructionResult, ...] = ()
 
     @classmethod
     def of(cls, groups: Sequence[Group]) -> Self:
@@ -117,7 +126,8 @@ class RewardsByTask:
             verdicts = [(x.task, matcher.is_right(x)) for x in outcomes if matcher.right(x.answer)]
         for task, is_right in verdicts:
             succeeded[task] = is_right or succeeded.get(task, False)
-        return replace(self, succeeded=succeeded, confusion=Confusion.of(outcomes, matcher) if matcher else None)
+        confusion, instructions = Confusion.of(outcomes, matcher) if matcher else None, results_by_instruction(outcomes)
+        return replace(self, succeeded=succeeded, confusion=confusion, instructions=tuple(instructions))
 
 
 def _pass_at_k(groups: Sequence[Group]) -> Metrics:

@@ -18,6 +18,8 @@ class Outcome:
     """The text of the last call."""
     choices: tuple[str, ...] | None
     """What the last call was constrained to."""
+    instruction: str | None
+    """What a simulator asked for."""
 
 
 def outcomes_of(groups: Sequence[Group]) -> list[Outcome]:
@@ -26,7 +28,7 @@ def outcomes_of(groups: Sequence[Group]) -> list[Outcome]:
     for episode in (e for group in groups for e in group if e.score.reward is not None and e.role is None):
         calls = episode.calls
         said = (calls[0].messages, calls[-1].sample.text, calls[-1].choices) if calls else ((), "", None)
-        outcomes.append(Outcome(episode.task, episode.score, episode.answer, *said))
+        outcomes.append(Outcome(episode.task, episode.score, episode.answer, *said, episode.instruction))
     return outcomes
 
 
@@ -36,5 +38,5 @@ def logged_outcomes(records: Iterable[Mapping[str, Any]], choices: Sequence[str]
     for record in (x for x in records if x["reward"] is not None and not x["role"]):
         calls, score = record["calls"], Score(record["reward"], record["metrics"])
         said = (calls[0]["messages"], calls[-1]["text"], constraint) if calls else ((), "", None)
-        outcomes.append(Outcome(record["task"], score, record.get("answer"), *said))
+        outcomes.append(Outcome(record["task"], score, record.get("answer"), *said, record.get("instruction")))
     return outcomes

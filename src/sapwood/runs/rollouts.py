@@ -82,6 +82,7 @@ def _record(step: int, group: int, episode: Episode) -> dict[str, Any]:
         "group": group,
         "task": episode.task,
         "answer": episode.answer,
+        **({} if episode.instruction is None else {"instruction": episode.instruction}),
         "role": episode.role,
         "reward": episode.score.reward,
         "metrics": dict(episode.score.metrics),

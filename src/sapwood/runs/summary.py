@@ -8,6 +8,7 @@ from sapwood.core.figures import listed, number
 from sapwood.runs.account import Account
 from sapwood.runs.class_tables import class_tables
 from sapwood.runs.excerpts import Block, Table, excerpt, shortened, shown_prompt, shown_reply
+from sapwood.runs.instructions import instruction_tables
 from sapwood.runs.reports import HeldOutScores
 from sapwood.runs.run_folder import Run
 from sapwood.runs.unsolved import Unsolved
@@ -26,6 +27,7 @@ def summary_tables(run: Run, account: Account, width: int) -> Iterator[Block]:
         yield from _sample_replies(run, account, ends)
     if confusions := account.confusions:
         yield from class_tables(*confusions, width)
+    yield from instruction_tables(*account.instructions, width)
     if unsolved := Unsolved.of(run, account):
         yield from unsolved_tables(unsolved, width, " The dashboard lists them all.")
 

@@ -42,7 +42,7 @@ class TaskTexts:
 
 def _question(outcome: Outcome) -> str:
     asked = [message for message in outcome.prompt if message.get("role") == "user"] or outcome.prompt
-    return str(asked[-1].get("content") or "") if asked else ""
+    return str(asked[-1].get("content") or "") if asked else outcome.instruction or ""
 
 
 def _answer(outcome: Outcome) -> str:

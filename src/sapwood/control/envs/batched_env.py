@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.control.envs.spaces import Spaces
+from sapwood.control.envs.task_suite import TaskSuite
 from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -50,6 +51,8 @@ class BatchedEnv(ABC):
     """Its calls time out by themselves, so they are never interrupted."""
     needs_camera = False
     """The policy can't do without a camera. This is set before `open`."""
+    task_suite: TaskSuite | None = None
+    """A benchmark's tasks and fixed start states. Evaluation then runs those in order."""
 
     spaces: Spaces
     count: int

@@ -116,6 +116,8 @@ Kwargs = Annotated[dict[str, Any], AfterValidator(_checked_kwargs)]
 class GymCopies(VectorEnv):
     """`make` is told whether its environment must render, and is pickled for workers."""
 
+    driver_class = Driver
+
     def __init__(
         self,
         make: Callable[[bool], Any],
@@ -135,7 +137,7 @@ class GymCopies(VectorEnv):
 
     def open(self, count: int, renders: bool) -> None:
         driver = partial(
-            Driver,
+            self.driver_class,
             pixels=self._pixels,
             kept_state=self._kept_state,
             instruction_key=self._instruction_key,

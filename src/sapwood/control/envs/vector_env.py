@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.envs.driver import Arrays
 from sapwood.control.envs.spaces import Spaces, dtype_of
+from sapwood.control.envs.task_suite import TaskSuite
 from sapwood.core.errors import InputError
 
 if TYPE_CHECKING:
@@ -22,6 +23,7 @@ class RowsInfo(NamedTuple):
     spaces: Spaces
     size: int
     is_repeatable: bool
+    task_suite: TaskSuite | None = None
 
 
 class RowsStep(NamedTuple):
@@ -66,6 +68,7 @@ class VectorEnv(BatchedEnv):
         found: list[RowsInfo] = list(self.call("describe", dict.fromkeys(self.links, ())).values())
         self.spaces, sizes = common_spaces([info.spaces for info in found]), [info.size for info in found]
         self.count, self.is_repeatable = sum(sizes), all(info.is_repeatable for info in found)
+        self.task_suite = self.task_suite or found[0].task_suite
         self._rows = dict(zip(self.links, starmap(slice, pairwise([0, *accumulate(sizes)])), strict=True))
         self._observations = blank_observations(self.spaces, self.count)
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import count
 from typing import Any, TypeVar
 
@@ -10,8 +11,10 @@ import torch
 
 from sapwood.config.control import ControlConfig
 from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
+from sapwood.control.envs.spaces import decode_instructions
 from sapwood.control.policies.base_policy import Prediction
 from sapwood.control.rollout.buffer import FRAME_SIZE, EpisodeState, GifRecorder, RolloutBuffer
+from sapwood.control.rollout.start_queue import StartQueue
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.records import Episode, UnfinishedEpisode, derive_seed
 from sapwood.system.progress import note_progress
@@ -28,6 +31,8 @@ class RolloutRunner:
         self._timeout = None if env.has_own_timeout else timeout
         self._in_progress: list[UnfinishedEpisode] = []
         """The episodes that the rows are in the middle of. This is only a cache, which saves replaying them."""
+        self.skips_idle_rows = False
+        """Whether the policy is given only the rows that have an episode. That changes its random draws."""
 
     async def run(
         self,
@@ -41,17 +46,17 @@ class RolloutRunner:
     ) -> list[Episode]:
         """`starts` gives each episode's task and seed. It stops when all have ended, or after `horizon` decisions."""
         try:
-            states = [EpisodeState.continuing(earlier) for earlier in await self._restore(unfinished)]
-            live, buffer = {state.row: state for state in states}, RolloutBuffer() if training else None
-            reports_success = False
+            live = {earlier.row: EpisodeState.continuing(earlier) for earlier in await self._restore(unfinished)}
+            buffer, reports_success = RolloutBuffer() if training else None, False
+            seeds = {row: state.seed for row, state in live.items()}
+            queue = StartQueue(starts, self.env.task_suite, self.env.count if horizon else None, seeds)
+            continued, begun = [(state, self._instruction(row)) for row, state in live.items()], {}
             for tick in range(horizon) if horizon else count():
-                free = (row for row in range(self.env.count) if row not in live)
-                new = [EpisodeState(task, row, seed, tick) for row, (task, seed) in zip(free, starts, strict=False)]
-                for state in new:
-                    state.recorder = GifRecorder() if len(states) < gifs else None
-                    states.append(live.setdefault(state.row, state))
-                if new:
-                    self._set_observations(self._call(self.env.reset, {state.row: state.seed for state in new}))
+                if new := queue.take([row for row in range(self.env.count) if row not in live]):
+                    self._set_observations(self._call(self.env.reset, {row: x.seed for row, x in new.items()}))
+                for row, (number, task, seed) in new.items():
+                    live[row] = EpisodeState(task, row, seed, tick, GifRecorder() if number < gifs else None)
+                    begun[number] = live[row], self._instruction(row)
                 if not live:
                     break
                 reports_success |= self._tick(decide, live, buffer).success is not None
@@ -61,7 +66,8 @@ class RolloutRunner:
             self.env.pause()
         for state in live.values():
             state.final = self._row(state.row)
-        episodes = [state.episode(buffer, reports_success) for state in states]
+        states = continued + [begun[number] for number in sorted(begun)]
+        episodes = [replace(state.episode(buffer, reports_success), instruction=told) for state, told in states]
         self._in_progress = unfinished_of(episodes)
         return episodes
 
@@ -69,7 +75,7 @@ class RolloutRunner:
         before, limit = self._observations, self._config.max_episode_steps
         _require_finite("an observation", before.get("state"), live)
         with torch.no_grad():
-            prediction = Prediction(*(part.detach() for part in decide(before)))
+            prediction = self._predict(decide, before, sorted(live))
         _require_finite("the policy", prediction.actions, live)
         lengths = [0] * self.env.count
         for row, state in live.items():
@@ -82,6 +88,18 @@ class RolloutRunner:
             buffer.add(before, prediction, steps)
         self._update_episodes(steps, live, training=buffer is not None)
         return steps
+
+    def _predict(self, decide: Decide, observations: Observations, rows: list[int]) -> Prediction:
+        if not self.skips_idle_rows or len(rows) == self.env.count:
+            return Prediction(*(part.detach() for part in decide(observations)))
+        parts = decide({name: part[rows] for name, part in observations.items()})
+        whole = Prediction(*(part.new_zeros(self.env.count, *part.shape[1:]) for part in parts))
+        whole.actions[rows], whole.logprobs[rows] = parts
+        return whole
+
+    def _instruction(self, row: int) -> str | None:
+        told = self._observations.get("instruction")
+        return None if told is None else decode_instructions(told[row : row + 1])[0]
 
     def _step(self, actions: torch.Tensor, lengths: list[int]) -> Steps:
         note_progress()

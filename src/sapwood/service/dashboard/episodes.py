@@ -33,7 +33,8 @@ def group(run: Run, kind: Kind, step: int, number: int) -> Json:
         for (place, episode), chat in zip(members, chats, strict=True)
     ]
     place = {"kind": kind, "step": step, "group": number, "answer": expected_answer(members[0][1])}
-    return {**place, "groups": numbers, "opening": chats[0][:shared], "episodes": episodes}
+    told = [{"role": "instruction", "text": x, "calls": []} for x in [members[0][1].get("instruction")] if x]
+    return {**place, "groups": numbers, "opening": told + chats[0][:shared], "episodes": episodes}
 
 
 def _turns(calls: Sequence[Json]) -> list[Json]:

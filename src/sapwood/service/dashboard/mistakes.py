@@ -1,4 +1,4 @@
-"""What a run gets wrong on its held-out tasks: the results by class, the confusion matrix and the unsolved tasks."""
+"""What a run gets wrong on its held-out tasks: the results by class or instruction, and the unsolved tasks."""
 
 from dataclasses import asdict
 from functools import lru_cache
@@ -6,6 +6,7 @@ from functools import lru_cache
 from sapwood.runs.account import Account
 from sapwood.runs.class_tables import share
 from sapwood.runs.classes import ClassResult, Confusion
+from sapwood.runs.instructions import figures, measure_of
 from sapwood.runs.run_folder import Run
 from sapwood.runs.unsolved import Unsolved
 from sapwood.service.dashboard.episodes import Json
@@ -19,7 +20,7 @@ def mistakes(run: Run, max_unsolved: int | None = None) -> Json:
 @lru_cache(maxsize=4)
 def _mistakes(version: Version, max_unsolved: int | None) -> Json:
     account = account_at(version)
-    shown: Json = {"classes": _classes(account), "unsolved": None}
+    shown: Json = {"classes": _classes(account), "instructions": _instructions(account), "unsolved": None}
     if unsolved := Unsolved.of(Run(version.folder), account):
         tasks = [{"task": task, **asdict(text)} for task, text in unsolved.tasks.items()]
         about = {"headline": unsolved.headline, "step": unsolved.text_step, "total": len(tasks)}
@@ -38,6 +39,16 @@ def _classes(account: Account) -> Json | None:
     rows = [_row(result, [each.get(result.name) for each in by_name]) for result in after.results if result.tasks]
     matrices = [{"step": step, "cells": _cells(confusion, names)} for step, confusion in ends]
     return {"names": names, "rows": rows, "matrices": matrices, "left_out": after.left_out}
+
+
+def _instructions(account: Account) -> Json | None:
+    after, before = account.instructions
+    if not after:
+        return None
+    steps = [row["global_step"] for row in (account.first if before else None, account.latest) if row]
+    pairs = zip(after, figures(after, before), strict=True)
+    rows = [{"instruction": x.instruction, "episodes": x.episodes, "figures": ends} for x, ends in pairs]
+    return {"measure": measure_of(after), "steps": steps, "rows": rows}
 
 
 def _row(result: ClassResult, ends: list[ClassResult | None]) -> Json:

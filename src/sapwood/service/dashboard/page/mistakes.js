@@ -2,11 +2,12 @@
 
 const [SMALL_MATRIX, ROOMY_MATRIX, LARGEST_MATRIX] = [4, 20, 100]; // in classes
 
+const changeCell = (ends) => h("td.number", ends.length > 1 && h("span.was", `${ends[0]} → `), ends.at(-1));
+
 function classTable({ rows }) {
   const headings = ["Class", "Tasks", "Recall", "Precision", "Most mistaken for"];
-  const change = (ends) => h("td.number", ends.length > 1 && h("span.was", `${ends[0]} → `), ends.at(-1));
   const wrong = (mistake) => h("td.wide.prose", mistake && [mistake[0], " ", h("small", `(${mistake[1]})`)]);
-  const cells = (each) => [h("td.lead.prose", each.name), h("td.number", each.tasks), change(each.recall), change(each.precision), wrong(each.mistaken_for)];
+  const cells = (each) => [h("td.lead.prose", each.name), h("td.number", each.tasks), changeCell(each.recall), changeCell(each.precision), wrong(each.mistaken_for)];
   return h("div.card.scroll.classes", table(headings, rows.map((each) => row(headings, cells(each)))));
 }
 
@@ -50,6 +51,16 @@ function classSection(classes) {
   ];
 }
 
+function instructionSection({ measure, steps, rows }) {
+  const headings = ["Instruction", "Episodes", measure === "success" ? "Success" : "Reward"];
+  const cells = (each) => [h("td.lead.prose", each.instruction), h("td.number", each.episodes), changeCell(each.figures)];
+  return [
+    h("h2", "Results by instruction"),
+    h("p", `Held out, at ${steps.map((step) => `step ${step}`).join(" → ")}. The lowest ${measure} is first.`),
+    h("div.card.scroll.instructions", table(headings, rows.map((each) => row(headings, cells(each))))),
+  ];
+}
+
 /** A column that no task has anything for is left out. */
 function unsolvedSection({ headline, step, total, tasks }, taskLink) {
   const number = ({ task }) => h("td.number", taskLink ? h("a", { href: taskLink(task), title: "This task across steps" }, task) : task);
@@ -66,6 +77,7 @@ function unsolvedSection({ headline, step, total, tasks }, taskLink) {
 /** `taskLink(task)` gives the URL of a held-out task's history. A report has none. */
 function mistakesView(taskLink) {
   const section = h("section.mistakes");
-  section.show = ({ classes, unsolved }) => section.replaceChildren(...present([classes && classSection(classes), unsolved && unsolvedSection(unsolved, taskLink)]));
+  section.show = ({ classes, instructions, unsolved }) =>
+    section.replaceChildren(...present([classes && classSection(classes), instructions && instructionSection(instructions), unsolved && unsolvedSection(unsolved, taskLink)]));
   return section;
 }

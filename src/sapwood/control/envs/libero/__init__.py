@@ -1,0 +1,1 @@
+"""The `libero` environment: the manipulation benchmark of Liu et al. 2023, on the `hf-libero` package."""
