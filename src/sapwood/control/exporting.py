@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from sapwood.config.choice import PolicyChoice
 from sapwood.control import policy_files
 from sapwood.control.envs.spaces import Spaces, dtype_of
-from sapwood.control.policies.base_policy import BasePolicy
-from sapwood.control.policies.pretrained_policy import Exported, PretrainedPolicy, load_policy_on
+from sapwood.control.policies.base_policy import BasePolicy, new_policy
+from sapwood.control.policies.pretrained_policy import Exported, PretrainedPolicy
 from sapwood.core.errors import InputError
 
 
@@ -44,7 +44,8 @@ def _inputs(spaces: Spaces) -> list[str]:
 def export_policy(choice: PolicyChoice, checkpoint: Path, folder: Path) -> Exported | None:
     """Returns None if it wrote a `torch.export` program."""
     spaces = policy_files.read_spaces(checkpoint)
-    policy = load_policy_on(torch.device("cpu"), choice, spaces)
+    if isinstance(policy := new_policy(choice, spaces), PretrainedPolicy):
+        policy.load_for_export()
     policy_files.load_policy(policy, checkpoint)
     policy_files.write_spaces(spaces, folder)
     if isinstance(policy, PretrainedPolicy):

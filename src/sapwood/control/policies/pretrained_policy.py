@@ -51,6 +51,10 @@ class PretrainedPolicy(BasePolicy):
     def load(self, device: torch.device, shards: ProcessGroup | None = None) -> None:
         """Reads the weights straight onto `device`. With `shards`, FSDP divides the model among those ranks."""
 
+    def load_for_export(self) -> None:
+        """Reads as much as `export` needs."""
+        self.load(torch.device("cpu"))
+
     @abstractmethod
     def footprint(self) -> Footprint:
         """It needs no `load`."""
