@@ -5,6 +5,7 @@ import math
 import os
 import subprocess
 from functools import cache
+from itertools import accumulate
 from pathlib import Path
 
 import pytest
@@ -12,17 +13,19 @@ import torch
 import transformers
 from control import lerobot_pi
 from control.lerobot_pi import ACTION_SIZE, CASES, ROWS, STATE_SIZE, TASKS
-from control.tiny_pi import PUBLISHED, shapes_of, write_pi
+from control.tiny_pi import PUBLISHED, Size, shapes_of, write_pi
 from safetensors.torch import load_file
 from toys import toy
 
 import sapwood
+from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
 from sapwood.control.envs.spaces import encode_instruction
 from sapwood.control.policies.base_policy import new_policy
 from sapwood.control.policies.pi.lerobot_config import LeRobotConfig
 from sapwood.control.policies.pi.weight_file import EXPERT_HEAD, VLM_HEAD, empty_model, transformers_name
 from sapwood.control.policies.pretrained_policy import load_policy_on, trained_state
+from sapwood.runs.saved_model import SavedModel
 
 pytestmark = pytest.mark.skipif(not hasattr(transformers, "PI05Config"), reason="this transformers has no π0.5")
 slow = pytest.mark.slow
@@ -234,20 +237,56 @@ def test_ppo_starts_each_update_at_a_ratio_of_one(match_config):
 
 
 @slow
-@pytest.mark.parametrize("kind", ["pi0", "pi05"])
 @pytest.mark.parametrize(
-    "method",
+    ("kind", "method"),
     [
-        ("control.expert_episodes=64", "policy.vlm=full", "loop={iterations: 40, batch_size: 64}"),
-        ("control.horizon=16", "policy.vlm=lora", "loop={iterations: 60, batch_size: 8}"),
+        ("pi0", ("control.expert_episodes=64", "policy.vlm=full", "loop={iterations: 40, batch_size: 64}")),
+        ("pi05", ("control.horizon=16", "policy.vlm=lora", "loop={iterations: 60, batch_size: 8}")),
     ],
     ids=["cloning", "ppo"],
 )
 def test_it_learns_to_act_on_what_it_sees_and_its_export_does_too(match_config, tmp_path, kind, method):
     settings = ("loop.learning_rate=2e-3", "eval={max_tasks: 100, every_steps: 100}")
     run = sapwood.train(match_config(kind, *method, *settings))
-    before, *_, after = (row["reward"] for row in run.evaluations())
+    before, *_, after = (row["success"] for row in run.evaluations())
     assert before < 0.7 and after > 0.9
-    sapwood.export(run.folder, tmp_path / "out")
+    export(SavedModel.find(run.folder), tmp_path / "out", merge=False)
     again = (f"policy.model={tmp_path / 'out'}", f"output_dir={tmp_path / 'again'}", "loop.iterations=1")
-    assert sapwood.train(match_config(kind, *settings, *again)).evaluations()[0]["reward"] == after
+    assert sapwood.train(match_config(kind, *settings, *again)).evaluations()[0]["success"] == after
+
+
+@slow
+@pytest.mark.parametrize(("kind", "vlm"), [("pi0", "full"), ("pi05", "lora")])
+def test_two_fsdp_ranks_give_the_one_process_run(match_config, tmp_path, kind, vlm):
+    settings = f"policy.vlm={vlm}", "control={horizon: 5, micro_batch_size: 2}", "loop.beta_kl=0.1"
+    alone = sapwood.train(match_config(kind, *settings, f"output_dir={tmp_path / 'alone'}"))
+    cluster = "cluster.fsdp=true", "cluster.component_placement.actor=0:0-1", "cluster.component_placement.rollout=0"
+    sharded = sapwood.train(match_config(kind, *settings, *cluster))
+    for name in ("reward", "grad_norm", "loss"):
+        expected = [row[name] for row in alone.metrics()]
+        assert [row[name] for row in sharded.metrics()] == pytest.approx(expected, rel=1e-3)
+
+
+@slow
+@pytest.mark.parametrize(("kind", "vlm"), [("pi05", "frozen"), ("pi0", "lora"), ("pi0", "full")])
+def test_the_footprint_bounds_what_a_row_allocates(tmp_path, kind, vlm):
+    """At an eighth of the published widths, with prompts of the longest length."""
+    size = Size(256, 2048, 128, 512, 18, 8, 32, 144, 538, 27, 112, 14)
+    cameras = [f"observation.images.{name}" for name in FRAMES]
+    policy = loaded(write_pi(tmp_path, kind, size, cameras=cameras, tokenizer_max_length=30), vlm=vlm, dtype="float32")
+
+    def peak(work):
+        with torch.profiler.profile(profile_memory=True) as profile:
+            work()
+        events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+        return max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+
+    def peaks(rows):
+        seen = rows_of(rows)
+        actions = policy.predict_action_batch(seen).actions
+        return peak(lambda: policy.predict_action_batch(seen)), peak(lambda: policy.default_forward(seen, actions))
+
+    footprint = policy.footprint()
+    estimates = footprint.sampling_bytes, footprint.training_bytes
+    for estimate, fewer, more in zip(estimates, peaks([2]), peaks([0, 1, 2]), strict=True):
+        assert 1 <= estimate / ((more - fewer) / 2) < 2

@@ -160,6 +160,7 @@ def test_an_older_transformers_is_named(monkeypatch):
         (SPACES, {"instruction": None}, "set policy.instruction"),
         (replace(SPACES, observations={"state": (8,), "instruction": (512,)}), {}, "remove policy.instruction"),
         (SPACES, {"chunk": 4}, "the model gives 3 actions"),
+        (SPACES, {"lora_rank": 8}, "needs policy.vlm=lora"),
         (SPACES, {"expert": "frozen"}, "nothing would be trained"),
         (SPACES, {"cameras": {"top": "image"}}, "names top, and the environment has"),
         (SPACES, {"cameras": {"image": "top"}}, "names top, and the checkpoint has"),

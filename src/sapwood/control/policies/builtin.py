@@ -112,7 +112,7 @@ def _pi(kind: Literal["pi0", "pi05"]) -> Callable[..., BasePolicy]:
         noise_level: PositiveFloat = 0.5,
         vlm: Literal["frozen", "lora", "full"] = "frozen",
         expert: Literal["frozen", "lora", "full"] = "full",
-        lora_rank: PositiveInt = 32,
+        lora_rank: PositiveInt | None = None,
         dtype: Literal["auto", "float32", "bfloat16"] = "auto",
     ) -> BasePolicy:
         from sapwood.control.policies.pi.pi_policy import PiOptions, PiPolicy
@@ -125,6 +125,8 @@ def _pi(kind: Literal["pi0", "pi05"]) -> Callable[..., BasePolicy]:
             raise InputError("the environment gives no instruction, so set policy.instruction")
         if vlm == expert == "frozen":
             raise InputError("policy.vlm and policy.expert are both frozen, so nothing would be trained")
+        if lora_rank and "lora" not in (vlm, expert):
+            raise InputError("policy.lora_rank needs policy.vlm=lora or policy.expert=lora")
         options = PiOptions(
             model,
             tokenizer,

@@ -108,15 +108,15 @@ class PiNetwork(nn.Module):
             for layer in layers:
                 hidden = layer(hidden, attention_mask=mask, position_embeddings=rotation, prefix=cache)
             cache.layers.append(last(hidden, rotation))
-        cache.complete(prompts.index)
+        cache.complete(prompts.of_rows)
         normalised = nn.functional.rms_norm(hidden.detach().float(), hidden.shape[2:], eps=1e-6)
-        summary = for_rows((normalised * is_token[..., None]).sum(1) / lengths[:, None], prompts.index)
+        summary = for_rows((normalised * is_token[..., None]).sum(1) / lengths[:, None], prompts.of_rows)
         length = horizon + (self._config.type == "pi0")
         suffix = lengths[:, None] + torch.arange(length, device=device)
-        cos, sin = (for_rows(part, prompts.index) for part in self.model.dit.rotary_emb(summary, suffix))
+        cos, sin = (for_rows(part, prompts.of_rows) for part in self.model.dit.rotary_emb(summary, suffix))
         if self._config.type == "pi0":
             state = nn.functional.pad(state, (0, self._config.max_state_dim - state.shape[1]))
-        return Prefix(cache, for_rows(self._expert_mask(mask, length), prompts.index), (cos, sin), state, summary)
+        return Prefix(cache, for_rows(self._expert_mask(mask, length), prompts.of_rows), (cos, sin), state, summary)
 
     def _expert_mask(self, of_prompt: Tensor, length: int) -> Tensor:
         """Actions see everything. π0's state, the first of its `length` tokens, doesn't see the actions."""

@@ -54,6 +54,3 @@ class Normalizer(nn.Module):
         if self.mode is None:
             return numbers
         return (numbers if self.mode == "MEAN_STD" else (numbers + 1) / 2) * self.spread + self.offset
-
-    def extra_repr(self) -> str:
-        return f"{self.mode}, {[buffer.tolist() for buffer in self.buffers()]}"

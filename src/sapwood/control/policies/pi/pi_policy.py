@@ -33,6 +33,7 @@ from sapwood.engine.model.device import choose_dtype
 from sapwood.engine.parallel.process_group import ProcessGroup
 
 Training = Literal["frozen", "lora", "full"]
+LORA_RANK = 32
 MAX_CRITIC_STATE = 10.0
 """A number that never varied in the data set is divided by almost zero."""
 
@@ -52,7 +53,7 @@ class PiOptions:
     noise_level: float
     vlm: Training
     expert: Training
-    lora_rank: int
+    lora_rank: int | None
     dtype: str
 
 
@@ -82,7 +83,8 @@ class PiPolicy(PretrainedPolicy):
         self.network.model.dit.requires_grad_(options.expert == "full")
         self.network.model.vlm.requires_grad_(options.vlm == "full")
         stacks = {"model.vlm.language_model": options.vlm, "model.dit": options.expert}
-        self.lora = adapt(self.network, [name for name, how in stacks.items() if how == "lora"], options.lora_rank)
+        adapted = [name for name, how in stacks.items() if how == "lora"]
+        self.lora = adapt(self.network, adapted, options.lora_rank or LORA_RANK)
         self.value_head = _critic(width, spaces.observations["state"][0])
         self.sde = FlowSde(options.steps or config.num_inference_steps, options.noise_level)
         self.register_buffer("meaning", torch.tensor(0))
@@ -103,7 +105,8 @@ class PiPolicy(PretrainedPolicy):
         self.network.read_parameters(self._weights, torch.device("cpu"), frozen_dtype=None)
 
     def _hash_base(self) -> None:
-        self.meaning.fill_(derive_seed(self._weights.fingerprint(), repr(self.units), repr(self._cameras)))
+        scales = [buffer.tolist() for buffer in self.units.buffers()]
+        self.meaning.fill_(derive_seed(self._weights.fingerprint(), repr(scales), repr(self._cameras)))
 
     def footprint(self) -> Footprint:
         options, itemsize = self._options, 4 if self._options.dtype == "float32" else 2

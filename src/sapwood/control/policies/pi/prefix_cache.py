@@ -63,7 +63,7 @@ def _attend(
 AttentionInterface.register(ATTENTION, _attend)
 
 
-class KeyValueLayer(GradientCheckpointingLayer):
+class KeyValueLayer(GradientCheckpointingLayer):  # type: ignore[misc]
     """The VLM's last layer. The expert reads only its keys and values, so the rest is neither loaded nor run."""
 
     def __init__(self, layer: Any) -> None:

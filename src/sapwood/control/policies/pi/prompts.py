@@ -32,7 +32,7 @@ class Prompts(NamedTuple):
     """[prompts, longest], padded on the right."""
     lengths: Tensor
     """[prompts]"""
-    index: Tensor | None
+    of_rows: Tensor | None
     """[rows]: each row's prompt. None if they all differ."""
 
 
