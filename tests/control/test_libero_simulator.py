@@ -13,7 +13,9 @@ import numpy as np
 import psutil
 import pytest
 import torch
+import yaml
 from PIL import Image
+from safetensors.torch import load_file
 from scipy.spatial.transform import Rotation
 
 from sapwood.control.envs.libero.env import SUITES, LiberoEnv
@@ -110,3 +112,44 @@ def test_every_task_has_its_scene_and_fifty_different_start_states():
     suites = importlib.import_module("libero.libero.benchmark").task_maps
     assert {f"libero_{name}": size for name, (size, _) in SUITES.items()} == {x: len(y) for x, y in suites.items()}
     assert all(task.scene_file.is_file() and len(np.unique(task.starts, axis=0)) == 50 for task in tasks)
+
+
+@pytest.mark.parametrize(
+    ("starter", "writer", "steps", "group"),
+    [
+        ("pi05_libero", ["tiny_pi.py", "pi05", "tiny"], 30, 1),
+        ("openvla_libero", ["tiny_openvla.py", "libero"], 6, 1),
+        ("openvla_oft_libero", ["tiny_openvla.py", "libero"], 48, 2),
+    ],
+    ids=["pi05", "openvla", "oft"],
+)
+def test_a_tiny_policy_trains_and_is_evaluated_from_its_starter(tmp_path, starter, writer, steps, group):
+    """Random weights never succeed, which leaves every gradient 0, so a reward for height is added."""
+    (home := tmp_path / "home").mkdir()
+    model, folder = tmp_path / "model", tmp_path / "run"
+    subprocess.run([sys.executable, ROOT / "tests/control" / writer[0], model, *writer[1:]], check=True)
+    config = ROOT / f"configs/control/{starter}.yaml"
+    env = yaml.safe_load(config.read_text())["env"] | {"name": f"{ROOT}/tests/control/libero_shaped.py:RaiseTheArm"}
+    overrides = [
+        *(f"output_dir={folder}", f"policy.model={model}", "model.device=cpu", "control.num_envs=2"),
+        *(f"env={json.dumps(env)}", "control.reward=environment"),
+        *(f"env.assets={ASSETS}", "env.workers=2", f"env.max_steps={steps}", "env.tasks=[0,4]"),
+        *("loop.iterations=2", f"loop.batch_size={2 // group}", f"loop.group_size={group}", "loop.num_substeps=2"),
+        *("eval.max_tasks=2", "eval.gifs=2", "checkpoint.every_steps=1", "loop.weight_decay=0"),
+    ]
+    command = [sys.executable, "-m", "sapwood", "train", config, *overrides]
+    ended = subprocess.run(command, env=os.environ | {"HOME": str(home)}, capture_output=True, text=True)
+    print(ended.stdout, ended.stderr)
+    assert ended.returncode == 0
+    assert "robosuite" not in ended.stderr
+    assert not list(home.rglob("*libero*"))
+    run = Run(folder)
+    assert [(x["updates"], x["grad_norm"] > 0, x["length"]) for x in run.metrics()] == [(2, True, steps)] * 2
+    first, second = (load_file(path) for path in sorted(folder.glob("checkpoints/*[12]/policy.safetensors")))
+    assert any("value_head" not in name and (first[name] != second[name]).any() for name in first)
+    assert [row["episodes"] for row in run.evaluations()] == [2, 2]
+    told = sorted(x["instruction"] for x in json.loads(run.task_rewards_path(2).read_text())["instructions"])
+    assert ["between the plate" in told[0], "top drawer" in told[1]] == [True, True]
+    with Image.open(run.gif_path(2, 1)) as gif:
+        assert (gif.size, gif.n_frames) == ((256, 256), 6)
+        assert np.array(gif.convert("RGB")).std() > 30

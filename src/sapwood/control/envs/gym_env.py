@@ -116,7 +116,7 @@ Kwargs = Annotated[dict[str, Any], AfterValidator(_checked_kwargs)]
 class GymCopies(VectorEnv):
     """`make` is told whether its environment must render, and is pickled for workers."""
 
-    driver_class = Driver
+    driver_class: type[Driver] = Driver
 
     def __init__(
         self,

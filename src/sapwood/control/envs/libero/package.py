@@ -5,6 +5,7 @@ import importlib
 import importlib.util
 import os
 import pickle
+import re
 import sys
 import tempfile
 from collections.abc import Iterable
@@ -117,8 +118,9 @@ def import_simulator(assets: Path, renders: bool) -> Any:
     try:
         return importlib.import_module("libero.libero.envs.env_wrapper").ControlEnv
     except (ImportError, AttributeError, OSError) as error:  # PyOpenGL reports a missing library as an AttributeError
-        advice = "OpenCV needs libgl1 and libglib2.0-0." if "libGL." in str(error) or "libg" in str(error) else ""
-        raise InputError(f"can't import LIBERO's simulator: {error}. {advice or renderer_advice()}") from error
+        is_opencv = re.search(r"libGL\.|libglib|libgthread", str(error))
+        advice = "OpenCV needs libgl1 and libglib2.0-0." if is_opencv else renderer_advice()
+        raise InputError(f"can't import LIBERO's simulator: {error}. {advice}") from error
 
 
 def renderer_advice() -> str:

@@ -29,7 +29,8 @@ class Scene:
         except Exception as error:  # MuJoCo, PyOpenGL and robosuite each have their own kinds
             is_file = isinstance(error, FileNotFoundError) or "Error opening file" in str(error)
             advice = "Is env.assets a whole copy?" if is_file else renderer_advice() if renders else ""
-            raise InputError(f"can't build LIBERO's scene {task.scene_file.stem}: {error!r}. {advice}") from error
+            cause = f"{type(error).__name__}: {error}"
+            raise InputError(f"can't build LIBERO's scene {task.scene_file.stem}: {cause}. {advice}") from error
         self._site_colours = self._env.sim.model.site_rgba.copy()
 
     def restart(self, seed: int, state: NDArray[np.float64] | None) -> Mapping[str, Any]:
