@@ -47,7 +47,7 @@ def _policy_rows(fit: PolicyFit, config: Config) -> dict[str, str]:
         "Weights": f"{_gb(fit.footprint.frozen_bytes)} frozen, and {trained}",
         "Update": f"{_gb(fit.update)}, for micro-batches of {fit.micro_batch_size} decisions",
         "Sampling": f"{_gb(fit.sampling)}, for {fit.environments} environments",
-        "Host memory": f"up to {_gb(fit.host)} of observations, for a step of {fit.decisions:,} decisions",
+        "Host memory": f"{_gb(1000 * fit.host_per_decision)} of observations, for each 1,000 decisions of a step",
         "Not counted": "simulators, which take GPU memory if they render there",
     }
     if not fit.fits:

@@ -9,7 +9,7 @@ import numpy as np
 from sapwood.config.schema import Config
 from sapwood.control.envs.spaces import Spaces, dtype_of
 from sapwood.control.policies.base_policy import new_policy
-from sapwood.control.policies.pretrained_policy import Footprint, PretrainedPolicy, micro_batch_size
+from sapwood.control.policies.pretrained_policy import Footprint, PretrainedPolicy
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError
 
@@ -26,8 +26,6 @@ class PolicyFit:
     footprint: Footprint
     environments: int
     micro_batch_size: int
-    decisions: int
-    """The most in one step."""
     observation_bytes: int
     free: int
 
@@ -48,9 +46,9 @@ class PolicyFit:
         return int((self.footprint.frozen_bytes + self.trained + max(self.sampling, self.update)) / MARGIN)
 
     @property
-    def host(self) -> int:
+    def host_per_decision(self) -> int:
         """A step's observations are held as episodes, and again as the update's one batch."""
-        return 2 * self.decisions * self.observation_bytes
+        return 2 * self.observation_bytes
 
     @property
     def fits(self) -> bool:
@@ -71,17 +69,14 @@ class PolicyFit:
 
 def policy_fit(config: Config, free: int) -> PolicyFit:
     """It starts one simulator, to learn its spaces."""
-    setup, loop, control = ControlSetup(config), config.loop, config.control
     if not config.policy.traits.is_large:
         raise _not_estimated(config)
-    with closing(setup.env) as env:
+    with closing((setup := ControlSetup(config)).env) as env:
         env.open(1, renders=False)
     if not isinstance(policy := new_policy(config.policy, env.spaces), PretrainedPolicy):
         raise _not_estimated(config)
-    episode = control.horizon or math.ceil(control.max_episode_steps / (1 if control.is_cloning else policy.chunk))
-    decisions = loop.batch_size * loop.group_size * episode
-    rows = min(micro_batch_size(policy, control) or decisions, math.ceil(decisions / loop.num_substeps))
-    return PolicyFit(policy.footprint(), setup.environments, rows, decisions, _observation_bytes(env.spaces), free)
+    rows = config.control.micro_batch_size or policy.micro_batch_size
+    return PolicyFit(policy.footprint(), setup.environments, rows, _observation_bytes(env.spaces), free)
 
 
 def _not_estimated(config: Config) -> InputError:
