@@ -9,8 +9,13 @@ import sys
 import zlib
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import save_file
+
+from sapwood.config.choice import PolicyChoice
+from sapwood.control.envs.spaces import Spaces, encode_instruction
+from sapwood.control.policies.pretrained_policy import load_policy_on
 
 DINO, SIGLIP = "vit_large_patch14_reg4_dinov2.lvd142m", "vit_so400m_patch14_siglip_224"
 _TEXT = {"hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2, "num_attention_heads": 2}
@@ -28,6 +33,16 @@ STATISTICS = {
 }
 WORDS = """In Out What action should the robot take to pick up place put open close turn on in it and of next between
 from top front black bowl plate ramekin table center cookie box drawer wooden cabinet stove basket"""
+
+FRAMES = np.random.default_rng(0).integers(256, size=(3, 40, 48, 3), dtype=np.uint8)[[0, 1, 2, 0]]
+INSTRUCTIONS = ["Pick up the black bowl", "Öffne die Tür", "close it", "put it on the plate"]
+OBSERVATIONS = {
+    "images.image": torch.from_numpy(FRAMES),
+    "images.wrist_image": torch.from_numpy(255 - FRAMES),
+    "state": torch.zeros(len(FRAMES), 8),
+    "instruction": torch.from_numpy(np.stack([encode_instruction(text) for text in INSTRUCTIONS])),
+}
+SPACES = Spaces({name: tuple(x.shape[1:]) for name, x in OBSERVATIONS.items()}, (-1.0,) * 7, (1.0,) * 7)
 
 
 def tower_shapes(width, depth, inner, patches, is_dino):
@@ -121,7 +136,8 @@ def settings_files(size, action):
         "n_action_bins": 256,
         "pad_to_multiple_of": 64,
         "pad_token_id": 32000,
-        "text_config": {"model_type": "llama", "pad_token_id": 32000, "vocab_size": 32064} | text,
+        "text_config": {"model_type": "llama", "pad_token_id": 32000, "vocab_size": 32064, "torch_dtype": "bfloat16"}
+        | text,
         "norm_stats": {"bridge_orig": {"action": {"q01": [-0.03] * 7, "q99": [0.04] * 7}}},
     }
     means, stds = [[0.485, 0.456, 0.406], [0.5] * 3], [[0.229, 0.224, 0.225], [0.5] * 3]
@@ -157,6 +173,20 @@ def write_openvla(folder, size="tiny", seed=0, device="cpu", dtype=None, action=
     for file, fields in (index | settings_files(size, action) | tokenizer_files()).items():
         (folder / file).write_text(json.dumps(fields))
     return folder
+
+
+def openvla_policy(folder, spaces=SPACES, shards=None, **options):
+    given = {"name": "openvla", "model": str(folder), "unnorm_key": "libero_spatial", "lora_rank": 2} | options
+    return load_policy_on(torch.device("cpu"), PolicyChoice.parse(given), spaces, shards=shards)
+
+
+@torch.no_grad()
+def perturbed(policy):
+    """As if it had been trained."""
+    generator = torch.Generator().manual_seed(0)
+    for parameter in policy.parameters():
+        parameter += 0.1 * torch.randn(parameter.shape, generator=generator)
+    return policy
 
 
 if __name__ == "__main__":

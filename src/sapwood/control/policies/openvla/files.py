@@ -39,8 +39,9 @@ class ModelFiles:
             return Path(hub.hf_hub_download(self.name, file))
 
     def json(self, file: str) -> dict[str, Any]:
+        path = self.path(file)
         try:
-            fields = json.loads(self.path(file).read_bytes())
+            fields = json.loads(path.read_bytes())
         except (OSError, ValueError) as error:
             raise InputError(f"can't read {file} of {self.name}: {error}") from None
         if not isinstance(fields, dict):
