@@ -37,6 +37,7 @@ def logged_outcomes(records: Iterable[Mapping[str, Any]], choices: Sequence[str]
     outcomes, constraint = [], tuple(choices) if choices else None
     for record in (x for x in records if x["reward"] is not None and not x["role"]):
         calls, score = record["calls"], Score(record["reward"], record["metrics"])
-        said = (calls[0]["messages"], calls[-1]["text"], constraint) if calls else ((), "", None)
-        outcomes.append(Outcome(record["task"], score, record.get("answer"), *said, record.get("instruction")))
+        prompt, reply, allowed = (calls[0]["messages"], calls[-1]["text"], constraint) if calls else ((), "", None)
+        answer, instruction = record.get("answer"), record.get("instruction")
+        outcomes.append(Outcome(record["task"], score, answer, prompt, reply, allowed, instruction))
     return outcomes
