@@ -100,6 +100,16 @@ def test_equal_rewards_within_groups_are_a_fault_only_where_groups_are_compared(
     assert rules(History({"loop": loop}, lines, [])) == found
 
 
+@pytest.mark.parametrize(
+    ("policy", "key"), [({"std": 1}, " (policy.std)."), ({"noise_level": 1}, "level)."), ({}, "noise.")]
+)
+def test_the_advice_names_the_policys_own_option_for_its_noise(policy, key):
+    loop = {"iterations": 5, "batch_size": 8, "group_size": 4, "advantage": {"name": "grpo"}, "kl_target": None}
+    lines = [{"reward": 0.0, "reward_std": 0.0, "groups": 8, "groups_constant": 8, "updates": 0}] * 5
+    (finding,) = diagnose(History({"loop": loop, "control": {}, "policy": policy}, lines, []))
+    assert finding.advice.endswith(key)
+
+
 def test_steps_from_before_a_fix_are_not_held_against_a_resumed_run(faulty, caplog):
     run = sapwood.train(faulty("flat"))
     caplog.clear()

@@ -81,7 +81,8 @@ def no_signal(run: History) -> Verdict:
 
 def _equal_rewards(run: History) -> Verdict:
     rewards = run.values("reward")
-    explore = "the policy's noise (policy.std)" if run.is_control else "sampling.temperature"
+    keys = [f" (policy.{key})" for key in ("std", "noise_level", "temperature") if key in run.config.get("policy", {})]
+    explore = f"the policy's noise{''.join(keys[:1])}" if run.is_control else "sampling.temperature"
     if run.loop["group_size"] == 1 or run.advantage.compares_group is False:
         if not run.mean("reward_std") and len({*rewards, *run.values_near("reward")}) == 1:
             evidence = f"In {run.span}, every episode got the reward {rewards[0]:.3g}, as at the start."
