@@ -14,6 +14,7 @@ from toys import toy
 import sapwood
 from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
+from sapwood.control.envs.spaces import encode_instruction
 from sapwood.control.policies.base_policy import new_policy
 from sapwood.control.policies.pretrained_policy import load_policy_on
 from sapwood.runs.saved_model import SavedModel
@@ -100,6 +101,24 @@ def test_the_token_policy_has_one_gradient_in_any_pieces_and_loads_only_its_own_
     for change in ({"bins": 5}, {"image_size": None}):
         with pytest.raises(sapwood.InputError, match="image_size or bins"):
             loaded(tokens | change, spaces).load_state_dict(policy.state_dict())
+
+
+def test_the_token_policy_sees_every_camera_and_each_rows_instruction(tokens):
+    shapes, bounds = {"images.top": (40, 56, 3), "images.wrist": (40, 56, 3)}, ((-1.0,), (1.0,))
+    told = sapwood.Spaces(shapes | {"instruction": (512,)}, *bounds)
+    pictures = torch.stack([torch.from_numpy(tiny.picture(seed)) for seed in range(2)])
+    seen = {"images.top": pictures[[0, 1, 0, 0]], "images.wrist": pictures[[0, 0, 1, 0]]}
+    texts = torch.stack([torch.from_numpy(encode_instruction(text)) for text in ["Say it."] * 3 + ["Stop."]])
+    fixed, policy = loaded(tokens, sapwood.Spaces(shapes, *bounds)), loaded(tokens | {"instruction": None}, told)
+    scores = policy.default_forward(seen | {"instruction": texts}, torch.ones(4, 2, 1)).logprobs
+    torch.testing.assert_close(scores[:3], fixed.default_forward(seen, torch.ones(4, 2, 1)).logprobs[:3])
+    assert len(scores[:, 0].unique()) == 4
+    with pytest.raises(sapwood.InputError, match=r"remove policy\.instruction"):
+        loaded(tokens, told)
+
+    footprint = new_policy(PolicyChoice.parse(tokens), fixed.spaces).footprint()
+    assert footprint.trained_parameters == sum(x.numel() for x in fixed.parameters())
+    assert footprint.frozen_bytes == 2 * fixed.model.module.num_parameters()
 
 
 def test_the_flow_policys_logprob_is_the_density_of_its_path():

@@ -175,9 +175,9 @@ def write_openvla(folder, size="tiny", seed=0, device="cpu", dtype=None, action=
     return folder
 
 
-def openvla_policy(folder, spaces=SPACES, shards=None, **options):
+def openvla_policy(folder, spaces=SPACES, device="cpu", **options):
     given = {"name": "openvla", "model": str(folder), "unnorm_key": "libero_spatial", "lora_rank": 2} | options
-    return load_policy_on(torch.device("cpu"), PolicyChoice.parse(given), spaces, shards=shards)
+    return load_policy_on(torch.device(device), PolicyChoice.parse(given), spaces)
 
 
 @torch.no_grad()

@@ -8,6 +8,7 @@ import second_device
 import tiny
 import tiny_vision
 import torch
+from control.tiny_openvla import OBSERVATIONS, openvla_policy, perturbed, write_openvla
 from cuda_stand_ins import use_delta_stand_in, use_flash_stand_in
 from safetensors.torch import load_file
 from second_device import DEVICE, StrayWaitError, state, waiting_only_in
@@ -16,7 +17,7 @@ from toys import toy
 
 import sapwood
 from sapwood import Model, SamplingClient, SamplingParams, TrainingClient
-from sapwood.control import collector, learner
+from sapwood.control import devices, learner
 from sapwood.control.rollout.buffer import RolloutBuffer
 from sapwood.control.rollout.rollout_runner import RolloutRunner
 from sapwood.engine.backends.cuda import (
@@ -25,6 +26,7 @@ from sapwood.engine.backends.cuda import (
     decode_plan,
     flash_attention,
     kernel_checks,
+    sized_decoder,
     trial,
 )
 from sapwood.engine.model import base_model, device
@@ -50,6 +52,7 @@ IN_A_WORLD_MODEL = "ImaginedEnv.step", "inputs_of", "WorldModel.learn", "WorldMo
 IN_A_TOKEN_POLICY = (
     *("ActionTokenPolicy._sample", "TokenPolicy._prompts", "ActionTokenPolicy._score", "to_host"),
     *("Vision.embed", "Vision.processed", "Vision._encoded"),
+    *("_decide_on", "Scorer.score", "FlatAdam.accumulate"),  # its rollouts are kept on the host
 )
 
 
@@ -79,7 +82,7 @@ def on_the_device(monkeypatch, tmp_path):
     for name in "_flash_forward", "_flash_backward":
         monkeypatch.setattr(flash_attention, name, second_device.as_kernel(getattr(flash_attention, name)))
     monkeypatch.setattr(device, "CUDA_TYPES", {DEVICE.type})
-    for module in base_model, collector, learner:
+    for module in base_model, devices:
         monkeypatch.setattr(module, "choose_device", choose_device)
     monkeypatch.setattr(decode_plan, "TARGET_SPLITS", 4)  # each program takes the interpreter milliseconds
     monkeypatch.setattr(cuda_backend, "kernel_failure", lambda shape: None)
@@ -187,6 +190,34 @@ def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, section
     forbid_other_waits(monkeypatch, RolloutRunner, ["_tick"], allowed)
     forbid_other_waits(monkeypatch, RolloutBuffer, ["trajectory"], allowed)
     assert_same_run(*(trained(config_of, tmp_path, device) for device in ("cuda", "cpu")))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("variant", ["openvla", "oft"])
+def test_openvla_in_bf16_scores_what_it_sampled_and_keeps_its_graph_between_decisions(tmp_path, variant, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: True)
+    monkeypatch.setattr(sized_decoder, "KEPT_CACHE_SHARE", 0)  # as for a 7B model, whose cache is never small
+    folder, options = write_openvla(tmp_path), {"variant": variant, "resize": "lanczos", "center_crop": True}
+    policy, plain = openvla_policy(folder, device=DEVICE, **options), perturbed(openvla_policy(folder, **options))
+    seen, replays = {name: x[:2].to(DEVICE) for name, x in OBSERVATIONS.items()}, []
+    for _ in range(2):  # the second with other weights
+        before, generator = state.replays, torch.Generator(DEVICE).manual_seed(0)
+        actions, logprobs = policy.predict_action_batch(seen, 1, generator)
+        replays.append(state.replays - before)
+        if len(replays) == 1:
+            policy.load_state_dict(plain.state_dict())
+    assert (policy.model.backend.name, policy.float_bits) == ("cuda", 16)
+    assert replays == ([4, 6] if variant == "openvla" else [0, 0])
+
+    ours = policy.default_forward(seen, actions)
+    theirs = plain.default_forward({name: x.cpu() for name, x in seen.items()}, actions.cpu())
+    for found in logprobs, ours.logprobs:
+        torch.testing.assert_close(found.cpu(), theirs.logprobs, atol=0.3, rtol=0)
+    gradients = []
+    for own, scores in (policy, ours), (plain, theirs):
+        found = torch.autograd.grad(scores.logprobs.sum() + scores.values.sum(), list(own.parameters()))
+        gradients.append(torch.cat([x.cpu().flatten() for x in found]))
+    assert torch.cosine_similarity(*gradients, dim=0) > 0.99
 
 
 def test_in_bf16_a_decoding_step_is_one_replay_and_one_read_and_the_trainer_agrees(folder_of, with_the_kernel_trial):
