@@ -1,7 +1,7 @@
 # PPO on LIBERO-Spatial from LeRobot's π0.5, with the settings of RLinf's libero_spatial_ppo_openpi_pi05. It needs a GPU.
 # See docs/guides/pi0.md for what differs from RLinf, and for what has been run.
 env: {name: libero, suite: spatial, max_steps: 240, workers: 16}
-policy: {name: pi05, model: lerobot/pi05_libero_finetuned_v044, chunk: 5, steps: 3, noise_level: 0.5}
+policy: {name: pi05, model: lerobot/pi05_libero_finetuned_v044, chunk: 5, steps: 3, noise_level: 0.5, pad_state: false}
 control:
   horizon: null
   num_envs: 64

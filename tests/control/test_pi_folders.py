@@ -13,6 +13,7 @@ from safetensors.torch import load_file, save_file
 import sapwood
 from sapwood.config.choice import PolicyChoice
 from sapwood.control.policies.base_policy import new_policy
+from sapwood.control.policies.pi import prompts
 from sapwood.control.policies.pi.cameras import match_cameras
 from sapwood.control.policies.pi.lerobot_config import LeRobotConfig
 from sapwood.control.policies.pi.weight_file import empty_model
@@ -92,6 +93,41 @@ def step(number, **options):
 PRE, STATISTICS = "policy_preprocessor.json", "policy_preprocessor_step_6_normalizer_processor.safetensors"
 
 
+def test_the_relative_step_is_read_under_its_former_name_and_exported_under_todays(original, tmp_path):
+    folder = write_pi(tmp_path / "old", "pi0", chunk_size=3, num_inference_steps=1, use_relative_actions=True)
+    edit(folder / PRE, lambda x: x["steps"][5].update(registry_name="delta_actions_processor"))
+    policy = loaded(folder)
+    torch.testing.assert_close(act(policy)[..., :7], act(loaded(original))[..., :7] + 1)  # the state is all ones
+    policy.export(tmp_path / "out")
+    assert json.loads((tmp_path / "out" / PRE).read_text())["steps"][5]["registry_name"] == "relative_actions_processor"
+
+
+def test_an_export_names_its_cameras_and_no_path_or_repository_of_its_base(folder, tmp_path):
+    private = {"pretrained_path": "/home/alice/a", "text_tokenizer_name": "/home/alice/b", "repo_id": "alice/c"}
+    edit(folder / "config.json", lambda x: x.update(private))
+    code = loaded(folder).export(tmp_path / "out").code
+    assert "# 'observation.images.image2' takes the frames of 'images.wrist_image'" in code.splitlines()
+    texts = "".join(path.read_text() for path in (tmp_path / "out").rglob("*.json"))
+    assert "alice" not in texts and str(tmp_path) not in texts
+
+
+@pytest.mark.skipif(not hasattr(transformers, "PI05Config"), reason="this transformers has no π0.5")
+def test_an_old_pi05_can_have_the_padded_prompt_that_it_was_trained_on(tmp_path, caplog):
+    folder = write_pi(tmp_path / "old", "pi05", statistics={}, chunk_size=1, num_inference_steps=1)
+    edit(folder / "config.json", lambda x: x.pop("use_relative_actions"))
+    prompts._say_state_is_unpadded.cache_clear()
+    padded, plain = (loaded(folder, name="pi05", pad_state=pads) for pads in (True, False))
+    for policy, bins in (padded, ["255"] * 8 + ["128"] * 24), (plain, ["255"] * 8):
+        act(policy)
+        assert f"Task: a, State: {' '.join(bins)};\nAction: " in policy._prompts._known
+    with pytest.raises(InputError, match="or pad_state"):
+        plain.load_state_dict(trained_state(padded), strict=False)
+    assert "pad_state" not in caplog.text
+    built(folder, name="pi05")
+    assert "set policy.pad_state=true" in caplog.text
+    assert "its actions will differ" in padded.export(tmp_path / "out").code
+
+
 @pytest.mark.parametrize(
     ("file", "change", "message"),
     [
@@ -161,6 +197,7 @@ def test_an_older_transformers_is_named(monkeypatch):
         (replace(SPACES, observations={"state": (8,), "instruction": (512,)}), {}, "remove policy.instruction"),
         (SPACES, {"chunk": 4}, "the model gives 3 actions"),
         (SPACES, {"lora_rank": 8}, "needs policy.vlm=lora"),
+        (SPACES, {"pad_state": True}, "pad_state would be ignored"),
         (SPACES, {"expert": "frozen"}, "nothing would be trained"),
         (SPACES, {"cameras": {"top": "image"}}, "names top, and the environment has"),
         (SPACES, {"cameras": {"image": "top"}}, "names top, and the checkpoint has"),

@@ -165,6 +165,7 @@ def write_pi(
         "n_action_steps": config.get("chunk_size", 50),
         "max_state_dim": max(32, state_size),
         "max_action_dim": 32,
+        "use_relative_actions": False,
         "image_resolution": [size.image, size.image],
         "tokenizer_max_length": {"pi0": 48, "pi05": 200}[kind],
         "normalization_mapping": {"VISUAL": "IDENTITY", "STATE": mode, "ACTION": mode},
@@ -179,7 +180,7 @@ def write_pi(
 
 
 def _write_processors(folder, config, statistics, rename_map):
-    is_relative, outputs = config.get("use_relative_actions", False), config["output_features"]
+    is_relative, outputs = config["use_relative_actions"], config["output_features"]
     scaling = {"eps": 1e-8, "norm_map": config["normalization_mapping"]}
     joints = {"exclude_joints": ["gripper"], "action_names": config.get("action_feature_names")}
     start = [("rename_observations_processor", {"rename_map": rename_map}), ("to_batch_processor", {})]

@@ -114,6 +114,7 @@ def _pi(kind: Literal["pi0", "pi05"]) -> Callable[..., BasePolicy]:
         expert: Literal["frozen", "lora", "full"] = "full",
         lora_rank: PositiveInt | None = None,
         dtype: Literal["auto", "float32", "bfloat16"] = "auto",
+        pad_state: bool | None = None,
     ) -> BasePolicy:
         from sapwood.control.policies.pi.pi_policy import PiOptions, PiPolicy
 
@@ -127,6 +128,8 @@ def _pi(kind: Literal["pi0", "pi05"]) -> Callable[..., BasePolicy]:
             raise InputError("policy.vlm and policy.expert are both frozen, so nothing would be trained")
         if lora_rank and "lora" not in (vlm, expert):
             raise InputError("policy.lora_rank needs policy.vlm=lora or policy.expert=lora")
+        if pad_state and kind == "pi0":
+            raise InputError("policy.pad_state would be ignored, because only pi05 has the state in its prompt")
         options = PiOptions(
             model,
             tokenizer,
@@ -141,6 +144,7 @@ def _pi(kind: Literal["pi0", "pi05"]) -> Callable[..., BasePolicy]:
             expert,
             lora_rank,
             dtype,
+            pad_state,
         )
         return PiPolicy(spaces, kind, options)
 

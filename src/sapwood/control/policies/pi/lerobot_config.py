@@ -57,6 +57,11 @@ class LeRobotConfig(BaseModel):
     empty_cameras: NonNegativeInt = 0
 
     @property
+    def may_pad_state(self) -> bool:
+        """Whether lerobot 0.4 may have written it. No file records a version, but 0.5.1 added this key."""
+        return self.type == "pi05" and "use_relative_actions" not in (self.model_extra or {})
+
+    @property
     def cameras(self) -> list[str]:
         """In the order of their tokens."""
         named = [key for key, feature in self.input_features.items() if feature.type == "VISUAL"]

@@ -20,8 +20,11 @@ from sapwood.control.policies.pi.lerobot_config import (
     WEIGHTS,
     read_json,
 )
-from sapwood.control.policies.pi.processors import NORMALIZE, TOKENIZE, UNNORMALIZE, Processors
+from sapwood.control.policies.pi.processors import FORMER_NAMES, NORMALIZE, TOKENIZE, UNNORMALIZE, Processors
 from sapwood.control.policies.pi.weight_file import EMBEDDING, VLM_HEAD, WeightFile
+
+_OF_THE_BASE = ("pretrained_path", "pretrained_revision", "repo_id", "text_tokenizer_name")
+"""Where the base checkpoint was trained from and published to. These may be private paths."""
 
 
 @torch.no_grad()
@@ -56,7 +59,7 @@ def write_weights(base: WeightFile, network: nn.Module, lora: nn.ModuleDict, fol
 
 
 def write_config(source: Path, folder: Path, spaces: Spaces, chunk: int, horizon: int, steps: int) -> None:
-    config = read_json(source / CONFIG)
+    config = {key: value for key, value in read_json(source / CONFIG).items() if key not in _OF_THE_BASE}
     config |= {"n_action_steps": chunk, "chunk_size": horizon, "num_inference_steps": steps}
     config.setdefault("input_features", {})[STATE] = {"type": "STATE", "shape": spaces.observations["state"]}
     config["output_features"] = {ACTION: {"type": "ACTION", "shape": [spaces.action_size]}}
@@ -75,7 +78,8 @@ def write_processors(source: Path, folder: Path, processors: Processors, tokeniz
     for file in (PREPROCESSOR, POSTPROCESSOR):
         pipeline = read_json(source / file)
         for number, step in enumerate(pipeline["steps"]):
-            name, options = step["registry_name"], step.setdefault("config", {})
+            name = step["registry_name"] = FORMER_NAMES.get(step["registry_name"], step["registry_name"])
+            options = step.setdefault("config", {})
             if name == TOKENIZE:
                 options["tokenizer_name"], step["artifacts"] = "tokenizer", {"tokenizer_name": "tokenizer"}
             if statistics.get(name):

@@ -1,5 +1,6 @@
 """`PiPolicy`: π0 or π0.5, with a critic. RL makes one denoising step noisy, and cloning uses flow matching."""
 
+import logging
 import math
 from dataclasses import dataclass
 from itertools import pairwise
@@ -22,7 +23,7 @@ from sapwood.control.policies.pi.lerobot_config import WEIGHTS, Kind, find_folde
 from sapwood.control.policies.pi.lerobot_export import write_config, write_processors, write_weights
 from sapwood.control.policies.pi.network import PiNetwork, Prefix
 from sapwood.control.policies.pi.processors import read_processors
-from sapwood.control.policies.pi.prompts import PromptEncoder
+from sapwood.control.policies.pi.prompts import PromptEncoder, padding_of_state
 from sapwood.control.policies.pi.row_memory import row_bytes
 from sapwood.control.policies.pi.weight_file import EMBEDDING, WeightFile, empty_model
 from sapwood.control.policies.pretrained_policy import Exported, Footprint, PretrainedPolicy
@@ -32,10 +33,13 @@ from sapwood.core.records import derive_seed
 from sapwood.engine.model.device import choose_dtype
 from sapwood.engine.parallel.process_group import ProcessGroup
 
+log = logging.getLogger(__name__)
+
 Training = Literal["frozen", "lora", "full"]
 LORA_RANK = 32
 MAX_CRITIC_STATE = 10.0
 """A number that never varied in the data set is divided by almost zero."""
+_PADDED = "It was trained with policy.pad_state. Today's LeRobot doesn't pad π0.5's state, so its actions will differ."
 
 
 @dataclass(frozen=True)
@@ -55,6 +59,7 @@ class PiOptions:
     expert: Training
     lora_rank: int | None
     dtype: str
+    pad_state: bool | None
 
 
 class PiPolicy(PretrainedPolicy):
@@ -76,8 +81,9 @@ class PiPolicy(PretrainedPolicy):
         self._weights = weights = WeightFile(folder / WEIGHTS)
         self.network = PiNetwork(empty_model(config, weights.shapes, weights.path), config, bool(self._cameras))
         vocabulary, width = weights.shapes[weights.names[EMBEDDING]]
+        padding = padding_of_state(config, spaces.observations["state"][0], options.pad_state)
         self._prompts = PromptEncoder(
-            config, processors, options.tokenizer, vocabulary, list(self._cameras), options.instruction
+            config, processors, options.tokenizer, vocabulary, list(self._cameras), options.instruction, padding
         )
         self.network.requires_grad_(options.expert != "frozen")
         self.network.model.dit.requires_grad_(options.expert == "full")
@@ -106,7 +112,8 @@ class PiPolicy(PretrainedPolicy):
 
     def _hash_base(self) -> None:
         scales = [buffer.tolist() for buffer in self.units.buffers()]
-        self.meaning.fill_(derive_seed(self._weights.fingerprint(), repr(scales), repr(self._cameras)))
+        padding = [self._prompts.state_padding] if self._prompts.state_padding else []
+        self.meaning.fill_(derive_seed(self._weights.fingerprint(), repr(scales), repr(self._cameras), *padding))
 
     def footprint(self) -> Footprint:
         options, itemsize = self._options, 4 if self._options.dtype == "float32" else 2
@@ -196,11 +203,16 @@ class PiPolicy(PretrainedPolicy):
         write_config(self._folder, folder, self.spaces, self.chunk, self._horizon, self.sde.steps)
         write_processors(self._folder, folder, self._processors, self._prompts.tokenizer)
         module, name = f"lerobot.policies.{self._config.type}", f"{self._config.type.upper()}Policy"
+        notes = [f"{slot!r} takes the frames of {camera!r}" for camera, slot in self._cameras.items()]
+        if self._prompts.state_padding:
+            log.warning(_PADDED)
+            notes.append(_PADDED)
         return Exported(
             f"{module}.{name}.from_pretrained({{folder}})",
             f"from lerobot.policies import make_pre_post_processors\nfrom {module} import {name}\n\n"
             f"policy = {name}.from_pretrained({{folder}})\n"
-            "preprocess, postprocess = make_pre_post_processors(policy.config, {folder})",
+            "preprocess, postprocess = make_pre_post_processors(policy.config, {folder})"
+            + "".join(f"\n# {note}" for note in notes),
         )
 
 
@@ -214,6 +226,8 @@ def _critic(width: int, state_size: int) -> nn.Module:
 
 
 def _require_same_base(policy: nn.Module, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """The `meaning` buffer hashes the base weights, the statistics and the cameras, which no shape shows."""
+    """The `meaning` buffer hashes the base weights, statistics, cameras and padding, which no shape shows."""
     if f"{prefix}meaning" in saved and saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
-        raise InputError("the saved policy has another policy.model, statistics or cameras. Give those of its run.")
+        raise InputError(
+            "the saved policy has another policy.model, statistics, cameras or pad_state. Give those of its run."
+        )

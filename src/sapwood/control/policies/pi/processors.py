@@ -25,6 +25,8 @@ from sapwood.core.errors import InputError
 NORMALIZE, UNNORMALIZE, TOKENIZE = "normalizer_processor", "unnormalizer_processor", "tokenizer_processor"
 _RENAME, _RELATIVE = "rename_observations_processor", "relative_actions_processor"
 _ABSOLUTE = "absolute_actions_processor"
+FORMER_NAMES = {"delta_actions_processor": _RELATIVE}
+"""Steps as lerobot 0.5.1 saved them."""
 _PROMPT = {"pi0": "pi0_new_line_processor", "pi05": "pi05_prepare_state_tokenizer_processor_step"}
 _PLUMBING = {"to_batch_processor": set(), "device_processor": {"device", "float_dtype"}}
 _NORMALIZER_KEYS = {"eps", "features", "norm_map", "normalize_observation_keys"}
@@ -128,6 +130,7 @@ def _read_steps(path: Path, orders: list[list[str]]) -> dict[str, _Step]:
         steps = _Pipeline.model_validate(entries).steps
     known = {name for order in orders for name in order}
     names = [step.registry_name or str(entry.get("class")) for step, entry in zip(steps, entries["steps"], strict=True)]
+    names = [FORMER_NAMES.get(name, name) for name in names]
     for name, step in zip(names, steps, strict=True):
         if name not in known and name not in _PLUMBING:
             raise InputError(f"{path} has the step {name}, which Sapwood doesn't implement")

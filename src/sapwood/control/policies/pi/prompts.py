@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Sequence
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -20,6 +21,7 @@ from sapwood.system.hub import loading
 log = logging.getLogger(__name__)
 
 _BIN_EDGES = np.linspace(-1, 1, 257)[:-1]
+_BIN_OF_ZERO = 128
 _CACHED_PROMPTS = 4096
 
 
@@ -45,7 +47,10 @@ class PromptEncoder:
         vocabulary: int,
         cameras: Sequence[str],
         instruction: str | None,
+        state_padding: int,
     ) -> None:
+        """`state_padding` zeros follow the state in π0.5's prompt."""
+        self.state_padding = state_padding
         self._has_state, self._side = config.type == "pi05", config.image_resolution[0]
         self._cameras, self._instruction, self._vocabulary = cameras, instruction, vocabulary
         self._limit, self._truncates, self._has_warned = processors.max_tokens, processors.truncates, False
@@ -64,6 +69,7 @@ class PromptEncoder:
         if not self._has_state:
             return task if task.endswith("\n") else f"{task}\n"
         task = task.strip().replace("_", " ").replace("\n", " ")
+        bins = [*bins, *[_BIN_OF_ZERO] * self.state_padding]
         return f"Task: {task}, State: {' '.join(map(str, bins))};\nAction: "
 
     def _tokenize(self, texts: list[str]) -> list[list[int]]:
@@ -104,6 +110,22 @@ class PromptEncoder:
             torch.tensor(lengths, device=device),
             index,
         )
+
+
+def padding_of_state(config: LeRobotConfig, state_size: int, pad_state: bool | None) -> int:
+    """lerobot 0.4 padded the state in π0.5's prompt to `max_state_dim` numbers. Later versions don't."""
+    padding = max(config.max_state_dim - state_size, 0)
+    if pad_state is None and padding and config.may_pad_state:
+        _say_state_is_unpadded()
+    return padding if pad_state else 0
+
+
+@cache  # a run builds its policy several times
+def _say_state_is_unpadded() -> None:
+    log.warning(
+        "The checkpoint is older than lerobot 0.5.1. If 0.4 trained it, its prompts had a padded state: set "
+        "policy.pad_state=true for those, or false for today's LeRobot's, which this run uses."
+    )
 
 
 def _first_equal_rows(texts: list[str], frames: list[Tensor]) -> list[int]:
