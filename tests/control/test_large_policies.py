@@ -16,7 +16,9 @@ from toys import Table, toy
 from typer.testing import CliRunner
 
 import sapwood
+from sapwood.cli.checkup import print_fit
 from sapwood.cli.main import app
+from sapwood.cluster.rollout_workers import _snapshot_device
 from sapwood.commands.policy_fit import policy_fit
 from sapwood.control.decisions import Scorer
 from sapwood.control.optimizer import AdamSettings, FlatAdam
@@ -124,6 +126,18 @@ def test_only_trained_tensors_are_sent_to_rollout_workers_and_saved(pi_config, t
     sent = learner.snapshot().policy
     assert sent.keys() == load_file(tmp_path / "policy.safetensors").keys()
     assert any(".dit." in name for name in sent) and not any(".vlm." in name for name in sent)
+
+
+def test_a_rollout_worker_puts_a_snapshots_unfinished_episodes_with_its_rollouts(pi_config, config_of, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    on_gpu = "model.device=cuda", "cluster={}"
+    assert (_snapshot_device(pi_config(*on_gpu)), _snapshot_device(config_of(*on_gpu))) == ("cpu", "cuda")
+
+
+def test_the_plan_says_that_it_leaves_out_a_rollout_workers_copy(pi_config, capsys):
+    config = pi_config("cluster={}")
+    print_fit(policy_fit(config, 10**9), config)
+    assert "second copy in a rollout worker" in " ".join(capsys.readouterr().out.split())
 
 
 def test_a_large_policy_takes_a_gpu_by_default_and_only_it_takes_fsdp(pi_config, config_of):

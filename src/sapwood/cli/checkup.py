@@ -50,6 +50,8 @@ def _policy_rows(fit: PolicyFit, config: Config) -> dict[str, str]:
         "Host memory": f"{_gb(1000 * fit.host_per_decision)} of observations, for each 1,000 decisions of a step",
         "Not counted": "simulators, which take GPU memory if they render there",
     }
+    if config.cluster:
+        rows["Not counted"] += ", and the policy's second copy in a rollout worker that shares the actor's GPU"
     if not fit.fits:
         fallback = "train fewer weights, take a larger GPU, or shard it with cluster.fsdp"
         rows["To make it fit"] = " ".join(fit.remedies(config)) or fallback

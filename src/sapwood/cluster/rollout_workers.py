@@ -11,7 +11,7 @@ from sapwood.cluster.runtime.handle import Handle, Member
 from sapwood.cluster.runtime.worker import Worker
 from sapwood.cluster.supervisor import Supervisor
 from sapwood.cluster.worker_config import WorkerConfig
-from sapwood.config.schema import TEXT
+from sapwood.config.schema import TEXT, Config
 from sapwood.config.warm_start import Phase
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.setup import ControlSetup
@@ -61,13 +61,10 @@ class RolloutWorker(Worker):
     def run(
         self, helpers: Sequence[Member], weights: PublishedWeights | None, method: str, *arguments: int
     ) -> list[Group]:
-        from sapwood.engine.model.device import choose_device
-
         self.open(helpers)
         if weights and (not self._weights or self._weights[0] != weights):
             self._weights = None  # so that two versions are never in memory at once
-            device = "cpu" if self._config.engine else choose_device(self._config.model.device).type
-            self._weights = weights, weights.fetch(device, self.worker_info.timeout / 2)
+            self._weights = weights, weights.fetch(_snapshot_device(self._config), self.worker_info.timeout / 2)
         policy = self._weights[1] if weights and self._weights else None
         with watching():
             groups = self._loop.run(_unless_cancelled(getattr(self._collector, method)(policy, *arguments)))
@@ -76,6 +73,16 @@ class RolloutWorker(Worker):
 
     def close(self) -> None:
         self._loop.run(self._setup.close())
+
+
+def _snapshot_device(config: Config) -> str:
+    """An action policy's snapshot holds unfinished episodes, which must be where the rollouts are."""
+    from sapwood.control.devices import Devices
+    from sapwood.engine.model.device import choose_device
+
+    if config.domain is not TEXT:
+        return Devices.of(config).rollouts.type
+    return "cpu" if config.engine else choose_device(config.model.device).type
 
 
 async def _unless_cancelled(rollout: Coroutine[Any, Any, list[Group]]) -> list[Group]:
