@@ -18,6 +18,7 @@ import sapwood
 from sapwood.cli.main import app
 from sapwood.cli.run_summary import print_account
 from sapwood.commands.launch import setup_of
+from sapwood.control.devices import Devices
 from sapwood.control.envs.spaces import decode_instructions
 from sapwood.control.envs.task_suite import TaskSuite
 from sapwood.control.policies.base_policy import Prediction
@@ -127,7 +128,7 @@ def test_rows_with_no_episode_are_left_out_of_a_large_policys_batch(libero):
         sizes.append(len(state := observations["state"]))
         return Prediction(state[:, None, :7] + 1, -state[:, 2:3])
 
-    runner = RolloutRunner(opened(config, rows=4), config.control, torch.device("cpu"), None)
+    runner = RolloutRunner(opened(config, rows=4), config.control, Devices.of(config), None)
     runner.skips_idle_rows = True
     episodes = asyncio.run(runner.run(decide, enumerate([5, 11, 13]), training=True))
     assert sizes == [3, 3, 3, 1, 1]

@@ -18,6 +18,7 @@ from toys import toy
 import sapwood
 from sapwood import Model, SamplingClient, SamplingParams, TrainingClient
 from sapwood.control import devices, learner
+from sapwood.control.envs.vector_env import VectorEnv
 from sapwood.control.rollout.buffer import RolloutBuffer
 from sapwood.control.rollout.rollout_runner import RolloutRunner
 from sapwood.engine.backends.cuda import (
@@ -44,6 +45,7 @@ IN_A_TEXT_STEP = (
 IN_A_CONTROL_STEP = (
     # At each tick: observations in and actions out, both checked for NaN before a robot moves.
     *("RolloutRunner._set_observations", "RolloutRunner._update_episodes", "_require_finite", "VectorEnv.step"),
+    "RolloutRunner._step",  # a copy to the device, only of actions that are on the host
     *("FlatAdam._reduce", "MinibatchTrainer._minibatches"),  # a gradient's norm, and an epoch's order
     *("RolloutBuffer._columns", "steps_taken", "_total", "MinibatchTrainer.run"),  # once for a batch, as are the next
     *("Scorer.column", "ControlLearner._inputs", "ControlLearner._optimise"),
@@ -189,7 +191,10 @@ def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, section
     forbid_other_waits(monkeypatch, learner.ControlLearner, ["add_reference_and_values", "update"], allowed)
     forbid_other_waits(monkeypatch, RolloutRunner, ["_tick"], allowed)
     forbid_other_waits(monkeypatch, RolloutBuffer, ["trajectory"], allowed)
+    step, sent = VectorEnv.step, []
+    monkeypatch.setattr(VectorEnv, "step", lambda env, x, lengths: sent.append(x.is_cpu) or step(env, x, lengths))
     assert_same_run(*(trained(config_of, tmp_path, device) for device in ("cuda", "cpu")))
+    assert (sent[0], sent[-1]) == (False, True)  # a simulator is given actions on model.device
 
 
 @pytest.mark.slow

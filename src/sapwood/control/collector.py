@@ -87,7 +87,8 @@ class ControlCollector:
         env.open(len(tasks) * self._config.loop.group_size, renders=False)
         # The model has learnt the rewards and terminations that `control.reward` produced.
         rules = control.model_copy(update={"reward": "environment", "max_episode_steps": dynamics.episode_steps})
-        runner = RolloutRunner(env, rules, self._devices.rollouts, timeout=None)
+        device = self._devices.rollouts  # where the world model is, and so where its actions go
+        runner = RolloutRunner(env, rules, Devices(device, device), timeout=None)
         if control.horizon:
             episodes = await runner.run(decide, self._endless_starts(seed), training=True, horizon=control.horizon)
         else:
@@ -149,9 +150,10 @@ def _by_task(episodes: Sequence[Episode]) -> list[Group]:
 
 
 async def new_collector(env: BatchedEnv, config: Config, share: Share) -> ControlCollector:
-    device, control = Devices.of(config).rollouts, config.control
-    runner = RolloutRunner(env, control, device, config.rollouts.timeout_seconds)
+    devices, control = Devices.of(config), config.control
+    runner = RolloutRunner(env, control, devices, config.rollouts.timeout_seconds)
     stored = stored_episodes(control, env.spaces)
     scripted = await scripted_episodes(runner, control, config.seed) if control.expert_episodes else []
     chunk = new_policy(config.policy, env.spaces).chunk if control.is_cloning else 1
-    return ControlCollector(runner, config, Demonstrations(stored, scripted, env.spaces, chunk, device), share)
+    demonstrations = Demonstrations(stored, scripted, env.spaces, chunk, devices.rollouts)
+    return ControlCollector(runner, config, demonstrations, share)

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 
 from sapwood.config.control import ControlConfig
+from sapwood.control.devices import Devices
 from sapwood.control.envs.batched_env import BatchedEnv, Observations, Steps
 from sapwood.control.envs.spaces import decode_instructions
 from sapwood.control.policies.base_policy import Prediction
@@ -25,9 +26,9 @@ Result = TypeVar("Result")
 
 
 class RolloutRunner:
-    def __init__(self, env: BatchedEnv, config: ControlConfig, device: torch.device, timeout: float | None) -> None:
+    def __init__(self, env: BatchedEnv, config: ControlConfig, devices: Devices, timeout: float | None) -> None:
         """`timeout` is for each call of the simulator, in seconds."""
-        self.env, self._config, self.device = env, config, device
+        self.env, self._config, self.device, self._policy_device = env, config, devices.rollouts, devices.policy
         self._timeout = None if env.has_own_timeout else timeout
         self._in_progress: list[UnfinishedEpisode] = []
         """The episodes that the rows are in the middle of. This is only a cache, which saves replaying them."""
@@ -104,7 +105,8 @@ class RolloutRunner:
     def _step(self, actions: torch.Tensor, lengths: list[int]) -> Steps:
         note_progress()
         # Without the policy's extra columns, and a copy, since a simulator may clip them in place.
-        steps = self._call(self.env.step, actions[..., : self.env.spaces.action_size].clone(), lengths)
+        own = actions[..., : self.env.spaces.action_size].to(self._policy_device, copy=True)
+        steps = self._call(self.env.step, own, lengths)
         if not isinstance(steps, Steps):
             raise InputError(f"{type(self.env).__name__} must give a sapwood.Steps, not {type(steps).__name__}")
         return steps
