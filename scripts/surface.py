@@ -22,7 +22,13 @@ from sapwood.text.rollout.episode_host import EpisodeHost
 
 _POLICY = ("chat", "use_tools", "role", "reward", "imitate")
 _ENV = tuple(name for name in vars(sapwood.Env) if name[0] != "_")
+_SIMULATOR = (
+    *("open", "reset", "step", "render", "expert_actions", "pause", "close"),
+    *("is_control", "is_repeatable", "has_own_timeout"),
+)
 ONLY = {
+    sapwood.BatchedEnv: _SIMULATOR,
+    sapwood.TensorEnv: (*_SIMULATOR, "advance"),
     Run: ("metrics", "evaluations"),
     sapwood.CheckpointManager: ("path", "steps"),
     sapwood.InlineEvaluator: (),
@@ -32,7 +38,7 @@ ONLY = {
     sapwood.Policy: _POLICY,
     sapwood.ScriptedPolicy: _POLICY,
     sapwood.SamplingClient: ("sample", "compute_logprobs", "version", "tokens_computed", "clear_cache"),
-    sapwood.Spaces: ("action_size", "is_discrete"),
+    sapwood.Spaces: ("action_size", "is_discrete", "cameras"),
     sapwood.TrainingClient: (
         *("parameters", "version", "forward", "forward_backward", "forward_backward_custom", "optim_step"),
         *("save_weights_and_get_sampling_client", "save_state", "save_merged", "load_state", "start_from"),

@@ -37,7 +37,7 @@ class EnvWorker(Worker):
         self._env.open(count, renders)
 
     def describe(self) -> RowsInfo:
-        return RowsInfo(self._env.spaces, self._env.count, self._env.is_repeatable, self._env.task_suite)
+        return RowsInfo(self._env.spaces, self._env.count, self._env.is_repeatable, self._env.seeded_suite)
 
     def reset(self, seeds: Mapping[int, int]) -> Arrays:
         return _arrays(self._env.reset(seeds))

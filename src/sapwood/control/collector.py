@@ -98,7 +98,7 @@ class ControlCollector:
 
     async def evaluate(self, policy: Snapshot) -> list[Group]:
         """Runs the held-out episodes, with the same start states and random seeds every time."""
-        config, suite = self._config.eval, self._runner.env.task_suite
+        config, suite = self._config.eval, self._runner.env.seeded_suite
         own = self._share.of(range(min(config.max_tasks, suite.episodes) if suite else config.max_tasks))
         seed_of = suite.held_out_seed if suite else partial(start_seed, True, "eval")
         starts = ((n, seed_of(n)) for n in own for _ in range(config.samples))

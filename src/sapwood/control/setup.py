@@ -39,8 +39,8 @@ class ControlSetup:
     def __init__(self, config: Config, share: Share = WHOLE, env: BatchedEnv | None = None) -> None:
         self.env: BatchedEnv = env or config.env.bind()()
         self.env.needs_camera = config.policy.traits.needs_camera
-        if self.env.task_suite:
-            self.held_out_tasks = self.env.task_suite.episodes
+        if self.env.seeded_suite:
+            self.held_out_tasks = self.env.seeded_suite.episodes
         is_small = config.policy.traits.is_small and isinstance(self.env, VectorEnv)
         if is_small and config.model.device == "auto" and not config.cluster:  # there, the placement chooses
             # Its simulators step on the CPU, and each step's copies and kernel launches would outlast the policy.

@@ -51,7 +51,7 @@ class BatchedEnv(ABC):
     """Its calls time out by themselves, so they are never interrupted."""
     needs_camera = False
     """The policy can't do without a camera. This is set before `open`."""
-    task_suite: TaskSuite | None = None
+    seeded_suite: TaskSuite | None = None
     """A benchmark's tasks and fixed start states. Evaluation then runs those in order."""
 
     spaces: Spaces

@@ -23,7 +23,7 @@ class RowsInfo(NamedTuple):
     spaces: Spaces
     size: int
     is_repeatable: bool
-    task_suite: TaskSuite | None = None
+    seeded_suite: TaskSuite | None = None
 
 
 class RowsStep(NamedTuple):
@@ -68,7 +68,7 @@ class VectorEnv(BatchedEnv):
         found: list[RowsInfo] = list(self.call("describe", dict.fromkeys(self.links, ())).values())
         self.spaces, sizes = common_spaces([info.spaces for info in found]), [info.size for info in found]
         self.count, self.is_repeatable = sum(sizes), all(info.is_repeatable for info in found)
-        self.task_suite = self.task_suite or found[0].task_suite
+        self.seeded_suite = self.seeded_suite or found[0].seeded_suite
         self._rows = dict(zip(self.links, starmap(slice, pairwise([0, *accumulate(sizes)])), strict=True))
         self._observations = blank_observations(self.spaces, self.count)
 

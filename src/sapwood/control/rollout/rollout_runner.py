@@ -50,7 +50,7 @@ class RolloutRunner:
             live = {earlier.row: EpisodeState.continuing(earlier) for earlier in await self._restore(unfinished)}
             buffer, reports_success = RolloutBuffer() if training else None, False
             seeds = {row: state.seed for row, state in live.items()}
-            queue = StartQueue(starts, self.env.task_suite, self.env.count if horizon else None, seeds)
+            queue = StartQueue(starts, self.env.seeded_suite, self.env.count if horizon else None, seeds)
             continued, begun = [(state, self._instruction(row)) for row, state in live.items()], {}
             for tick in range(horizon) if horizon else count():
                 if new := queue.take([row for row in range(self.env.count) if row not in live]):

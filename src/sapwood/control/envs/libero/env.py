@@ -58,7 +58,7 @@ class LiberoEnv(GymCopies):
             if tasks and max(tasks) >= size:
                 raise InputError(f"env.tasks has {max(tasks)}, and the tasks of the suite {name} are 0 to {size - 1}")
             self._chosen += [(name, number, max_steps or limit) for number in tasks or range(size)]
-        self.task_suite, self._assets = TaskSuite(len(self._chosen), STARTS), assets
+        self.seeded_suite, self._assets = TaskSuite(len(self._chosen), STARTS), assets
         settings = Settings(tuple(cameras), image_size, idle_steps, trains_on_fixed_starts=train_starts == "fixed")
         self._simulator = partial(LiberoSimulator, settings)
         super().__init__(self._simulator, workers, pixels=None, instruction_key="instruction")

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from sapwood.control.policies.pi.lerobot_config import LeRobotConfig
-from sapwood.control.policies.pi.prefix_cache import ATTENTION, KeyValueLayer, PrefixCache, for_rows
+from sapwood.control.policies.pi.prefix_cache import KeyValueLayer, PrefixCache, for_rows, use_prefix_attention
 from sapwood.control.policies.pi.prompts import Prompts
 from sapwood.control.policies.pi.weight_file import WeightFile
 
@@ -40,7 +40,7 @@ class PiNetwork(nn.Module):
         self._config, self.dtype = config, torch.float32
         vlm, expert = self.model.vlm, self.model.dit
         for layer in (vlm.language_model.layers[0], expert.layers[0]):
-            layer.self_attn.config._attn_implementation = ATTENTION
+            use_prefix_attention(layer.self_attn.config)
         vlm.language_model.layers[-1], vlm.language_model.norm = KeyValueLayer(vlm.language_model.layers[-1]), None
         if not has_cameras:
             vlm.vision_tower = vlm.multi_modal_projector = None

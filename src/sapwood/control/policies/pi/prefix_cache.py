@@ -8,7 +8,7 @@ from transformers import AttentionInterface
 from transformers.modeling_layers import GradientCheckpointingLayer
 from transformers.models.gemma.modeling_gemma import apply_rotary_pos_emb
 
-ATTENTION = "sapwood_pi"
+_NAME = "sapwood_pi"
 
 
 class PrefixCache:
@@ -60,7 +60,9 @@ def _attend(
     return mixed.reshape(rows, heads, length, size).transpose(1, 2), None
 
 
-AttentionInterface.register(ATTENTION, _attend)
+def use_prefix_attention(config: Any) -> None:
+    AttentionInterface.register(_NAME, _attend)
+    config._attn_implementation = _NAME
 
 
 class KeyValueLayer(GradientCheckpointingLayer):  # type: ignore[misc]
