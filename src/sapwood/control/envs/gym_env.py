@@ -18,6 +18,7 @@ from sapwood.control.envs.driver import Arrays, Driver
 from sapwood.control.envs.vector_env import RowsInfo, RowsStep, VectorEnv, blank_observations, common_spaces
 from sapwood.core.errors import InputError, SapwoodError
 from sapwood.core.registry import import_reference
+from sapwood.system.osmesa import prepare_for_osmesa
 from sapwood.system.pickling import pickle_code
 from sapwood.system.worker_process import WorkerProcess
 
@@ -148,6 +149,7 @@ class GymCopies(VectorEnv):
         for number in range(workers):
             self.links.append(WorkerLink(make, len(range(number, count, workers))))
         if not workers:
+            prepare_for_osmesa()
             self.links.append(InProcessLink(make, count))
         self.connect()
 

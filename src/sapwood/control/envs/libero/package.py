@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.core.errors import InputError
+from sapwood.system.osmesa import prepare_for_osmesa
 
 STARTS = 50
 """How many fixed start states the benchmark has for each task."""
@@ -114,6 +115,7 @@ def import_simulator(assets: Path, renders: bool) -> Any:
     import_root()._assets_path_cache = str(assets)  # noqa: SLF001 (its config's `assets` entry is never read)
     if sys.platform == "linux" and "robosuite" not in sys.modules:
         _choose_renderer(renders)
+        prepare_for_osmesa()
     _silence_robosuite()
     try:
         return importlib.import_module("libero.libero.envs.env_wrapper").ControlEnv
