@@ -24,6 +24,7 @@ from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
 from sapwood.control.envs.spaces import encode_instruction
 from sapwood.control.policies.base_policy import new_policy
+from sapwood.control.policies.openvla.checkpoint import say_once
 from sapwood.control.policies.pretrained_policy import trained_state
 from sapwood.runs.saved_model import SavedModel
 
@@ -140,6 +141,26 @@ def test_a_saved_policy_loads_only_with_its_own_base_variant_and_statistics(fold
     for change in ({"variant": "oft_rlinf"}, {"chunk": 4}, {"unnorm_key": "bridge_orig"}, {"model": str(copy)}):
         with pytest.raises(sapwood.InputError, match=r"another policy\.model, variant, chunk or unnorm_key"):
             openvla_policy(folder, **{"variant": "oft"} | change).load_state_dict(state)
+
+
+def test_a_saved_policy_is_refused_once_its_statistics_have_been_edited(policies, copy):
+    edit("dataset_statistics.json", libero_spatial_no_noops={"action": STATISTICS | {"q99": [1] * 7}})(copy)
+    with pytest.raises(sapwood.InputError, match="or other statistics"):
+        openvla_policy(copy).load_state_dict(trained_state(policies["openvla"]))
+
+
+def test_a_fine_tuned_models_own_statistics_win_over_those_left_in_its_config(copy):
+    """Upstream's evaluation replaces the config's with the file's, and only then tries the suffix."""
+    edit("config.json", norm_stats={"libero_spatial": {"action": {"q01": [-9] * 7, "q99": [9] * 7}}})(copy)
+    assert unloaded(copy).bins.table[:6, 0].tolist() == pytest.approx(STATISTICS["q01"][:6], abs=0.01)
+
+
+def test_liberos_statistics_with_an_unconverted_gripper_get_a_warning(folder, caplog):
+    say_once.cache_clear()
+    unloaded(folder, gripper="binary_negated"), unloaded(folder, unnorm_key="bridge_orig")
+    assert "policy.gripper" not in caplog.text
+    unloaded(folder)
+    assert "needs policy.gripper=binary_negated" in caplog.text
 
 
 def edit(file, **changes):

@@ -1,12 +1,14 @@
 """`ActionBins`: OpenVLA's bins, scaled by a data set's statistics, as a robot's actions and back."""
 
+import logging
+from itertools import product
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood.control.policies.openvla.checkpoint import Checkpoint
+from sapwood.control.policies.openvla.checkpoint import Checkpoint, say_once
 from sapwood.core.errors import InputError, suggest
 
 Gripper = Literal["continuous", "binary", "binary_negated"]
@@ -39,7 +41,15 @@ class ActionBins(nn.Module):
         table = np.where(self._is_scaled, (units + 1) / 2 * (self._high - self._low) + self._low, units).T
         if gripper != "continuous":  # a data set's gripper runs from 0, closed, to 1, open
             table[-1] = np.sign(2 * table[-1] - 1) * (-1 if gripper == "binary_negated" else 1)
+        elif self.key.startswith("libero"):
+            advice = "LIBERO's simulator needs policy.gripper=binary_negated, or the gripper closes when it should open"
+            say_once(logging.WARNING, f"The gripper of {self.key} runs from 0, closed, to 1, open. {advice}.")
         self.register_buffer("table", torch.tensor(table, dtype=torch.float32), persistent=False)
+
+    @property
+    def scale(self) -> str:
+        """The statistics that give the bins their meaning, as text to hash."""
+        return str([x.tolist() for x in (self._low, self._high, self._is_scaled)])
 
     def actions(self, bins: Tensor) -> Tensor:
         """bins [..., action size]"""
@@ -64,7 +74,7 @@ def _choose_statistics(checkpoint: Checkpoint, key: str | None) -> tuple[str, An
         if len(own) != 1:
             raise InputError(f"set policy.unnorm_key to one of the data sets of {checkpoint.name}: {', '.join(known)}")
         (key,) = own
-    for name in (key, f"{key}_no_noops"):
-        if name in known:
-            return name, known[name]
+    for among, name in product((own, known), (key, f"{key}_no_noops")):
+        if name in among:
+            return name, among[name]
     raise InputError(f"policy.unnorm_key is {key}, and {checkpoint.name} has no such statistics. {suggest(key, known)}")

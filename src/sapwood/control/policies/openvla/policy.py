@@ -54,7 +54,7 @@ class OpenVlaPolicy(ActionTokenPolicy):
     """An action's extra columns are its bins, which a binary gripper would lose, and then the critic's value."""
 
     lora_scale = 1.0
-    mismatch = "policy.model, variant, chunk or unnorm_key"
+    mismatch = "policy.model, variant, chunk or unnorm_key, or other statistics"
     is_bidirectional = False
     model: OpenVlaModel
 
@@ -92,7 +92,7 @@ class OpenVlaPolicy(ActionTokenPolicy):
         self._fingerprint = self.model.fingerprint + fingerprint(self.model.encoder, TextClass({}))
 
     def _meaning(self) -> int:
-        return derive_seed(self._fingerprint, self._options.variant, self.chunk, self.bins.key)
+        return derive_seed(self._fingerprint, self._options.variant, self.chunk, self.bins.scale)
 
     def footprint(self) -> Footprint:
         encoder = self._checkpoint.empty_encoder()
