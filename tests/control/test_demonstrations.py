@@ -207,6 +207,20 @@ def test_an_npz_file_has_several_cameras_and_instructions(tmp_path):
             read(file)
 
 
+def test_an_npz_files_actions_win_over_an_array_called_action(tmp_path):
+    arrays = {"episode": [0], "state": [[0, 0, 0]], "actions": [[1, 1]], "action": [[0, 0]]}
+    np.savez(file := tmp_path / "shown.npz", **arrays)
+    assert read(file, {"state": (3,)})[0]["action"].tolist() == [[1, 1]]
+    assert read(file, {"state": (3,)}, action="action")[0]["action"].tolist() == [[0, 0]]
+
+
+def test_a_set_stays_in_memory_only_if_all_its_bytes_are_under_the_limit(original, monkeypatch):
+    size = sum(part.nbytes for episode in read(original) for part in episode.values())
+    for limit, is_kept in (size + 1, True), (size, False):
+        monkeypatch.setattr(source, "MAX_KEPT_BYTES", limit)
+        assert isinstance(read(original), list) == is_kept
+
+
 def shown_bits(count):
     """Episodes for the toy `Match`, which pays for naming the bit that it shows."""
     bits = np.arange(10) % 2

@@ -1,7 +1,6 @@
 """`LeRobotEpisodes`: a LeRobot data set. Opening it checks its files and numbers, and frames are decoded on demand."""
 
 import logging
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -70,15 +69,15 @@ class LeRobotEpisodes:
         else:
             unused += [f"the text of {len(self._tasks)} tasks"] * (len(self._tasks) > 1)
         report_unused(folder, unused)
-        self[0]  # a codec that is missing shows now, and not in the first step
+        first = self[0]  # a codec that is missing shows now, and not in the first step
+        self._step_bytes = sum(part[0].nbytes for part in first.values())
 
     def __len__(self) -> int:
         return len(self._locations)
 
     @property
     def decoded_bytes(self) -> int:
-        shapes = [*self._spaces.observations.values(), (self._spaces.action_size,)]
-        return sum(map(math.prod, shapes)) * sum(len(location.rows) for location in self._locations)
+        return self._step_bytes * sum(len(location.rows) for location in self._locations)
 
     def __getitem__(self, place: int) -> Arrays:
         """An episode's observations and `action`, with a row for each step."""

@@ -39,6 +39,8 @@ def read_npz(path: Path, spaces: Spaces, chosen: Mapping[str, str]) -> list[Arra
 
     frames = [name for name, array in arrays.items() if array.ndim == 4 or is_camera(name)]
     numeric = [name for name in arrays if name not in (*frames, "instruction")]
+    if "actions" in numeric:  # it wins over an `action` beside it
+        chosen = {ACTION: "actions", **chosen}
     columns, parts = match_columns(path, spaces, numeric, frames, chosen), {}
     for part, column in columns.items():
         found = arrays[column]
