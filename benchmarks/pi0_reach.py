@@ -23,7 +23,7 @@ sys.path.append(str(Path(__file__).parents[1] / "tests/control"))
 from lerobot_sets import write_data_set
 from tiny_pi import SMALL, statistics_of, write_pi
 
-CONFIGS = Path(__file__).resolve().parents[1] / "configs/control"
+CONFIGS = Path(__file__).resolve().with_name("configs")
 CLONE, GRPO = CONFIGS / "pi0_reach_clone.yaml", CONFIGS / "pi0_reach_grpo.yaml"
 CHUNK, DENOISING_STEPS, FPS = 4, 2, 80
 MIN_STD = 0.03

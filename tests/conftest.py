@@ -1,3 +1,4 @@
+import logging
 import os
 from functools import cache
 
@@ -32,6 +33,13 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def own_data_folder(tmp_path, monkeypatch):
     monkeypatch.setenv("SAPWOOD_DATA_DIR", str(tmp_path / "data"))
+
+
+@pytest.fixture(autouse=True)
+def default_log_level():
+    """A command that runs in this process raises it, and a later test would then capture more."""
+    yield
+    logging.getLogger("sapwood").setLevel(logging.NOTSET)
 
 
 @pytest.fixture(scope="session")

@@ -38,8 +38,9 @@ def test_a_wheel_has_every_file_and_trains_outside_the_checkout_with_no_extra(fo
     assert (refused.returncode, 'pip install "sapwood[rewards]"' in refused.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("name", sorted(templates().keys() - {"push_cube"}))  # ManiSkill is not a test's dependency
+@pytest.mark.parametrize("name", sorted(templates()))
 def test_every_template_loads_where_it_is_written_and_keeps_its_runs_there(name, tmp_path, monkeypatch):
+    monkeypatch.setattr("sapwood.config.choice.require_extra", lambda *_: None)  # such as ManiSkill or LIBERO
     monkeypatch.chdir(tmp_path)
     configs = list(map(load_config, write_template(name, Path())))
     assert all(config.output_dir.parent == tmp_path / "runs" for config in configs)

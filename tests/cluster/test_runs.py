@@ -92,6 +92,7 @@ def test_the_readmes_command_trains_on_a_local_ray(config_of, tmp_path):
     assert any(tensor.any() for name, tensor in weights(run).items() if "lora_B" in name)
 
 
+@slow
 def test_a_text_run_is_the_one_process_run_though_its_reward_worker_dies(config_of, alone, own_reward):
     config = config_of(*own_reward, *placed(actor=0, rollout=0, reward=0), "loop.beta_kl=0.1")
     assert_same_run(sapwood.train(config, on_step=killing({1: "reward_0"})), alone(config))

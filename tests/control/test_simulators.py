@@ -16,7 +16,7 @@ CONFIGS = HERE.parents[1] / "configs/control"
 
 def test_every_config_loads(monkeypatch):
     monkeypatch.setattr("sapwood.config.choice.require_extra", lambda *_: None)
-    assert [sapwood.load_config(path).env.traits.is_control for path in CONFIGS.iterdir()] == [True] * 12
+    assert [sapwood.load_config(path).env.traits.is_control for path in CONFIGS.iterdir()] == [True] * 15
 
 
 def test_meta_worlds_goal_follows_the_seed_and_its_expert_reaches_it():

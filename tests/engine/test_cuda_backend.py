@@ -163,6 +163,7 @@ def test_sizes_follow_free_memory_unless_they_are_given(model_of, monkeypatch):
     assert found[2][0] * auto.backend.memory.activation_bytes < 4 * 10**7 and found[2][1] * TOKEN_BYTES < 4 * 10**7
 
 
+@pytest.mark.slow
 def test_training_all_weights_plans_for_all_that_it_saves(model_of):
     sizes = []
     for recomputes in False, True:

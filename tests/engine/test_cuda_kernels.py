@@ -292,7 +292,7 @@ def test_logits_are_not_rounded_to_bf16():
         pytest.param(80, "bfloat16", marks=pytest.mark.slow),
         pytest.param(89, "bfloat16", marks=pytest.mark.slow),
         (90, "bfloat16"),
-        (75, "float32"),
+        pytest.param(75, "float32", marks=pytest.mark.slow),
         pytest.param(89, "float32", marks=pytest.mark.slow),
     ],
 )

@@ -55,7 +55,12 @@ def outline(tmp_path_factory):
         pytest.param([], 16, ["model.quantization=nf4"], marks=pytest.mark.slow),
         pytest.param(["model.lora_rank=0"], 80, ["model.lora_rank=16"], marks=pytest.mark.slow),
         (["model.dtype=float32", "model.kv_cache_gb=0.1"], 24, ["model.kv_cache_gb=auto", "model.dtype=bfloat16"]),
-        (["sampling.max_new_tokens=30000"], 24, ["model.gradient_checkpointing=true", "model.max_seq_length"]),
+        pytest.param(
+            ["sampling.max_new_tokens=30000"],
+            24,
+            ["model.gradient_checkpointing=true", "model.max_seq_length"],
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_job_that_does_not_fit_is_told_what_would(config_of, outline, overrides, card, remedies):

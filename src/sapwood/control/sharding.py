@@ -16,9 +16,7 @@ def shard_layers(module: nn.Module, ranks: ProcessGroup, device: torch.device) -
     from transformers.modeling_layers import GradientCheckpointingLayer
 
     if not (layers := [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]):
-        raise InputError(
-            f"cluster.fsdp shards transformers' layers, and {type(module).__name__} has none"
-        )
+        raise InputError(f"cluster.fsdp shards transformers' layers, and {type(module).__name__} has none")
     mesh = init_device_mesh(device.type, (ranks.share.count,))
     for layer in layers:
         fully_shard(layer, mesh=mesh, reshard_after_forward=True)
