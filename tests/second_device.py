@@ -18,6 +18,8 @@ from triton.runtime.interpreter import InterpretedFunction
 
 _setup_privateuseone_for_python_backend("second")
 DEVICE, CPU, aten = torch.device("second", 0), torch.device("cpu"), torch.ops.aten
+HAS_FLOAT64 = False
+"""As on Apple's GPUs. A test of code that is meant for CUDA may turn it on."""
 _CPU_KERNEL = torch._C.DispatchKeySet(torch._C.DispatchKey.CPU)
 _COPIES = aten.copy_, aten._to_copy, aten._copy_from
 _INDEXING = aten.index, aten.index_put, aten.index_put_, aten._index_put_impl_
@@ -61,7 +63,7 @@ def _on_host(x):
 
 
 def _point_at(x, host):
-    if host.dtype == torch.float64:
+    if host.dtype == torch.float64 and not HAS_FLOAT64:
         raise TypeError("this device has no float64")
     memory, storage = host.untyped_storage(), x.untyped_storage()
     if getattr(storage, "memory", None) is not memory or storage.nbytes() != memory.nbytes():

@@ -57,4 +57,5 @@ def test_init_overwrites_nothing_and_explains_a_wrong_name(tmp_path):
     assert not (tmp_path / "flow_grpo.yaml").exists()
     with pytest.raises(InputError, match="Did you mean cartpole"):
         write_template("cartpol", tmp_path)
-    assert "cartpole        PPO on CartPole" in CliRunner().invoke(app, ["init", "--list"]).stdout
+    listed = dict(line.split(maxsplit=1) for line in CliRunner().invoke(app, ["init", "--list"]).stdout.splitlines())
+    assert listed.keys() >= templates().keys() and listed["cartpole"].startswith("PPO on CartPole")

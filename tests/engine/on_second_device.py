@@ -9,6 +9,7 @@ import tiny
 import tiny_vision
 import torch
 from control.tiny_openvla import OBSERVATIONS, openvla_policy, perturbed, write_openvla
+from control.tiny_pi import write_pi
 from cuda_stand_ins import use_delta_stand_in, use_flash_stand_in
 from safetensors.torch import load_file
 from second_device import DEVICE, StrayWaitError, state, waiting_only_in
@@ -195,6 +196,36 @@ def test_a_control_run_equals_the_cpus(folder_of, tmp_path, monkeypatch, section
     monkeypatch.setattr(VectorEnv, "step", lambda env, x, lengths: sent.append(x.is_cpu) or step(env, x, lengths))
     assert_same_run(*(trained(config_of, tmp_path, device) for device in ("cuda", "cpu")))
     assert (sent[0], sent[-1]) == (False, True)  # a simulator is given actions on model.device
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("kind", "method"),
+    [
+        ("pi05", ("control.horizon=3", "policy.vlm=lora", "loop.beta_kl=0.1")),
+        ("pi0", ("loop={advantage: grpo, group_size: 4}",)),
+        ("pi0", ("control.expert_episodes=4", "policy.vlm=full")),
+    ],
+    ids=["ppo", "grpo", "cloning"],
+)
+def test_a_run_of_pi0_with_its_rollouts_on_the_host_equals_the_cpus(tmp_path, monkeypatch, kind, method):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda including_emulation: False)
+    monkeypatch.setattr(second_device, "HAS_FLOAT64", True)
+    shape = {"cameras": ["observation.image"], "state_size": 2, "action_size": 2, "max_action_dim": 2, "chunk_size": 1}
+    statistics = {"action": {"mean": [200.0] * 2, "std": [100.0] * 2}}
+    folder = write_pi(tmp_path / kind, kind, statistics=statistics, normalization="MEAN_STD", **shape)
+    sections = {
+        "env": toy("Match", sees="both", does="box"),
+        "policy": {"name": kind, "model": str(folder), "instruction": "open the drawer", "steps": 2},
+        "loop": {"iterations": 2, "batch_size": 2, "epochs": 1, "num_substeps": 2},
+        "control": {"micro_batch_size": 2},
+        "eval": {"max_tasks": 2},
+    }
+
+    def config_of(*overrides):
+        return sapwood.load_config(sections, [*method, *overrides])
+
+    assert_same_run(*(trained(config_of, tmp_path, device) for device in ("cuda", "cpu")))
 
 
 @pytest.mark.slow

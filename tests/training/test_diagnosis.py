@@ -110,6 +110,13 @@ def test_the_advice_names_the_policys_own_option_for_its_noise(policy, key):
     assert finding.advice.endswith(key)
 
 
+def test_a_published_policys_gap_in_half_precision_is_blamed_on_its_dtype():
+    loop = {"iterations": 5, "batch_size": 8, "group_size": 1, "advantage": {"name": "gae"}, "kl_target": None}
+    lines = [{"logprob_gap": 2.0, "logprob_gap_mean": 0.8, "float_bits": 16, "updates": 1}] * 5
+    (finding,) = diagnose(History({"loop": loop, "control": {}, "policy": {"dtype": "auto"}}, lines, []))
+    assert "policy.dtype" in finding.advice
+
+
 def test_steps_from_before_a_fix_are_not_held_against_a_resumed_run(faulty, caplog):
     run = sapwood.train(faulty("flat"))
     caplog.clear()

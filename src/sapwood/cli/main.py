@@ -45,7 +45,7 @@ def init(
 
     if show:
         for name, path in starters.templates().items():
-            print(f"{name:16}{starters.summary(path)}")
+            print(f"{name:18}  {starters.summary(path)}")
         return
     paths = list(map(str, starters.write_template(template, folder)))
     print(f"Wrote {' and '.join(paths)}. Change what you need, then:")

@@ -183,6 +183,8 @@ def logprob_gap(run: History) -> Verdict:
     advice = "Set model.dtype to float32, and if it persists, model.share_prefixes to false."
     if has_engine:
         advice = "The server at engine.url must have the weights of model.name."
+    elif not is_exact and "dtype" in run.config.get("policy", {}):
+        advice = "Set policy.dtype to float32."
     elif run.is_control:
         advice = "The class of policy.name must score an action as it was sampled: no dropout or clipping in between."
     return f"In {run.span}, they differed by {amount} {gap:.2g} in a log-prob, which is more than rounding.", advice
