@@ -9,6 +9,7 @@ from sapwood.commands.starters import templates
 from sapwood.config.idle_keys import warn_of_idle_keys
 from sapwood.config.schema import Config
 from sapwood.control.envs.spaces import Spaces
+from sapwood.control.notices import say_once
 from sapwood.control.policies import builtin
 from sapwood.sdk.clients import RLJob
 from sapwood.text import factories
@@ -70,7 +71,7 @@ def test_a_key_for_a_service_that_is_embedded_is_warned_of(caplog):
 
 @pytest.mark.parametrize("policy", [builtin.cnn, builtin.flow])
 def test_normalize_is_warned_of_once_where_there_are_only_images(caplog, policy):
-    builtin._say_nothing_is_normalized.cache_clear()
+    say_once.cache_clear()
     policy(Spaces({"image": (8, 8, 3), "state": (2,)}, (-1.0,), (1.0,)), normalize=False)
     assert not caplog.records
     for _ in range(2):

@@ -23,8 +23,8 @@ import sapwood
 from sapwood.commands.export import export
 from sapwood.config.choice import PolicyChoice
 from sapwood.control.envs.spaces import encode_instruction
+from sapwood.control.notices import say_once
 from sapwood.control.policies.base_policy import new_policy
-from sapwood.control.policies.openvla.checkpoint import say_once
 from sapwood.control.policies.pretrained_policy import trained_state
 from sapwood.runs.saved_model import SavedModel
 

@@ -12,8 +12,8 @@ from safetensors.torch import load_file, save_file
 
 import sapwood
 from sapwood.config.choice import PolicyChoice
+from sapwood.control.notices import say_once
 from sapwood.control.policies.base_policy import new_policy
-from sapwood.control.policies.pi import prompts
 from sapwood.control.policies.pi.cameras import match_cameras
 from sapwood.control.policies.pi.lerobot_config import LeRobotConfig
 from sapwood.control.policies.pi.weight_file import empty_model
@@ -115,7 +115,7 @@ def test_an_export_names_its_cameras_and_no_path_or_repository_of_its_base(folde
 def test_an_old_pi05_can_have_the_padded_prompt_that_it_was_trained_on(tmp_path, caplog):
     folder = write_pi(tmp_path / "old", "pi05", statistics={}, chunk_size=1, num_inference_steps=1)
     edit(folder / "config.json", lambda x: x.pop("use_relative_actions"))
-    prompts._say_state_is_unpadded.cache_clear()
+    say_once.cache_clear()
     padded, plain = (loaded(folder, name="pi05", pad_state=pads) for pads in (True, False))
     for policy, bins in (padded, ["255"] * 8 + ["128"] * 24), (plain, ["255"] * 8):
         act(policy)

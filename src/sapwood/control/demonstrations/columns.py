@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from sapwood.control.envs.spaces import CAMERA_PREFIX, Spaces
+from sapwood.control.envs.spaces import Spaces, short_name
 from sapwood.core.errors import InputError, suggest
 
 log = logging.getLogger(__name__)
@@ -22,7 +22,7 @@ def match_columns(
     path: Path, spaces: Spaces, numeric: Collection[str], frames: Collection[str], chosen: Mapping[str, str]
 ) -> dict[str, str]:
     """The column for `action`, `state` and each camera: the chosen one, else its namesake, else the last one left."""
-    parts = {_short(part): part for part in spaces.cameras}
+    parts = {short_name(part): part for part in spaces.cameras}
     parts |= {part: part for part in (*spaces.observations, ACTION) if part in ("state", ACTION)}
 
     def candidates(part: str) -> Collection[str]:
@@ -37,7 +37,7 @@ def match_columns(
         columns[part] = column
     for name, part in parts.items():
         names = (name, "actions") if part == ACTION else (name,)
-        namesakes = [column for column in candidates(part) if _short(column) in names]
+        namesakes = [column for column in candidates(part) if short_name(column) in names]
         if part not in columns and len(namesakes) == 1 and namesakes[0] not in columns.values():
             columns[part] = namesakes[0]
     unmatched = [part for part in spaces.cameras if part not in columns]
@@ -55,10 +55,6 @@ def match_columns(
                 f"{_KEY}: {{{name}: COLUMN}}."
             )
     return columns
-
-
-def _short(name: str) -> str:
-    return name.removeprefix("observation.").removeprefix(CAMERA_PREFIX)
 
 
 def report_unused(path: Path, names: Collection[str]) -> None:

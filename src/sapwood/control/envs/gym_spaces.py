@@ -3,7 +3,7 @@
 import logging
 import math
 from collections.abc import Iterator
-from functools import cache, reduce
+from functools import reduce
 from itertools import accumulate
 from operator import getitem
 from typing import Any
@@ -12,9 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from sapwood.control.envs.spaces import CAMERA_PREFIX, INSTRUCTION_BYTES, encode_instruction
+from sapwood.control.notices import say_once
 from sapwood.core.errors import InputError
-
-log = logging.getLogger(__name__)
 
 Arrays = dict[str, NDArray[Any]]
 KeyPath = tuple[Any, ...]
@@ -73,7 +72,8 @@ class ObservationLayout:
         self._is_flat = isinstance(space, spaces.Box) and len(space.shape) == 1
         for path in frames:
             if path not in cameras and parts[path].shape[1] > MAX_CHANNELS:  # a smaller one is likelier a grid
-                _warn_of_flattened_picture(_dotted(path))
+                advice = "To make it a camera, set nested_frames."
+                say_once(logging.WARNING, f"The frame at {_dotted(path)} is flattened into the state. {advice}")
 
         self.shapes: dict[str, tuple[int, ...]] = {}
         if self._state:
@@ -98,11 +98,6 @@ class ObservationLayout:
         if self._instruction_key is not None:
             observation["instruction"] = encode_instruction(raw[self._instruction_key])
         return observation
-
-
-@cache  # there are many copies of an environment
-def _warn_of_flattened_picture(name: str) -> None:
-    log.warning("The frame at %s is flattened into the state. To make it a camera, set nested_frames.", name)
 
 
 class ActionLayout:

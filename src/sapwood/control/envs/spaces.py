@@ -79,6 +79,11 @@ def is_camera(name: str) -> bool:
     return name == "image" or name.startswith(CAMERA_PREFIX)
 
 
+def short_name(name: str) -> str:
+    """`wrist`, for `images.wrist` and for LeRobot's `observation.images.wrist`."""
+    return name.removeprefix("observation.").removeprefix(CAMERA_PREFIX)
+
+
 def dtype_of(name: str) -> type[np.float32] | type[np.uint8]:
     """The type of the observation's part of this name."""
     return np.float32 if name == "state" else np.uint8

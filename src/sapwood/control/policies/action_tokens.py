@@ -49,8 +49,6 @@ class ActionTokenPolicy(PretrainedPolicy):
     """It trains a LoRA adapter and a value head. A subclass gives the model, its prompts and the bins' meaning."""
 
     lora_scale: float
-    mismatch: str
-    """The options that `_meaning` hashes, as an error names them."""
     tokens: Sequence[int]
     """The bins' tokens, from the lowest bin to the highest."""
 
@@ -61,7 +59,6 @@ class ActionTokenPolicy(PretrainedPolicy):
         if "instruction" not in spaces.observations and instruction is None:
             raise InputError(f"the environment gives {spaces}, and no instruction. Set policy.instruction.")
         self.name, self.instruction, self._rank = name, instruction, rank
-        self.register_load_state_dict_pre_hook(_require_same_meaning)
 
     @abstractmethod
     def _new_model(self, device: str, dtype: str, target_device: torch.device | None = None) -> Model: ...
@@ -171,8 +168,3 @@ def _sharded_plan(model: Model, device: torch.device) -> ParallelPlan:
 
     model.token_budget = _ONE_PASS
     return FullySharded(device, replicates_towers=True)
-
-
-def _require_same_meaning(policy: ActionTokenPolicy, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
-    if saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
-        raise InputError(f"the saved policy has another {policy.mismatch}. Give those of its run.")

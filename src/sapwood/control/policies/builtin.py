@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from functools import cache
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field, PositiveFloat, PositiveInt
 
 from sapwood.config.base import FilePath, Text
 from sapwood.config.model import ModelName
+from sapwood.control.notices import say_once
 from sapwood.core.errors import InputError
 from sapwood.core.traits import Traits
 
 if TYPE_CHECKING:
     from sapwood.control.envs.spaces import Spaces
     from sapwood.control.policies.base_policy import BasePolicy
-
-log = logging.getLogger(__name__)
 
 
 @Traits(is_small=True)
@@ -186,8 +184,7 @@ def openvla(
     return kind(spaces, OpenVlaOptions(model, variant, chunk, *inputs, gripper, temperature, lora_rank, dtype))
 
 
-@cache  # a run builds its policy several times
 def _say_nothing_is_normalized(normalize: bool) -> None:
     """True is the default, which may not have been typed, so it gets only a note."""
     message = "policy.normalize has no effect, because it applies to the state, and the environment gives only images."
-    log.log(logging.INFO if normalize else logging.WARNING, message)
+    say_once(logging.INFO if normalize else logging.WARNING, message)

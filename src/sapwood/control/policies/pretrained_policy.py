@@ -12,6 +12,7 @@ from sapwood.config.control import ControlConfig
 from sapwood.control.envs.spaces import Spaces
 from sapwood.control.policies.base_policy import BasePolicy, new_policy
 from sapwood.control.sharding import shard_layers
+from sapwood.core.errors import InputError
 from sapwood.core.records import derive_seed
 from sapwood.engine.parallel.process_group import ProcessGroup
 
@@ -46,6 +47,12 @@ class PretrainedPolicy(BasePolicy):
 
     micro_batch_size = 16
     """How many decisions one pass takes, unless `control.micro_batch_size` is given."""
+    mismatch: str
+    """What its `meaning` buffer hashes, as an error names it: the base weights, and options that no shape shows."""
+
+    def __init__(self, spaces: Spaces, chunk: int) -> None:
+        super().__init__(spaces, chunk)
+        self.register_load_state_dict_pre_hook(_require_same_meaning)
 
     @abstractmethod
     def load(self, device: torch.device, shards: ProcessGroup | None = None) -> None:
@@ -66,6 +73,11 @@ class PretrainedPolicy(BasePolicy):
     def recorded_values(self, actions: Tensor) -> Tensor | None:
         """The critic's values [rows], if sampling left them in the actions' extra columns. That saves a pass."""
         return None
+
+
+def _require_same_meaning(policy: PretrainedPolicy, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
+    if saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
+        raise InputError(f"the saved policy has another {policy.mismatch}. Give those of its run.")
 
 
 def load_policy_on(

@@ -3,10 +3,13 @@
 from typing import Any
 
 import torch
+from torch.nn.attention import SDPBackend
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from sapwood.core.errors import InputError, suggest
 
+SDPA_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's attention, which builds a plan for each new shape."""
 CUDA_TYPES = {"cuda"}
 """Device types that take the CUDA back end, and that raise an error when out of memory."""
 

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from sapwood.control.policies.openvla.checkpoint import Checkpoint, say_once
+from sapwood.control.notices import say_once
+from sapwood.control.policies.openvla.checkpoint import Checkpoint
 from sapwood.core.errors import InputError, suggest
 
 Gripper = Literal["continuous", "binary", "binary_negated"]

@@ -4,18 +4,16 @@ import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
-from functools import cache
 from typing import Any, TypeVar
 
 import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
 
+from sapwood.control.notices import say_once
 from sapwood.control.policies.openvla.files import ModelFiles
 from sapwood.control.policies.openvla.towers import TOWERS, ImageEncoder
 from sapwood.core.errors import InputError
-
-log = logging.getLogger(__name__)
 
 Module = TypeVar("Module", bound=nn.Module)
 LANGUAGE_MODEL = "language_model."
@@ -151,8 +149,3 @@ class Checkpoint:
             return PreTrainedTokenizerFast(tokenizer_file=str(path), split_special_tokens=True)
         except Exception as error:  # tokenizers raises a bare Exception
             raise InputError(f"can't read tokenizer.json of {self.name}: {error}") from None
-
-
-@cache  # a run builds its policy several times
-def say_once(level: int, message: str) -> None:
-    log.log(level, message)

@@ -13,10 +13,11 @@ from torch import Generator, Tensor
 
 from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import CAMERA_PREFIX, Spaces
+from sapwood.control.notices import say_once
 from sapwood.control.policies.action_tokens import ActionTokenPolicy
 from sapwood.control.policies.base_policy import Evaluation, Prediction
 from sapwood.control.policies.openvla.action_bins import ActionBins, Gripper
-from sapwood.control.policies.openvla.checkpoint import Checkpoint, say_once
+from sapwood.control.policies.openvla.checkpoint import Checkpoint
 from sapwood.control.policies.openvla.export import write_merged
 from sapwood.control.policies.openvla.frames import FramePipeline, Resize
 from sapwood.control.policies.openvla.model import GIVEN, OpenVlaModel, span

@@ -1,18 +1,16 @@
 """`ActionUnits`: converts states and actions between the environment's units and the model's."""
 
 import logging
-from functools import cache
 
 import torch
 from torch import Tensor, nn
 
 from sapwood.control.envs.spaces import Spaces
+from sapwood.control.notices import say_once
 from sapwood.control.policies.pi.lerobot_config import ACTION, STATE, Feature, LeRobotConfig
 from sapwood.control.policies.pi.normalizer import Normalizer
 from sapwood.control.policies.pi.processors import Processors
 from sapwood.core.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 class ActionUnits(nn.Module):
@@ -56,9 +54,5 @@ def _require_size(what: str, size: int, normalizer: Normalizer, feature: Feature
             "another robot, set policy.statistics to the meta/stats.json of that robot's data set."
         )
     if normalizer.lacks_statistics:
-        _say_unnormalised(what)
-
-
-@cache  # a run builds its policy several times
-def _say_unnormalised(what: str) -> None:
-    log.warning("The checkpoint has no statistics of the %s, which is left unscaled. See policy.statistics.", what)
+        message = f"The checkpoint has no statistics of the {what}, which is left unscaled. See policy.statistics."
+        say_once(logging.WARNING, message)

@@ -2,15 +2,13 @@
 
 import logging
 from collections.abc import Mapping, Sequence
-from functools import cache
 
 import torch
 from torch import Tensor, nn
 
-from sapwood.control.envs.spaces import Spaces
+from sapwood.control.envs.spaces import Spaces, short_name
+from sapwood.control.notices import say_once
 from sapwood.core.errors import InputError
-
-log = logging.getLogger(__name__)
 
 
 def match_cameras(
@@ -46,24 +44,16 @@ def match_cameras(
         if (shape := spaces.observations[camera])[2] != 3:
             raise InputError(f"the model takes RGB frames, and {camera} has the shape {list(shape)}")
     if left:
-        _say(logging.INFO, f"Cameras matched by order: {', '.join(f'{name} is {used[name]}' for name in left)}.")
+        say_once(logging.INFO, f"Cameras matched by order: {', '.join(f'{name} is {used[name]}' for name in left)}.")
     if masked := free[len(left) :]:
-        _say(logging.WARNING, f"The environment has no camera for the checkpoint's {', '.join(masked)}: it is masked.")
+        names = ", ".join(masked)
+        say_once(logging.WARNING, f"The environment has no camera for the checkpoint's {names}: it is masked.")
     return used
 
 
 def _find(name: str, keys: Sequence[str]) -> str | None:
     """`wrist`, `images.wrist` and `observation.images.wrist` are one name."""
-
-    def short(key: str) -> str:
-        return key.removeprefix("observation.").removeprefix("images.")
-
-    return name if name in keys else next((key for key in keys if short(key) == short(name)), None)
-
-
-@cache  # a run builds its policy several times
-def _say(level: int, message: str) -> None:
-    log.log(level, message)
+    return name if name in keys else next((key for key in keys if short_name(key) == short_name(name)), None)
 
 
 def pixel_values(frames: Tensor, side: int) -> Tensor:

@@ -7,15 +7,13 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from sapwood.control.policies.pi.lerobot_config import LeRobotConfig
 from sapwood.control.policies.pi.prefix_cache import KeyValueLayer, PrefixCache, for_rows, use_prefix_attention
 from sapwood.control.policies.pi.prompts import Prompts
 from sapwood.control.policies.pi.weight_file import WeightFile
-
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""Not cuDNN's attention, which builds a plan for each new batch size and prompt length."""
+from sapwood.engine.model.device import SDPA_KERNELS
 
 
 class Prefix(NamedTuple):
@@ -83,7 +81,7 @@ class PiNetwork(nn.Module):
     def _computing(self, device: torch.device, has_float32_weights: bool) -> Iterator[None]:
         with ExitStack() as stack:
             if device.type == "cuda":
-                stack.enter_context(sdpa_kernel(_KERNELS))
+                stack.enter_context(sdpa_kernel(SDPA_KERNELS))
             if has_float32_weights and self.dtype != torch.float32:
                 stack.enter_context(torch.autocast(device.type, self.dtype))
             yield

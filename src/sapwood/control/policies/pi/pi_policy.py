@@ -66,6 +66,7 @@ class PiPolicy(PretrainedPolicy):
     """After each action come extra columns: the noisy step's start, its end, its number, and the critic's value."""
 
     meaning: Tensor
+    mismatch = "policy.model, statistics, cameras or pad_state"
 
     def __init__(self, spaces: Spaces, kind: Kind, options: PiOptions) -> None:
         folder = find_folder(options.model)
@@ -94,7 +95,6 @@ class PiPolicy(PretrainedPolicy):
         self.value_head = _critic(width, spaces.observations["state"][0])
         self.sde = FlowSde(options.steps or config.num_inference_steps, options.noise_level)
         self.register_buffer("meaning", torch.tensor(0))
-        self.register_load_state_dict_pre_hook(_require_same_base)
 
     def load(self, device: torch.device, shards: ProcessGroup | None = None) -> None:
         dtype = choose_dtype(self._options.dtype, device)
@@ -223,11 +223,3 @@ def _critic(width: int, state_size: int) -> nn.Module:
     for parameter in output.parameters():
         nn.init.zeros_(parameter)
     return nn.Sequential(*(layer for shape in pairwise(sizes) for layer in (nn.Linear(*shape), nn.ReLU())), output)
-
-
-def _require_same_base(policy: nn.Module, saved: dict[str, Tensor], prefix: str, *_: object) -> None:
-    """The `meaning` buffer hashes the base weights, statistics, cameras and padding, which no shape shows."""
-    if f"{prefix}meaning" in saved and saved[f"{prefix}meaning"].item() != policy.get_buffer("meaning").item():
-        raise InputError(
-            "the saved policy has another policy.model, statistics, cameras or pad_state. Give those of its run."
-        )

@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Sequence
-from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +11,7 @@ from transformers import AutoTokenizer
 
 from sapwood.control.envs.batched_env import Observations
 from sapwood.control.envs.spaces import decode_instructions
+from sapwood.control.notices import say_once
 from sapwood.control.policies.pi.cameras import pixel_values
 from sapwood.control.policies.pi.lerobot_config import LeRobotConfig
 from sapwood.control.policies.pi.processors import Processors
@@ -116,16 +116,12 @@ def padding_of_state(config: LeRobotConfig, state_size: int, pad_state: bool | N
     """lerobot 0.4 padded the state in π0.5's prompt to `max_state_dim` numbers. Later versions don't."""
     padding = max(config.max_state_dim - state_size, 0)
     if pad_state is None and padding and config.may_pad_state:
-        _say_state_is_unpadded()
+        say_once(
+            logging.WARNING,
+            "The checkpoint is older than lerobot 0.5.1. If 0.4 trained it, its prompts had a padded state: set "
+            "policy.pad_state=true for those, or false for today's LeRobot's, which this run uses.",
+        )
     return padding if pad_state else 0
-
-
-@cache  # a run builds its policy several times
-def _say_state_is_unpadded() -> None:
-    log.warning(
-        "The checkpoint is older than lerobot 0.5.1. If 0.4 trained it, its prompts had a padded state: set "
-        "policy.pad_state=true for those, or false for today's LeRobot's, which this run uses."
-    )
 
 
 def _first_equal_rows(texts: list[str], frames: list[Tensor]) -> list[int]:

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from sapwood.core.records import Ints
 from sapwood.engine.backends.generic.attention import AttentionKernel, AttentionSpec
+from sapwood.engine.model.device import SDPA_KERNELS
 from sapwood.engine.tree.prefix_tree import Branch
 from sapwood.engine.tree.tensors import to_device
-
-_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
-"""cuDNN's kernel is left out: it builds a plan for each new shape."""
 
 
 def are_whole(branches: Sequence[Branch], ahead: Ints) -> bool:
@@ -35,7 +33,7 @@ def whole_attention(branches: Sequence[Branch], device: torch.device, otherwise:
         if spec.window or spec.softcap or spec.sinks is not None or query.shape != key.shape:
             return otherwise(query, key, value, spec)
         q, k, v = (x.index_select(0, padded).unflatten(0, is_real.shape).transpose(1, 2) for x in (query, key, value))
-        with sdpa_kernel(_KERNELS):
+        with sdpa_kernel(SDPA_KERNELS):
             output = scaled_dot_product_attention(q, k, v, attn_mask=visible, scale=spec.scale)
         return output.transpose(1, 2).flatten(0, 1).index_select(0, real)
 
