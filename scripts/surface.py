@@ -52,7 +52,7 @@ ONLY = {
 INTERNAL_ARGUMENTS = {
     "Model": "target_device",
     "SamplingClient": "weights",
-    "TrainingClient": "plan",
+    "TrainingClient": "plan keeps_reference",
     "TokenBatch": "inputs",
 }
 MADE_FOR_YOU = ("Run", "CheckpointManager", "InlineEvaluator", "Policy", "WorkerGroup", "RLJob")
@@ -71,7 +71,7 @@ def _signature(name: str, function: Any) -> Iterator[str]:
     for place, each in enumerate(given):
         if each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD):
             yield f"{name}({'*' if each.kind is each.VAR_POSITIONAL else '**'})"
-        elif not each.name.startswith("_") and each.name != INTERNAL_ARGUMENTS.get(name):
+        elif not each.name.startswith("_") and each.name not in INTERNAL_ARGUMENTS.get(name, "").split():
             yield f"{name}({'' if each.kind is each.KEYWORD_ONLY else f'{place}: '}{each.name}{_default(each.default)})"
 
 

@@ -41,7 +41,10 @@ class Napper(sapwood.Worker):
 
 
 def train_once(model, settings, start, batches, end, plan=None):
-    """Each batch's reference and trained outputs, then the summed gradient and its norm. It steps, and saves."""
+    """Each batch's reference and trained outputs, then the summed gradient and its norm. It steps, and saves.
+
+    Last comes how many of the model's parameters this process holds.
+    """
     from sapwood.engine.trainer.training_client import TrainingClient
 
     client = TrainingClient(model, **settings, plan=plan)
@@ -52,7 +55,8 @@ def train_once(model, settings, start, batches, end, plan=None):
     norm = client.optim_step(sapwood.AdamParams(beta1=0, learning_rate=1e-3, eps=1e-3))  # its mean is then the gradient
     outputs.append(client.forward(batches[0]))
     client.save_state(end)
-    return outputs, norm
+    held = model.module.parameters() if settings["lora_rank"] else client.parameters.values()
+    return outputs, norm, sum(getattr(x, "_local_tensor", x).numel() for x in held)
 
 
 def loss(batch):
@@ -60,18 +64,15 @@ def loss(batch):
     return -batch.weights * batch.logprobs + 0.01 * batch.entropy + 0.01 * (batch.values - 1) ** 2
 
 
-def train_spread(worker, config, fsdp, tensor_parallel, *arguments):
+def train_spread(worker, config, layout, *arguments):
     import torch
 
     from sapwood.config.cluster import ClusterConfig
     from sapwood.text.factories import load_parallel
 
     assert worker.process_group.size() == worker.world_size
-    model, plan = load_parallel(
-        config, torch.device(worker.device), ClusterConfig(fsdp=fsdp, tensor_parallel=tensor_parallel)
-    )
-    result = train_once(model, *arguments, plan)
-    return *result, sum(getattr(x, "_local_tensor", x).numel() for x in model.module.parameters())
+    model, plan = load_parallel(config, torch.device(worker.device), ClusterConfig(**layout))
+    return train_once(model, *arguments, plan)
 
 
 def descendants(process=None):

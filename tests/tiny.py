@@ -50,6 +50,7 @@ _DELTA_NET = {
 ARCHITECTURES = {
     "llama": ("llama", _DECODER | {"tie_word_embeddings": True}),
     "qwen2": ("qwen2", _DECODER),
+    "deep": ("llama", _DECODER | {"tie_word_embeddings": True, "num_hidden_layers": 4, "initializer_range": 0.1}),
     "qwen3": ("qwen3", _DECODER | {"head_dim": 16}),
     "gpt2": (
         "gpt2",

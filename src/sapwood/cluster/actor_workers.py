@@ -2,12 +2,11 @@
 
 import sys
 from collections.abc import Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from sapwood.cluster.published_weights import PublishedWeights
 from sapwood.cluster.runtime.handle import Handle
-from sapwood.cluster.runtime.serialization import pack
 from sapwood.cluster.runtime.worker import Worker
 from sapwood.cluster.supervisor import Supervisor
 from sapwood.cluster.worker_config import WorkerConfig
@@ -15,22 +14,6 @@ from sapwood.control.envs.spaces import Spaces
 from sapwood.core.errors import InputError, WorkerLostError
 from sapwood.core.protocols import Learner
 from sapwood.core.records import Group, Metrics
-
-
-@dataclass(frozen=True)
-class PublishedWeights:
-    """One version of the trained tensors in Ray's object store. Rollout workers fetch it from its owner's node."""
-
-    reference: Any
-    owner: str
-
-    def fetch(self, device: str, seconds: float) -> Any:
-        import ray
-
-        try:
-            return ray.get(self.reference, timeout=seconds).open(device)
-        except ray.exceptions.RayError:
-            raise WorkerLostError("actor worker 0 has died", self.owner) from None
 
 
 class ActorWorker(Worker):
@@ -61,12 +44,10 @@ class ActorWorker(Worker):
             model.log_backend()
             self._learner = factories.new_learner(model, config, plan)
 
-    def publish(self) -> PublishedWeights | None:
-        import ray
-
-        snapshot = self._learner.snapshot()
+    def publish(self) -> PublishedWeights:
+        published = PublishedWeights.of(self._learner.snapshot(), self.worker_info)
         release_cached_memory()
-        return None if self.rank else PublishedWeights(ray.put(pack(snapshot)), self.worker_info.id)
+        return published
 
     def run(self, method: str, *arguments: Any) -> Any:
         """Calls a method of the learner. Every rank computes the same result, so only rank 0 returns it."""
@@ -85,28 +66,27 @@ class ClusterLearner:
         self._opening: Handle | None = Handle(self._members, "open", spaces)
         self._published: PublishedWeights | None = None
 
-    def _call(self, method: str, *arguments: Any) -> Any:
+    def _call(self, method: str, *arguments: Any) -> list[Any]:
         if not self._supervisor.members("actor"):
             raise self._supervisor.on_learner_lost(WorkerLostError("an actor worker has been lost"))
         try:
             if self._opening:
                 self._opening.wait()
                 self._opening = None
-            return Handle(self._members, method, *arguments).wait()[0]
+            return Handle(self._members, method, *arguments).wait()
         except WorkerLostError as lost:
             raise self._supervisor.on_learner_lost(lost) from None
 
     def _change_weights(self, method: str, *arguments: Any) -> Any:
         self._published = None
-        return self._call("run", method, *arguments)
+        return self._call("run", method, *arguments)[0]
 
     def snapshot(self, for_update: bool = False) -> PublishedWeights:
-        self._published = self._published or self._call("publish")
-        assert self._published is not None
+        self._published = self._published or PublishedWeights.joined(self._call("publish"))
         return self._published
 
     def add_reference_and_values(self, groups: Sequence[Group], step: int) -> list[Group]:
-        return self._call("run", "add_reference_and_values", groups, step)
+        return self._call("run", "add_reference_and_values", groups, step)[0]
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
         return self._change_weights("update", groups, step, learning_rate, beta_kl)

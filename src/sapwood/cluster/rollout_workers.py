@@ -5,8 +5,9 @@ from collections.abc import Callable, Coroutine, Sequence, Set
 from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
-from sapwood.cluster.actor_workers import PublishedWeights, release_cached_memory
+from sapwood.cluster.actor_workers import release_cached_memory
 from sapwood.cluster.helper_workers import ClusterEnv, RemoteScorer
+from sapwood.cluster.published_weights import PublishedWeights
 from sapwood.cluster.runtime.handle import Handle, Member
 from sapwood.cluster.runtime.worker import Worker
 from sapwood.cluster.supervisor import Supervisor
@@ -75,14 +76,17 @@ class RolloutWorker(Worker):
         self._loop.run(self._setup.close())
 
 
-def _snapshot_device(config: Config) -> str:
-    """An action policy's snapshot holds unfinished episodes, which must be where the rollouts are."""
+def _snapshot_device(config: Config) -> str | None:
+    """An action policy's snapshot holds unfinished episodes, which must be where the rollouts are.
+
+    An engine's weights only pass through on their way to files, so they have no device.
+    """
     from sapwood.control.devices import Devices
     from sapwood.engine.model.device import choose_device
 
     if config.domain is not TEXT:
         return Devices.of(config).rollouts.type
-    return "cpu" if config.engine else choose_device(config.model.device).type
+    return None if config.engine else choose_device(config.model.device).type
 
 
 async def _unless_cancelled(rollout: Coroutine[Any, Any, list[Group]]) -> list[Group]:

@@ -5,8 +5,9 @@ from collections.abc import Set
 from contextlib import ExitStack
 from functools import cache
 
-from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner, PublishedWeights
+from sapwood.cluster.actor_workers import ActorWorker, ClusterLearner
 from sapwood.cluster.helper_workers import EnvWorker, RewardWorker
+from sapwood.cluster.published_weights import PublishedWeights
 from sapwood.cluster.rollout_workers import ClusterCollector, RolloutWorker, RunAhead
 from sapwood.cluster.runtime.placement import PlacementStrategy
 from sapwood.cluster.runtime.ray_cluster import Cluster, Site
@@ -30,6 +31,11 @@ class ClusterSetup:
     def __init__(self, config: Config, local: Setup) -> None:
         assert config.cluster is not None
         require_extra("ray", "ray")
+        if config.cluster.backend == "megatron":
+            require_extra("megatron", "megatron")
+            from sapwood.engine.parallel.megatron.layout import require_supported
+
+            require_supported(config.model.name, config.cluster)
         self._config, self._settings, self._local = config, config.cluster, local
         self.held_out_tasks, self.reward_bounds = local.held_out_tasks, local.reward_bounds
         self.fingerprint, self.held_out_fingerprint = cache(local.fingerprint), local.held_out_fingerprint
@@ -91,8 +97,7 @@ class ClusterSetup:
                 raise InputError(f"can't place {component}: {error}") from None
         counts = {component: len(own) for component, own in sites.items()}
         actors, rollouts = counts["actor"], counts["rollout"]
-        if actors % self._settings.tensor_parallel:
-            raise InputError(f"{actors} actors don't divide by tensor_parallel={self._settings.tensor_parallel}")
+        self._settings.replicas(actors)
         if sites["actor"][0].kind == "gpu" and len({(site.node, site.resources) for site in sites["actor"]}) < actors:
             raise InputError("each actor needs a GPU of its own, as NCCL does")
         if counts.get("env", rollouts) < rollouts:

@@ -90,9 +90,8 @@ class OfflineEvaluator:
         self.damaged, self.scored = [], {}
         try:
             collector, further = await setup.open(), extra_scores(self._config, self._run)
-            constant = await setup.best_constant_reward()
+            constant, learner = await setup.best_constant_reward(), setup.new_learner()
             for step, path in self._weights_to_score():
-                learner = setup.new_learner()
                 if path:
                     learner.load(path)
                 policy = learner.snapshot()
@@ -114,7 +113,7 @@ class OfflineEvaluator:
             await setup.close()
 
     def _weights_to_score(self) -> Iterator[tuple[int, Path | None]]:
-        """(step, checkpoint) pairs, where None is the base model. A run with `init_from` has its own step 0."""
+        """(step, checkpoint) pairs. None is the base model, which comes first. A run with `init_from` has its own step 0."""
         guards = {path: PruneGuard(path) for path in all_checkpoints(self._run.checkpoints_folder)}
         if not self._config.model.init_from:
             yield 0, None

@@ -5,7 +5,7 @@ import logging
 import re
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from sapwood.commands.exported_model import ExportedModel, TrainedModel
@@ -113,8 +113,19 @@ def _base_class(saved: TrainedModel) -> str:
 
 def _write_whole(saved: TrainedModel, folder: Path, keep_dtype: bool) -> str:
     """Returns the name of the class that loads it."""
+    import torch
+
+    from sapwood.engine.model.merging import write_merged
+    from sapwood.engine.model.pretrained import auto_class
+    from sapwood.engine.model.stored_model import NotSliceableError, StoredModel
+    from sapwood.engine.trainer.saved_weights import open_full_weights
     from sapwood.text.factories import load_model
 
+    if not saved.config.lora_rank:
+        with suppress(NotSliceableError):  # then it is loaded whole, as for an adapter
+            stored = StoredModel(name := saved.base.name, torch.float32)
+            write_merged(name, None, open_full_weights(saved.checkpoint, stored, name), folder, keep_dtype)
+            return auto_class(stored.module.config).__name__
     client = saved.client(load_model(saved.base.model_copy(update={"device": "cpu"})))
     client.save_merged(folder, keep_dtype=keep_dtype)
     return "AutoModelForImageTextToText" if client.model.is_vision_language else "AutoModelForCausalLM"

@@ -23,7 +23,7 @@ def is_export(folder: Path) -> bool:
     def has(*names: str) -> bool:
         return any((folder / name).is_file() for name in names)
 
-    is_of_run = has("trainer_state.pt", "metadata.json", "run.json")
+    is_of_run = has("trainer_state.pt", "trainer_state.json", "metadata.json", "run.json")
     return has(RECORD_FILE, "config.json", CONFIG_FILE, "policy.pt2") and not is_of_run
 
 

@@ -72,7 +72,7 @@ def pin_teacher(config: Config) -> Config:
 
 
 def _is_trained(folder: Path) -> bool:
-    return is_adapter(folder) or Run(folder).exists() or (folder / "trainer_state.pt").exists()
+    return is_adapter(folder) or Run(folder).exists() or any(folder.glob("trainer_state.*"))
 
 
 def with_own_start_as_teacher(config: Config) -> Config:

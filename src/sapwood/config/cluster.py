@@ -6,7 +6,7 @@ from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_va
 
 from sapwood.config.base import FilePath, Section, Text
 from sapwood.config.permissions import Url, permit_code
-from sapwood.core.errors import suggest
+from sapwood.core.errors import InputError, suggest
 
 COMPONENTS = ("actor", "rollout", "env", "reward")
 
@@ -36,10 +36,14 @@ class ClusterConfig(Section):
     """[Where](cluster.md#placement) the `actor`, `rollout`, `env` and `reward` processes go. By default `per_node`."""
     node_groups: dict[str, dict[str, Text]] = Field(default_factory=dict)
     """Names for sets of Ray labels."""
+    backend: Literal["torch", "megatron"] = "torch"
+    """`megatron` trains all weights of a Llama or Qwen model [with megatron-core](large-models.md#megatron)."""
     fsdp: bool = False
-    """Shards the model over the actors."""
+    """[Shards the model](large-models.md) over the actors."""
     tensor_parallel: PositiveInt = 1
     """Shards each layer over this many actors."""
+    pipeline_parallel: PositiveInt = 1
+    """Divides the layers into this many stages. It needs the `megatron` back end."""
     files: Annotated[tuple[FilePath, ...], Field(max_length=1000)] = ()
     """Further files and folders for the workers."""
     variables: tuple[str, ...] = ()
@@ -52,7 +56,15 @@ class ClusterConfig(Section):
 
     @property
     def is_sharded(self) -> bool:
-        return self.fsdp or self.tensor_parallel > 1
+        return self.fsdp or self.tensor_parallel > 1 or self.backend == "megatron"
+
+    def replicas(self, actors: int) -> int:
+        """How many parts these actors divide a batch into."""
+        count, rest = divmod(actors, self.tensor_parallel * self.pipeline_parallel)
+        if rest:
+            stages = f" times pipeline_parallel={self.pipeline_parallel}" * (self.pipeline_parallel > 1)
+            raise InputError(f"{actors} actors don't divide by tensor_parallel={self.tensor_parallel}{stages}")
+        return count
 
     @property
     def placements(self) -> dict[str, PlacementConfig]:
@@ -72,8 +84,12 @@ class ClusterConfig(Section):
         for group in (own.node_group for own in self.component_placement.values()):
             if group is not None and group not in self.node_groups:
                 raise ValueError(f"node_groups has no {group!r}. {suggest(group, self.node_groups)}")
-        if self.fsdp and self.tensor_parallel > 1:
-            raise ValueError("fsdp and tensor_parallel can't be combined. Choose one.")
+        if self.backend == "megatron" and self.fsdp:
+            raise ValueError(
+                "fsdp is for the torch back end. Megatron shards by tensor_parallel and pipeline_parallel."
+            )
+        if self.backend != "megatron" and self.pipeline_parallel > 1:
+            raise ValueError("pipeline_parallel needs cluster.backend=megatron")
         return self
 
 
@@ -90,6 +106,9 @@ class EngineConfig(Section):
     """Where the engine reads each version of the weights. By default the run folder."""
     timeout_seconds: PositiveFloat = 600.0
     """How long the engine may go without answering any request. One asks for at most 2,048 tokens."""
+    max_probe_gap: PositiveFloat | Literal["auto"] | None = "auto"
+    """How far the engine's log-probs of a test text may be from the trainer's, [after each
+    sync](engines.md#each-sync-is-verified). `null` turns the test off."""
 
     @field_validator("url", mode="before")
     @classmethod

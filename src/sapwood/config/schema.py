@@ -26,7 +26,7 @@ class Domain(NamedTuple):
 
 _MODEL_KEYS = tuple(f"model.{key}" for key in ModelConfig.model_fields if key not in ("init_from", "device"))
 _TEXT_SECTIONS = ("data", "chat", "sampling", "scoring", "engine", "warm_start", "teacher")
-_TEXT_KEYS = (*_MODEL_KEYS, *_TEXT_SECTIONS, "eval.inspect", "loop.mask_cut_off")
+_TEXT_KEYS = (*_MODEL_KEYS, *_TEXT_SECTIONS, "eval.inspect", "loop.mask_cut_off", "loop.tis_cap")
 TEXT = Domain("a language model", ("policy", "control", "eval.gifs"), "env")
 CONTROL = Domain("an action policy", _TEXT_KEYS, "reward")
 
@@ -214,10 +214,11 @@ class Config(Section):
             raise ValueError(f"loop.entropy_coef would be ignored, because the noise of {self.policy.name} is fixed")
         if control.critic_learning_rate and not loop.has_critic:
             raise ValueError(f"control.critic_learning_rate would be ignored: {loop.advantage.name} has no critic")
-        if self.cluster and self.is_sharded and not (self.cluster.fsdp and self.policy.traits.is_large):
+        cluster, may_shard = self.cluster, self.policy.traits.is_large
+        if cluster and self.is_sharded and not (may_shard and cluster.fsdp and cluster.tensor_parallel == 1):
             raise ValueError(
-                "cluster.fsdp and cluster.tensor_parallel are for language models. Of action policies, only a large "
-                "one, such as pi05 or openvla, takes cluster.fsdp."
+                "cluster.fsdp and cluster.tensor_parallel are for language models, as is Megatron. Of action "
+                "policies, only a large one, such as pi05 or openvla, takes cluster.fsdp."
             )
         if control.is_cloning and loop.beta_kl:
             raise ValueError("cloning from demonstrations takes no loop.beta_kl")
@@ -234,6 +235,8 @@ class Config(Section):
             raise ValueError("eval.inspect needs the model in this process. Give it to `sapwood eval` afterwards.")
         if cluster and (absent := self.domain.unused_component) in cluster.placements:
             raise ValueError(f"the environment {self.env.name} has no {absent} component: its rollout workers do that")
+        if cluster and cluster.backend == "megatron" and (self.model.lora_rank or not self.model.share_prefixes):
+            raise ValueError("cluster.backend megatron needs model.lora_rank=0 and model.share_prefixes=true")
         if cluster and ":" in self.model.device:
             raise ValueError("on a cluster, cluster.component_placement chooses the GPUs, and not model.device")
         if engine and (self.sampling.top_k or self.sampling.top_p < 1):

@@ -8,6 +8,7 @@ import shutil
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
@@ -54,7 +55,7 @@ def publish(folder: Path, step: int, write: Callable[[Path], None], notes: Mappi
 
 
 def seal(folder: Path, step: int) -> None:
-    checksums = {path.name: _checksum(path) for path in sorted(folder.iterdir())}
+    checksums = _checksums(folder, sorted(path.name for path in folder.iterdir()))
     metadata = with_version({"global_step": step, "checksums": checksums})
     (folder / "metadata.json").write_text(json.dumps(metadata, indent=2) + "\n")
 
@@ -67,8 +68,8 @@ def examine(folder: Path) -> Checkpoint:
         raise
     except (FileNotFoundError, ValueError, KeyError, TypeError):
         return Checkpoint(folder, None, "metadata.json is missing or unreadable")
-    for name, checksum in checksums.items():
-        if not (folder / name).is_file() or _checksum(folder / name) != checksum:
+    for name, found in _checksums(folder, list(checksums)).items():
+        if found is None or found != checksums[name]:
             return Checkpoint(folder, step, f"{name} is missing or doesn't match its checksum")
     return Checkpoint(folder, step, None)
 
@@ -110,7 +111,15 @@ def _prune(folder: Path) -> None:
     shutil.rmtree(aside)
 
 
-def _checksum(path: Path) -> str:
+def _checksums(folder: Path, names: Sequence[str]) -> dict[str, str | None]:
+    """In threads, since a large model's shards come to hundreds of GB. A missing file has None."""
+    with ThreadPoolExecutor() as pool:
+        return dict(zip(names, pool.map(_checksum, (folder / name for name in names)), strict=True))
+
+
+def _checksum(path: Path) -> str | None:
+    if not path.is_file():
+        return None
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
 

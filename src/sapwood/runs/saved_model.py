@@ -27,7 +27,7 @@ def find_checkpoint(path: Path, step: int | None = None) -> Path:
 
 
 def _guarded_checkpoint(path: Path, step: int | None) -> tuple[Path, PruneGuard]:
-    if (path / "trainer_state.pt").exists() or (path / "metadata.json").exists():
+    if any(path.glob("trainer_state.*")) or (path / "metadata.json").exists():
         found = [path]
     else:
         run = Run(path)

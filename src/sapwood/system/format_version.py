@@ -6,7 +6,8 @@ from typing import Any
 
 from sapwood.core.errors import InputError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
+"""Version 2 adds sharded checkpoints. All that version 1 stored is the same in it."""
 
 
 def with_version(fields: Mapping[str, Any]) -> dict[str, Any]:
@@ -14,7 +15,7 @@ def with_version(fields: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def current_fields(stored: Mapping[str, Any], place: Path) -> dict[str, Any]:
-    """The inverse of `with_version`. An older run folder or checkpoint is migrated here."""
+    """The inverse of `with_version`. If a stored field ever changes, this is the place to migrate it."""
     require_known(stored["format_version"], place)
     return {name: value for name, value in stored.items() if name != "format_version"}
 

@@ -3,6 +3,7 @@
 import logging
 from contextlib import nullcontext
 from functools import partial
+from typing import Any
 
 import torch
 
@@ -14,10 +15,10 @@ from sapwood.config.schema import Config
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.device import choose_dtype, dtype_name
 from sapwood.engine.model.quantization import is_four_bit
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights
+from sapwood.engine.parallel.loading import load_for_sharding, sharded_plan
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.parallel.process_group import ProcessGroup
 from sapwood.engine.sampler.sampling_client import SamplingClient
@@ -32,10 +33,8 @@ from sapwood.text.teacher import Teacher
 log = logging.getLogger(__name__)
 
 
-def load_model(config: ModelConfig, target_device: torch.device | None = None) -> Model:
-    """`target_device` is the device that the model will later be moved to."""
-    options = config.model_dump(exclude={*ADAPTER_KEYS, "init_from", "activation_cache_gb"})
-    model = Model(**options, target_device=target_device)
+def load_model(config: ModelConfig) -> Model:
+    model = Model(**_model_options(config))
     if is_four_bit(model.quantization) and model.device.type == "cpu":
         return_freed_memory()
     else:
@@ -44,26 +43,26 @@ def load_model(config: ModelConfig, target_device: torch.device | None = None) -
 
 
 def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterConfig) -> tuple[Model, ParallelPlan]:
-    """Loads the model for one rank of torch.distributed's default group. A model to be sharded loads on the CPU."""
-    from sapwood.engine.parallel.fsdp import FullySharded
-    from sapwood.engine.parallel.tensor_parallel import TensorParallel
-
+    """Loads the model for one rank of torch.distributed's default group."""
     if not cluster.is_sharded:
         return load_model(config), ParallelPlan(ProcessGroup(torch.distributed.group.WORLD))
-    dtype = dtype_name(choose_dtype(config.dtype, device))
-    model = load_model(config.model_copy(update={"device": "cpu", "dtype": dtype}), device)
-    if is_four_bit(model.quantization):
-        raise InputError(f"cluster.fsdp and cluster.tensor_parallel can't shard {model.name}, which is quantised")
-    if model.is_vision_language:  # ranks encode different images, so they couldn't all-gather the encoder in step
-        model.no_vision_reason = "cluster.fsdp and cluster.tensor_parallel train only on text"
-    return model, FullySharded(device) if cluster.fsdp else TensorParallel(device, cluster.tensor_parallel)
+    return load_for_sharding(_model_options(config), device), sharded_plan(cluster, device)
+
+
+def _model_options(config: ModelConfig) -> dict[str, Any]:
+    return config.model_dump(exclude={*ADAPTER_KEYS, "init_from", "activation_cache_gb"})
 
 
 def new_client(
-    model: Model, config: ModelConfig, value_head: bool = False, seed: int = 0, plan: ParallelPlan | None = None
+    model: Model,
+    config: ModelConfig,
+    value_head: bool = False,
+    seed: int = 0,
+    plan: ParallelPlan | None = None,
+    keeps_reference: bool = True,
 ) -> TrainingClient:
     keys = config.model_dump(include=ADAPTER_KEYS) | {"lora_experts": bool(config.lora_experts)}
-    return TrainingClient(model, **keys, value_head=value_head, seed=seed, plan=plan)
+    return TrainingClient(model, **keys, value_head=value_head, seed=seed, plan=plan, keeps_reference=keeps_reference)
 
 
 def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) -> TextLearner:
@@ -73,15 +72,18 @@ def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) 
     for key, layers in (("lora_experts", model.lora_targets.experts), ("lora_routers", model.lora_targets.routers)):
         if getattr(settings, key) is True and not layers:
             log.warning("model.%s has no effect, because %s has no such layers to adapt.", key, model.name)
-    if model.dtype.itemsize < 4 and config.loop.loss.options.get("clip_high_threshold", 2) < 1.01:
+    loop, is_half = config.loop, model.dtype.itemsize < 4
+    is_ratio_one = loop.resolved_tis_cap(is_half and bool(config.engine)) and loop.num_substeps * loop.epochs == 1
+    if is_half and not is_ratio_one and loop.loss.options.get("clip_high_threshold", 2) < 1.01:
         log.warning(
             "In half precision, sampler and trainer may differ by more than this clip range, so rounding will "
             "clip many replies. Watch clip_fraction, and widen the thresholds or set model.dtype to float32."
         )
-    client = new_client(model, settings, config.loop.has_critic, config.seed, plan)
-    elsewhere, offloads = bool(config.cluster or config.engine), bool(config.engine and config.engine.collocated)
+    needs_base = bool(config.loop.beta_kl or (config.shares_base_with_teacher and not config.cluster))
+    client = new_client(model, settings, config.loop.has_critic, config.seed, plan, needs_base)
+    elsewhere, longest = bool(config.cluster or config.engine), config.sampling.max_new_tokens
     limit = partial(reuse_limit, model, settings.activation_cache_gb, config.output_dir)
-    return TextLearner(client, config.phase_at, config.sampling.max_new_tokens, config.seed, elsewhere, offloads, limit)
+    return TextLearner(client, config.phase_at, longest, config.seed, elsewhere, config.engine, limit)
 
 
 def new_template(vocabulary: Vocabulary, config: Config) -> ChatTemplate:

@@ -13,7 +13,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from sapwood.commands.gguf.source import Source, Unsupported
-from sapwood.engine.model.merging import weight_files
+from sapwood.engine.model.stored_model import weight_files
 
 _DTYPES = {"F32": torch.float32, "F16": torch.float16, "BF16": torch.bfloat16}
 _NOT_THE_TEXT_MODEL = re.compile(r"(model\.)?(visual|mtp)\.")

@@ -90,9 +90,8 @@ def _activation_bytes(backend: Backend, all_weights: bool) -> int:
     """Comparing two lengths leaves the weights out."""
     model = backend.model
     if all_weights:
-        weights = Weights(
-            "trial", 0, {name: x.detach().requires_grad_() for name, x in model.module.named_parameters()}
-        )
+        tensors = model.trial_weights.tensors or dict(model.module.named_parameters())
+        weights = Weights("trial", 0, {name: x.detach().requires_grad_() for name, x in tensors.items()})
     else:
         weights = model.trial_adapter()
 

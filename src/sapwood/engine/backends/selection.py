@@ -17,11 +17,17 @@ log = logging.getLogger(__name__)
 
 
 def choose_backend(
-    model: Model, probe: Probe, device: torch.device, share_prefixes: bool, fast_paths: bool, cuda_graphs: bool | None
+    model: Model,
+    probe: Probe,
+    shards_on: torch.device | None,
+    share_prefixes: bool,
+    fast_paths: bool,
+    cuda_graphs: bool | None,
 ) -> Backend:
-    """`device` is where the model will run. The CPU and CUDA back ends need the tree one, so it is tried first."""
+    """The CPU and CUDA back ends need the tree one, so it is tried first. A model to be sharded is not sized."""
+    device = shards_on or model.device
     no_kernels = _try_native_linears(model) if fast_paths and device.type == "cpu" else None
-    backend: Backend = SizedBackend(model) if is_cuda(model.device) else TreeBackend(model)
+    backend: Backend = SizedBackend(model) if is_cuda(model.device) and not shards_on else TreeBackend(model)
     if obstacle := backend.install(probe) if share_prefixes else "model.share_prefixes is false":
         (backend := PaddedBackend(model)).install(probe)
         if share_prefixes:

@@ -51,7 +51,7 @@ class AdaptedParameters:
     def __init__(self, name: str, module: Any, attributes: Sequence[str], adapters: Mapping[str, Adapter]) -> None:
         self.name, self.module, self.layers = name, module, layer_names(name, attributes)
         self._adapters, self._forward, module.forward = adapters, module.forward, self
-        self._is_low_rank = False
+        self.is_low_rank = False
         self.shapes = {layer: self._shape(getattr(module, attribute)) for layer, attribute in self.layers.items()}
         """By layer: the number of experts, and each one's inputs and outputs."""
 
@@ -63,7 +63,7 @@ class AdaptedParameters:
         active = {name: self._adapters[layer] for layer, name in self.layers.items() if layer in self._adapters}
         if not active:
             return self._forward(*args, **kwargs)
-        if self._is_low_rank:
+        if self.is_low_rank:
             return _routed_experts(self.module, active, *args, *kwargs.values())
         held = self.module._parameters
         originals = {name: held[name] for name in active}
@@ -76,9 +76,9 @@ class AdaptedParameters:
     def try_low_rank(self, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
         """Given one call of the unadapted module, stops merging if `_routed_experts` reproduces it."""
         try:
-            self._is_low_rank = agree(_routed_experts(self.module, {}, *args, *kwargs.values()), output, 0.02)
+            self.is_low_rank = agree(_routed_experts(self.module, {}, *args, *kwargs.values()), output, 0.02)
         except (AttributeError, TypeError, RuntimeError):  # a router, or experts with an interface of their own
-            self._is_low_rank = False
+            self.is_low_rank = False
 
 
 def is_router(name: str, root: nn.Module) -> bool:

@@ -4,22 +4,22 @@ import logging
 import math
 import threading
 import uuid
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from functools import cached_property, partial
+from collections.abc import Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
 
 import torch
-from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
+from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sapwood.core.errors import InputError
+from sapwood.core.errors import InputError, SapwoodError
 from sapwood.engine.model.device import choose_device, choose_dtype
-from sapwood.engine.model.fingerprint import fingerprint
+from sapwood.engine.model.fingerprint import fingerprint, first_values
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.lora_targets import LoraTargets, Routers
+from sapwood.engine.model.modules import checkpoint_layers, parameter_owners
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, text_decoder
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.quantization import (
@@ -28,6 +28,7 @@ from sapwood.engine.model.quantization import (
     refusing_direct_reads,
     stored_quantization,
 )
+from sapwood.engine.model.shards import Shard
 from sapwood.engine.model.text_class import TextClass
 from sapwood.engine.model.vision.multimodal import Multimodal
 from sapwood.engine.model.weights import BASE, Adapter, Weights
@@ -60,7 +61,7 @@ class Model(Multimodal):
         fast_paths: bool = True,
         target_device: torch.device | None = None,
     ) -> None:
-        """`target_device` is where the model will run, if it is first loaded on `device` to be sharded."""
+        """`target_device` is given for a model that is to be sharded: it is where the shards will be."""
         from sapwood.engine.backends.selection import choose_backend  # not at the top: back ends import this module
 
         if any(x != "auto" and (isinstance(x, str) or x <= 0) for x in (token_budget, kv_cache_gb)):
@@ -83,7 +84,8 @@ class Model(Multimodal):
         self._config = self.module.config.get_text_config()
         self._logit_scale = _logit_scale(self._config)
         self.text_class = TextClass.of(self.module)
-        self.fingerprint = "" if self.device.type == "meta" else fingerprint(self.module, self.text_class)
+        self.shapes = {key: tuple(x.shape) for key, x in self.module.named_parameters()}
+        """Each parameter's, before any sharding."""
 
         self._adapters: dict[str, Adapter] = {}
         self.linears = adapt_linears(self.module, self._adapters)
@@ -98,7 +100,9 @@ class Model(Multimodal):
         self.lora_targets = LoraTargets(self.module, self.linears, self._adapters, probe)
         if is_four_bit(self.quantization) and self.lora_targets.experts:
             log.warning("bitsandbytes quantises only linear layers, so the experts of %s keep their size.", name)
-        self._owners = _parameter_owners(self.module)
+        self._owners, self.probe_ids = parameter_owners(self.module), probe.ids
+        self._starts = {key: first_values(x).clone() for key, x in self.module.named_parameters()}
+        self._successor: Weights | None = None
         self._lock = threading.RLock()
         self._init_vision(image_size)
 
@@ -106,13 +110,51 @@ class Model(Multimodal):
         self.weights = BASE
         """The active weights, set by `using`."""
         graphs = None if cuda_graphs == "auto" else cuda_graphs
-        self.backend = choose_backend(self, probe, target_device or self.device, share_prefixes, fast_paths, graphs)
-        if not _checkpoint_layers(self.decoder, lambda: self.recomputes) and gradient_checkpointing:
+        self.backend = choose_backend(self, probe, target_device, share_prefixes, fast_paths, graphs)
+        layers = [layer for layer in self.decoder.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        checkpoint_layers(layers, lambda: self.recomputes)
+        if gradient_checkpointing and not layers:
             raise InputError(f"{type(self.module).__name__} doesn't support gradient checkpointing")
 
     def _load(self, name: str, quantization: str | None) -> tuple[Any, Any]:
         """The module and its tokenizer. A subclass may read a checkpoint that `transformers` can't."""
         return load_pretrained(name, self.device, self.dtype, quantization)
+
+    @cached_property
+    def fingerprint(self) -> str:
+        return fingerprint({name: self._first_values(name) for name in self.shapes}, self.text_class)
+
+    def _first_values(self, name: str) -> Tensor:
+        return self._starts[name]
+
+    def base_parameter(self, name: str) -> Tensor:
+        return self._owners[name][0]
+
+    def read(self, name: str, shard: Shard) -> Tensor:
+        """A copy of a part of a base parameter, for a parallel plan that has yet to replace it."""
+        return shard.of(self.base_parameter(name).detach()).clone(memory_format=torch.contiguous_format)
+
+    def release_base(self, successor: Weights) -> None:
+        """Frees the base parameters, where only the full weights of `successor` and its later versions will be used."""
+        self._successor = successor
+        self._hollow_out(self.device)
+
+    def _hollow_out(self, device: torch.device) -> None:
+        for base, _ in self._owners.values():
+            base.data = torch.full((), torch.nan, dtype=base.dtype, device=device).expand(base.shape)
+
+    @property
+    def trial_weights(self) -> Weights:
+        return self._successor or BASE
+
+    def in_trial(self) -> AbstractContextManager[None]:
+        """The context of a pass that measures or checks the model, for which any valid weights will do."""
+        return self.using(self.trial_weights)
+
+    def move_to(self, device: torch.device) -> None:
+        if self._successor:
+            self._hollow_out(device)  # or each would take its full size there
+        self.module.to(device)
 
     @property
     def token_budget(self) -> int:
@@ -128,7 +170,7 @@ class Model(Multimodal):
 
     @cached_property
     def _parameter_count(self) -> int:
-        return self.module.num_parameters()
+        return sum(map(math.prod, self.shapes.values()))
 
     def log_backend(self) -> None:
         log.info("%s runs on the %s back end: %s.", self.name, self.backend.name, self.backend.reason)
@@ -178,6 +220,8 @@ class Model(Multimodal):
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
         """Activates `weights` for this context. Run backward inside it too, since backward may recompute layers."""
+        if self._successor and weights is BASE:
+            raise SapwoodError(f"the base weights of {self.name} were freed, as all weights train with no KL term")
         with self._lock:
             previous = self.weights
             try:
@@ -228,26 +272,3 @@ class Model(Multimodal):
 def _logit_scale(config: Any) -> float:
     factors = (getattr(config, name, None) or 1 for name in ("logit_scale", "lm_head_multiplier"))
     return math.prod(factors) / (getattr(config, "logits_scaling", None) or 1)
-
-
-def _parameter_owners(module: nn.Module) -> dict[str, tuple[Tensor, list[tuple[nn.Module, str]]]]:
-    """Each base parameter, with every (module, attribute) that holds it. A tied embedding has two."""
-    places: dict[int, list[tuple[nn.Module, str]]] = {}
-    for owner in module.modules():
-        for attribute, parameter in owner.named_parameters(recurse=False):
-            places.setdefault(id(parameter), []).append((owner, attribute))
-    return {name: (parameter, places[id(parameter)]) for name, parameter in module.named_parameters()}
-
-
-def _checkpoint_layers(module: nn.Module, when: Callable[[], bool]) -> bool:
-    """Returns whether any layer was wrapped. `transformers`' own switch needs training mode, which turns on dropout."""
-
-    def recomputed(forward: Any, *args: Any, **kwargs: Any) -> Any:
-        if not (torch.is_grad_enabled() and when()):
-            return forward(*args, **kwargs)
-        return checkpoint(partial(forward, **kwargs), *args, use_reentrant=False, preserve_rng_state=False)
-
-    layers = [layer for layer in module.modules() if isinstance(layer, GradientCheckpointingLayer)]
-    for layer in layers:
-        layer.forward = partial(recomputed, layer.forward)
-    return bool(layers)

@@ -1,25 +1,25 @@
 """Writes whole `transformers` models: with trained weights merged in, or from full weights alone."""
 
-import json
 import re
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from functools import lru_cache, partial
+from collections.abc import Sequence
+from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor, nn
-from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from sapwood.engine.model.adapted_parameters import merged
+from sapwood.engine.model.model_writer import write_by_layer
 from sapwood.engine.model.ollama_keys import add_ollama_keys
-from sapwood.engine.model.pretrained import checkpoint_dtype, load_pretrained, without_progress_bars
+from sapwood.engine.model.pretrained import checkpoint_dtype, load_pretrained, load_tokenizer, without_progress_bars
 from sapwood.engine.model.quantization import dequantize, is_four_bit, stored_quantization
-from sapwood.engine.model.weights import Weights, match_permissions
-from sapwood.system.hub import loading
+from sapwood.engine.model.stored_model import NotSliceableError, StoredModel, empty_model, find_file, weight_files
+from sapwood.engine.model.tensor_files import match_permissions
+from sapwood.engine.model.weights import Weights
 
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -40,20 +40,13 @@ def write_merged(base_model: str, quantization: str | None, weights: Weights, fo
     A 4-bit base is merged as its rounded values, which are what the adapter was trained on.
     """
     dtype = checkpoint_dtype(base_model) if keep_dtype else torch.float32
-    module, tokenizer = load_pretrained(base_model, torch.device("cpu"), dtype, quantization)
-    is_plain = bool(quantization) or not stored_quantization(module.config)  # or its stored tensors are packed
-    unpacked = dequantize(module) if is_four_bit(stored_quantization(module.config)) else []
-    unloaded = _restore_from_files(module, base_model) if is_plain else {}
-    if weights.lora is None:
-        for name, parameter in module.named_parameters():
-            parameter.copy_(weights.tensors[name])
-    else:
-        _merge_adapter(module, weights)
-    for layer in unpacked:
-        layer.to(dtype)
-    with _saving(folder):
-        module.save_pretrained(folder, state_dict=module.state_dict() | unloaded)
-    tokenizer.save_pretrained(folder)
+    stored = None
+    with suppress(NotSliceableError):
+        stored = None if weights.lora else StoredModel(base_model, dtype)
+    if stored:
+        _write_over(stored, weights, folder)
+    module = stored.module if stored else _write_loaded(base_model, quantization, weights, folder, dtype)
+    (tokenizer := load_tokenizer(base_model)).save_pretrained(folder)
     add_ollama_keys(folder, tokenizer)
     if getattr(module.config, "sub_configs", None):
         _copy_files(base_model, _PROCESSOR_FILES, folder)
@@ -61,31 +54,62 @@ def write_merged(base_model: str, quantization: str | None, weights: Weights, fo
         _copy_files(base_model, _SENTENCEPIECE_FILES[1:], folder)
 
 
+def _write_over(stored: StoredModel, weights: Weights, folder: Path) -> None:
+    """Full weights, a layer at a time. What they lack, such as a buffer or a tower, is the base model's."""
+    module = stored.module
+    own = dict(module.named_parameters()) | {key: x for key, x in module.named_buffers() if key in stored.tensors}
+
+    def read(name: str) -> Tensor:
+        if name not in own:
+            return stored.read_unused(name)
+        is_wide = own[name].dtype.itemsize < 4 and stored.first_values(name).dtype == torch.float32
+        values = (weights.tensors if name in weights.tensors else stored.tensors)[name]
+        return values.to(torch.float32 if is_wide else own[name].dtype)
+
+    write_by_layer(module, [*own, *(key for key in stored.unused if _is_skipped(module, key))], read, folder)
+
+
+def _is_skipped(module: Any, key: str) -> bool:
+    """Whether the class leaves this stored tensor out on purpose, as it does Qwen3.5's speculative decoding head."""
+    return any(re.search(pattern, key) for pattern in module._keys_to_ignore_on_load_unexpected or ())  # noqa: SLF001
+
+
+def _write_loaded(base_model: str, quantization: str | None, weights: Weights, folder: Path, dtype: torch.dtype) -> Any:
+    module = load_pretrained(base_model, torch.device("cpu"), dtype, quantization)[0]
+    is_plain = bool(quantization) or not stored_quantization(module.config)  # or its stored tensors are packed
+    unpacked = dequantize(module) if is_four_bit(stored_quantization(module.config)) else []
+    unloaded = _restore_from_files(module, base_model) if is_plain else {}
+    if weights.lora is None:
+        for name, parameter in module.named_parameters():
+            parameter.copy_(weights.tensors.get(name, parameter))
+    else:
+        _merge_adapter(module, weights)
+    for layer in unpacked:
+        layer.to(dtype)
+    try:
+        with without_progress_bars():
+            module.save_pretrained(folder, state_dict=module.state_dict() | unloaded)
+    except SafetensorError as error:  # safetensors reports a full disk this way
+        raise OSError(str(error)) from error
+    match_permissions(folder)
+    return module
+
+
 def _restore_from_files(module: Any, name: str) -> dict[str, Tensor]:
     """Undoes what loading loses. Parameters that are stored in fp32 beside half-precision ones get that back.
 
-    Returns the tensors that the class skips on purpose, such as Qwen3.5's head for speculative decoding.
+    Returns the tensors that the class skips on purpose.
     """
     rounded = {key: x for key, x in module.named_parameters() if x.dtype != torch.float32}
-    skipped, own, unloaded = module._keys_to_ignore_on_load_unexpected or (), module.state_dict(), {}  # noqa: SLF001
+    own, unloaded = module.state_dict(), {}
     for path in weight_files(name):
         with safe_open(path, "pt") as file:
             for key in file.keys():  # noqa: SIM118 (it is no dict)
                 if key in rounded and file.get_slice(key).get_dtype() == "F32":
                     rounded[key].data = file.get_tensor(key)
-                elif key not in own and any(re.search(pattern, key) for pattern in skipped):
+                elif key not in own and _is_skipped(module, key):
                     unloaded[key] = file.get_tensor(key)
     return unloaded
-
-
-def weight_files(name: str) -> list[str]:
-    """The paths of a model's safetensors files."""
-    with loading(name) as source:
-        find = partial(cached_file, source, _raise_exceptions_for_missing_entries=False)
-        if whole := find(SAFE_WEIGHTS_NAME):
-            return [whole]
-        index = find(SAFE_WEIGHTS_INDEX_NAME)
-        return [find(file) for file in {*json.loads(Path(index).read_bytes())["weight_map"].values()}] if index else []
 
 
 def _merge_adapter(module: Any, weights: Weights) -> None:
@@ -107,30 +131,17 @@ def _merge_adapter(module: Any, weights: Weights) -> None:
 
 def _copy_files(name: str, files: Sequence[str], folder: Path) -> bool:
     """Copies those that the model has, and returns whether it has any."""
-    with loading(name, "the files of") as source:
-        found = [cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in files]
+    found = [find_file(name, file) for file in files]
     for path in filter(None, found):
         shutil.copyfile(path, folder / Path(path).name)
     return any(found)
 
 
 def write_full(base_model: str, weights: Weights, folder: Path) -> None:
-    """Writes every parameter under its name in a checkpoint. In memory, `transformers` fuses and renames some."""
-    tensors = {name: x.detach().cpu() for name, x in weights.tensors.items()}
-    with _saving(folder):
-        _empty_model(base_model, next(iter(tensors.values())).dtype).save_pretrained(folder, state_dict=tensors)
+    """Writes every parameter under its name in a checkpoint, and the model's config."""
+    write_by_layer(_empty_model(base_model), weights.tensors, weights.tensors.__getitem__, folder)
 
 
 @lru_cache(maxsize=1)
-def _empty_model(name: str, dtype: torch.dtype) -> Any:
-    return load_pretrained(name, torch.device("meta"), dtype)[0]
-
-
-@contextmanager
-def _saving(folder: Path) -> Iterator[None]:
-    try:
-        with without_progress_bars():
-            yield
-    except SafetensorError as error:  # safetensors reports a full disk this way
-        raise OSError(str(error)) from error
-    match_permissions(folder)
+def _empty_model(name: str) -> Any:
+    return empty_model(name, torch.float32)

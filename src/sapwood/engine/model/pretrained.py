@@ -29,6 +29,10 @@ def is_vision_language(config: Any) -> bool:
     return text in (None, whole) or (whole is not None and text.__name__ not in (config.architectures or ()))
 
 
+def auto_class(config: Any) -> Any:
+    return AutoModelForImageTextToText if is_vision_language(config) else AutoModelForCausalLM
+
+
 def has_text_class(config: Any) -> bool:
     """Whether a checkpoint with a tower also loads as a causal language model."""
     return is_vision_language(config) and type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
@@ -81,19 +85,35 @@ def _read(kind: Any, source: str, dtype: torch.dtype, options: dict[str, Any]) -
     return module, report["missing_keys"]
 
 
+def load_tokenizer(name: str) -> Any:
+    with loading(name) as source:
+        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
+    if not tokenizer.encode("a", add_special_tokens=False):
+        raise InputError(f"{name} has no tokenizer files")
+    return tokenizer
+
+
+def ready_for_engine(module: Any) -> Any:
+    logging.getLogger("transformers.integrations.hub_kernels").addFilter(_is_needed_advice)
+    if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
+        module.set_attn_implementation("eager")  # some versions' default attention silently drops the cap
+    return module.eval().requires_grad_(False)
+
+
 def load_pretrained(
     name: str, device: torch.device, dtype: torch.dtype, quantization: str | None = None
 ) -> tuple[Any, Any]:
     """The model and its tokenizer. No code from the model's folder is run. On `meta`, no weights are read."""
     if is_adapter(Path(name)):
         raise InputError(f"{name} is an adapter. Load its base model, and give it to TrainingClient.start_from.")
+    if any(Path(name).glob("weights-*.safetensors")):
+        raise InputError(f"{name} is a sharded checkpoint. Give it as model.init_from, or `sapwood export` it first.")
     with loading(name) as source:
         config = AutoConfig.from_pretrained(source, trust_remote_code=False)
-    logging.getLogger("transformers.integrations.hub_kernels").addFilter(_is_needed_advice)
     options = loading_options(name, config, quantization, device, dtype)
     shows_download = sys.stderr.isatty() and not Path(source).is_dir()
     with loading(name) as source, nullcontext() if shows_download else without_progress_bars():
-        kind = AutoModelForImageTextToText if is_vision_language(config) else AutoModelForCausalLM
+        kind = auto_class(config)
         if device.type == "meta":
             with device:
                 module, missing = kind.from_config(config, dtype=dtype, trust_remote_code=False), list[str]()
@@ -102,15 +122,11 @@ def load_pretrained(
             if missing and has_text_class(config) and not any(re.search("language_model|lm_head", x) for x in missing):
                 del module  # its tower's weights were stripped, which leaves a whole text model
                 module, missing = _read(AutoModelForCausalLM, source, dtype, options)
-        tokenizer = AutoTokenizer.from_pretrained(source, trust_remote_code=False)
     if missing:
         raise InputError(f"{name} is not a whole causal language model: it has no weights for {min(missing)}")
-    if not tokenizer.encode("a", add_special_tokens=False):
-        raise InputError(f"{name} has no tokenizer files")
-    if getattr(module.config.get_text_config(), "attn_logit_softcapping", None):
-        module.set_attn_implementation("eager")  # some versions' default attention silently drops the cap
+    tokenizer = load_tokenizer(name)
     try:
-        return (module if options else module.to(device)).eval().requires_grad_(False), tokenizer
+        return ready_for_engine(module if options else module.to(device)), tokenizer
     except torch.OutOfMemoryError:
         size = f"{module.get_memory_footprint() / 1e9:.1f} GB in {dtype_name(dtype)}"
     raise InputError(  # outside the handler, whose traceback would keep the part that was moved on the device

@@ -7,11 +7,11 @@ from functools import cached_property
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from sapwood.core.errors import InputError
+from sapwood.engine.model.shards import Shape, Shard, ShardedTensors
+from sapwood.engine.model.tensor_files import open_tensors, write_tensors
 
 PEFT_PREFIX = "base_model.model."
 Adapter = tuple[Tensor, Tensor, float]
@@ -30,6 +30,16 @@ class Lora:
 
 
 @dataclass(frozen=True)
+class ProbeScores:
+    """The trainer's log-probs of a fixed text's tokens after the first."""
+
+    tokens: tuple[int, ...]
+    logprobs: tuple[float, ...]
+    is_half_precision: bool
+    is_quantised: bool
+
+
+@dataclass(frozen=True)
 class Weights:
     """Tensors to apply on top of a base model. With no tensors, this is the base model itself."""
 
@@ -37,6 +47,10 @@ class Weights:
     version: int
     tensors: Mapping[str, Tensor]
     lora: Lora | None = None
+    shards: Mapping[str, Shard] | None = None
+    """If these are one rank's part of full weights, where each tensor belongs."""
+    probe: ProbeScores | None = None
+    """What a remote engine must reproduce once it has loaded these weights."""
 
     @property
     def key(self) -> tuple[str, int]:
@@ -90,12 +104,7 @@ def _file_and_prefix(weights: Weights) -> tuple[str, str]:
 def write_weights(weights: Weights, folder: Path, base_model: str) -> None:
     """An adapter is written in PEFT's format."""
     file, prefix = _file_and_prefix(weights)
-    tensors = {prefix + name: x.detach().cpu().contiguous() for name, x in weights.tensors.items()}
-    try:
-        save_file(tensors, folder / file, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(f"{folder / file}: {error}") from error
-    match_permissions(folder)
+    write_tensors(folder / file, {prefix + name: x for name, x in weights.tensors.items()})
     if weights.lora:
         parameters = dict(weights.lora.parameters)
         config = {
@@ -112,18 +121,12 @@ def write_weights(weights: Weights, folder: Path, base_model: str) -> None:
         (folder / "adapter_config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def match_permissions(folder: Path) -> None:
-    """safetensors writes files that only their owner can read, which stops a server that runs as another user."""
-    for path in folder.glob("*.safetensors"):
-        path.chmod(folder.stat().st_mode & 0o666)
-
-
-def read_weights(folder: Path, like: Weights) -> dict[str, Tensor]:
-    """Loads saved tensors, and checks that they are of `like`'s kind: full, or an adapter with its `lora_alpha`."""
+def read_weights(folder: Path, like: Weights) -> ShardedTensors:
+    """Opens saved tensors, and checks that they are of `like`'s kind: full, or an adapter with its `lora_alpha`."""
     file, prefix = _file_and_prefix(like)
     if not (folder / file).is_file():
         raise InputError(f"{folder} has no {file}. Was it saved with another lora_rank?")
-    tensors = {name.removeprefix(prefix): x for name, x in load_file(folder / file).items()}
+    tensors = open_tensors([folder / file]).renamed(lambda name: name.removeprefix(prefix))
     if like.lora:
         alpha = json.loads((folder / "adapter_config.json").read_text())["lora_alpha"]
         if alpha != like.lora.alpha:
@@ -131,8 +134,7 @@ def read_weights(folder: Path, like: Weights) -> dict[str, Tensor]:
     return tensors
 
 
-def require_shapes(folder: Path, tensors: Mapping[str, Tensor], shapes: Mapping[str, tuple[int, ...]]) -> None:
-    for name in sorted(tensors.keys() | shapes.keys()):
-        saved, wanted = tuple(tensors[name].shape) if name in tensors else "absent", shapes.get(name, "absent")
-        if saved != wanted:
+def require_shapes(folder: Path, found: Mapping[str, Shape], shapes: Mapping[str, Shape]) -> None:
+    for name in sorted(found.keys() | shapes.keys()):
+        if (saved := found.get(name, "absent")) != (wanted := shapes.get(name, "absent")):
             raise InputError(f"{folder} doesn't fit this model: {name} is {saved} there and {wanted} here")

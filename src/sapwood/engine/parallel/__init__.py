@@ -1,1 +1,1 @@
-"""Parallelism strategies, applied to a model from outside: data, FSDP and tensor."""
+"""Parallelism strategies, applied to a model from outside: data, FSDP, tensor, and Megatron's."""

@@ -1,27 +1,24 @@
 """FSDP2, applied from outside: each rank holds a shard of every base parameter, and all-gathers a layer at a time."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
 from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.weights import Weights
-from sapwood.engine.parallel.plan import ParallelPlan, Shard
-from sapwood.engine.parallel.process_group import ProcessGroup
+from sapwood.engine.parallel.layout import fsdp_part
+from sapwood.engine.parallel.tensor_parallel import TensorParallel
 from sapwood.engine.scoring.datum import Targets
 from sapwood.engine.scoring.score import BatchScorer, Outputs
 from sapwood.engine.tree.micro_batches import MicroBatch
+from sapwood.system.progress import note_progress
 
 _DUMMY = Targets(*[np.zeros(1, np.int64)] * 3, 1.0, [None])  # type: ignore[call-arg, arg-type]
 
@@ -37,55 +34,87 @@ class _Root(nn.Module):
         return compute()
 
 
-class FullySharded(ParallelPlan):
-    """Shards the base model with FSDP2. An adapter is small, so it is replicated on every rank."""
+class FullySharded(TensorParallel):
+    """Shards what tensor parallelism leaves a rank over the replicas too. An adapter is small, so FSDP leaves it.
 
-    def __init__(self, device: torch.device, replicates_towers: bool = False) -> None:
+    Where all weights train, FSDP's shards are the trained fp32 tensors, and it casts them as it gathers.
+    """
+
+    def __init__(self, device: torch.device, tensor_parallel: int = 1, replicates_towers: bool = False) -> None:
         """With `replicates_towers`, each rank has a whole frozen image encoder, and so can encode its own images."""
-        super().__init__(ProcessGroup(dist.group.WORLD))
-        self.shard_group, self._device, self._replicates_towers = self.data_group, device, replicates_towers
+        super().__init__(device, tensor_parallel)
+        self._replicates_towers = replicates_towers
+        self._trained: dict[str, Any] = {}
+        """FSDP's parameters, if they train."""
 
-    def apply(self, model: Model, weights: Weights) -> Weights:
-        share = self.data_group.share
-        for name, full in () if weights.lora else weights.tensors.items():
-            rows = math.ceil(len(full) / share.count)  # as FSDP shards: the last ones may be short, or empty
-            start, stop = (min(rows * index, len(full)) for index in (share.index, share.index + 1))
-            self.shards[name] = Shard(0, start, stop, len(full))
-        model.module.requires_grad_(not weights.lora)
-        mesh, self._root = init_device_mesh(self._device.type, (share.count,)), _Root(model.module)
-        in_fp32 = MixedPrecisionPolicy(reduce_dtype=torch.float32)  # a sum over ranks would round away in bf16
+    def load_shards(self, trains_all: bool) -> dict[str, Tensor]:
+        model = self.model
+        self._root, names = _Root(model.module), {x: name for name, x in model.module.named_parameters()}
         sharded = nn.ModuleList([model.decoder, model.head]) if self._replicates_towers else model.module
-        towers = set(model.module.parameters()) - set(sharded.parameters())
+        towers = names.keys() - set(sharded.parameters())
         for parameter in towers:
-            parameter.data = parameter.data.to(self._device)
-        for layer in sharded.modules():
-            if isinstance(layer, GradientCheckpointingLayer):
-                fully_shard(layer, mesh=mesh, mp_policy=in_fp32)
-        fully_shard(self._root, mesh=mesh, mp_policy=in_fp32, ignored_params=towers)
+            parameter.data = model.read(name := names.pop(parameter), self.tensor_part(name)).to(self.device)
+        # A sum over ranks, or over micro-batches, would round away in bf16.
+        precision = MixedPrecisionPolicy(model.dtype if trains_all else None, torch.float32, cast_forward_inputs=False)
+        layers = [layer for layer in sharded.modules() if isinstance(layer, GradientCheckpointingLayer)]
+        for module in (*reversed(layers), self._root):
+            own = {key: (names.pop(x), x) for key, x in module.named_parameters() if x in names}
+            parts = {key: self._take_part(name, x, trains_all) for key, (name, x) in own.items()}
+            unit: Any = fully_shard(module, mesh=self.mesh["data"], mp_policy=precision, ignored_params=towers)
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            for key, (_, whole) in own.items():
+                whole.data = whole.new_empty(0)
+                unit.get_parameter(key).detach().to_local().copy_(parts.pop(key))
+            note_progress()
         model.forget_parameters()
-        model.device, self.model = self._device, model
-        self._base = {name: x.to_local().detach().clone() for name, x in self._dtensors().items()}
-        return replace(weights, tensors=self.shards_on(self._device, weights))
+        self._trained = dict(model.module.named_parameters()) if trains_all else {}
+        return {name: x.detach().to_local() for name, x in self._trained.items()}
 
-    def _dtensors(self) -> dict[str, Any]:
-        return {name: x for name, x in self.model.module.named_parameters() if name in self.shards}
+    def _take_part(self, name: str, parameter: Tensor, trains: bool) -> Tensor:
+        """Reads this rank's shard, and leaves the parameter empty, in the shape and dtype for FSDP to shard."""
+        local = self.tensor_part(name)
+        part = self.model.read(name, shard := fsdp_part(local, self.data_group.share))
+        parameter.data = torch.empty(local.shape, dtype=torch.float32 if trains else part.dtype, device=self.device)
+        parameter.requires_grad_(trains)
+        self.shards[name] = shard
+        return part
+
+    def full_weights(self, tensors: Mapping[str, Tensor]) -> Weights:
+        self._own = tensors
+        return super().full_weights(tensors)
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
-        """Full weights are copied into FSDP's own shards, and their gradients back out."""
-        with torch.no_grad():
-            for name, shard in self._dtensors().items():
-                shard.to_local().copy_((weights.tensors or self._base)[name])
-        with self.model.using(weights if weights.lora else replace(weights, tensors={})):
+        with self._holding(weights) if self._trained else self.model.using(weights):
             yield
         for module in self._root.modules():
             if isinstance(module, FSDPModule):
                 module.reshard()  # a pass with no backward leaves the root unsharded, and that copy would go stale
-        for name, shard in self._dtensors().items():
-            if shard.grad is not None:
-                own = weights.tensors[name]
-                gradient = shard.grad.to_local().float() * self.data_group.share.count  # FSDP gives the mean
-                own.grad, shard.grad = gradient if own.grad is None else own.grad + gradient, None
+
+    @contextmanager
+    def _holding(self, weights: Weights) -> Iterator[None]:
+        """FSDP adds to the trained tensors' own gradients. Other weights, such as the reference, borrow their place."""
+        others = {name: x for name, x in weights.tensors.items() if x is not self._own[name]}
+        kept = {name: self._own[name].detach().clone() for name in others}
+        self._overwrite(others)
+        for name, parameter in self._trained.items():
+            if (grad := self._own[name].grad) is not None:
+                layout = {"shape": parameter.shape, "stride": parameter.stride()}
+                parameter.grad = DTensor.from_local(grad, parameter.device_mesh, parameter.placements, **layout)
+        try:
+            yield
+        finally:
+            self._follow_fsdp()
+            self._overwrite(kept)
+            for name, parameter in self._trained.items():
+                if parameter.grad is not None:
+                    self._own[name].grad, parameter.grad = parameter.grad.to_local(), None
+
+    @torch.no_grad()
+    def _overwrite(self, values: Mapping[str, Tensor]) -> None:
+        for name, x in values.items():
+            self._own[name].copy_(x)
 
     def forward(self, compute: Callable[[], Outputs]) -> Outputs:
         names = list[str]()
@@ -119,7 +148,13 @@ class FullySharded(ParallelPlan):
 
     def move_model(self, device: torch.device) -> None:
         self._root.to(device)  # FSDP follows a move only of the modules that it wraps
-        self._base = {name: x.to(device) for name, x in self._base.items()}
+        self._trained = dict(self.model.module.named_parameters()) if self._trained else {}
+        self._follow_fsdp()
 
-    def all_reduce_gradients(self, gradients: Mapping[str, Tensor]) -> None:
-        self.data_group.all_reduce_together([x for name, x in gradients.items() if name not in self.shards])
+    def _follow_fsdp(self) -> None:
+        """FSDP may put a shard in new memory, to pad it or as it moves."""
+        for name, parameter in self._trained.items():
+            self._own[name].data = parameter.detach().to_local()
+
+    def sum_over_replicas(self, gradients: Mapping[str, Tensor]) -> None:
+        super().sum_over_replicas({name: x for name, x in gradients.items() if name not in self._trained})

@@ -3,56 +3,49 @@
 The base class is data parallelism: each rank has the whole model and a part of the batch. Subclasses also shard it.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
 from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.shards import Shard
 from sapwood.engine.model.weights import Weights
-from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup
+from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup, Value
 from sapwood.engine.scoring.datum import Targets
-from sapwood.engine.scoring.score import Outputs
+from sapwood.engine.scoring.score import BatchScorer, Outputs, Scored
 from sapwood.engine.tree.micro_batches import MicroBatch
+from sapwood.engine.tree.path_states import PathStates, StatesFactory
 from sapwood.engine.tree.prefix_tree import balance_by_subtree
+from sapwood.system.progress import note_progress
 
-
-@dataclass(frozen=True)
-class Shard:
-    """This rank holds `start` up to `stop`, of the `size` entries along `dim`."""
-
-    dim: int
-    start: int
-    stop: int
-    size: int
-
-    def of(self, whole: Tensor) -> Tensor:
-        return whole.narrow(self.dim, self.start, self.stop - self.start)
+Score = Callable[[MicroBatch], Scored]
+"""Makes a micro-batch's forward pass, and applies the loss to the datums that end in it."""
 
 
 class ParallelPlan:
     model: Model
+    is_sharded: ClassVar[bool] = False
+    """If so, a pass needs collectives, and each rank saves its own files."""
+    new_states: ClassVar[StatesFactory] = PathStates
 
     def __init__(self, data_group: ProcessGroup = SINGLE_PROCESS) -> None:
         self.data_group = data_group
         """The ranks that divide a batch among them."""
-        self.is_main = data_group.share.index == 0
-        """Only the main rank gets gathered tensors, and writes files."""
-        self.shard_group = SINGLE_PROCESS
-        """The ranks that hold the shards of one model."""
+        self.world = data_group
         self.shards: dict[str, Shard] = {}
-
-    def apply(self, model: Model, weights: Weights) -> Weights:
-        """Applies the plan to a model, and returns this rank's shards of its new weights."""
-        self.model = model
-        return weights
+        """This rank's part of each tensor of which it has only a part."""
 
     @property
-    def is_pass_local(self) -> bool:
-        """Whether a pass uses no collectives, so that one rank can retry it alone."""
-        return self.shard_group is SINGLE_PROCESS
+    def is_main(self) -> bool:
+        return self.world.share.index == 0
+
+    def apply(self, model: Model, adapter: Weights | None) -> Weights:
+        """Applies the plan to a model. Returns this rank's part of a new adapter or, with none, of all weights."""
+        self.model = model
+        return adapter or model.trainable_weights(0, 0, (), 0)
 
     def own_data(self, data: Sequence[Targets]) -> list[int]:
         """Indices of this rank's part of the data that have anything to score."""
@@ -62,9 +55,29 @@ class ParallelPlan:
         parts = balance_by_subtree([data[i].tokens for i in own], self.data_group.share.count)
         return [own[i] for i in parts[self.data_group.share.index]]
 
+    def run(self, scorer: BatchScorer, batches: Sequence[MicroBatch], weights: Weights, score: Score) -> None:
+        """Makes this rank's passes. If autograd is on, each micro-batch's backward follows its forward."""
+        trains = torch.is_grad_enabled()
+        for batch in self.in_step(batches, weights):
+            with self.running(batch, weights, trains):
+                scored = score(batch)
+                if torch.is_grad_enabled():
+                    scorer.backward(scored)
+
     def in_step(self, batches: Sequence[MicroBatch], weights: Weights) -> Iterator[MicroBatch]:
         """Yields this rank's micro-batches. Between them, it may make empty passes to join the others' collectives."""
         return iter(batches)
+
+    @contextmanager
+    def running(self, batch: MicroBatch, weights: Weights, trains: bool) -> Iterator[None]:
+        """The context for one micro-batch's forward and backward."""
+        note_progress()
+        with (
+            torch.set_grad_enabled(trains and not batch.is_repeated),
+            self.using(weights),
+            self.model.checkpointing_if_long(len(batch.nodes)),
+        ):
+            yield
 
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
@@ -75,45 +88,36 @@ class ParallelPlan:
         """Calls one forward pass. A plan that must gather parameters for it does so here."""
         return compute()
 
+    def gather_results(self, own: Value) -> list[Value]:
+        """What each replica of the model found for its part of the batch."""
+        return self.data_group.gather(own)
+
     def move_model(self, device: torch.device) -> None:
-        self.model.module.to(device)
+        self.model.move_to(device)
 
     def reduce_gradients(self, parameters: Mapping[str, Tensor]) -> Tensor | None:
         """All-reduces the gradients. Returns their global norm, or None if no rank has a gradient."""
-        present = self.data_group.gather({name for name, x in parameters.items() if x.grad is not None})
+        present = set[str]().union(*self.world.gather({name for name, x in parameters.items() if x.grad is not None}))
+        if not present:
+            return None
         gradients = {}
         for name, parameter in parameters.items():
-            if any(name in names for names in present):
+            if name in present:
                 parameter.grad = torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
                 gradients[name] = parameter.grad
-        if not gradients:
-            return None
         self.all_reduce_gradients(gradients)
-        norm = torch.nn.utils.get_total_norm([x for name, x in gradients.items() if name not in self.shards])
-        if shard := [x for name, x in gradients.items() if name in self.shards]:
-            squares = self.shard_group.all_reduce(torch.nn.utils.get_total_norm(shard) ** 2)
-            norm = (norm**2 + squares).sqrt()
-        return norm
+        return self.gradient_norm(gradients)
 
     def all_reduce_gradients(self, gradients: Mapping[str, Tensor]) -> None:
         self.data_group.all_reduce_together(list(gradients.values()))
 
-    def shard(self, name: str, whole: Tensor) -> Tensor:
-        """This rank's shard of a parameter, or of a tensor of its shape. A scalar is not sharded."""
-        return self.shards[name].of(whole).clone() if name in self.shards and whole.ndim else whole
+    def gradient_norm(self, gradients: Mapping[str, Tensor]) -> Tensor:
+        return torch.nn.utils.get_total_norm(list(gradients.values()))
+
+    def owned(self, names: Iterable[str]) -> list[str]:
+        """Those of this rank's tensors that it answers for, among the ranks that hold the same. All ranks call it."""
+        return list(names) if self.is_main else []
 
     def gather(self, name: str, part: Tensor) -> Tensor:
-        """The inverse of `shard`. Every rank must call it, and only the main one gets the full tensor."""
-        if name not in self.shards or not part.ndim:
-            return part
-        whole = torch.zeros(self.full_shape(name, part), dtype=part.dtype, device=self.model.device)
-        self.shards[name].of(whole).copy_(part.detach())
-        self.shard_group.all_reduce(whole)
-        return whole.cpu() if self.is_main else part
-
-    def full_shape(self, name: str, part: Tensor) -> tuple[int, ...]:
-        shard = self.shards.get(name)
-        return tuple(shard.size if shard and dim == shard.dim else size for dim, size in enumerate(part.shape))
-
-    def shards_on(self, device: torch.device, weights: Weights) -> dict[str, Tensor]:
-        return {name: self.shard(name, x.detach()).to(device).requires_grad_() for name, x in weights.tensors.items()}
+        """The whole of one of an adapter's tensors. All ranks call it."""
+        return part

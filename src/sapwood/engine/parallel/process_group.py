@@ -9,6 +9,7 @@ from torch import Tensor
 from sapwood.core.records import Share
 
 Value = TypeVar("Value")
+BUCKET_BYTES = 2**27
 
 
 class ProcessGroup:
@@ -32,11 +33,25 @@ class ProcessGroup:
         return values
 
     def all_reduce_together(self, tensors: list[Tensor]) -> None:
-        """Sums each tensor over the ranks, in place, in a single all-reduce."""
-        if tensors and self.share.count > 1:
-            total = self.all_reduce(torch.cat([tensor.flatten() for tensor in tensors]))
-            for tensor, part in zip(tensors, total.split([tensor.numel() for tensor in tensors]), strict=True):
+        """Sums each tensor over the ranks, in place. Small ones are joined, to save all-reduces."""
+        for bucket in _buckets(tensors) if self.share.count > 1 else ():
+            if len(bucket) == 1 and bucket[0].is_contiguous():
+                self.all_reduce(bucket[0])
+                continue
+            total = self.all_reduce(torch.cat([tensor.flatten() for tensor in bucket]))
+            for tensor, part in zip(bucket, total.split([tensor.numel() for tensor in bucket]), strict=True):
                 tensor.copy_(part.view_as(tensor))
+
+
+def _buckets(tensors: list[Tensor]) -> list[list[Tensor]]:
+    buckets, room = list[list[Tensor]](), -1
+    for tensor in tensors:
+        if tensor.nbytes > room:
+            buckets.append([])
+            room = BUCKET_BYTES
+        buckets[-1].append(tensor)
+        room -= tensor.nbytes
+    return buckets
 
 
 SINGLE_PROCESS = ProcessGroup()

@@ -4,8 +4,6 @@ In an attention or MLP block, each rank computes some of the heads or hidden uni
 column and the last by row. DTensor all-reduces the block's output in forward, and its input's gradient in backward.
 """
 
-import re
-from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -15,86 +13,61 @@ from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Partial, Replicate
 
-from sapwood.core.errors import InputError
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.linear import AdaptedLinear
-from sapwood.engine.model.weights import Weights, lora_names
-from sapwood.engine.parallel.plan import ParallelPlan, Shard
+from sapwood.engine.model.shards import Shard
+from sapwood.engine.model.weights import Weights
+from sapwood.engine.parallel.layout import TensorSplit
 from sapwood.engine.parallel.process_group import ProcessGroup
+from sapwood.engine.parallel.sharded import ShardedPlan
+from sapwood.system.progress import note_progress
 
-_HEAD_NORMS = ("q_norm", "k_norm")
 
-
-class TensorParallel(ParallelPlan):
+class TensorParallel(ShardedPlan):
     """Each group of `size` consecutive ranks shards one model replica. The replicas divide the batch."""
 
     def __init__(self, device: torch.device, size: int) -> None:
         mesh = init_device_mesh(device.type, (dist.get_world_size() // size, size), mesh_dim_names=("data", "tensor"))
-        super().__init__(ProcessGroup(mesh.get_group("data")))
-        self._mesh, self.shard_group, self._device = mesh["tensor"], ProcessGroup(mesh.get_group("tensor")), device
-        self.is_main = dist.get_rank() == 0
-        self._partial: set[str] = set()
-        """Replicated tensors inside a sharded block. Each rank has only a partial sum of their gradient."""
+        super().__init__(device, ProcessGroup(mesh.get_group("data")), ProcessGroup(mesh.get_group("tensor")))
+        self.mesh, self._tensor_mesh = mesh, mesh["tensor"]
 
-    def apply(self, model: Model, weights: Weights) -> Weights:
-        blocks = list(_blocks(model))
-        if not blocks:
-            raise InputError(f"{model.name} has no layers that tensor parallelism can shard. Use cluster.fsdp.")
-        heads = getattr(model.module.config.get_text_config(), "num_key_value_heads", None)
-        for prefix, block, styles in blocks:
-            units = heads if hasattr(block, "head_dim") else None
-            if units and units < self.shard_group.share.count:
-                raise InputError(f"cluster.tensor_parallel can't exceed the {units} key-value heads of {model.name}")
-            for name, style in styles.items():
-                self._shard_layer(f"{prefix}.{name}", block.get_submodule(name), style == "colwise", units)
-            self._partial |= {f"{prefix}.{key}" for key, _ in block.named_parameters() if key.startswith(_HEAD_NORMS)}
-        for name, parameter in model.module.named_parameters():
-            parameter.data = self.shard(name, parameter.data)
-        model.module.to(self._device)
-        model.device, self.model = self._device, model
-        return replace(weights, tensors=self.shards_on(self._device, weights))
+    def apply(self, model: Model, adapter: Weights | None) -> Weights:
+        self.model, tensors = model, adapter.tensors if adapter else {}
+        shapes = model.shapes | {name: tuple(x.shape) for name, x in tensors.items()}
+        self.split = TensorSplit.of(model, shapes, self.tensor_group.share)
+        self.shards = dict(self.split.shards)
+        for name, by_column in self.split.by_column.items():
+            self._split_layer(model.linears[name], self.shards[f"{name}.weight"], by_column)
+        own = self.load_shards(trains_all=not adapter)
+        model.device = self.device
+        if not adapter:
+            return self.full_weights(own)
+        parts = {name: self.shards[name].of(x) if name in self.shards else x for name, x in tensors.items()}
+        parts = {name: x.detach().to(self.device, copy=True).contiguous() for name, x in parts.items()}
+        return replace(adapter, tensors={name: x.requires_grad_() for name, x in parts.items()})
 
-    def _shard_layer(self, name: str, layer: Any, by_column: bool, units: int | None) -> None:
-        """An attention head is never split, so the shards may differ in size."""
-        size = layer.out_features if by_column else layer.in_features
-        own = self.shard_group.share.of(range(units or size))
-        start, stop = (unit * size // (units or size) for unit in (own.start, own.stop))
-        shard, (down, up) = Shard(0 if by_column else 1, start, stop, size), lora_names(name)
+    def load_shards(self, trains_all: bool) -> dict[str, Tensor]:
+        """Gives the model its parameters on this rank's device. With `trains_all`, returns them in fp32."""
+        model = self.model
+        for name in model.shapes:
+            model.base_parameter(name).data = model.read(name, self.tensor_part(name)).to(self.device)
+            note_progress()
+        model.module.to(self.device)
+        return {name: model.base_parameter(name).detach().float() for name in model.shapes} if trains_all else {}
+
+    def tensor_part(self, name: str) -> Shard:
+        return self.split.shards.get(name) or Shard.all_of(self.model.shapes[name])
+
+    def _split_layer(self, layer: Any, shard: Shard, by_column: bool) -> None:
+        layer.out_features, layer.in_features = shard.shape
         if by_column:
-            self.shards |= dict.fromkeys((f"{name}.weight", f"{name}.bias", up), shard)
-            layer.out_features = stop - start
             layer.register_forward_pre_hook(self._reduce_input_grad)
         else:
-            self.shards |= dict.fromkeys((f"{name}.weight", down), shard)
-            layer.in_features = stop - start
             layer.register_forward_hook(self._reduce_output)
-        self._partial.add(down if by_column else up)
 
     def _reduce_input_grad(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return DTensor.from_local(inputs[0], self._mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+        return DTensor.from_local(inputs[0], self._tensor_mesh, [Replicate()]).to_local(grad_placements=[Partial()])
 
     def _reduce_output(self, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         term = output if layer.bias is None else output - layer.bias  # or every rank would add the bias
-        total = DTensor.from_local(term, self._mesh, [Partial()]).full_tensor()
+        total = DTensor.from_local(term, self._tensor_mesh, [Partial()]).full_tensor()
         return total if layer.bias is None else total + layer.bias
-
-    def all_reduce_gradients(self, gradients: Mapping[str, Tensor]) -> None:
-        """A gradient that every rank computes in full is averaged, so that rounding can't make the replicas drift."""
-        whole = {name: x for name, x in gradients.items() if name not in self.shards}
-        for name in whole.keys() - self._partial:
-            whole[name] /= self.shard_group.share.count
-        self.shard_group.all_reduce_together(list(whole.values()))
-        super().all_reduce_gradients(gradients)
-
-
-def _blocks(model: Model) -> Iterator[tuple[str, nn.Module, dict[str, str]]]:
-    """The blocks to shard, from `transformers`' `base_model_tp_plan`. One with other parameters stays replicated."""
-    plan = getattr(model.module.config.get_text_config(), "base_model_tp_plan", None) or {}
-    root = next(name for name, module in model.module.named_modules() if module is model.decoder)
-    for prefix, block in model.decoder.named_modules():
-        pattern = re.sub(r"\b\d+\b", "*", prefix)
-        layers = (name for name, child in block.named_children() if isinstance(child, AdaptedLinear))
-        styles = {name: plan.get(f"{pattern}.{name}", "") for name in layers}
-        others = {name.partition(".")[0] for name, _ in block.named_parameters()} - {*styles, *_HEAD_NORMS}
-        if set(styles.values()) == {"colwise", "rowwise"} and not others:
-            yield f"{root}.{prefix}", block, styles

@@ -13,7 +13,7 @@ from sapwood.engine.model.base_model import Model
 from sapwood.engine.scoring.datum import Targets
 from sapwood.engine.scoring.value_head import values_of
 from sapwood.engine.tree.micro_batches import MicroBatch
-from sapwood.engine.tree.path_states import PathStates
+from sapwood.engine.tree.path_states import PathStates, StatesFactory
 from sapwood.engine.tree.tensors import to_device
 
 Outputs = dict[str, Tensor]
@@ -49,10 +49,11 @@ class BatchScorer:
         entropy: bool = False,
         value_head: Mapping[str, Tensor] | None = None,
         run: Runner = lambda forward: forward(),
+        new_states: StatesFactory = PathStates,
     ) -> None:
         self._model, self._entropy, self._value_head, self._run = model, entropy, value_head, run
         self.schedule = schedule = model.backend.split([datum.tokens for datum in data])
-        self._states = PathStates([*schedule.forward, *schedule.backward])
+        self._states = new_states([*schedule.forward, *schedule.backward])
         self._images = {id: token for datum in data for id, token in datum.images.items()}
 
         ordered, none = [(data[i], schedule.paths[i]) for i in schedule.order], np.empty(0, np.int64)
@@ -87,8 +88,12 @@ class BatchScorer:
             self.outputs[name][targets] = values.detach()[: len(places)]
         return Scored(targets, outputs)
 
+    def hidden(self, batch: MicroBatch) -> Tensor:
+        """A pass that stops at the hidden states [nodes, hidden], as one does before a pipeline's last stage."""
+        return self._model.backend.forward(batch.tree, self._images, self._states.begin(batch))
+
     def _forward(self, batch: MicroBatch, places: Ints, rows: Ints) -> Outputs:
-        hidden = self._model.backend.forward(batch.tree, self._images, self._states.begin(batch))
+        hidden = self.hidden(batch)
         settings = zip(rows.tolist(), self._temperatures[places].tolist(), places.tolist(), strict=True)
         logit_rows = [LogitRow(row, temperature, self._allowed[place]) for row, temperature, place in settings]
         targets = self._targets[places]
@@ -118,9 +123,12 @@ class BatchScorer:
 
     def backward(self, scored: Scored) -> None:
         """Takes the gradients set so far back through one pass."""
-        outputs = [scored.outputs[name] for name in self._grads]
+        torch.autograd.backward(*self.gradients(scored))
+
+    def gradients(self, scored: Scored) -> tuple[list[Tensor], list[Tensor]]:
+        """Those of a pass's outputs that have a gradient so far, and their gradients."""
         grads = [grad[scored.targets] if len(scored.targets) else grad.new_zeros(1) for grad in self._grads.values()]
-        torch.autograd.backward(outputs, grads)
+        return [scored.outputs[name] for name in self._grads], grads
 
 
 def hidden_states(model: Model, data: Sequence[Targets]) -> Tensor:

@@ -30,7 +30,7 @@ class _Walk(torch.autograd.Function):
         passes = replace(passes, weights=weights, value_head={name: next(leaves) for name in passes.value_head or ()})
         ctx.passes, ctx.scorer = passes, (scorer := passes.scorer(check_data(data, passes.plan.model)))
         for batch in scorer.schedule.forward:
-            with passes.running(batch, trains and batch is scorer.schedule.forward[-1]):
+            with passes.plan.running(batch, weights, trains and batch is scorer.schedule.forward[-1]):
                 ctx.last = scorer.score(batch)
         places = np.stack([np.r_[scorer.spans[i]] for i in range(len(data))])
         ctx.places = to_device(places, passes.plan.model.device)
@@ -43,7 +43,7 @@ class _Walk(torch.autograd.Function):
             scorer.set_grad(name, ctx.places, grad)
         batches = scorer.schedule.backward
         for batch in batches[[x is scorer.schedule.forward[-1] for x in batches].index(True) :]:
-            with passes.running(batch, True):
+            with passes.plan.running(batch, passes.weights, True):
                 scored = ctx.last if batch is scorer.schedule.forward[-1] else scorer.score(batch)
                 if not batch.is_repeated:
                     scorer.backward(scored)

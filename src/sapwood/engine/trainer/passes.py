@@ -1,8 +1,7 @@
 """Runs a batch through the model in micro-batches, applies the loss, and gathers the results from all ranks."""
 
 from collections import ChainMap, Counter, defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -17,10 +16,9 @@ from sapwood.engine.model.device import is_cuda
 from sapwood.engine.model.weights import Weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.scoring.datum import LOSS_INPUTS, Datum, Targets, check_data
-from sapwood.engine.scoring.score import BatchScorer, output_names
+from sapwood.engine.scoring.score import BatchScorer, Scored, output_names
 from sapwood.engine.tree.micro_batches import MicroBatch
 from sapwood.engine.tree.tensors import to_device
-from sapwood.system.progress import note_progress
 
 _REUSED = "reused"
 
@@ -96,7 +94,7 @@ class ForwardOutput:
 
 @dataclass(frozen=True)
 class Passes:
-    """Runs one batch's forward passes. With gradients enabled, each micro-batch's backward follows its forward."""
+    """Runs one batch's forward passes and, with gradients enabled, its backward passes."""
 
     plan: ParallelPlan
     weights: Weights
@@ -110,7 +108,7 @@ class Passes:
 
     def run(self, data: Sequence[Datum], parameters: Sequence[Tensor]) -> ForwardOutput:
         checked = check_data(data, self.plan.model)
-        ranks = self.plan.data_group.gather(self._run_with_oom_retry(data, checked, parameters))
+        ranks = self.plan.gather_results(self._run_with_oom_retry(data, checked, parameters))
         scores, metrics = ChainMap(*(rank.outputs for rank in ranks)), Counter[str]()
         for rank in ranks:
             metrics.update(rank.metrics)
@@ -121,24 +119,14 @@ class Passes:
         return ForwardOutput(found["logprobs"], loss, tokens, *others, found[_REUSED])
 
     def scorer(self, data: Sequence[Targets]) -> BatchScorer:
-        return BatchScorer(self.plan.model, data, self.entropy, self.value_head, self.plan.forward)
-
-    @contextmanager
-    def running(self, batch: MicroBatch, trains: bool) -> Iterator[None]:
-        """The context for one micro-batch's forward and backward."""
-        note_progress()
-        with (
-            torch.set_grad_enabled(trains and not batch.is_repeated),
-            self.plan.using(self.weights),
-            self.plan.model.checkpointing_if_long(len(batch.nodes)),
-        ):
-            yield
+        plan = self.plan
+        return BatchScorer(plan.model, data, self.entropy, self.value_head, plan.forward, type(plan).new_states)
 
     def _run_with_oom_retry(
         self, data: Sequence[Datum], checked: Sequence[Targets], parameters: Sequence[Tensor]
     ) -> _RankOutput:
         """An attempt that runs out of memory leaves a partial gradient, so a retry first restores the earlier one."""
-        can_fail = is_cuda(self.plan.model.device) and self.plan.is_pass_local  # on a CPU, the OS kills the process
+        can_fail = is_cuda(self.plan.model.device) and not self.plan.is_sharded  # on a CPU, the OS kills the process
         watched = parameters if can_fail and torch.is_grad_enabled() else ()
         pending = [None if x.grad is None else x.grad.clone() for x in watched]
         while True:
@@ -156,16 +144,18 @@ class Passes:
             batch_loss.sums.clear()
         indices, losses = self.plan.own_data(checked), []
         scorer = self.scorer([checked[i] for i in indices])
-        for batch in self.plan.in_step(scorer.schedule.backward if trains else scorer.schedule.forward, self.weights):
-            with self.running(batch, trains):
-                scored = scorer.score(batch)
-                finished, places = scorer.finished(batch)
-                if batch_loss and finished:
-                    losses.append(batch_loss.apply([data[indices[i]] for i in finished], scorer, places))
-                if torch.is_grad_enabled():
-                    scorer.backward(scored)
-            own.tokens_recomputed += len(batch.nodes) * batch.is_repeated
-            own.tokens_computed += len(batch.nodes) * (not batch.is_repeated)
+
+        def score(batch: MicroBatch) -> Scored:
+            scored = scorer.score(batch)
+            finished, places = scorer.finished(batch)
+            if batch_loss and finished:
+                losses.append(batch_loss.apply([data[indices[i]] for i in finished], scorer, places))
+            return scored
+
+        batches = scorer.schedule.backward if trains else scorer.schedule.forward
+        self.plan.run(scorer, batches, self.weights, score)
+        own.tokens_recomputed = sum(len(batch.nodes) for batch in batches if batch.is_repeated)
+        own.tokens_computed = sum(len(batch.nodes) for batch in batches) - own.tokens_recomputed
         own.loss = _total(losses)
         own.metrics = {name: _total(sums) for name, sums in batch_loss.sums.items()} if batch_loss else {}
         columns = {name: values.cpu() for name, values in scorer.outputs.items()}

@@ -8,13 +8,14 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from torch import Tensor
-
 from sapwood.config.peft_adapter import is_foreign_adapter
 from sapwood.core.errors import InputError
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.weights import Lora, Weights, lora_names, read_weights, require_shapes
-from sapwood.engine.parallel.plan import ParallelPlan
+from sapwood.engine.model.fingerprint import fingerprint
+from sapwood.engine.model.shards import ShardedTensors
+from sapwood.engine.model.stored_model import StoredModel
+from sapwood.engine.model.text_class import TextClass
+from sapwood.engine.model.weights import BASE, Lora, Weights, lora_names, read_weights, require_shapes
 from sapwood.engine.trainer.peft_start import fitted, read_pairs
 from sapwood.engine.trainer.trainer_state import TrainerState, read_state
 
@@ -23,31 +24,48 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class SavedWeights:
-    tensors: dict[str, Tensor]
-    """Whole, and under the model's own names. Full weights from its text class have no tower."""
+    tensors: ShardedTensors
+    """Under the model's own names. Full weights from its text class have no tower."""
     lora: Lora | None
     state: TrainerState
     has_text_names: bool = False
 
 
-def read_checkpoint(folder: Path, model: Model, like: Weights, plan: ParallelPlan) -> SavedWeights:
+def read_checkpoint(folder: Path, model: Model, like: Weights) -> SavedWeights:
     base = f"{model.name} ({model.quantization})" if model.quantization else model.name
-    state, tensors = read_state(folder, model.fingerprint, base), read_weights(folder, like)
-    shapes = {name: plan.full_shape(name, x) for name, x in like.tensors.items()}
-    text, targets = model.text_class, model.lora_targets
-    if has_text_names := text.is_source_of(tensors):
-        tensors = {text.whole_name(name): x for name, x in tensors.items()}
-        state = replace(state, adam={text.whole_name(name): own for name, own in state.adam.items()})
-        shapes = {name: shape for name, shape in shapes.items() if text.has(name)}
+    saved = open_checkpoint(folder, model.fingerprint, base, model.text_class, like)
+    shapes, targets = model.shapes, model.lora_targets
+    if saved.has_text_names:
+        shapes = {name: shape for name, shape in shapes.items() if model.text_class.has(name)}
     if lora := like.lora:
-        layers = {x for x in targets.optional if lora_names(x)[0] in tensors} | (set(lora.layers) - targets.optional)
-        lora = targets.lora(lora.rank, lora.alpha, layers or lora.layers)
+        adapted = {x for x in targets.optional if lora_names(x)[0] in saved.tensors}
+        lora = targets.lora(lora.rank, lora.alpha, (adapted | (set(lora.layers) - targets.optional)) or lora.layers)
         shapes = targets.tensor_shapes(lora)
-    require_shapes(folder, tensors, shapes)
-    return SavedWeights({name: tensors[name] for name in shapes}, lora, state, has_text_names and bool(lora))
+    require_shapes(folder, saved.tensors.shapes, shapes)
+    return replace(saved, lora=lora, has_text_names=saved.has_text_names and bool(lora))
 
 
-def read_start(folder: Path, model: Model, like: Weights, plan: ParallelPlan, seed: int) -> SavedWeights:
+def open_checkpoint(folder: Path, base: str, base_name: str, text: TextClass, like: Weights) -> SavedWeights:
+    """`base` is the fingerprint that it must have."""
+    state = read_state(folder, base, base_name)
+    tensors = state.weights if state.weights and not like.lora else read_weights(folder, like)
+    if not text.is_source_of(tensors):
+        return SavedWeights(tensors, like.lora, state)
+    if text.is_source_of(state.steps):
+        steps = {text.whole_name(name): step for name, step in state.steps.items()}
+        state = replace(state, steps=steps, moments={k: x.renamed(text.whole_name) for k, x in state.moments.items()})
+    return SavedWeights(tensors.renamed(text.whole_name), like.lora, state, has_text_names=True)
+
+
+def open_full_weights(folder: Path, stored: StoredModel, base_name: str) -> Weights:
+    """A checkpoint's full weights, checked against its base model's files. Neither is loaded."""
+    text, names = TextClass.of(stored.module), (name for name, _ in stored.module.named_parameters())
+    base = fingerprint({name: stored.first_values(name) for name in names}, text)
+    saved = open_checkpoint(folder, base, base_name, text, BASE)
+    return Weights(folder.name, saved.state.version, saved.tensors)
+
+
+def read_start(folder: Path, model: Model, like: Weights, seed: int) -> SavedWeights:
     """The layers of `like` that the start lacks are initialised from `seed`, and so add nothing yet."""
     if is_foreign_adapter(folder):
         if not like.lora:
@@ -55,13 +73,13 @@ def read_start(folder: Path, model: Model, like: Weights, plan: ParallelPlan, se
         pairs = read_pairs(folder, model)
         lora = _with_optional_layers(like.lora, pairs, model, folder)
         tensors = fitted(pairs, model.lora_targets, lora, seed, folder)
-        return SavedWeights(tensors, lora, TrainerState(model.fingerprint, 0, {}, {}))
-    saved = read_checkpoint(folder, model, like, plan)
-    state = replace(saved.state, version=0, adam={})
+        return SavedWeights(ShardedTensors.of(tensors), lora, TrainerState(model.fingerprint))
+    saved = read_checkpoint(folder, model, like)
+    state = saved.state.without_optimizer()
     if not (like.lora and saved.lora) or saved.lora == like.lora:
         return replace(saved, state=state)
     lora = _with_optional_layers(like.lora, saved.lora.layers, model, folder)
-    return SavedWeights(model.lora_targets.new_tensors(lora, seed) | saved.tensors, lora, state)
+    return SavedWeights(ShardedTensors.of({**model.lora_targets.new_tensors(lora, seed), **saved.tensors}), lora, state)
 
 
 def _with_optional_layers(lora: Lora, saved: Collection[str], model: Model, folder: Path) -> Lora:

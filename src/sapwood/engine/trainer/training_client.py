@@ -14,6 +14,7 @@ from sapwood.core.errors import GradientError, InputError
 from sapwood.core.records import AdamParams, derive_seed
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.merging import write_merged
+from sapwood.engine.model.shards import Shard
 from sapwood.engine.model.weights import BASE, Weights, write_weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.sampler.sampling_client import SamplingClient
@@ -21,7 +22,8 @@ from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.scoring.value_head import new_value_head
 from sapwood.engine.trainer.passes import BatchLoss, ForwardOutput, Passes
 from sapwood.engine.trainer.saved_weights import SavedWeights, read_checkpoint, read_start
-from sapwood.engine.trainer.trainer_state import TrainerState, write_fields
+from sapwood.engine.trainer.trainer_state import write_fields, write_shards
+from sapwood.system.progress import note_progress
 
 
 class TrainingClient:
@@ -41,16 +43,22 @@ class TrainingClient:
         value_head: bool = False,
         seed: int = 0,
         plan: ParallelPlan | None = None,
+        keeps_reference: bool = True,
     ) -> None:
+        """Without `keeps_reference`, full weights take the place of the model's own, which nothing may use again."""
         if lora_rank < 0:
             raise InputError(f"lora_rank must be 0 or more, not {lora_rank}")
         self.model = model if isinstance(model, Model) else Model(model)
         self._plan = plan or ParallelPlan()
         parts = lora_attention, lora_mlp, lora_head, lora_experts, lora_routers
         self._seed, layers = derive_seed(seed, "lora"), self.model.lora_layers(*parts) if lora_rank else ()
-        weights = self.model.trainable_weights(lora_rank, lora_alpha, layers, self._seed)
-        self._weights = self._plan.apply(self.model, weights)
-        self._reference = BASE
+        adapter = self.model.trainable_weights(lora_rank, lora_alpha, layers, self._seed) if lora_rank else None
+        self._weights = self._plan.apply(self.model, adapter)
+        self._reference, self._keeps_reference = BASE, keeps_reference or bool(adapter)
+        if not self._keeps_reference:
+            self.model.release_base(self._weights)
+        elif self._plan.is_sharded and not adapter:
+            self._reference = self._weights.frozen(self.model.dtype)
         self._value_head = new_value_head(self.model.hidden_size, self.model.device) if value_head else {}
         self._optimizer = self._new_optimizer()
         self._saves_text_names = False
@@ -79,6 +87,8 @@ class TrainingClient:
         entropy: bool = False,
     ) -> ForwardOutput:
         """Log-probs, and a loss if one is named, with no gradient. `reference` scores with the starting model."""
+        if reference and not self._keeps_reference:
+            raise InputError("this client keeps no reference model")
         batch_loss = None if loss_fn is None else BatchLoss(loss_fn, loss_fn_config, data)
         with torch.no_grad():
             return self._run(self._reference if reference else self._weights, data, batch_loss, entropy)
@@ -153,7 +163,13 @@ class TrainingClient:
         return self.save_weights_and_get_sampling_client()
 
     def frozen_weights(self) -> Weights:
-        return self._gathered(self._weights.frozen(self.model.dtype))
+        """Of sharded full weights, only the shards that this rank answers for."""
+        plan, weights = self._plan, self._weights
+        if weights.lora or not plan.is_sharded:
+            return self._gathered(weights.frozen(self.model.dtype))
+        own = {name: weights.tensors[name] for name in plan.owned(weights.tensors)}
+        shards = {name: plan.shards.get(name) or Shard.all_of(x.shape) for name, x in own.items()}
+        return replace(weights, tensors=own, shards=shards).frozen(self.model.dtype)
 
     def _gathered(self, weights: Weights) -> Weights:
         return replace(weights, tensors={name: self._plan.gather(name, x) for name, x in weights.tensors.items()})
@@ -169,21 +185,28 @@ class TrainingClient:
 
     def save_state(self, folder: str | Path, *, optimizer: bool = True) -> None:
         """Writes the weights and the optimizer's state, but no pending gradient."""
-        folder, weights = Path(folder), self._gathered(self._weights)
+        folder, plan, weights = Path(folder), self._plan, self._weights
         kept = self._optimizer.state if optimizer else {}
-        states = {name: kept[x] for name, x in self.parameters.items() if x in kept}
-        moments = {name: {key: self._plan.gather(name, x) for key, x in own.items()} for name, own in states.items()}
-        if not self._plan.is_main:
+        adam = {name: dict(kept[x]) for name, x in self.parameters.items() if x in kept}
+        value_head = {name: x.detach() for name, x in self._value_head.items()}
+        if plan.is_sharded and not weights.lora:
+            write_shards(folder, plan, self.version, {"weights": weights.tensors, "value_head": value_head}, adam)
+            return
+        weights = self._gathered(weights)
+        if plan.is_sharded:
+            write_shards(folder, plan, self.version, {"value_head": value_head}, adam)
+        if not plan.is_main:
             return
         folder.mkdir(parents=True, exist_ok=True)
         if self._saves_text_names:
             weights = weights.renamed(rename := self.model.text_class.text_name)
-            moments = {rename(name): own for name, own in moments.items()}
+            adam = {rename(name): own for name, own in adam.items()}
         write_weights(weights, folder, self.model.name)
-        if not self._weights.lora:
+        if not weights.lora:
             self.model.module.config.save_pretrained(folder)
-        value_head = {name: x.detach() for name, x in self._value_head.items()}
-        write_fields(vars(TrainerState(self.model.fingerprint, self.version, moments, value_head)), folder)
+        if not plan.is_sharded:
+            fields = {"base": self.model.fingerprint, "version": self.version, "adam": adam, "value_head": value_head}
+            write_fields(fields, folder)
 
     def save_merged(self, folder: str | Path, *, keep_dtype: bool = False) -> None:
         """Writes a plain `transformers` model that computes what these weights do, in fp32 or its own dtype."""
@@ -192,36 +215,38 @@ class TrainingClient:
 
     def load_state(self, folder: str | Path) -> None:
         """Restores what `save_state` wrote, in place, and drops any pending gradient."""
-        saved = read_checkpoint(Path(folder), self.model, self._weights, self._plan)
+        saved = read_checkpoint(Path(folder), self.model, self._weights)
         self._restore(saved)
         self._saves_text_names = saved.has_text_names
 
     def start_from(self, folder: str | Path) -> None:
         """Loads saved weights or a PEFT adapter as the initial policy and the reference, with a fresh optimizer."""
-        self._restore(read_start(Path(folder), self.model, self._weights, self._plan, self._seed))
-        self._reference = self._weights.frozen(self.model.dtype)
+        self._restore(read_start(Path(folder), self.model, self._weights, self._seed))
+        if self._keeps_reference:
+            self._reference = BASE  # frees the old one first
+            self._reference = self._weights.frozen(self.model.dtype)
 
     def _restore(self, saved: SavedWeights) -> None:
         """Loads the weights and optimizer state. A value head that was not saved is reset to 0."""
-        plan, state = self._plan, saved.state
-        if saved.lora != self._weights.lora:  # it differs only in optional layers, which no plan shards
-            own, device = self._weights.tensors, self.model.device
-            new = {name: x.to(device, torch.float32) for name, x in saved.tensors.items() if name not in own}
-            tensors = {name: (own if name in own else new)[name].requires_grad_() for name in saved.tensors}
+        shards, state = self._plan.shards, saved.state
+        self._optimizer.zero_grad()
+        self._optimizer.state.clear()
+        if saved.lora and saved.lora != self._weights.lora:  # it differs only in optional layers, which no plan shards
+            own, names = self._weights.tensors, self.model.lora_targets.tensor_shapes(saved.lora)
+            new = {name: saved.tensors[name].to(self.model.device, torch.float32) for name in names if name not in own}
+            tensors = {name: (own if name in own else new)[name].requires_grad_() for name in names}
             self.model.trained_parameters = max(self.model.trained_parameters, sum(map(torch.numel, tensors.values())))
             self._weights = replace(self._weights, tensors=tensors, lora=saved.lora)
             self._optimizer = self._new_optimizer()
-        with torch.no_grad():
-            for name, x in saved.tensors.items():
-                self._weights.tensors[name].copy_(plan.shard(name, x))
-            for name, parameter in self._value_head.items():
-                parameter.copy_(state.value_head.get(name, torch.zeros(())))
-        moments = {
-            i: {key: plan.shard(name, x) for key, x in state.adam[name].items()}
-            for i, name in enumerate(self.parameters)
-            if name in state.adam
-        }
-        self._optimizer.load_state_dict(self._optimizer.state_dict() | {"state": moments})
-        self._optimizer.zero_grad()
+        for name, parameter in self.parameters.items():
+            if name in saved.tensors:
+                parameter.detach().copy_(saved.tensors.read(name, shards.get(name)))
+            elif name in self._value_head:
+                parameter.detach().copy_(state.value_head.get(name, torch.zeros(())))
+            if name in state.steps:
+                adam = {key: own.read(name, shards.get(name)) for key, own in state.moments.items()}
+                adam = {"step": torch.tensor(state.steps[name]), **adam}
+                self._optimizer.state[parameter] = {key: x.to(parameter) for key, x in adam.items()}
+            note_progress()
         # This version number may have been used before, so a new name prevents stale KV cache hits.
         self._weights = replace(self._weights, name=uuid.uuid4().hex, version=state.version)

@@ -1,7 +1,7 @@
 """`PathStates`: every layer's states along the one path that a micro-batch starts from, and their gradients."""
 
-from collections.abc import Hashable, Sequence
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -10,6 +10,14 @@ from torch import Tensor
 from sapwood.core.records import Ints
 from sapwood.engine.tree.micro_batches import MicroBatch
 from sapwood.engine.tree.tensors import move_rows, to_device
+
+
+class BatchStates(Protocol):
+    def begin(self, batch: MicroBatch) -> Any:
+        """The states for one micro-batch's pass, or None if it neither needs any nor leaves any."""
+
+
+StatesFactory = Callable[[Sequence[MicroBatch]], BatchStates]
 
 
 class PathStates:
@@ -47,7 +55,7 @@ class PathStates:
         return self if self._depth or len(self.ends) else None
 
     def extend(self, layer: Hashable, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-        return _Extend.apply(key, self, (layer, "key")), _Extend.apply(value, self, (layer, "value"))
+        return Extend.apply(key, self, (layer, "key")), Extend.apply(value, self, (layer, "value"))
 
     def write(self, name: Hashable, own: Tensor) -> Tensor:
         """Stores the nodes' rows. Returns all rows, without a copy."""
@@ -94,9 +102,11 @@ def _move_grads(buffers: dict[Hashable, Tensor], targets: Ints, rows: int) -> No
             buffer[target] = moved
 
 
-class _Extend(torch.autograd.Function):
+class Extend(torch.autograd.Function):
+    """Joins a pass's rows to its ancestors' with `states.write`, and hands their gradient to `states.add_grad`."""
+
     @staticmethod
-    def forward(ctx: Any, own: Tensor, states: PathStates, name: Hashable) -> Tensor:
+    def forward(ctx: Any, own: Tensor, states: Any, name: Hashable) -> Tensor:
         ctx.states, ctx.key = states, name
         return states.write(name, own)
 

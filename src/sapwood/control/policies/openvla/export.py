@@ -11,7 +11,8 @@ from torch import Tensor
 from transformers.utils import SAFE_WEIGHTS_INDEX_NAME
 
 from sapwood.control.policies.openvla.checkpoint import LANGUAGE_MODEL, Checkpoint
-from sapwood.engine.model.weights import Weights, match_permissions, write_weights
+from sapwood.engine.model.tensor_files import match_permissions
+from sapwood.engine.model.weights import Weights, write_weights
 
 SHARD_BYTES = 4 * 10**9
 _COPIED = (

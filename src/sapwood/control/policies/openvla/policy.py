@@ -25,7 +25,7 @@ from sapwood.control.policies.pretrained_policy import Exported, Footprint
 from sapwood.core.errors import InputError
 from sapwood.core.records import derive_seed
 from sapwood.engine.model.device import choose_dtype
-from sapwood.engine.model.fingerprint import fingerprint
+from sapwood.engine.model.fingerprint import fingerprint, first_values
 from sapwood.engine.model.text_class import TextClass
 
 BOS, SPACE = 1, 29871
@@ -90,7 +90,8 @@ class OpenVlaPolicy(ActionTokenPolicy):
         return OpenVlaModel(self._checkpoint, self.is_bidirectional, device, dtype, target_device)
 
     def _prepare(self, device: torch.device) -> None:
-        self._fingerprint = self.model.fingerprint + fingerprint(self.model.encoder, TextClass({}))
+        starts = {name: first_values(x) for name, x in self.model.encoder.named_parameters()}
+        self._fingerprint = self.model.fingerprint + fingerprint(starts, TextClass({}))
 
     def _meaning(self) -> int:
         return derive_seed(self._fingerprint, self._options.variant, self.chunk, self.bins.scale)

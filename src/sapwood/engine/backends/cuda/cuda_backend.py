@@ -29,6 +29,7 @@ from sapwood.engine.backends.llama_forward import try_forwards, use_fast_forward
 from sapwood.engine.backends.logprobs import LogitRow
 from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.device import is_cuda
 from sapwood.engine.model.linear import Dense
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.layer_states import LayerStates
@@ -46,7 +47,7 @@ class CudaBackend(SizedBackend):
     _pick = staticmethod(fused_pick)
 
     def __init__(self, model: Model, device: torch.device, memory: MemoryPlan | None, cuda_graphs: bool | None) -> None:
-        """With no `memory`, the model is on its way to `device`, to be sharded. It then only trains.
+        """With no `memory`, the model is to be sharded, and only trains. It may not be on `device` yet.
 
         With `cuda_graphs` None, graphs are used if the model can be captured.
         """
@@ -63,8 +64,9 @@ class CudaBackend(SizedBackend):
         for layer in self.model.linears.values():
             if type(layer.op) is Dense:
                 layer.op = Float32Head() if layer is self.model.head else FusedLora()
-        if self.memory:
+        if is_cuda(self.model.device):
             self._use_fused_layers(probe)
+        if self.memory:
             self._fit_memory(0)
             self._choose_graphs(probe)
         return None
@@ -75,17 +77,18 @@ class CudaBackend(SizedBackend):
         self._layers = shape.attention
         if not self._layers:
             return "it has no attention layers"
-        if (failure := kernel_failure(shape)) or not self.memory:
+        if (failure := kernel_failure(shape)) or not is_cuda(self.model.device):
             return failure
         if not self.matches(probe):
             return "with its kernels, a trial on a small tree gave other numbers than the model's own code"
-        if not decodes_correctly(self._decoder(uses_graphs=False), probe):
+        if self.memory and not decodes_correctly(self._decoder(uses_graphs=False), probe):
             return "with its kernels, a trial of decoding gave other numbers than the model's own code"
         return None
 
     def _use_fused_layers(self, probe: Probe) -> None:
         forwards = hybrid_forwards(self.model.decoder)
-        if try_forwards(self, probe, forwards) if forwards else use_fast_forward(self, probe, CudaLayerOps()):
+        is_fused = try_forwards(self, probe, forwards) if forwards else use_fast_forward(self, probe, CudaLayerOps())
+        if is_fused and self.memory:
             self.memory = MemoryPlan.of(self)  # they save less for backward
 
     def _choose_graphs(self, probe: Probe) -> None:

@@ -155,6 +155,7 @@ def measure_states(backend: Backend) -> tuple[int, int]:
     cache.reset(1, 0)
     cache.index.lease("trial", [0], 1)
     states = CachedStates(cache, to_device(first, backend.model.device), {0: 0}, first)
-    hidden = backend.forward(backend.pack([first]), {}, states)
+    with backend.model.in_trial():
+        hidden = backend.forward(backend.pack([first]), {}, states)
     state_bytes = sum(pool.nbytes for pool in cache.states.pools.values())
     return hidden.nbytes + cache.nbytes - state_bytes, state_bytes

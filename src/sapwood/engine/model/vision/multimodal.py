@@ -1,6 +1,8 @@
 """`Multimodal`: the part of a model that turns tokens and images into its decoder's inputs."""
 
+from abc import abstractmethod
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from threading import RLock
 from typing import Any
@@ -53,11 +55,15 @@ class Multimodal(Vocabulary):
                 self._vision = self._vision or self._load_vision()
         return self._vision
 
+    @abstractmethod
+    def in_trial(self) -> AbstractContextManager[None]: ...
+
     def _load_vision(self) -> Vision:
         config = self.module.config
         tokenizer = ImageTokenizer(load_image_processor(self.name, config), config, self._image_size)
         try:
-            self.has_grids, self.bidirectional = try_an_image(self.module, self.decoder, tokenizer)
+            with self.in_trial():
+                self.has_grids, self.bidirectional = try_an_image(self.module, self.decoder, tokenizer)
         except UnsupportedError as error:
             raise self._refusal(str(error)) from None
         except Exception as error:  # the model's own code may fail in any way

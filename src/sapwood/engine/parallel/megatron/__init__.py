@@ -1,0 +1,1 @@
+"""Training on megatron-core. Only `layout` can be imported without it."""
