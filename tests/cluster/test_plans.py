@@ -49,6 +49,7 @@ def test_a_wrong_placement_is_refused(text, message):
 
 
 ENGINE = "engine={name: vllm, url: 'http://127.0.0.1:1'}"
+MEGATRON = ["cluster.backend=megatron", "model.lora_rank=0"]
 
 
 @pytest.mark.parametrize(
@@ -60,7 +61,11 @@ ENGINE = "engine={name: vllm, url: 'http://127.0.0.1:1'}"
         (["cluster.component_placement.env=0"], "has no env component"),
         (["cluster.adress=local"], "Did you mean cluster.address"),
         (["cluster.address=ray://127.0.0.1:1"], "HOST:PORT"),
-        (["cluster.fsdp=true", "cluster.tensor_parallel=2"], "can't be combined"),
+        (["cluster.pipeline_parallel=2"], "needs cluster.backend=megatron"),
+        (["cluster.backend=megatron"], "needs model.lora_rank=0"),
+        ([*MEGATRON, "cluster.fsdp=true"], "fsdp is for the torch back end"),
+        ([*MEGATRON, "cluster.pipeline_parallel=3"], "doesn't divide the 2 layers .* Values that fit: 1, 2."),
+        ([*MEGATRON, "cluster.tensor_parallel=4"], "doesn't divide the 2 key-value heads"),
         (["cluster.variables=[NOT_SET_ANYWHERE]"], "is not set"),
         (["loop.max_staleness=1"], "Add cluster.address=local"),
         (["cluster={}", "loop.max_staleness=1", "loop.loss=cross_entropy"], "importance weights"),
@@ -71,6 +76,15 @@ ENGINE = "engine={name: vllm, url: 'http://127.0.0.1:1'}"
 def test_a_wrong_config_is_refused(config_of, tmp_path, overrides, message):
     with pytest.raises(sapwood.InputError, match=message):
         sapwood.train(config_of(*overrides))
+    assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("architecture", "cause"), [("qwen3_moe", "a qwen3_moe model"), ("qwen3_5", "a qwen3_5 model"), ("odd", "biases")]
+)
+def test_megatron_refuses_a_model_before_anything_starts(config_of, folder_of, tmp_path, architecture, cause):
+    with pytest.raises(sapwood.InputError, match=f"{cause}.* with cluster.fsdp"):
+        sapwood.train(config_of(*MEGATRON, f"model.name={folder_of(architecture)}"))
     assert not (tmp_path / "run").exists()
 
 

@@ -1,5 +1,6 @@
 """Whole runs on a real local Ray: they match runs in one process, and survive their workers."""
 
+import os
 import signal
 import subprocess
 import time
@@ -9,7 +10,6 @@ import pytest
 import torch
 import transformers
 from crews import assert_all_end, descendants, killing, ray_nodes, workers_named
-from safetensors.torch import load_file
 from servers import SAPWOOD
 from toys import toy
 
@@ -17,6 +17,7 @@ import sapwood
 from sapwood.commands.check import check
 from sapwood.commands.export import export
 from sapwood.config.saving import config_to_yaml
+from sapwood.engine.model.tensor_files import open_tensors
 from sapwood.runs.run_folder import Run
 from sapwood.runs.saved_model import SavedModel
 
@@ -28,7 +29,9 @@ def placed(**components):
 
 
 def weights(run):
-    return load_file(next(SavedModel.find(run.folder).checkpoint.glob("*.safetensors")))
+    checkpoint = SavedModel.find(run.folder).checkpoint
+    shards = list(checkpoint.glob("weights-*"))
+    return dict(open_tensors(shards or checkpoint.glob("*model.safetensors")))
 
 
 def column(run, name):
@@ -144,6 +147,58 @@ def test_an_async_run_logs_its_staleness_and_survives_deaths(config_of):
     run = sapwood.train(config, on_step=killing({2: "rollout_0", 5: "actor_0"}))
     assert (column(run, "step"), column(run, "staleness")) == (list(range(1, 9)), [0, 1, 2, 2] * 2)
     assert column(run, "logprob_gap")[0] < 1e-4 and column(run, "logprob_gap")[1] is None
+
+
+@slow
+def test_a_megatron_run_is_the_one_process_run_and_exports_from_its_shards(config_of, alone, tmp_path):
+    settings = ("model.lora_rank=0", "loop={learning_rate: 1e-4, beta_kl: 0.1, advantage: gae}", *placed(actor="0:0-1"))
+    config = config_of(*settings, "cluster={backend: megatron, pipeline_parallel: 2}")
+    assert_same_run(run := sapwood.train(config), alone(config))
+    export(SavedModel.find(run.folder), tmp_path / "out", merge=False)
+    exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+    torch.testing.assert_close(dict(exported.named_parameters()), weights(run), atol=0, rtol=0)
+
+
+KILLER = """
+import os, signal, sys, time
+from pathlib import Path
+
+
+def hook(event, arguments):
+    '''Each actor sets a file's permissions once it has written it.'''
+    marker = Path(__file__).with_name("killed")
+    if event == "os.chmod" and str(arguments[0]).endswith("exp_avg-00001.safetensors") and not marker.exists():
+        if any(Path(arguments[0]).parent.parent.glob("step_000002")):
+            marker.touch()
+            os.kill({victim}, signal.SIGKILL)
+            time.sleep(600)
+
+
+sys.addaudithook(hook)
+"""
+
+
+@slow
+@pytest.mark.parametrize("victim", ["actor", "command"])
+def test_a_kill_during_a_sharded_save_loses_only_that_checkpoint(config_of, alone, tmp_path, victim):
+    settings = ("model.lora_rank=0", "loop={learning_rate: 1e-4, iterations: 5}", "checkpoint.every_steps=2")
+    config = config_of(*settings, "cluster.fsdp=true", *placed(actor="0:0-1"))
+    (tmp_path / "config.yaml").write_text(config_to_yaml(config))
+    (tmp_path / "site").mkdir()
+    pid = "os.getpid()" if victim == "actor" else 'int(marker.with_name("pid").read_text())'
+    (tmp_path / "site/sitecustomize.py").write_text(KILLER.format(victim=pid))
+    variables = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    with subprocess.Popen([*SAPWOOD, "train", tmp_path / "config.yaml"], env=variables) as command:
+        (tmp_path / "site/pid").write_text(str(command.pid))
+    run = Run(tmp_path / "run")
+    assert (tmp_path / "site/killed").exists() and command.returncode == (0 if victim == "actor" else -signal.SIGKILL)
+    if victim == "command":
+        assert run.checkpoint_steps() == [2] and any(run.checkpoints_folder.glob(".partial*/weights-00001.*"))
+        taken = []
+        sapwood.resume(run.folder, on_step=taken.append)
+        assert [line["step"] for line in taken] == [3, 4, 5]
+    assert_same_run(run, alone(config))
+    assert not any(run.checkpoints_folder.glob(".partial*"))
 
 
 @slow

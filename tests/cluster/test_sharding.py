@@ -9,6 +9,7 @@ import torch
 from crews import Talker, train_once, train_spread
 
 import sapwood
+from sapwood.config.cluster import ClusterConfig
 from sapwood.config.model import ModelConfig
 from sapwood.text.factories import load_model
 
@@ -73,9 +74,7 @@ def assert_trains_as_one_process(group, folder, tmp_path, lora_rank, layout, ada
         for output, alone in zip(outputs, expected, strict=True):
             for name in ("logprobs", "entropy", "values", "loss", "metrics"):
                 torch.testing.assert_close(getattr(output, name), getattr(alone, name), atol=1e-4, rtol=1e-5)
-            if not layout.get("fsdp") and layout.get("tensor_parallel", 1) * layout.get("pipeline_parallel", 1) == len(
-                results
-            ):
+            if ClusterConfig(**layout).replicas(len(results)) == 1:
                 assert output.tokens_computed == alone.tokens_computed
     (weights, many), (its_weights, one) = (restored(model, settings, tmp_path / name) for name in ("many", "one"))
     torch.testing.assert_close(many, one, atol=1e-5, rtol=1e-5)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -89,6 +90,39 @@ def test_check_says_whether_a_job_fits_a_card_that_is_not_here(config_of, outlin
     assert "of a batch's 192 samples at once" in shown and "Reward" not in shown
 
 
+LAYER = 4096 * (2 * 4096 + 2 * 1024 + 3 * 12_288)
+NORMS, EMBEDDING = 2 * 4096 + 2 * 128, 151_936 * 4096
+ALL_WEIGHTS = (
+    "model.lora_rank=0",
+    "cluster.component_placement.actor=0-7",
+    "engine={name: vllm, url: 'http://127.0.0.1:1'}",
+)
+
+
+def test_check_gives_each_ranks_memory_for_a_layout(config_of, outline, tmp_path):
+    layout = "cluster={backend: megatron, tensor_parallel: 2, pipeline_parallel: 2}"
+    code, shown = check(config_of(*outline, *ALL_WEIGHTS, layout), tmp_path, "--gpu-gb", "80")
+    held = 18 * (LAYER // 2 + NORMS) + EMBEDDING // 2
+    assert code == 0 and "8 actors: tensor 2 x pipeline 2 x data 2" in shown
+    assert all(f"{ranks} {held / 1e6:,.0f}M {16 * held / 1e9:.1f} GB" in shown for ranks in ("0-3", "4-7"))
+
+
+@pytest.mark.slow
+def test_a_layout_counts_a_reference_and_says_what_would_fit(config_of, outline, tmp_path):
+    config = config_of(
+        *outline,
+        *ALL_WEIGHTS,
+        "cluster={fsdp: true, tensor_parallel: 2}",
+        "loop.beta_kl=0.1",
+        "model.token_budget=8192",
+    )
+    held = (36 * (LAYER // 2 + NORMS) + 2 * EMBEDDING + 4096) // 4
+    assert {(rank.parameters, rank.state) for rank in fit_on_card(config, 80).ranks} == {(held, 18 * held)}
+    code, shown = check(config, tmp_path, "--gpu-gb", "60")
+    remedy = re.search(r"(model.gradient_checkpointing=true) (model.token_budget=\d+)", shown).groups()
+    assert code == 1 and check(config, tmp_path, "--gpu-gb", "60", *remedy)[0] == 0
+
+
 def test_on_a_gpu_check_stops_before_it_reads_weights_that_do_not_fit(config_of, outline, tmp_path, monkeypatch):
     choose = device.choose_device
     monkeypatch.setattr(device, "choose_device", lambda name: torch.device("cuda") if name == "auto" else choose(name))
@@ -106,7 +140,7 @@ def test_the_estimate_has_the_sizes_of_the_loaded_model(config_of, folder_of, mo
 
 @pytest.mark.parametrize(
     ("overrides", "message"),
-    [(["cluster.fsdp=true"], "this one is sharded"), (["model.share_prefixes=false"], "can't be estimated")],
+    [(["cluster.fsdp=true"], "needs the number of actors"), (["model.share_prefixes=false"], "can't be estimated")],
 )
 def test_a_job_that_cannot_be_estimated_is_refused(config_of, overrides, message):
     with pytest.raises(sapwood.InputError, match=message):

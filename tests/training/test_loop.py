@@ -65,7 +65,7 @@ def test_the_run_folder_holds_what_the_docs_say(config_of):
 
     assert sorted(os.listdir(run.folder / "checkpoints")) == ["step_000004", "step_000006", "step_000007"]
     metadata = json.loads((run.folder / "checkpoints/step_000007/metadata.json").read_text())
-    assert (metadata["format_version"], metadata["global_step"]) == (1, 7)
+    assert (metadata["format_version"], metadata["global_step"]) == (2, 7)
     assert set(metadata["checksums"]) == {"trainer_state.pt", "adapter_model.safetensors", "adapter_config.json"}
     assert (run.folder / "reward.png").read_bytes().startswith(b"\x89PNG")
 

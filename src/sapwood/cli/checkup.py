@@ -9,12 +9,13 @@ from rich.table import Table
 from sapwood.cli.terminal import out, print_findings
 from sapwood.commands.check import CheckResult
 from sapwood.config.schema import TEXT, Config
-from sapwood.core.figures import number
+from sapwood.core.figures import gigabytes, number
 from sapwood.runs.excerpts import excerpt, shown_prompt, shown_reply
 from sapwood.runs.metrics import group_rewards
 
 if TYPE_CHECKING:
     from sapwood.commands.job_memory import Fit
+    from sapwood.commands.layout_memory import LayoutFit
     from sapwood.commands.policy_fit import PolicyFit
 
 GROUPS_SHOWN, EPISODES_SHOWN = 3, 4
@@ -29,25 +30,37 @@ def print_checkup(checkup: CheckResult, config: Config) -> None:
         out.print("\nNo fault shows in this batch.")
 
 
-def print_fit(fit: Fit | PolicyFit, config: Config) -> None:
-    from sapwood.commands.policy_fit import PolicyFit  # not at the top: it imports torch
+def print_fit(fit: Fit | LayoutFit | PolicyFit, config: Config) -> None:
+    from sapwood.cli.layout_table import layout_rows, rank_table  # not at the top: these import torch
+    from sapwood.commands.layout_memory import LayoutFit
+    from sapwood.commands.policy_fit import PolicyFit
 
     verdict = "It fits" if fit.fits else "It doesn't fit"
-    if isinstance(fit, PolicyFit):
+    if isinstance(fit, LayoutFit):
+        out.print(rank_table(fit), "", sep="")
+        needed, rows = fit.needed, layout_rows(fit)
+    elif isinstance(fit, PolicyFit):
         needed, rows = fit.needed, _policy_rows(fit, config)
     else:
         needed, rows = fit.job.needed, _model_rows(fit, config)
-    _print_rows({"GPU memory": f"{verdict}: by estimate it needs {_gb(needed)}, and there are {_gb(fit.free)}"} | rows)
+    if fit.free is not None:
+        estimate = f"by estimate it needs {gigabytes(needed)}, and there are {gigabytes(fit.free)}"
+        rows = {"GPU memory": f"{verdict}: {estimate}"} | rows
+    if not (isinstance(fit, PolicyFit) or fit.is_length_known):
+        turns = "later turns, and prompts that the environment writes. model.max_seq_length bounds them"
+        rows["Not counted"] = "; ".join(filter(None, (rows.get("Not counted"), turns)))
+    _print_rows(rows)
     out.print()
 
 
 def _policy_rows(fit: PolicyFit, config: Config) -> dict[str, str]:
-    trained = f"{_gb(fit.trained)} to train {fit.footprint.trained_parameters / 1e6:,.0f}M parameters in fp32 with Adam"
+    millions = fit.footprint.trained_parameters / 1e6
+    trained = f"{gigabytes(fit.trained)} to train {millions:,.0f}M parameters in fp32 with Adam"
     rows = {
-        "Weights": f"{_gb(fit.footprint.frozen_bytes)} frozen, and {trained}",
-        "Update": f"{_gb(fit.update)}, for micro-batches of {fit.micro_batch_size} decisions",
-        "Sampling": f"{_gb(fit.sampling)}, for {fit.environments} environments",
-        "Host memory": f"{_gb(1000 * fit.host_per_decision)} of observations, for each 1,000 decisions of a step",
+        "Weights": f"{gigabytes(fit.footprint.frozen_bytes)} frozen, and {trained}",
+        "Update": f"{gigabytes(fit.update)}, for micro-batches of {fit.micro_batch_size} decisions",
+        "Sampling": f"{gigabytes(fit.sampling)}, for {fit.environments} environments",
+        "Host memory": f"{gigabytes(1000 * fit.host_per_decision)} of observations, for each 1,000 decisions of a step",
         "Not counted": "simulators, which take GPU memory if they render there",
     }
     if config.cluster:
@@ -64,12 +77,13 @@ def _model_rows(fit: Fit, config: Config) -> dict[str, str]:
     trained = "an adapter" if job.model.lora_rank else "all weights"
     precision = "bf16" if job.plan.itemsize == 2 else "fp32"
     precision = f"4 bits and {precision}" if job.model.quantization else precision
+    training = f"{gigabytes(job.trained)} to train {trained} in fp32 with Adam"
     rows = {
-        "Weights": f"{_gb(job.weights)} in {precision}, and {_gb(job.trained)} to train {trained} in fp32 with Adam",
-        "Update": f"at least {_gb(job.least_update)}, for {lengths}",
+        "Weights": f"{gigabytes(job.weights)} in {precision}, and {training}",
+        "Update": f"at least {gigabytes(job.least_update)}, for {lengths}",
     }
     if job.samples_here:
-        rows["Sampling"] = f"at least {_gb(job.least_cache)} of KV cache"
+        rows["Sampling"] = f"at least {gigabytes(job.least_cache)} of KV cache"
     if job.is_cache_too_small:
         rows["Sampling"] = "model.kv_cache_gb is too small for one such sequence"
     if not fit.fits:
@@ -81,13 +95,7 @@ def _model_rows(fit: Fit, config: Config) -> dict[str, str]:
             rows["Sampling"] = f"{min(samples, at_once)} of a batch's {samples} samples at once, at that length"
         longest = min(fit.context, job.prompt + job.longest_reply(fit.free))
         rows["Longest"] = f"a sequence of up to {longest:,} tokens would fit"
-    if not fit.is_length_known:
-        rows["Not counted"] = "later turns, and prompts that the environment writes. model.max_seq_length bounds them"
     return rows
-
-
-def _gb(size: int) -> str:
-    return f"{size / 1e9:.{1 if size >= 1e9 else 2}f} GB"
 
 
 def _print_rows(rows: dict[str, str]) -> None:

@@ -17,6 +17,7 @@ from sapwood.system.children import follow_parent
 
 if TYPE_CHECKING:
     from sapwood.commands.job_memory import Fit
+    from sapwood.commands.layout_memory import LayoutFit
 
 app = typer.Typer(
     cls=ContainedGroup,
@@ -119,7 +120,7 @@ def check(
     groups: Annotated[int, typer.Option(min=1, help="The most groups to sample from a language model.")] = 8,
     gpu_gb: Annotated[
         float | None,
-        typer.Option(min=0.001, max=1e6, help="Only say whether the job fits a GPU of this size. It needs none."),
+        typer.Option(min=0.001, max=1e6, help="Only say whether the job fits GPUs of this size. It needs none."),
     ] = None,
 ) -> None:
     """Roll out one batch: does it fit, is there a learning signal, and how long will the run take? Nothing is kept."""
@@ -129,7 +130,7 @@ def check(
 
     loaded = sapwood.load_config(config, overrides or [])
 
-    def on_fit(fit: "Fit") -> None:
+    def on_fit(fit: "Fit | LayoutFit") -> None:
         print_fit(fit, loaded)
         if not fit.can_load:  # in doubt, the batch is the better test
             raise typer.Exit(1)

@@ -34,6 +34,7 @@ from sapwood.training.step import collect_batch
 
 if TYPE_CHECKING:
     from sapwood.commands.job_memory import Fit
+    from sapwood.commands.layout_memory import LayoutFit
 
 log = logging.getLogger(__name__)
 
@@ -60,18 +61,19 @@ class CheckResult:
     warm_step_seconds: float = 0.0
 
 
-def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = None) -> CheckResult:
-    """On a GPU, `on_fit` is given an estimate of the job's memory before any weights are read."""
+def check(config: Config, groups: int, on_fit: Callable[["Fit | LayoutFit"], None] | None = None) -> CheckResult:
+    """On a GPU, or for a sharded model, `on_fit` is given an estimate of its memory before any weights are read."""
     done: list[CheckResult] = []
 
     async def main(trial: Config) -> None:
         began, setup = time.perf_counter(), setup_of(trial)
         reading_tasks = time.perf_counter() - began
         _warn_of_test_file(config, setup)
-        if on_fit and isinstance(setup, TextSetup) and config.model.device != "cpu":
+        may_use_gpu_here = not config.cluster and config.model.device != "cpu"
+        if on_fit and config.domain is TEXT and (config.is_sharded or may_use_gpu_here):
             from sapwood.commands.fit import fit_here  # not at the top: the tasks are checked without torch
 
-            if fit := fit_here(config, setup.builder):
+            if fit := fit_here(config, _builder(config, setup)):
                 on_fit(fit)
         began = time.perf_counter() - reading_tasks  # a run reads its tasks too, but makes no estimate
         try:
@@ -92,11 +94,14 @@ def check(config: Config, groups: int, on_fit: Callable[["Fit"], None] | None = 
     return done[0]
 
 
+def _builder(config: Config, setup: Setup) -> EnvGroupBuilder:
+    return setup.builder if isinstance(setup, TextSetup) else EnvGroupBuilder.from_config(config)
+
+
 def _warn_of_test_file(config: Config, setup: Setup) -> None:
     """The setup's own notes would give the dry run's `eval.max_tasks`."""
     if config.domain is TEXT and any(config.env.options.get(key) for key in ("test_path", "test_split")):
-        builder = setup.builder if isinstance(setup, TextSetup) else EnvGroupBuilder.from_config(config)
-        for note in builder.notes_on_test_file(config.eval.max_tasks):
+        for note in _builder(config, setup).notes_on_test_file(config.eval.max_tasks):
             log.warning("%s", note)
 
 

@@ -113,7 +113,7 @@ class OfflineEvaluator:
             await setup.close()
 
     def _weights_to_score(self) -> Iterator[tuple[int, Path | None]]:
-        """(step, checkpoint) pairs. None is the base model, which comes first. A run with `init_from` has its own step 0."""
+        """(step, checkpoint) pairs. The base model, None, comes first. A run with `init_from` has its own step 0."""
         guards = {path: PruneGuard(path) for path in all_checkpoints(self._run.checkpoints_folder)}
         if not self._config.model.init_from:
             yield 0, None

@@ -9,7 +9,9 @@ from heapq import nlargest
 from itertools import chain
 from typing import Any
 
+from sapwood.cluster.runtime.placement import PackedPlacement, PlacementStrategy
 from sapwood.commands.job_memory import Fit, Job, weight_bytes
+from sapwood.commands.layout_memory import LayoutFit, ranks_of
 from sapwood.commands.policy_fit import PolicyFit, policy_fit
 from sapwood.commands.starting_point import pin_teacher
 from sapwood.config.model import ModelConfig
@@ -20,6 +22,8 @@ from sapwood.engine.backends.memory import MemoryPlan
 from sapwood.engine.model import device
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.quantization import is_four_bit, refuse_untrainable
+from sapwood.engine.parallel.loading import refuse_four_bits
+from sapwood.engine.parallel.megatron.layout import require_supported
 from sapwood.text.demonstrations import warm_start_replies
 from sapwood.text.envs.agent import AgentEnv
 from sapwood.text.envs.env import SingleTurnEnv, Task
@@ -32,24 +36,27 @@ TEMPLATE_TOKENS = 8
 """About how many a chat template adds to a message."""
 
 
-def fit_on_card(config: Config, gpu_gb: float) -> Fit | PolicyFit:
+def fit_on_card(config: Config, gpu_gb: float) -> Fit | LayoutFit | PolicyFit:
     """For a card that needn't be here, and that has bf16."""
-    if config.is_sharded:
-        raise InputError("--gpu-gb is for a model on one GPU, and this one is sharded")
+    if config.is_sharded and config.domain is not TEXT:
+        raise InputError("--gpu-gb is for an action policy on one GPU, and this one is sharded")
+    if config.is_sharded and not _actor_count(config):
+        raise InputError("--gpu-gb needs the number of actors. Give it as cluster.component_placement.actor=0-7, say.")
     if config.domain is not TEXT:
         return policy_fit(config, int(gpu_gb * 1e9))
     dtype = "bfloat16" if config.model.dtype == "auto" else config.model.dtype
     return _estimate(pin_teacher(config), EnvGroupBuilder.from_config(config), int(gpu_gb * 1e9), dtype)
 
 
-def fit_here(config: Config, builder: EnvGroupBuilder) -> Fit | None:
-    """None if the job runs on no GPU, or shares one with an engine that holds its memory until the run starts."""
+def fit_here(config: Config, builder: EnvGroupBuilder) -> Fit | LayoutFit | None:
+    """A whole model has none on a CPU, or beside an engine that holds the GPU's memory until the run starts."""
     gpu = device.choose_device(config.model.device)
-    if not device.is_cuda(gpu) or (config.engine and config.engine.collocated):
+    is_measured = device.is_cuda(gpu) and not (config.engine and config.engine.collocated)
+    if not (_actor_count(config) if config.is_sharded else is_measured):
         return None
     dtype = device.dtype_name(device.choose_dtype(config.model.dtype, gpu))
     try:
-        return _estimate(pin_teacher(config), builder, device.free_bytes(gpu), dtype)
+        return _estimate(pin_teacher(config), builder, device.free_bytes(gpu) if is_measured else None, dtype)
     except _NotEstimatedError as error:
         log.warning("%s", error)
         return None
@@ -59,7 +66,18 @@ class _NotEstimatedError(InputError):
     pass
 
 
-def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -> Fit:
+def _actor_count(config: Config) -> int:
+    """0 if it depends on the cluster, as with `all`."""
+    assert config.cluster is not None
+    strategy = PlacementStrategy.parse(config.cluster.placements["actor"].placement)
+    if isinstance(strategy, PackedPlacement) and strategy.resources is None:
+        return strategy.processes or 0
+    return len(strategy.place((), "gpu"))
+
+
+def _estimate(config: Config, builder: EnvGroupBuilder, free: int | None, dtype: str) -> Fit | LayoutFit:
+    if config.cluster and config.cluster.backend == "megatron":
+        require_supported(config.model.name, config.cluster)
     settings = config.model.for_engine() if config.engine else config.model
     on_meta: dict[str, Any] = {"device": "meta", "dtype": dtype, "gradient_checkpointing": False, "fast_paths": False}
     on_meta["image_size"] = None  # or it would try an image, which the meta device can't
@@ -91,13 +109,18 @@ def _estimate(config: Config, builder: EnvGroupBuilder, free: int, dtype: str) -
     job = Job(
         plan, settings, model.module.num_parameters(), per_rank, prompt, reply, not config.engine, for_experts, linear
     )
-    job = replace(job, has_warm_start=bool(config.warm_start))
+    job = replace(job, has_warm_start=bool(config.warm_start), keeps_reference=config.keeps_reference)
     teacher = config.teacher_model
     if teacher and _card_of(teacher) == _card_of(settings) and not config.shares_base_with_teacher:
         with device.MetaReadsZero():
             other = load_model(teacher.model_copy(update=on_meta))
         packed = _linear_parameters(other) if is_four_bit(other.quantization) else 0
         job = replace(job, teacher_bytes=weight_bytes(other.module.num_parameters(), packed, plan.itemsize))
+    if config.cluster and config.is_sharded:
+        refuse_four_bits(model.name, model.quantization)
+        ranks = ranks_of(model, job, config.cluster, _actor_count(config))
+        return LayoutFit(job, config.cluster, ranks, free, is_whole or is_bounded)
+    assert free is not None
     return Fit(job, free, model.context, is_whole or is_bounded)
 
 

@@ -38,6 +38,7 @@ class Job:
     teacher_bytes: int = 0
     """The weights of a teacher that doesn't share the student's base model."""
     has_warm_start: bool = False
+    keeps_reference: bool = True
 
     @property
     def weights(self) -> int:
@@ -52,9 +53,10 @@ class Job:
     @property
     def trained(self) -> int:
         """The fp32 weights and Adam's two moments, the sampler's copy, and any starting point for the KL."""
-        return self.trained_parameters * (
-            12 + self.plan.itemsize * (2 if self.model.init_from or self.has_warm_start else 1)
-        )
+        copies = 2 if self.model.init_from or self.has_warm_start else 1
+        if not (self.keeps_reference or self.model.lora_rank):
+            copies = 0  # the sampler's takes the base model's place
+        return self.trained_parameters * (12 + self.plan.itemsize * copies)
 
     def update(self, budget: int) -> int:
         longest, recomputes = self.prompt + self.reply, self.model.gradient_checkpointing

@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, NonNegativeInt, PositiveFloat, PositiveInt, field_validator, model_validator
 
-from sapwood.config.base import FilePath, Section, Text
+from sapwood.config.base import FilePath, Section, Text, or_auto
 from sapwood.config.permissions import Url, permit_code
 from sapwood.core.errors import InputError, suggest
 
@@ -85,9 +85,7 @@ class ClusterConfig(Section):
             if group is not None and group not in self.node_groups:
                 raise ValueError(f"node_groups has no {group!r}. {suggest(group, self.node_groups)}")
         if self.backend == "megatron" and self.fsdp:
-            raise ValueError(
-                "fsdp is for the torch back end. Megatron shards by tensor_parallel and pipeline_parallel."
-            )
+            raise ValueError("fsdp is for the torch back end. Megatron takes tensor_parallel and pipeline_parallel.")
         if self.backend != "megatron" and self.pipeline_parallel > 1:
             raise ValueError("pipeline_parallel needs cluster.backend=megatron")
         return self
@@ -106,7 +104,7 @@ class EngineConfig(Section):
     """Where the engine reads each version of the weights. By default the run folder."""
     timeout_seconds: PositiveFloat = 600.0
     """How long the engine may go without answering any request. One asks for at most 2,048 tokens."""
-    max_probe_gap: PositiveFloat | Literal["auto"] | None = "auto"
+    max_probe_gap: Annotated[PositiveFloat | Literal["auto"] | None, or_auto("above 0, null")] = "auto"
     """How far the engine's log-probs of a test text may be from the trainer's, [after each
     sync](engines.md#each-sync-is-verified). `null` turns the test off."""
 

@@ -117,6 +117,11 @@ class Config(Section):
         return teacher is not None and teacher.model_dump(include=keys) == self.model.model_dump(include=keys)
 
     @property
+    def keeps_reference(self) -> bool:
+        """Whether the trainer's process has a use for the weights that it started from."""
+        return bool(self.loop.beta_kl or (self.shares_base_with_teacher and not self.cluster))
+
+    @property
     def _unused(self) -> list[tuple[str, str]]:
         """Each unused key as (section, name). The name is empty for a whole section."""
         return [path.partition(".")[::2] for path in self.domain.unused_keys]

@@ -11,3 +11,7 @@ def number(value: float | None, low: float | None = None, high: float | None = N
 def listed(names: Sequence[str]) -> str:
     names = [*names[:4], f"{len(names) - 4} more"] if len(names) > 5 else names
     return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
+
+
+def gigabytes(size: int) -> str:
+    return f"{size / 1e9:.{1 if size >= 1e9 else 2}f} GB"

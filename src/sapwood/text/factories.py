@@ -79,8 +79,7 @@ def new_learner(model: Model, config: Config, plan: ParallelPlan | None = None) 
             "In half precision, sampler and trainer may differ by more than this clip range, so rounding will "
             "clip many replies. Watch clip_fraction, and widen the thresholds or set model.dtype to float32."
         )
-    needs_base = bool(config.loop.beta_kl or (config.shares_base_with_teacher and not config.cluster))
-    client = new_client(model, settings, config.loop.has_critic, config.seed, plan, needs_base)
+    client = new_client(model, settings, config.loop.has_critic, config.seed, plan, config.keeps_reference)
     elsewhere, longest = bool(config.cluster or config.engine), config.sampling.max_new_tokens
     limit = partial(reuse_limit, model, settings.activation_cache_gb, config.output_dir)
     return TextLearner(client, config.phase_at, longest, config.seed, elsewhere, config.engine, limit)

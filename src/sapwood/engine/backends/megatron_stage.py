@@ -39,10 +39,8 @@ class _TreeAttention(nn.Module):
     def forward(self, query: Tensor, key: Tensor, value: Tensor, tree: _Tree, **others: Any) -> Tensor:
         """query, key and value are [nodes, 1, heads, dim]. Returns [nodes, 1, heads * dim]."""
         query, key = (x[:, 0] * tree.cos + x[:, 0].roll(x.shape[3] // 2, 2) * tree.sin for x in (query, key))
-        attended = tree.tree_pass.attend(
-            self, query.contiguous(), key.contiguous(), value[:, 0].contiguous(), self._spec
-        )
-        return attended.flatten(1)[:, None]
+        query, key, value = (x.contiguous() for x in (query, key, value[:, 0]))
+        return tree.tree_pass.attend(self, query, key, value, self._spec).flatten(1)[:, None]
 
 
 class _VocabularyParallel(LinearOp):

@@ -16,6 +16,7 @@ ACTIVATION_SHARE = 0.75
 """The rest is for logits, gathered keys, gradients and the allocator's gaps."""
 CACHE_SHARE = 0.92
 SCRATCH_SHARE, MAX_SCRATCH_BYTES = 1 / 16, 2**32
+SHARDED_SCRATCH_BYTES = 2**30
 LOGIT_BYTES = 16
 """For each logit of a chunk in backward: in fp32, before and after temperature, and its gradients."""
 SAMPLING_BYTES = 40

@@ -28,7 +28,7 @@ def write_by_layer(module: Any, names: Iterable[str], read: Callable[[str], Tens
         files.append(list(tensors))
         for x in tensors.values():
             sizes[x.dtype] += x.nbytes
-    places = {}
+    places: dict[str, str] = {}
     for number, keys in enumerate(files):
         name = f"model-{number + 1:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else SAFE_WEIGHTS_NAME
         (folder / f"{number}.safetensors").rename(folder / name)

@@ -59,6 +59,10 @@ def without_progress_bars() -> Iterator[None]:
             transformers_logging.enable_progress_bar()
 
 
+def _shows_download(source: str) -> bool:
+    return sys.stderr.isatty() and not Path(source).is_dir()
+
+
 def _is_needed_advice(record: logging.LogRecord) -> bool:
     """`transformers` calls these functions slow without other packages. The probe would set that off, though the
     `cuda` back end has its own kernels for them, and a CPU can't use those packages.
@@ -66,9 +70,15 @@ def _is_needed_advice(record: logging.LogRecord) -> bool:
     return not re.match(r"`(causal_conv1d_fn|\w+_gated_delta_rule)` is falling back", record.getMessage())
 
 
-def checkpoint_dtype(name: str) -> torch.dtype:
+def load_config(name: str) -> Any:
+    if any(Path(name).glob("weights-*.safetensors")) and (Path(name) / "trainer_state.json").is_file():
+        raise InputError(f"{name} is a sharded checkpoint. Give it as model.init_from, or `sapwood export` it first.")
     with loading(name) as source:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+        return AutoConfig.from_pretrained(source, trust_remote_code=False)
+
+
+def checkpoint_dtype(name: str) -> torch.dtype:
+    config = load_config(name)
     if (dtype := config.dtype or config.get_text_config().dtype) is None:
         raise InputError(f"the config.json of {name} gives no dtype to keep")
     return dtype
@@ -106,13 +116,9 @@ def load_pretrained(
     """The model and its tokenizer. No code from the model's folder is run. On `meta`, no weights are read."""
     if is_adapter(Path(name)):
         raise InputError(f"{name} is an adapter. Load its base model, and give it to TrainingClient.start_from.")
-    if any(Path(name).glob("weights-*.safetensors")):
-        raise InputError(f"{name} is a sharded checkpoint. Give it as model.init_from, or `sapwood export` it first.")
-    with loading(name) as source:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = load_config(name)
     options = loading_options(name, config, quantization, device, dtype)
-    shows_download = sys.stderr.isatty() and not Path(source).is_dir()
-    with loading(name) as source, nullcontext() if shows_download else without_progress_bars():
+    with loading(name) as source, nullcontext() if _shows_download(source) else without_progress_bars():
         kind = auto_class(config)
         if device.type == "meta":
             with device:

@@ -58,7 +58,7 @@ class StoredShard:
 
 
 class ShardedTensors(Mapping[str, Tensor]):
-    """Tensors that are kept elsewhere, whole or in shards. Each access reads only what it asks for, and keeps nothing."""
+    """Tensors that are kept elsewhere, whole or in shards. An access reads what it asks for, and keeps nothing."""
 
     def __init__(self, stored: Mapping[str, Sequence[StoredShard]]) -> None:
         self._stored = stored

@@ -15,13 +15,13 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, GenerationConfig
+from transformers import GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
 from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from sapwood.engine.model.fingerprint import FIRST_VALUES
-from sapwood.engine.model.pretrained import auto_class
+from sapwood.engine.model.pretrained import auto_class, load_config
 from sapwood.engine.model.quantization import stored_quantization
 from sapwood.engine.model.shards import Index, Shard, ShardedTensors, StoredShard
 from sapwood.engine.model.tensor_files import open_tensors
@@ -50,7 +50,7 @@ def weight_files(name: str) -> list[str]:
 def _parameters_on_meta() -> Iterator[None]:
     """Buffers stay real, since those such as RoPE's frequencies are computed as a model is built, and never stored."""
 
-    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> nn.Parameter:
+    def to_meta(module: nn.Module, name: str, parameter: nn.Parameter) -> Any:
         return parameter if parameter.is_meta else nn.Parameter(parameter.to("meta"), False)
 
     with torch.nn.modules.module.register_module_parameter_registration_hook(to_meta):
@@ -59,8 +59,8 @@ def _parameters_on_meta() -> Iterator[None]:
 
 def empty_model(name: str, dtype: torch.dtype) -> Any:
     """The model that `from_pretrained` would give, with its parameters on the meta device."""
+    config = load_config(name)
     with loading(name) as source:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
         with _parameters_on_meta():
             module = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
         if find_file(name, GENERATION_CONFIG_NAME):

@@ -12,7 +12,8 @@ from sapwood.core.errors import InputError
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.device import choose_dtype, dtype_name
 from sapwood.engine.model.outline import ModelOutline
-from sapwood.engine.model.quantization import is_four_bit
+from sapwood.engine.model.pretrained import load_config
+from sapwood.engine.model.quantization import is_four_bit, stored_quantization
 from sapwood.engine.model.stored_model import NotSliceableError
 from sapwood.engine.parallel.plan import ParallelPlan
 
@@ -21,19 +22,22 @@ log = logging.getLogger(__name__)
 
 def load_for_sharding(options: Mapping[str, Any], device: torch.device) -> Model:
     """`options` are `Model`'s."""
-    options = {**options, "dtype": dtype_name(choose_dtype(options["dtype"], device)), "target_device": device}
+    own = {**options, "dtype": dtype_name(choose_dtype(options["dtype"], device)), "target_device": device}
+    del own["device"]
+    refuse_four_bits(own["name"], own["quantization"] or stored_quantization(load_config(own["name"])))
     try:
-        if options["quantization"]:
-            raise InputError(f"a cluster can't shard {options['name']}, which is quantised")
-        model: Model = ModelOutline(**options | {"device": str(device)})
+        model: Model = ModelOutline(**own, device=str(device))
     except NotSliceableError as error:
-        model = Model(**options | {"device": "cpu"})
-        if is_four_bit(model.quantization):
-            raise InputError(f"a cluster can't shard {model.name}, which is quantised") from None
+        model = Model(**own, device="cpu")
         log.warning("Each actor has loaded all of %s before sharding it, because %s.", model.name, error)
     if model.is_vision_language:  # ranks encode different images, so they couldn't all-gather the encoder in step
         model.no_vision_reason = "a sharded model trains only on text"
     return model
+
+
+def refuse_four_bits(name: str, quantization: str | None) -> None:
+    if is_four_bit(quantization):
+        raise InputError(f"a cluster can't shard {name}, which is quantised")
 
 
 def sharded_plan(cluster: ClusterConfig, device: torch.device) -> ParallelPlan:

@@ -17,7 +17,7 @@ from sapwood.engine.parallel.process_group import SINGLE_PROCESS, ProcessGroup, 
 from sapwood.engine.scoring.datum import Targets
 from sapwood.engine.scoring.score import BatchScorer, Outputs, Scored
 from sapwood.engine.tree.micro_batches import MicroBatch
-from sapwood.engine.tree.path_states import PathStates, StatesFactory
+from sapwood.engine.tree.path_states import BatchStates, PathStates
 from sapwood.engine.tree.prefix_tree import balance_by_subtree
 from sapwood.system.progress import note_progress
 
@@ -29,7 +29,6 @@ class ParallelPlan:
     model: Model
     is_sharded: ClassVar[bool] = False
     """If so, a pass needs collectives, and each rank saves its own files."""
-    new_states: ClassVar[StatesFactory] = PathStates
 
     def __init__(self, data_group: ProcessGroup = SINGLE_PROCESS) -> None:
         self.data_group = data_group
@@ -54,6 +53,9 @@ class ParallelPlan:
             return own
         parts = balance_by_subtree([data[i].tokens for i in own], self.data_group.share.count)
         return [own[i] for i in parts[self.data_group.share.index]]
+
+    def new_states(self, batches: Sequence[MicroBatch]) -> BatchStates:
+        return PathStates(batches)
 
     def run(self, scorer: BatchScorer, batches: Sequence[MicroBatch], weights: Weights, score: Score) -> None:
         """Makes this rank's passes. If autograd is on, each micro-batch's backward follows its forward."""

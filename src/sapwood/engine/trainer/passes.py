@@ -120,7 +120,7 @@ class Passes:
 
     def scorer(self, data: Sequence[Targets]) -> BatchScorer:
         plan = self.plan
-        return BatchScorer(plan.model, data, self.entropy, self.value_head, plan.forward, type(plan).new_states)
+        return BatchScorer(plan.model, data, self.entropy, self.value_head, plan.forward, plan.new_states)
 
     def _run_with_oom_retry(
         self, data: Sequence[Datum], checked: Sequence[Targets], parameters: Sequence[Tensor]

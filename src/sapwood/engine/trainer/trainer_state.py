@@ -63,7 +63,7 @@ def read_fields(folder: Path, mmap: bool = False) -> dict[str, Any]:
 def write_shards(
     folder: Path, plan: ParallelPlan, version: int, tensors: Mapping[str, Mapping[str, Tensor]], adam: Adam
 ) -> None:
-    """Every rank calls it with its `tensors` by kind. They write last, so that one that fails keeps no other waiting."""
+    """Every rank calls it with its `tensors` by kind. They write last, so one that fails keeps no other waiting."""
     kinds = {**tensors, **{key: {name: own[key] for name, own in adam.items()} for key in MOMENTS}}
     owned = plan.owned(dict.fromkeys(name for own in kinds.values() for name in own))
     files = {

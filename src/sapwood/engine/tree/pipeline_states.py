@@ -4,7 +4,7 @@ A pipeline runs backward in the order of forward, so a node's descendants still 
 passes overlap, and so each has keys and values of its own, where `PathStates` has one buffer for all.
 """
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable
 
 import numpy as np
 import torch
@@ -17,7 +17,7 @@ from sapwood.engine.tree.tensors import to_device
 
 
 class PipelineStates:
-    def __init__(self, batches: Sequence[MicroBatch]) -> None:
+    def __init__(self) -> None:
         self._last: _PassStates | None = None
         self._grads: dict[Hashable, tuple[Ints, Tensor]] = {}
         """The ancestors of the last micro-batch to go backward, and their gradients in fp32."""

@@ -9,7 +9,7 @@ from sapwood.engine.backends.cuda.sized_decoder import SizedDecoder
 from sapwood.engine.backends.generic.tree_backend import TreeBackend
 from sapwood.engine.backends.interface import Decoder
 from sapwood.engine.backends.logprobs import LogitRow, Pick, score_targets
-from sapwood.engine.backends.memory import LOGIT_BYTES, MemoryPlan, scratch_bytes
+from sapwood.engine.backends.memory import LOGIT_BYTES, SHARDED_SCRATCH_BYTES, MemoryPlan, scratch_bytes
 from sapwood.engine.model import device
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.tree.micro_batches import Schedule
@@ -22,7 +22,7 @@ SCAN_PADDING, FEW_BRANCHES = 64, 8
 class SizedBackend(TreeBackend):
     memory: MemoryPlan | None = None
     """A sharded model has none. Its ranks can't retry a pass and must cut a batch alike, so its sizes are fixed."""
-    _scratch_bytes = 2**30
+    _scratch_bytes = SHARDED_SCRATCH_BYTES
     """What a pass may take for a moment, for a chunk of logits or for a layer's gathered keys."""
     _plans_all_weights = False
     _pick: Pick | None = None

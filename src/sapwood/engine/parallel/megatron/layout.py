@@ -6,14 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig
 
 from sapwood.config.cluster import ClusterConfig
 from sapwood.core.errors import InputError
 from sapwood.core.records import Share
+from sapwood.engine.model.pretrained import load_config
 from sapwood.engine.model.shards import Shape, Shard
 from sapwood.engine.parallel.layout import HEAD_NORMS, TensorSplit, part_along
-from sapwood.system.hub import loading
 
 FAMILY = ("llama", "qwen2", "qwen3")
 EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
@@ -33,8 +32,7 @@ _LAYER: dict[str, tuple[tuple[str, ...], int | None]] = {
 
 def require_supported(name: str, cluster: ClusterConfig) -> None:
     """Reads only the model's config."""
-    with loading(name) as source:
-        config = AutoConfig.from_pretrained(source, trust_remote_code=False)
+    config = load_config(name)
     if obstacle := _obstacle(config):
         raise InputError(
             f"cluster.backend megatron can't take {name}: {obstacle}. Use the torch back end, with cluster.fsdp."

@@ -33,8 +33,6 @@ from sapwood.system.progress import note_progress
 
 
 class MegatronPlan(ShardedPlan):
-    new_states = PipelineStates
-
     def __init__(self, device: torch.device, tensor_parallel: int, pipeline_parallel: int, seconds: float) -> None:
         if device.type == "cpu":
             stand_in_for_cuda()
@@ -74,12 +72,15 @@ class MegatronPlan(ShardedPlan):
     def _probe_logprobs(self, weights: Weights | None = None) -> Tensor:
         """By Megatron with `weights`, and otherwise by the model's own layers."""
         data = [Datum(model_input=ids[:-1], target_tokens=ids[1:]) for ids in self.model.probe_ids.tolist()]
-        scorer = BatchScorer(self.model, check_data(data, self.model), new_states=PipelineStates)
+        scorer = BatchScorer(self.model, check_data(data, self.model), new_states=self.new_states)
         if weights:
             self.run(scorer, scorer.schedule.forward, weights, scorer.score)
         for batch in () if weights else scorer.schedule.forward:
             scorer.score(batch)
         return self._pipeline.gather(scorer.outputs["logprobs"].to("cpu", self.model.dtype))[-1]
+
+    def new_states(self, batches: Sequence[MicroBatch]) -> PipelineStates:
+        return PipelineStates()
 
     def run(self, scorer: BatchScorer, batches: Sequence[MicroBatch], weights: Weights, score: Score) -> None:
         if not batches:
