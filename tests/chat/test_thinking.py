@@ -19,7 +19,7 @@ from sapwood.chat.turn import Reply, Schema, ToolCall, ToolSpec, Turn
 from sapwood.config.sections import ChatConfig
 from sapwood.core.records import Call, Sample, Score
 from sapwood.engine.model.grammars import Grammars
-from sapwood.text.learner import scoring_datum
+from sapwood.text.datums import scoring_datum
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.rollout.scripted_policy import ScriptedPolicy
 

@@ -1,31 +1,35 @@
 """What the loop needs of any sampler: ours, and vLLM's and SGLang's clients against a stand-in or a live server.
 
-For a live one, serve the real model in fp32 as docs/guides/engines.md says, and set SAPWOOD_TEST_VLLM or
-SAPWOOD_TEST_SGLANG to its URL, and SAPWOOD_TEST_ENGINE_KEY to any key.
+tests/live_engines.py says how to name a live one.
 """
 
 import asyncio
-import os
 import time
 from contextlib import ExitStack, asynccontextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
+from pathlib import Path
 
 import httpx
 import pytest
 import tiny
 from engines import MockEngine
+from live_engines import KEY, RealModelServers
 from servers import MockApp
 
 import sapwood
 from sapwood import AdamParams, InputError, SamplingParams
 from sapwood.config.cluster import EngineConfig
 from sapwood.core.completion import Thought
+from sapwood.core.errors import PromptTooLongError
 from sapwood.engine.model.vocabulary import load_vocabulary
 from sapwood.engine.remote.remote_engine import RemoteEngine
 from sapwood.engine.remote.servers import Vllm
+from sapwood.engine.trainer.sync_probe import score_probe
 
 model_named = cache(lambda name: sapwood.Model(name, device="cpu"))
+QUICKSTART = Path(__file__).parents[2] / "configs/rl/first_run.yaml"
+LIVE = [pytest.param(f"live {kind}", marks=pytest.mark.slow) for kind in ("vllm", "sglang")]
 
 
 @dataclass
@@ -34,6 +38,7 @@ class Subject:
     model: sapwood.Model
     url: str | None
     folder: object
+    is_probed: bool = False
 
     def __post_init__(self):
         self.prompt = self.model.tokenizer.encode("Is the sky blue? Say yes or no.")
@@ -45,13 +50,16 @@ class Subject:
         if self.kind == "own":
             yield lambda trainer: nullcontext(trainer.save_weights_and_get_sampling_client())
             return
-        config = EngineConfig(name=self.kind, url=self.url, api_key=os.environ.get("SAPWOOD_TEST_ENGINE_KEY"))
+        config = EngineConfig(name=self.kind, url=self.url, api_key=KEY)
         engine = RemoteEngine(config, self.url, load_vocabulary(self.model.name, None), self.folder)
         try:
             await engine.start()
-            yield lambda trainer: engine.serving(trainer.frozen_weights())
+            yield lambda trainer: engine.serving(self.weights_of(trainer))
         finally:
             await engine.close()
+
+    def weights_of(self, trainer):
+        return replace(trainer.frozen_weights(), probe=score_probe(trainer) if self.is_probed else None)
 
     def sample(self, *settings):
         async def run():
@@ -66,12 +74,16 @@ class Subject:
         assert sample.logprobs == pytest.approx(scores.tolist(), abs=1e-3)
 
 
-@pytest.fixture(params=["own", "mock vllm", "mock sglang", "live vllm", "live sglang"])
-def subject(request, folder_of, tmp_path):
+@pytest.fixture(scope="module")
+def live(tmp_path_factory):
+    with RealModelServers(tmp_path_factory.mktemp("logs")) as servers:
+        yield servers
+
+
+@pytest.fixture(params=["own", "mock vllm", "mock sglang", *LIVE])
+def subject(request, folder_of, tmp_path, live):
     where, _, kind = request.param.rpartition(" ")
-    url = os.environ.get(f"SAPWOOD_TEST_{kind.upper()}")
-    if where == "live" and not url:
-        pytest.skip(f"SAPWOOD_TEST_{kind.upper()} is not set")
+    url = live.url(kind) if where == "live" else None
     name = tiny.REAL_MODEL if where == "live" else folder_of("llama")
     with ExitStack() as exits:
         url = exits.enter_context(MockEngine(name)).url if where == "mock" else url
@@ -119,7 +131,7 @@ def test_each_version_of_the_weights_is_served_with_no_keys_from_another(subject
         subject.prompt * 10,
     )  # many cache blocks
     start, datum, seen = sapwood.TrainingClient(subject.model, lora_rank=lora_rank), tiny.next_token_datum(prompt), []
-    subject.prompt = prompt
+    subject.prompt, subject.is_probed = prompt, True
 
     async def run():
         async with subject.engine() as serving:
@@ -180,7 +192,9 @@ def test_an_engine_that_would_train_the_wrong_thing_is_refused_or_reported(confi
         with pytest.raises(InputError, match="--enable-memory-saver"):
             train(engine, "engine.name=sglang", "engine.api_key=right", "engine.collocated=true")
     with MockEngine(tiny.save_model("llama", tmp_path / "other", seed=1)) as engine:
-        train(engine, "loop.batch_size=6")
+        with pytest.raises(InputError, match=r"doesn't compute what the trainer does.*must be started on .*llama"):
+            train(engine, f"output_dir={tmp_path / 'stopped'}")
+        train(engine, "loop.batch_size=6", "engine.max_probe_gap=null")
     assert "must have the weights of model.name" in caplog.text
 
 
@@ -215,6 +229,32 @@ def test_a_long_reply_takes_several_requests(subject, monkeypatch):
     monkeypatch.setattr("sapwood.engine.remote.remote_engine.MAX_TOKENS_AT_ONCE", 3)
     (joined,) = subject.sample(params)
     assert (joined.tokens, joined.logprobs) == (whole.tokens, pytest.approx(whole.logprobs, abs=1e-3))
+
+
+@pytest.mark.parametrize(("kind", "context"), [("vllm", 40), ("sglang", 34)])
+def test_a_reply_ends_with_the_servers_context(folder_of, tmp_path, kind, context):
+    with MockEngine(folder_of("llama"), context=40) as engine:
+        subject = Subject(kind, model_named(folder_of("llama")), engine.url, tmp_path / "weights", is_probed=True)
+        (sample,) = subject.sample({"max_tokens": 100, "stop": []})
+        assert (len(subject.prompt) + len(sample.tokens), sample.stop_reason) == (context, "length")
+        subject.prompt = [5] * context
+        with pytest.raises(PromptTooLongError, match=f"holds {context}"):
+            subject.sample({})
+
+
+@pytest.mark.parametrize("lora_rank", [16, 0])
+@pytest.mark.parametrize("subject", LIVE, indirect=True)
+def test_the_quickstart_trains_on_a_live_engine(subject, tmp_path, lora_rank):
+    keys = f"model.lora_rank={lora_rank}", f"loop.learning_rate={3e-4 if lora_rank else 2e-5}", "loop.iterations=4"
+    keys += "eval.every_steps=0", f"output_dir={tmp_path / 'run'}", "model.device=cpu"
+    engine = {"engine": {"name": subject.kind, "url": subject.url, "api_key": KEY}}
+    try:
+        lines = sapwood.train(sapwood.load_config(QUICKSTART, [*keys, engine])).metrics()
+    finally:  # leaves the server with its own weights
+        subject.trainer = sapwood.TrainingClient(subject.model, lora_rank=lora_rank)
+        subject.sample({})
+    assert [(line["updates"], line["logprob_gap"] < 1e-3) for line in lines] == [(1, True)] * 4
+    assert lines[-1]["reward"] > lines[0]["reward"]
 
 
 def test_a_thought_is_closed_at_its_budget(subject):

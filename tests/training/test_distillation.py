@@ -17,7 +17,7 @@ from sapwood.cli.main import app
 from sapwood.commands.fit import fit_on_card
 from sapwood.commands.starting_point import pin_start
 from sapwood.core.records import SamplingParams
-from sapwood.text.learner import scoring_datum
+from sapwood.text.datums import scoring_datum
 from sapwood.text.rollout.policy import Policy
 from sapwood.text.setup import TextSetup
 from sapwood.training import loop

@@ -48,6 +48,7 @@ class TokenBatch:
         self.logged[name] = values.detach()
 
     sampled_logprobs = _input("logprobs")
+    """The sampler's. With `loop.tis_cap` they are the trainer's own, from before the update."""
     reference_logprobs = _input("reference_logprobs")
     """The loop supplies these when `beta_kl` is above 0."""
     advantages = _input("advantages")

@@ -6,10 +6,12 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, field_validator, model_validator
 from pydantic.types import NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from sapwood.config.base import Section, Text, locate
+from sapwood.config.base import Section, Text, locate, or_auto
 from sapwood.config.choice import AdvantageChoice, LossChoice
 from sapwood.config.permissions import permit_code, permit_files
 from sapwood.system.extras import require_extra
+
+AUTO_TIS_CAP = 2.0
 
 
 def _inspect_task(task: Any) -> Any:
@@ -57,6 +59,9 @@ class LoopConfig(Section):
     them."""
     max_staleness: NonNegativeInt = 0
     """On a cluster, how many batches are [sampled ahead](cluster.md#asynchronous-training) of the update."""
+    tis_cap: Annotated[Annotated[float, Field(ge=1)] | Literal["auto"] | None, or_auto("1 or more, null")] = "auto"
+    """The cap on the [importance weights](algorithms.md#truncated-importance-sampling) that correct for the gap between
+    sampler and trainer; `null` turns them off. `auto` is 2 with an `engine` in half precision, and otherwise off."""
     mask_cut_off: bool = False
     """Masks an episode if a reply hit the length limit."""
     length_penalty: NonNegativeFloat = 0.0
@@ -82,6 +87,11 @@ class LoopConfig(Section):
     def has_critic(self) -> bool:
         return self.advantage.traits.needs_values
 
+    def resolved_tis_cap(self, has_half_precision_engine: bool) -> float | None:
+        if self.tis_cap != "auto":
+            return self.tis_cap
+        return AUTO_TIS_CAP if has_half_precision_engine and not self.advantage.traits.imitates else None
+
     @model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.group_size == 1 and (self.advantage.traits.compares_group or self.max_refills):
@@ -93,6 +103,9 @@ class LoopConfig(Section):
             user = "supervised learning" if self.advantage.traits.imitates else self.advantage.name
             penalties = ("length_penalty", *(["beta_kl"] if self.kl_mode == "reward" else []))
             self.refuse_changed((*penalties, "normalize_advantages"), f"{user} doesn't use the reward")
+        if self.tis_cap not in ("auto", None) and (self.advantage.traits.imitates or not self.iterations):
+            cause = "supervised learning has no sampler to correct for" if self.iterations else "iterations is 0"
+            raise ValueError(f"tis_cap would be ignored, because {cause}")
         if self.max_staleness and self.loss.traits.on_policy_only:
             raise ValueError(f"max_staleness needs a loss with importance weights, and {self.loss.name} has none")
         if self.kl_target and not self.beta_kl:

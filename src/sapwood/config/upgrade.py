@@ -18,6 +18,8 @@ def values_before_keys(saved: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
         before["model"] = {"lora_experts": experts, "lora_routers": routers}
         before["chat"] = {"version": 1}
         before["data"] = {"version": 1}
+    if saved.get("engine"):
+        before["loop"] = {"tis_cap": None}
     return {
         section: lacking
         for section, values in before.items()

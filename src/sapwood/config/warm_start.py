@@ -44,7 +44,11 @@ class WarmStartConfig(Section):
 
     def as_loop(self, loop: LoopConfig) -> LoopConfig:
         """The settings with which the one loop runs these steps."""
-        keys = loop.model_dump(include=_INHERITED) | {"iterations": self.steps, "loss": "cross_entropy"}
+        keys = loop.model_dump(include=_INHERITED) | {
+            "iterations": self.steps,
+            "loss": "cross_entropy",
+            "tis_cap": None,
+        }
         keys |= self.model_dump(
             include={"batch_size", "learning_rate", "lr_schedule", "warmup_steps"}, exclude_none=True
         )

@@ -46,6 +46,7 @@ def load_parallel(config: ModelConfig, device: torch.device, cluster: ClusterCon
     """Loads the model for one rank of torch.distributed's default group."""
     if not cluster.is_sharded:
         return load_model(config), ParallelPlan(ProcessGroup(torch.distributed.group.WORLD))
+    return_freed_memory()
     return load_for_sharding(_model_options(config), device), sharded_plan(cluster, device)
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -14,15 +14,17 @@ import torch
 
 from sapwood.algorithms.advantages import Floats
 from sapwood.algorithms.objective import divisors, loss_metrics, needs_every_action, total_loss
+from sapwood.config.cluster import EngineConfig
 from sapwood.config.sections import LoopConfig
 from sapwood.config.warm_start import Phase
 from sapwood.core.errors import GradientError
 from sapwood.core.records import NOT_SAMPLED, AdamParams, Call, Episode, Group, Metrics, StepSignals, derive_seed
-from sapwood.engine.model.weights import Weights
+from sapwood.engine.model.weights import ProbeScores, Weights
 from sapwood.engine.sampler.sampling_client import SamplingClient
-from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.trainer.passes import ForwardOutput
+from sapwood.engine.trainer.sync_probe import score_probe
 from sapwood.engine.trainer.training_client import TrainingClient
+from sapwood.text.datums import action_rewards, sampled_logprobs, scoring_datum, training_data
 
 ADAM_EPS = 1e-8
 
@@ -41,7 +43,7 @@ class _Substep:
 class TextLearner:
     """With `samples_elsewhere` (a cluster or a remote engine), a snapshot is bare weights and not a sampler.
 
-    With `offloads` (a collocated engine), the trainer moves to the CPU during sampling.
+    With a collocated `engine`, the trainer moves to the CPU during sampling.
     """
 
     def __init__(
@@ -51,12 +53,16 @@ class TextLearner:
         max_new_tokens: int,
         seed: int,
         samples_elsewhere: bool = False,
-        offloads: bool = False,
+        engine: EngineConfig | None = None,
         reuse_limit: Callable[[], int] = lambda: 0,
     ) -> None:
         """`reuse_limit` is asked once, before the first batch, for the bytes of activations to keep for an update."""
         self._reuse_limit = cache(reuse_limit)
-        self._samples_elsewhere, self._offloads = samples_elsewhere, offloads
+        self._samples_elsewhere, self._offloads = samples_elsewhere, bool(engine and engine.collocated)
+        self._has_half_precision_engine = bool(engine) and client.model.dtype.itemsize < 4
+        self._is_probed = bool(engine and engine.max_probe_gap)
+        self._probe: ProbeScores | None = None
+        """Of the current weights, once it has been scored."""
         self._client = client
         self._phase_at = phase_at
         self._max_new_tokens = max_new_tokens
@@ -64,8 +70,11 @@ class TextLearner:
 
     def snapshot(self, for_update: bool = False) -> SamplingClient | Weights:
         if self._samples_elsewhere:
+            if self._is_probed and not self._probe:
+                self._onload()
+                self._probe = score_probe(self._client)
             self.offload()
-            return self._client.frozen_weights()
+            return replace(self._client.frozen_weights(), probe=self._probe)
         if for_update:
             return self._client.sampler_for_next_update(self._reuse_limit())
         return self._client.save_weights_and_get_sampling_client()
@@ -74,21 +83,26 @@ class TextLearner:
         if self._offloads:
             self._client.move_to(torch.device("cpu"))
 
+    def _onload(self) -> None:
+        if self._offloads:
+            self._client.move_to(self._client.model.device)
+
     def start_from(self, folder: Path) -> None:
+        self._probe = None
         self._client.start_from(folder)
 
     def save(self, folder: Path) -> None:
         self._client.save_state(folder)
 
     def load(self, folder: Path) -> None:
+        self._probe = None
         self._client.load_state(folder)
 
     def add_reference_and_values(self, groups: Sequence[Group], step: int) -> list[Group]:
         config = self._phase_at(step).loop
-        if self._offloads:
-            self._client.move_to(self._client.model.device)
+        self._onload()
         calls = [call for group in groups for episode in group if episode.is_trained for call in episode.calls]
-        references = iter(self._reference_logprobs(calls) if config.beta_kl else ())
+        references = iter(self._reference_logprobs(calls, config) if config.beta_kl else ())
         critic = self._client.forward(list(map(scoring_datum, calls))).values if config.has_critic else None
         remaining_values = iter(critic or ())
 
@@ -107,12 +121,16 @@ class TextLearner:
 
         return [tuple(map(with_signals, group)) for group in groups]
 
-    def _reference_logprobs(self, calls: Sequence[Call]) -> list[list[float]]:
-        if self._client.version == 0:
+    def _reference_logprobs(self, calls: Sequence[Call], config: LoopConfig) -> list[list[float]]:
+        # With importance weights the sampler is known to differ, and a KL loss would pull towards its errors.
+        if self._client.version == 0 and not (self._tis_cap(config) and config.kl_mode == "loss"):
             # The policy is the reference. Scoring again would give only rounding error, which Adam would amplify.
             return list(map(sampled_logprobs, calls))
         output = self._client.forward(list(map(scoring_datum, calls)), reference=True)
         return [values.tolist() for values in output.logprobs]
+
+    def _tis_cap(self, config: LoopConfig) -> float | None:
+        return config.resolved_tis_cap(self._has_half_precision_engine)
 
     def update(self, groups: Sequence[Group], step: int, learning_rate: float, beta_kl: float) -> Metrics:
         phase = self._phase_at(step)
@@ -124,8 +142,9 @@ class TextLearner:
             grad_clip_norm=config.max_grad_norm,
         )
         kl_weight = beta_kl if config.kl_mode == "loss" else 0.0
-        parts = self._minibatches(groups, config, step - phase.offset)
-        done = [result for part in parts if (result := self._substep(part, config, adam, kl_weight))]
+        parts = list(self._minibatches(groups, config, step - phase.offset))
+        old = self._old_logprobs(parts, config, kl_weight) if self._tis_cap(config) else {}
+        done = [result for part in parts if (result := self._substep(part, config, adam, kl_weight, old))]
         logged: Counter[str] = Counter()
         for result in done:
             logged.update(result.output.metrics)
@@ -153,8 +172,29 @@ class TextLearner:
             for part in range(count):
                 yield [episode for i in sorted(order[part::count]) for episode in trained[i]]
 
+    def _old_logprobs(
+        self, parts: Sequence[Sequence[Episode]], config: LoopConfig, kl_weight: float
+    ) -> dict[int, list[float]]:
+        """The trainer's log-probs, by the call's `id`, of what it will train on after its first optimizer step.
+
+        Each substep is scored as the batch that it will be trained as, since rounding depends on the batch.
+        """
+        old: dict[int, list[float]] = {}
+        needs_all = needs_every_action(config, bool(kl_weight), has_advantage=True)
+        for part in parts[config.epochs == 1 : config.num_substeps]:
+            pairs = [pair for episode in part for pair in training_data(episode, 1)]
+            if pairs := [(call, datum) for call, datum in pairs if needs_all or any(datum.advantages or ())]:
+                scores = self._client.forward([datum for _, datum in pairs]).logprobs
+                old |= {id(call): own.tolist() for (call, _), own in zip(pairs, scores, strict=True)}
+        return old
+
     def _substep(
-        self, episodes: Sequence[Episode], config: LoopConfig, adam: AdamParams, kl_weight: float
+        self,
+        episodes: Sequence[Episode],
+        config: LoopConfig,
+        adam: AdamParams,
+        kl_weight: float,
+        old_logprobs: Mapping[int, list[float]],
     ) -> _Substep | None:
         lengths = [len(episode.advantages or ()) for episode in episodes]
         shares = divisors(config, lengths, self._max_new_tokens)
@@ -166,13 +206,15 @@ class TextLearner:
         if not pairs:
             return None
 
-        data = [datum for _, datum in pairs]
-        output = self._client.forward_backward(data, total_loss(config, kl_weight), entropy=bool(config.entropy_coef))
+        data = [replace(datum, old_logprobs=old_logprobs.get(id(call))) for call, datum in pairs]
+        loss = total_loss(config, kl_weight, self._tis_cap(config))
+        output = self._client.forward_backward(data, loss, entropy=bool(config.entropy_coef))
         gaps, recomputed = [np.empty(0)], [np.empty(0)]
         for (call, _), logprobs, reused in zip(pairs, output.logprobs, output.reused, strict=True):
             if call.version == self._client.version:
                 gaps.append(np.abs(logprobs.numpy() - sampled_logprobs(call)))
                 recomputed.append(gaps[-1][reused.numpy() == 0])
+        self._probe = None
         try:
             norm = self._client.optim_step(adam)
         except GradientError:  # the loop stops the run after it has logged this step
@@ -189,46 +231,3 @@ def _sampling_metrics(calls: Sequence[Call]) -> Metrics:
         "tokens_sampled": sum(len(call.sample.tokens) for call in own),
         "tokens_total": sum(len(call.prompt) + len(call.sample.tokens) for call in calls),
     }
-
-
-def sampled_logprobs(call: Call) -> list[float]:
-    return [call.sample.logprobs[i] for i in call.free]
-
-
-def scoring_datum(call: Call) -> Datum:
-    free, sample = call.free, call.sample
-    return Datum(
-        model_input=call.prompt + sample.tokens[:-1],
-        target_tokens=[sample.tokens[i] for i in free],
-        positions=[len(call.prompt) - 1 + i for i in free],
-        allowed=[sample.allowed[i] for i in free],
-        temperature=call.temperature,
-        logprobs=sampled_logprobs(call),
-        reference_logprobs=call.reference_logprobs,
-    )
-
-
-def training_data(episode: Episode, loss_scale: float) -> Iterator[tuple[Call, Datum]]:
-    """A datum for each call with an unforced token, carrying that call's slice of the episode's advantages."""
-    assert episode.signals is not None
-    per_action = {"advantages": episode.advantages, "weights": episode.advantages}
-    per_action |= {"old_values": episode.signals.values, "returns": episode.returns}
-    start = 0
-    for call in episode.calls:
-        stop = start + len(call.free)
-        if stop > start:
-            inputs = {name: values[start:stop] for name, values in per_action.items() if values is not None}
-            yield call, replace(scoring_datum(call), loss_scale=loss_scale, **inputs)  # type: ignore[arg-type]
-        start = stop
-
-
-def action_rewards(calls: Sequence[Call], total: float) -> tuple[float, ...]:
-    """A reward for each unforced sampled token. Prompts and forced tokens get no entry, so discounting skips them."""
-    rewards = [0.0] * sum(len(call.free) for call in calls)
-    if rewards:
-        stop = 0
-        for call in calls:
-            stop += len(call.free)
-            rewards[max(0, stop - 1)] += call.reward
-        rewards[-1] += total - sum(call.reward for call in calls)
-    return tuple(rewards)

@@ -22,7 +22,7 @@ from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.trainer.passes import Passes
 from sapwood.engine.trainer.peft_start import fitted, read_pairs
 from sapwood.engine.trainer.training_client import TrainingClient
-from sapwood.text.learner import scoring_datum
+from sapwood.text.datums import scoring_datum
 
 
 class Teacher:

@@ -1,6 +1,7 @@
 """A vLLM or SGLang server as a `Sampler`. The server samples; stops and grammars are applied here."""
 
 import asyncio
+import logging
 import shutil
 import uuid
 from collections import Counter
@@ -17,7 +18,10 @@ from sapwood.engine.model.merging import write_full
 from sapwood.engine.model.vocabulary import Vocabulary
 from sapwood.engine.model.weights import Weights, write_weights
 from sapwood.engine.remote.servers import SERVERS, EngineServer, GenerateRequest
+from sapwood.engine.remote.verification import SyncVerifier
 from sapwood.engine.sampler.request import Request
+
+log = logging.getLogger(__name__)
 
 MIN_TEMPERATURE = 0.01
 """vLLM clamps any lower nonzero temperature up to this."""
@@ -79,7 +83,7 @@ class RemoteSampler:
                 self.adapter,
             )
             if not (tokens := await self.server.generate(generate_request)):
-                raise SapwoodError(f"{self.server.name} gave no token. Is its context below model.max_seq_length?")
+                raise SapwoodError(f"{self.server.name} gave no token. Its log may say why.")
             for length, token in enumerate(tokens, start=len(request.tokens)):
                 # Once a thought has been closed, what the server sampled next no longer follows.
                 if request.stop_reason or len(request.tokens) != length or request.allowed is not allowed:
@@ -107,11 +111,17 @@ class RemoteEngine:
         self._server, self._vocabulary, self._folder = SERVERS[config.name](url, config), vocabulary, folder
         self._is_collocated, self._is_asleep = config.collocated, False
         self._loaded: RemoteSampler | None = None
+        self._verifier = SyncVerifier(self._server, vocabulary, config.max_probe_gap or "auto")
+        self._verified: RemoteSampler | None = None
 
     async def start(self) -> None:
-        await self._server.connect()
+        """Lowers the vocabulary's context to the server's, which refuses a request that could run past it."""
+        vocabulary = self._vocabulary
+        if (context := await self._server.connect()) and context < vocabulary.context:
+            log.info("%s holds %d tokens, so prompts and replies are limited to that.", self._server.name, context)
+            vocabulary.context = context
         # A low temperature makes the top token nearly certain, unless the server reports log-probs before temperature.
-        prompt = self._vocabulary.tokenizer.encode("The", add_special_tokens=False)
+        prompt = vocabulary.tokenizer.encode("The", add_special_tokens=False)
         (plain,), (cooled,) = [await self._server.generate(GenerateRequest(prompt, 1, t)) for t in (0, MIN_TEMPERATURE)]
         self._is_tempered = cooled.logprob > 0.98 * plain.logprob
         await self._set_asleep(True)
@@ -123,6 +133,9 @@ class RemoteEngine:
         if not loaded or loaded.weights.key != weights.key:
             await self._unload()
             self._loaded = loaded = await self._load(weights)
+        if weights.probe and loaded is not self._verified:
+            await self._verifier.verify(weights, weights.probe, loaded.adapter)
+            self._verified = loaded
         yield loaded
         await self._set_asleep(True)
 

@@ -84,7 +84,8 @@ class EngineServer(ABC):
         await self._pool.aclose()
 
     @abstractmethod
-    async def connect(self) -> None: ...
+    async def connect(self) -> int | None:
+        """Returns the most tokens that a sequence may have, if the server says."""
 
     @abstractmethod
     async def generate(self, request: GenerateRequest) -> list[Token]: ...
@@ -118,10 +119,12 @@ class Vllm(EngineServer):
         "/wake_up": "VLLM_SERVER_DEV_MODE=1 and --enable-sleep-mode",
     }
 
-    async def connect(self) -> None:
-        self._base = (await self.call("/v1/models", method="GET"))["data"][0]["id"]
+    async def connect(self) -> int | None:
+        base = (await self.call("/v1/models", method="GET"))["data"][0]
+        self._base = base["id"]
         if self._is_collocated:  # a run that was killed leaves it asleep
             await self.set_asleep(False)
+        return base.get("max_model_len")
 
     async def _complete(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any]) -> Any:
         body = {"model": adapter or self._base, "prompt": list(tokens), **options}
@@ -154,12 +157,13 @@ class Sglang(EngineServer):
         "/load_lora_adapter": "--enable-lora, --lora-target-modules all and a --max-lora-rank that fits",
     }
 
-    async def connect(self) -> None:
+    async def connect(self) -> int | None:
         info = await self.call("/server_info", method="GET")
         # Asleep, it would silently keep its memory without the first flag, and lose its weights without the second.
         if self._is_collocated and not (info.get("enable_memory_saver") and info.get("enable_weights_cpu_backup")):
             raise InputError(f"{self.name} must be started with --enable-memory-saver --enable-weights-cpu-backup")
         await self.set_asleep(False)  # harmless when it is awake, so it serves to test the admin key
+        return info.get("max_req_input_len")  # a little under its context. A reply's next request is a prompt too
 
     async def _generate(self, tokens: Sequence[int], adapter: str | None, options: dict[str, Any], start: int) -> Any:
         body = {"input_ids": list(tokens), "sampling_params": options, "lora_path": adapter}

@@ -12,7 +12,8 @@ from sapwood.core.token_set import TokenSet
 from sapwood.engine.model.base_model import Model
 
 _CRITIC_INPUTS = ("old_values", "returns")
-LOSS_INPUTS = ("weights", "logprobs", "advantages", "reference_logprobs", *_CRITIC_INPUTS, "sequence_ratio_mask")
+_LOGPROB_INPUTS = ("logprobs", "reference_logprobs", "old_logprobs")
+LOSS_INPUTS = ("weights", "advantages", *_LOGPROB_INPUTS, *_CRITIC_INPUTS, "sequence_ratio_mask")
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,8 @@ class Datum:
     """Multiplies this datum's loss."""
     sequence_ratio_mask: Sequence[float] | None = None
     """For `gspo`: 1 for the targets that count in the sequence's ratio, and 0 for the others. By default all do."""
+    old_logprobs: Sequence[float] | None = None
+    """For `loop.tis_cap`: the trainer's own log-probs of the targets before the batch's first optimizer step."""
 
 
 @dataclass(frozen=True)
