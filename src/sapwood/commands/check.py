@@ -86,7 +86,7 @@ def check(config: Config, groups: int, on_fit: Callable[["Fit | LayoutFit"], Non
 
     warn_of_idle_keys(config)
     shared = Path.cwd() if config.engine or config.cluster else None  # an engine or an actor must be able to read it
-    shared = (config.engine and config.engine.weights_dir) or shared
+    shared = (not config.cluster and config.engine and config.engine.weights_dir) or shared
     if shared:
         shared.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".check-", dir=shared) as folder:

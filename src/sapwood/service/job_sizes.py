@@ -47,6 +47,7 @@ LIMITS = {
     "policy.image_size": 8192,
     "policy.lora_rank": 4096,
     "cluster.tensor_parallel": 1024,
+    "cluster.pipeline_parallel": 1024,
     "step_episodes": 2**18,
     "warm_start_episodes": 2**18,
     "step_decisions": 2**26,

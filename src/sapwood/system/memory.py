@@ -44,7 +44,7 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """For 4-bit weights on a CPU. The matrix that each matmul unpacks would fragment the heap by gigabytes."""
+    """For 4-bit or sharded weights. The matrices that each pass unpacks or gathers would fragment the heap."""
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, LEAN_MMAP_BYTES)
 

@@ -135,15 +135,15 @@ class _Recomputed(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         head, grad_states = _trained_in_head(ctx.model), []
-        sums = [torch.zeros_like(x, dtype=torch.float32) for x in head]
+        sums: list[Tensor] = []
         for score, chunk in zip(ctx.scorers, ctx.saved_tensors[0].detach().split(ctx.size), strict=True):
             with torch.enable_grad():
                 scores = score(chunk.requires_grad_())
             grad_chunk, *of_head = torch.autograd.grad(scores, [chunk, *head], grad[: len(scores)])
             grad = grad[len(scores) :]
             grad_states.append(grad_chunk)
-            for total, part in zip(sums, of_head, strict=True):
-                total += part
+            sums = list(map(Tensor.add_, sums, of_head)) or [x.float() for x in of_head]
+            del of_head  # each is as large as the head
         return None, None, None, torch.cat(grad_states), *sums
 
 

@@ -43,9 +43,11 @@ def refuse_four_bits(name: str, quantization: str | None) -> None:
 def sharded_plan(cluster: ClusterConfig, device: torch.device) -> ParallelPlan:
     """Each plan is imported only here, since that takes seconds."""
     if cluster.backend == "megatron":
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # it lists the optional kernels that it lacks, none of which is used
-            from sapwood.engine.parallel.megatron.plan import MegatronPlan
+        # It warns of optional kernels and settings that aren't used here, and calls a name that torch has deprecated.
+        warnings.filterwarnings("ignore", module=r"megatron\.")
+        warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)
+        from sapwood.engine.parallel.megatron.plan import MegatronPlan
+
         return MegatronPlan(device, cluster.tensor_parallel, cluster.pipeline_parallel, cluster.timeout_seconds)
     from sapwood.engine.parallel.fsdp import FullySharded
     from sapwood.engine.parallel.tensor_parallel import TensorParallel
