@@ -1,6 +1,7 @@
 """`WorkerConfig`: a run's config as its workers get it, with the files, entries and objects that it names."""
 
 import os
+import socket
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,6 +68,8 @@ class WorkerConfig:
         return self.fields | map_text({name: self.fields[name] for name in _SENT if name in self.fields}, moved)
 
     def config(self, root: Path) -> Config:
+        if os.path.isabs(model := self.fields.get("model", {}).get("name") or "") and not os.path.exists(model):
+            raise InputError(f"the host {socket.gethostname()} can't see {model}. It must be on shared storage.")
         return Config.parse({name: value for name, value in self.resolve(root).items() if name != "reward"})
 
 

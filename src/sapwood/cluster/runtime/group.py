@@ -12,7 +12,7 @@ from sapwood.cluster.runtime.code_bundle import CodeBundle
 from sapwood.cluster.runtime.handle import Handle, Member
 from sapwood.cluster.runtime.host import ActorHost, AsyncActorHost, WorkerInfo
 from sapwood.cluster.runtime.placement import PlacementStrategy
-from sapwood.cluster.runtime.ray_cluster import Cluster, Site
+from sapwood.cluster.runtime.ray_cluster import Cluster, Site, node_of
 from sapwood.cluster.runtime.serialization import Packed, pack
 from sapwood.core.errors import InputError, SapwoodError, suggest
 from sapwood.net.addresses import is_loopback
@@ -28,7 +28,10 @@ class WorkerProcesses:
     def __init__(self, kind: type, recipe: Packed, cluster: Cluster, sites: list[Site], name: str) -> None:
         if name in cluster.groups:
             raise InputError(f"a group named {name} is already running. Give `launch` another name.")
-        self._kind, self._recipe, self._cluster, self._sites, self._name = kind, recipe, cluster, sites, name
+        self._kind, self._recipe, self._cluster, self._name = kind, recipe, cluster, name
+        self.sites = list(sites)
+        self.nodes = [""] * len(sites)
+        """Where each rank was last started."""
         self._id, self._bundle = uuid.uuid4().hex, CodeBundle.of(cluster.files)
         self.members = [self._spawn(rank, reserved) for rank, reserved in enumerate(cluster.reserve(sites))]
         cluster.groups[name] = self.close
@@ -37,10 +40,11 @@ class WorkerProcesses:
         import ray
         from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-        cluster, site = self._cluster, self._sites[rank]
+        cluster, site = self._cluster, self.sites[rank]
+        self.nodes[rank] = node_of(reserved)
         device, store = "cuda" if site.kind == "gpu" else "cpu", cluster.store_address
         info = WorkerInfo(
-            uuid.uuid4().hex, self._name, self._id, rank, len(self._sites), device, store, cluster.timeout_seconds
+            uuid.uuid4().hex, self._name, self._id, rank, len(self.sites), device, store, cluster.timeout_seconds
         )
         variables = {"OMP_NUM_THREADS": str(site.threads)} | ({"CUDA_VISIBLE_DEVICES": ""} if device == "cpu" else {})
         if is_loopback(store[0]):
@@ -56,12 +60,13 @@ class WorkerProcesses:
         ).remote(info, variables | cluster.variables, self._bundle, self._recipe)
         return Member(actor, info)
 
-    def replace(self, rank: int) -> None:
+    def replace(self, rank: int, site: Site) -> None:
         """Restarts one rank. Only for workers that don't communicate, since the new one joins no process group."""
         import ray
 
         ray.kill(self.members[rank].actor)
-        self.members[rank] = self._spawn(rank, *self._cluster.reserve([self._sites[rank]]))
+        (reserved,), self.sites[rank] = self._cluster.reserve([site]), site
+        self.members[rank] = self._spawn(rank, reserved)
 
     def kill(self) -> None:
         import ray

@@ -1,6 +1,7 @@
 """Calls to workers. Every wait has a deadline, and an error names the worker that caused it."""
 
 import asyncio
+import threading
 from collections.abc import Generator, Iterator, Sequence
 from concurrent.futures import Future, InvalidStateError, wait
 from contextlib import suppress
@@ -11,6 +12,9 @@ from sapwood.cluster.runtime.host import PROGRESS_CHECKS, Failure, WorkerInfo
 from sapwood.cluster.runtime.serialization import pack
 from sapwood.core.errors import WorkerLostError, WorkerTimeoutError
 from sapwood.system.secrets import hide_secrets
+
+CAUSE_SECONDS = 15.0
+"""How long an error from torch.distributed is held back, in case another rank reports what caused it."""
 
 
 @dataclass(frozen=True)
@@ -44,8 +48,15 @@ class Handle:
         outcome = Failure(lost, False) if done.exception() else done.result()
         self._outcomes[index] = outcome
         if len(self._outcomes) == len(self._members) or (isinstance(outcome, Failure) and not outcome.is_secondary):
-            with suppress(InvalidStateError):
-                self._settled.set_result(None)
+            self._settle()
+        elif isinstance(outcome, Failure):  # the other ranks may wait for this one until their own timeout
+            timer = threading.Timer(CAUSE_SECONDS, self._settle)
+            timer.daemon = True
+            timer.start()
+
+    def _settle(self) -> None:
+        with suppress(InvalidStateError):
+            self._settled.set_result(None)
 
     def cancel(self) -> None:
         """Cancels the call. One that is already running stops only if it checks Ray's `is_canceled()`."""
@@ -84,10 +95,10 @@ class Handle:
                 seen, idle = progress, idle + 1 if progress == seen else 0
 
     def _results(self, timeout: float | None) -> list[Any]:
-        outcomes = dict(self._outcomes)
+        is_done, outcomes = self.done(), dict(self._outcomes)
         failures = sorted((x for x in outcomes.values() if isinstance(x, Failure)), key=lambda x: x.is_secondary)
         pending = [member.info for index, member in enumerate(self._members) if index not in outcomes]
-        if failures and not (failures[0].is_secondary and pending):
+        if failures and (is_done or not (failures[0].is_secondary and pending)):
             error = failures[0].error  # redact again: a worker knows only its own environment's secrets
             error.args = tuple(hide_secrets(part) if isinstance(part, str) else part for part in error.args)
             raise error

@@ -3,6 +3,7 @@
 import inspect
 import logging
 import os
+import re
 import traceback
 from dataclasses import dataclass
 from datetime import timedelta
@@ -11,7 +12,7 @@ from typing import Any
 
 from sapwood.cluster.runtime.code_bundle import CodeBundle
 from sapwood.cluster.runtime.serialization import Packed, pack
-from sapwood.core.errors import InputError, SapwoodError
+from sapwood.core.errors import InputError, SapwoodError, WorkerLostError
 from sapwood.system.exits import user_code
 from sapwood.system.progress import on_progress
 from sapwood.system.secrets import hide_secrets
@@ -19,6 +20,7 @@ from sapwood.system.secrets import hide_secrets
 STORE_SECONDS = 30.0
 PROGRESS_CHECKS = 10
 """How often, within a timeout, a worker reports progress and its caller looks for that."""
+_LOST_CONTACT = re.compile(r"connection (closed|reset|refused)|timed out|broken pipe|no route to host|remote process")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class WorkerInfo:
         try:
             return _connect(self.store, self.group_id).add(f"progress/{self.id}", add)
         except RuntimeError:  # out of the store's reach, a worker can still do a call that is within the timeout
+            _connect.cache_clear()  # a TCPStore doesn't reconnect, and would answer with the replies that came late
             return 0
 
 
@@ -54,6 +57,15 @@ def _connect(address: tuple[str, int], group_id: str) -> Any:
     return TCPStore(*address, timeout=timedelta(seconds=STORE_SECONDS))
 
 
+def _bind_gloo_to(address: str) -> None:
+    """Gloo would advertise what the host's name resolves to, which is often loopback. The user's choice comes first."""
+    import psutil
+
+    for interface, found in psutil.net_if_addrs().items():
+        if any(own.address == address for own in found):
+            os.environ.setdefault("GLOO_SOCKET_IFNAME", interface)
+
+
 @dataclass(frozen=True)
 class Failure:
     error: Exception
@@ -63,9 +75,12 @@ class Failure:
 
 class _ActorHost:
     def __init__(self, info: WorkerInfo, variables: dict[str, str], bundle: CodeBundle, recipe: Packed) -> None:
+        import ray
+
         self.worker_info = info
         self._failure: Failure | None = None
         os.environ.update(variables)
+        _bind_gloo_to(ray.util.get_node_ip_address())
         on_progress(partial(info.progress, 1), info.timeout / PROGRESS_CHECKS)
         logging.getLogger("sapwood").addHandler(logging.StreamHandler())  # Ray copies it to the launching process
         logging.getLogger("sapwood").setLevel(logging.INFO)
@@ -95,8 +110,12 @@ class _ActorHost:
             return Failure(error, False)
         text = hide_secrets("".join(traceback.format_exception(error)))
         kind = InputError if isinstance(error, InputError) else SapwoodError
-        is_secondary = any(sign in str(error).lower() for sign in ("gloo", "nccl"))
-        return Failure(kind(f"{self.worker_info.label} failed:\n{text}"), is_secondary)
+        info, message = self.worker_info, str(error).lower()
+        is_secondary = any(sign in message for sign in ("gloo", "nccl"))
+        if is_secondary and _LOST_CONTACT.search(message):
+            cause = hide_secrets(str(error)).splitlines()[0]
+            return Failure(WorkerLostError(f"{info.label} has lost contact with its peers ({cause})", info.id), True)
+        return Failure(kind(f"{info.label} failed:\n{text}"), is_secondary)
 
 
 class ActorHost(_ActorHost):

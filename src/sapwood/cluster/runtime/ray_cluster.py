@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from datetime import timedelta
@@ -16,7 +16,6 @@ from sapwood.core.errors import InputError
 from sapwood.net.addresses import listen
 
 RESERVE_SECONDS = 5.0
-PROBE_SECONDS = 120.0
 _NAMES = {"gpu": "GPUs", "cpu": "CPU slots"}
 
 
@@ -53,7 +52,6 @@ class Cluster:
             raise InputError(f"can't pass the variable {unset[0]} to the workers: it is not set")
         self.variables = {name: os.environ[name] for name in variables}
         self._reserved: dict[tuple[str, Kind, int], Any] = {}
-        self._moved: set[tuple[str, Kind, int]] = set()
         self.groups: dict[str, Callable[[], None]] = {}
         with ExitStack() as exits:
             exits.enter_context(connected(address))
@@ -122,15 +120,18 @@ class Cluster:
             raise InputError("a placement needs at least one process")
         return sites
 
-    def wait_for_nodes(self, sites: Sequence[Site]) -> None:
-        """Waits until each site's node answers or is declared dead. Ray notices a dead node long after its workers."""
+    def live_nodes(self) -> set[str]:
+        return {node["NodeID"] for node in self._nodes()}
+
+    def wait_for_nodes(self, nodes: Iterable[str]) -> None:
+        """Waits until each node answers or is declared dead. Ray notices a dead node long after its workers."""
         import ray
         from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-        ping, nodes = ray.remote(lambda: None), {site.node for site in sites}
+        ping, nodes = ray.remote(lambda: None), set(nodes) & self.live_nodes()
         options = ({"scheduling_strategy": NodeAffinitySchedulingStrategy(node, soft=False)} for node in nodes)
         pings = [ping.options(num_cpus=0, **own).remote() for own in options]
-        ray.wait(pings, num_returns=len(nodes), timeout=PROBE_SECONDS)
+        ray.wait(pings, num_returns=len(nodes), timeout=self.timeout_seconds)
 
     def reserve(self, sites: Sequence[Site]) -> list[Any]:
         """A placement group for each site. Each resource has its own, which all the processes on it share.
@@ -139,12 +140,11 @@ class Cluster:
         """
         from ray.util import placement_group, remove_placement_group
 
-        alive, new = {node["NodeID"] for node in self._nodes()}, {}
+        alive, new = self.live_nodes(), {}
         for site in sites:
             for key in ((site.node, site.kind, index) for index in site.resources):
-                if site.node not in alive and key in self._reserved and key not in self._moved:
+                if key in self._reserved and key not in new and node_of(self._reserved[key]) not in alive:
                     remove_placement_group(self._reserved.pop(key))
-                    self._moved.add(key)
                 if key not in self._reserved:
                     labels = {"ray.io/node-id": site.node} if site.node in alive else dict(site.labels)
                     group = placement_group([{site.kind.upper(): 1}], bundle_label_selector=[labels])
@@ -155,6 +155,13 @@ class Cluster:
                     remove_placement_group(self._reserved.pop(key))
                 raise InputError(f"some of the {_NAMES[kind]} that the placement needs are in use by other work on Ray")
         return [self._reserved[site.node, site.kind, site.resources[0]] for site in sites]
+
+
+def node_of(reserved: Any) -> str:
+    """The node that holds a placement group now, which need not be its site's. Empty if none does."""
+    from ray.util import placement_group_table
+
+    return placement_group_table(reserved)["bundles_to_node_id"][0]
 
 
 def _count(node: Mapping[str, Any], kind: Kind) -> int:
