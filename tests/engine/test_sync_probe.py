@@ -37,6 +37,12 @@ class SkipsExperts(MockEngine):
         self.models[None].load_state_dict(tensors, strict=False)
 
 
+class DamagesALayer(MockEngine):
+    def load_weights(self, folder):
+        super().load_weights(folder)
+        self.models[None].model.layers[0].mlp.down_proj.weight *= 0.9
+
+
 class KeepsItsCache(MockEngine):
     """It samples after the keys and values of the weights that first saw a prompt."""
 
@@ -108,6 +114,12 @@ def test_a_server_that_skips_the_experts_is_found(model_of, tmp_path, dtype, rat
         sync_and_train(SkipsExperts(model.name, dtype=model.dtype), trainer, tmp_path, rate, syncs=8)
 
 
+def test_a_first_load_that_does_a_little_damage_is_not_taken_for_rounding(model_of, tmp_path):
+    trainer = TrainingClient(model := model_of(), lora_rank=0)
+    with pytest.raises(SapwoodError, match=r"version 0 .* median of 0\.0.* loading has damaged"):
+        sync_and_train(DamagesALayer(model.name), trainer, tmp_path, 1e-3)
+
+
 def test_a_prefix_cache_from_other_weights_is_found(model_of, tmp_path):
     trainer = TrainingClient(model := model_of(), lora_rank=0)
     with pytest.raises(SapwoodError, match="kept the prefix cache"):
@@ -139,3 +151,18 @@ def test_a_run_stops_before_it_samples_with_weights_that_were_not_loaded(config_
     with LoadsNothing(folder_of("llama")) as server, pytest.raises(SapwoodError, match="loaded nothing"):
         sapwood.train(config_of(f"engine={{name: vllm, url: '{server.url}'}}", "loop.batch_size=6", *layout))
     assert len((tmp_path / "run/metrics.jsonl").read_text().splitlines()) == 1
+
+
+@slow
+@pytest.mark.parametrize(
+    "layout", [("cluster.fsdp=true",), ("cluster.backend=megatron", "cluster.pipeline_parallel=2")], ids=str
+)
+def test_a_sharded_learners_probe_and_importance_weights_agree_with_the_engine(config_of, folder_of, layout):
+    if "megatron" in layout[0]:
+        pytest.importorskip("megatron.core")
+    keys = "model.lora_rank=0", "cluster.component_placement={actor: '0:0-1', rollout: '0'}", "eval.every_steps=0"
+    keys += "loop.batch_size=6", "loop.num_substeps=2", "loop.tis_cap=2", "loop.iterations=2"
+    with MockEngine(folder_of("llama")) as server:
+        lines = sapwood.train(config_of(f"engine={{name: vllm, url: '{server.url}'}}", *keys, *layout)).metrics()
+    assert [line["tis_weight"] for line in lines] == pytest.approx([1, 1], abs=1e-4)
+    assert server.routes.count("/collective_rpc") == 2

@@ -132,6 +132,8 @@ class RemoteEngine:
         loaded = self._loaded
         if not loaded or loaded.weights.key != weights.key:
             await self._unload()
+            if weights.probe:
+                await self._verifier.before_loading(weights.probe)
             self._loaded = loaded = await self._load(weights)
         if weights.probe and loaded is not self._verified:
             await self._verifier.verify(weights, weights.probe, loaded.adapter)

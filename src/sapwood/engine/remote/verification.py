@@ -32,6 +32,11 @@ def median_gap(ours: Sequence[float], theirs: Sequence[float]) -> float:
     return float(np.median(np.abs(expected - np.array(theirs, float)) / np.maximum(1, -expected / 10)))
 
 
+def _limit_after(gap: float, probe: ProbeScores) -> float:
+    """The limit for a server that has shown this gap on the same weights."""
+    return EXACT_GAP if not probe.is_half_precision and gap <= EXACT_GAP / 10 else max(ROUNDING_GAP, 3 * gap)
+
+
 @dataclass(frozen=True)
 class _Sync:
     key: tuple[str, int]
@@ -46,17 +51,30 @@ class SyncVerifier:
         self._server, self._vocabulary = server, vocabulary
         self._limit = None if max_gap == "auto" else max_gap
         self._last_change: _Sync | None = None
+        self._first_limit: float | None = None
+        """Set if the server agreed with the trainer before it was sent anything."""
 
-    async def verify(self, weights: Weights, probe: ProbeScores, adapter: str | None) -> None:
+    def _fitted(self, probe: ProbeScores) -> tuple[Sequence[int], int]:
+        """As much of the probe as fits the server's context, and how many tokens to sample after it."""
         room = self._vocabulary.context - 1  # vLLM samples a token even to score
         count = min(_SAMPLED_TOKENS, room // 2)
-        prompt = probe.tokens[: room - count]
+        return probe.tokens[: room - count], count
+
+    async def before_loading(self, probe: ProbeScores) -> None:
+        """Without this, a first load that damages the server's weights a little would pass for its rounding."""
+        if not self._last_change:
+            scores = await self._server.score(self._fitted(probe)[0], None)
+            gap = median_gap(probe.logprobs[: len(scores)], scores)
+            self._first_limit = _limit_after(gap, probe) if gap <= ROUNDING_GAP / 3 else None
+
+    async def verify(self, weights: Weights, probe: ProbeScores, adapter: str | None) -> None:
+        prompt, count = self._fitted(probe)
         # Sampling reads the prefix cache, which holds the probe from the last sync. Scoring computes it all again.
         sampled = await self._server.generate(GenerateRequest(prompt, count, 1.0, adapter=adapter))
         scores = await self._server.score([*prompt, *(token.id for token in sampled)], adapter)
         sync = _Sync(weights.key, probe.logprobs[: len(prompt) - 1], scores[: len(prompt) - 1])
         gap, last = median_gap(sync.trainer, sync.server), self._last_change
-        limit = self._limit or (FIRST_GAP_IF_QUANTISED if probe.is_quantised else FIRST_GAP)
+        limit = self._limit or self._first_limit or (FIRST_GAP_IF_QUANTISED if probe.is_quantised else FIRST_GAP)
         is_unchanged = last is not None and last.server == sync.server and last.key[0] == weights.name
         if last and is_unchanged:
             change = median_gap(last.trainer, sync.trainer)
@@ -74,20 +92,19 @@ class SyncVerifier:
                 f"it samples with log-probs that are {stale:.2g} from its own scores of the same tokens. Restart it, "
                 "with its prefix cache off if this happens again."
             )
-        self._limit = self._limit or self._calibrated_limit(gap, probe)
+        if not self._limit:
+            self._calibrate(gap, probe)
         self._last_change = last if is_unchanged else sync
         log.debug("%s has version %d, with a probe gap of %.2g.", self._server.name, weights.version, gap)
 
-    def _calibrated_limit(self, gap: float, probe: ProbeScores) -> float:
-        if not probe.is_half_precision and gap <= EXACT_GAP / 10:
-            return EXACT_GAP
+    def _calibrate(self, gap: float, probe: ProbeScores) -> None:
+        self._limit = _limit_after(gap, probe)
         if not probe.is_half_precision and gap > EXACT_GAP:
             log.warning(
                 "%s is %.2g from the trainer in a typical log-prob, which is more than fp32 rounding. If it runs in "
                 "half precision or is quantised, loop.tis_cap=2 corrects for that. Otherwise it has other weights.",
                 *(self._server.name, gap),
             )
-        return max(ROUNDING_GAP, 3 * gap)
 
     def _mismatch(self, weights: Weights, gap: float, limit: float) -> SapwoodError:
         found = (
@@ -99,6 +116,9 @@ class SyncVerifier:
             return SapwoodError(f"{found} One of them gives NaN: the weights have diverged, or overflow its dtype.")
         if self._last_change:
             cause = f"They agreed at version {self._last_change.key[1]}, so it has loaded only part of the update."
+            return SapwoodError(f"{found} {cause} {_loading_advice(weights)} {override}")
+        if self._first_limit:
+            cause = "They agreed before it was sent any, so loading has damaged its own."
             return SapwoodError(f"{found} {cause} {_loading_advice(weights)} {override}")
         cause = f"It must be started on {self._vocabulary.name}, and restarted after a run that trained all weights."
         return InputError(f"{found} {cause} If it was, it didn't load all that it was sent. {override}")
