@@ -45,7 +45,7 @@ def uneven_batches():
         for prompt, count in zip(prompts, (6, 1, 2), strict=True)
         for _ in range(count)
     ]
-    choice = sapwood.Datum(prompts[0], [250], positions=[19], allowed=[[4, 250]], weights=[0.1], temperature=0.7)
+    choice = sapwood.Datum([*prompts[0], tiny.EOS], [250], positions=[20], allowed=[[4, 250]], weights=[0.1], temperature=0.7)
     return [[*uneven, choice], uneven[:1], []]  # the second leaves a rank with no work
 
 

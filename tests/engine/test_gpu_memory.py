@@ -116,7 +116,7 @@ def test_a_layout_counts_a_reference_and_says_what_would_fit(config_of, outline,
         "loop.beta_kl=0.1",
         "model.token_budget=8192",
     )
-    held = (36 * (LAYER // 2 + NORMS) + 2 * EMBEDDING + 4096) // 4
+    held = (36 * (LAYER // 2 + NORMS) + EMBEDDING + 4096) // 4
     assert {(rank.parameters, rank.state) for rank in fit_on_card(config, 80).ranks} == {(held, 18 * held)}
     code, shown = check(config, tmp_path, "--gpu-gb", "60")
     remedy = re.search(r"(model.gradient_checkpointing=true) (model.token_budget=\d+)", shown).groups()

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from megatron.core.models.gpt import GPTModel
 from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec
-from megatron.core.tensor_parallel import copy_to_tensor_model_parallel_region, gather_from_tensor_model_parallel_region
 from megatron.core.transformer import TransformerConfig
 from torch import Tensor, nn
 from transformers.modeling_outputs import BaseModelOutputWithPast
@@ -16,7 +15,6 @@ from sapwood.engine.backends.generic.attention import AttentionSpec
 from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.llama_forward import layer_inputs
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.linear import AdaptedLinear, LinearOp
 from sapwood.engine.model.modules import checkpoint_layers
 
 
@@ -41,17 +39,6 @@ class _TreeAttention(nn.Module):
         query, key = (x[:, 0] * tree.cos + x[:, 0].roll(x.shape[3] // 2, 2) * tree.sin for x in (query, key))
         query, key, value = (x.contiguous() for x in (query, key, value[:, 0]))
         return tree.tree_pass.attend(self, query, key, value, self._spec).flatten(1)[:, None]
-
-
-class _VocabularyParallel(LinearOp):
-    """The LM head, of which each rank has some rows. Logits are made a chunk at a time, so they are gathered whole."""
-
-    def __init__(self, local: LinearOp) -> None:
-        self._local = local
-
-    def base(self, layer: AdaptedLinear, x: Tensor, outputs: Tensor | None) -> Tensor:
-        logits = gather_from_tensor_model_parallel_region(self._local(layer, copy_to_tensor_model_parallel_region(x)))
-        return logits if outputs is None else logits[:, outputs]
 
 
 def install_stage(model: Model, tensor: Share, pipeline: Share) -> Any:
@@ -93,10 +80,10 @@ def install_stage(model: Model, tensor: Share, pipeline: Share) -> Any:
 
     def forward(*, input_ids: Tensor, position_ids: Tensor, sapwood_pass: TreePass, **others: object) -> Any:
         hidden = gpt.embedding(input_ids, position_ids) if gpt.pre_process else gpt.decoder.input_tensor
+        if gpt.pre_process and (pad := decoder.embed_tokens.padding_idx) is not None:
+            hidden = hidden.where(input_ids.T[..., None] != pad, hidden.detach())  # as `transformers` doesn't train it
         tree = _Tree(sapwood_pass, *layer_inputs(decoder, hidden, position_ids)[1:])
         return BaseModelOutputWithPast(last_hidden_state=gpt.decoder(hidden_states=hidden, attention_mask=tree))
 
     decoder.forward = forward
-    if tensor.count > 1:
-        model.head.op = _VocabularyParallel(model.head.op)
     return gpt

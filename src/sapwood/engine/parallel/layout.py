@@ -39,6 +39,8 @@ class TensorSplit:
     """Replicated tensors inside a split block. Each rank has only a partial sum of their gradient."""
     by_column: dict[str, bool] = field(default_factory=dict)
     """For each linear layer that is split, whether its outputs are, and not its inputs."""
+    has_vocabulary: bool = False
+    """Whether the embeddings and the LM head are split, by token."""
 
     @classmethod
     def of(cls, model: Model, shapes: Mapping[str, Shape], share: Share) -> "TensorSplit":
@@ -60,7 +62,24 @@ class TensorSplit:
                 split.by_column[layer] = by_column
                 split.partial.add(down if by_column else up)
             split.partial |= {f"{prefix}.{key}" for key, _ in block.named_parameters() if key.startswith(HEAD_NORMS)}
+        if share.count > 1 and _has_divisible_vocabulary(model, share.count):
+            split.add_vocabulary(model, shapes, share)
         return split
+
+    def add_vocabulary(self, model: Model, shapes: Mapping[str, Shape], share: Share) -> None:
+        modules = {module: name for name, module in model.module.named_modules()}
+        embedding, head = modules[model.decoder.get_input_embeddings()], modules[model.head]
+        down, up = lora_names(head)
+        for key in {f"{embedding}.weight", f"{head}.weight", f"{head}.bias", up} & shapes.keys():
+            self.shards[key] = part_along(Shard.all_of(shapes[key]), 0, share)
+        self.partial.add(down)
+        self.has_vocabulary = True
+
+
+def _has_divisible_vocabulary(model: Model, count: int) -> bool:
+    embedding = model.decoder.get_input_embeddings()
+    is_plain = isinstance(embedding, nn.Embedding) and len([*embedding.parameters()]) == 1
+    return is_plain and embedding.num_embeddings == model.vocab_size and model.vocab_size % count == 0
 
 
 def _blocks(model: Model) -> Iterator[tuple[str, nn.Module, dict[str, str]]]:

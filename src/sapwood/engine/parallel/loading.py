@@ -43,9 +43,9 @@ def refuse_four_bits(name: str, quantization: str | None) -> None:
 def sharded_plan(cluster: ClusterConfig, device: torch.device) -> ParallelPlan:
     """Each plan is imported only here, since that takes seconds."""
     if cluster.backend == "megatron":
-        # It warns of optional kernels and settings that aren't used here, and calls a name that torch has deprecated.
-        warnings.filterwarnings("ignore", module=r"megatron\.")
-        warnings.filterwarnings("ignore", ".*all_gather_into_tensor", FutureWarning)
+        warnings.filterwarnings(
+            "ignore", module=r"megatron\."
+        )  # of optional kernels and settings, unused here
         from sapwood.engine.parallel.megatron.plan import MegatronPlan
 
         return MegatronPlan(device, cluster.tensor_parallel, cluster.pipeline_parallel, cluster.timeout_seconds)

@@ -25,6 +25,12 @@ class ProcessGroup:
             dist.all_reduce(tensor, group=self._group)
         return tensor
 
+    def all_gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, in rank order. They must have one shape."""
+        tensors = [torch.empty_like(tensor) for _ in range(self.share.count)]
+        dist.all_gather(tensors, tensor, group=self._group)
+        return tensors
+
     def gather(self, value: Value) -> list[Value]:
         """Every rank's value, in rank order."""
         values = [value] * self.share.count

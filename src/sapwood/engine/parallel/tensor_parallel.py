@@ -1,7 +1,8 @@
 """Tensor parallelism, applied from outside, as in Shoeybi et al. 2019, "Megatron-LM".
 
 In an attention or MLP block, each rank computes some of the heads or hidden units: the first layers are sharded by
-column and the last by row. DTensor all-reduces the block's output in forward, and its input's gradient in backward.
+column and the last by row. The block's output is all-reduced in forward, and its input's gradient in backward.
+The embeddings and the LM head are sharded by token.
 """
 
 from dataclasses import replace
@@ -11,11 +12,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.tensor import DTensor, Partial, Replicate
 
 from sapwood.engine.model.base_model import Model
+from sapwood.engine.model.linear import AdaptedLinear
 from sapwood.engine.model.shards import Shard
 from sapwood.engine.model.weights import Weights
+from sapwood.engine.parallel.collectives import SumGradients, SumValues, VocabularyParallel
 from sapwood.engine.parallel.layout import TensorSplit
 from sapwood.engine.parallel.process_group import ProcessGroup
 from sapwood.engine.parallel.sharded import ShardedPlan
@@ -28,7 +30,7 @@ class TensorParallel(ShardedPlan):
     def __init__(self, device: torch.device, size: int) -> None:
         mesh = init_device_mesh(device.type, (dist.get_world_size() // size, size), mesh_dim_names=("data", "tensor"))
         super().__init__(device, ProcessGroup(mesh.get_group("data")), ProcessGroup(mesh.get_group("tensor")))
-        self.mesh, self._tensor_mesh = mesh, mesh["tensor"]
+        self.mesh = mesh
 
     def apply(self, model: Model, adapter: Weights | None) -> Weights:
         self.model, tensors = model, adapter.tensors if adapter else {}
@@ -37,6 +39,8 @@ class TensorParallel(ShardedPlan):
         self.shards = dict(self.split.shards)
         for name, by_column in self.split.by_column.items():
             self._split_layer(model.linears[name], self.shards[f"{name}.weight"], by_column)
+        if self.split.has_vocabulary:
+            self._split_vocabulary(model.decoder.get_input_embeddings(), model.head)
         own = self.load_shards(trains_all=not adapter)
         model.device = self.device
         if not adapter:
@@ -65,9 +69,21 @@ class TensorParallel(ShardedPlan):
             layer.register_forward_hook(self._reduce_output)
 
     def _reduce_input_grad(self, layer: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return DTensor.from_local(inputs[0], self._tensor_mesh, [Replicate()]).to_local(grad_placements=[Partial()])
+        return SumGradients.apply(inputs[0], self.tensor_group)
 
     def _reduce_output(self, layer: Any, inputs: tuple[Tensor], output: Tensor) -> Tensor:
         term = output if layer.bias is None else output - layer.bias  # or every rank would add the bias
-        total = DTensor.from_local(term, self._tensor_mesh, [Partial()]).full_tensor()
+        total = SumValues.apply(term, self.tensor_group)
         return total if layer.bias is None else total + layer.bias
+
+    def _split_vocabulary(self, embedding: Any, head: AdaptedLinear) -> None:
+        """Each rank embeds the tokens that it has, and zeros for the rest."""
+        own, look_up = self.tensor_group.share.of(range(embedding.num_embeddings)), embedding.forward
+        if embedding.padding_idx is not None:
+            embedding.padding_idx = own.index(embedding.padding_idx) if embedding.padding_idx in own else None
+
+        def forward(ids: Tensor) -> Tensor:
+            is_own = (ids >= own.start) & (ids < own.stop)
+            return SumValues.apply(look_up((ids - own.start) * is_own) * is_own[..., None], self.tensor_group)
+
+        embedding.forward, head.op = forward, VocabularyParallel(head.op, self.tensor_group)

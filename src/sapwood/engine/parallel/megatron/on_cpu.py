@@ -1,11 +1,10 @@
-"""All that Megatron needs to run on a CPU. Its schedules and collectives name CUDA where they make a tensor."""
+"""All that Megatron needs to run on a CPU. Its schedules name CUDA where they make a tensor."""
 
 from types import SimpleNamespace
 from typing import Any
 
 import torch
 from megatron.core.pipeline_parallel import p2p_communication, schedules
-from megatron.core.tensor_parallel import mappings
 
 
 class _TorchOnCpu:
@@ -21,5 +20,5 @@ class _TorchOnCpu:
 
 def stand_in_for_cuda() -> None:
     """Only these modules of Megatron's see the change. torch itself stays as it is."""
-    for module in (schedules, p2p_communication, mappings):
+    for module in (schedules, p2p_communication):
         module.torch = _TorchOnCpu()

@@ -20,6 +20,7 @@ from sapwood.engine.backends.megatron_stage import install_stage
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.probe import agree
 from sapwood.engine.model.weights import Weights
+from sapwood.engine.parallel.collectives import VocabularyParallel
 from sapwood.engine.parallel.megatron.layout import EMBEDDING, HEAD, Fused, Stage
 from sapwood.engine.parallel.megatron.on_cpu import stand_in_for_cuda
 from sapwood.engine.parallel.plan import Score
@@ -56,6 +57,8 @@ class MegatronPlan(ShardedPlan):
         self.split, self.shards = self._stage.split, self._stage.shards
         expected = self._probe_logprobs()
         self._gpt = install_stage(model, tensor, pipeline)
+        if tensor.count > 1:
+            model.head.op = VocabularyParallel(model.head.op, self.tensor_group)
         trial = {name: shard.of(model.base_parameter(name)).to(self.device) for name, shard in self.shards.items()}
         model.device = self.device
         model.decoder.rotary_emb.to(self.device)
@@ -118,6 +121,9 @@ class MegatronPlan(ShardedPlan):
         made: dict[Fused, Tensor] = {}
         for fused in set(self._stage.parameters.values()):
             made[fused] = parameter = fused.join(weights.tensors).to(self.model.dtype)
+            if fused.groups == 1 and parameter.dtype == torch.float32:  # the two can then share their memory
+                for name, part in zip(fused.names, fused.split(parameter, weights.tensors), strict=True):
+                    weights.tensors[name].data = part
             if torch.is_grad_enabled():
                 parameter.requires_grad_().register_post_accumulate_grad_hook(partial(_pass_on, fused, weights.tensors))
         self._hold({key: made[fused] for key, fused in self._stage.parameters.items()})
