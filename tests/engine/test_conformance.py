@@ -5,7 +5,7 @@ tests/live_engines.py says how to name a live one.
 
 import asyncio
 import time
-from contextlib import ExitStack, asynccontextmanager, nullcontext
+from contextlib import ExitStack, asynccontextmanager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from functools import cache
 from pathlib import Path
@@ -68,6 +68,22 @@ class Subject:
                 return await asyncio.gather(*(sampler.submit(self.prompt, own) for own in params))
 
         return asyncio.run(run())
+
+    @contextmanager
+    def changing_weights(self, lora_rank):
+        """Puts a live server's own weights back afterwards."""
+        if lora_rank or self.model.name != tiny.REAL_MODEL:
+            yield
+            return
+        try:
+            yield
+        except sapwood.SapwoodError as error:
+            if self.kind == "vllm" and "only part of the update" in str(error):
+                pytest.xfail("on a CPU, vLLM keeps its old copy of a tied LM head")
+            raise
+        finally:
+            self.trainer, self.is_probed = sapwood.TrainingClient(self.model, lora_rank=0), False
+            self.sample({})
 
     def assert_scored_alike(self, sample, temperature=1.0, trainer=None):
         (scores,) = (trainer or self.trainer).forward([tiny.sample_datum(self.prompt, sample, temperature)]).logprobs
@@ -135,7 +151,7 @@ def test_each_version_of_the_weights_is_served_with_no_keys_from_another(subject
 
     async def run():
         async with subject.engine() as serving:
-            for own in (trainer, trainer, start):  # the last leaves a live server with its own weights
+            for own in (start, trainer, trainer):
                 if own is trainer:
                     trainer.forward_backward([datum], "cross_entropy")
                     trainer.optim_step(AdamParams(learning_rate=1e-3 if lora_rank else 1e-4))
@@ -146,8 +162,9 @@ def test_each_version_of_the_weights_is_served_with_no_keys_from_another(subject
                     assert scores == pytest.approx(own.forward([datum]).logprobs[0].tolist(), abs=1e-3)
                     seen.append(sum(scores))
 
-    asyncio.run(run())
-    assert seen[2] + 0.1 < seen[0] < seen[1] - 0.1
+    with subject.changing_weights(lora_rank):
+        asyncio.run(run())
+    assert seen[0] + 0.1 < seen[1] < seen[2] - 0.1
 
 
 @pytest.mark.parametrize(("name", "lora_rank"), [("vllm", 4), ("sglang", 0)])
@@ -248,11 +265,8 @@ def test_the_quickstart_trains_on_a_live_engine(subject, tmp_path, lora_rank):
     keys = f"model.lora_rank={lora_rank}", f"loop.learning_rate={3e-4 if lora_rank else 2e-5}", "loop.iterations=4"
     keys += "eval.every_steps=0", f"output_dir={tmp_path / 'run'}", "model.device=cpu"
     engine = {"engine": {"name": subject.kind, "url": subject.url, "api_key": KEY}}
-    try:
+    with subject.changing_weights(lora_rank):
         lines = sapwood.train(sapwood.load_config(QUICKSTART, [*keys, engine])).metrics()
-    finally:  # leaves the server with its own weights
-        subject.trainer = sapwood.TrainingClient(subject.model, lora_rank=lora_rank)
-        subject.sample({})
     assert [(line["updates"], line["logprob_gap"] < 1e-3) for line in lines] == [(1, True)] * 4
     assert lines[-1]["reward"] > lines[0]["reward"]
 

@@ -19,6 +19,8 @@ from sapwood.config.cluster import EngineConfig
 from sapwood.engine.model.merging import write_full
 from sapwood.engine.model.vocabulary import load_vocabulary
 from sapwood.engine.remote.remote_engine import RemoteEngine
+from sapwood.engine.remote.servers import Vllm
+from sapwood.engine.remote.verification import median_gap
 from sapwood.engine.trainer.sync_probe import score_probe
 
 slow = pytest.mark.slow
@@ -100,13 +102,18 @@ LIVE = {
     "qwen3_moe": ("qwen3_moe", tiny.ARCHITECTURES["qwen3_moe"][1] | _SIZES | {"moe_intermediate_size": 64}),
     "mixtral": ("mixtral", FAMILIES["mixtral"][1] | _SIZES),
 }
+_HYBRID = _SIZES | {"linear_key_head_dim": 128, "linear_value_head_dim": 128, "head_dim": 64}
+_HYBRID |= {"rope_parameters": {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [4, 2, 2]}}
+_HYBRID_MOE = _HYBRID | {"moe_intermediate_size": 64, "shared_expert_intermediate_size": 64}
+_LIVE_TOWER = {"vision_config": _QWEN_3_5["vision_config"] | {"out_hidden_size": 128}}
+LIVE["qwen3_5"] = "qwen3_5", _LIVE_TOWER | {"text_config": _QWEN_3_5["text_config"] | _HYBRID}
+LIVE["qwen3_5_moe"] = "qwen3_5_moe", _LIVE_TOWER | {"text_config": tiny.ARCHITECTURES["qwen3_5_moe"][1] | _HYBRID_MOE}
 
 
 @slow
-@pytest.mark.parametrize("family", LIVE)
-@pytest.mark.parametrize("kind", ["sglang", "vllm"])
-def test_a_live_engine_loads_every_expert(kind, family, tmp_path):
-    interpreter(kind)
+@pytest.mark.parametrize("family", ["qwen3_moe", "mixtral"])
+def test_a_live_sglang_loads_every_expert(family, tmp_path):
+    interpreter("sglang")
     with patch.dict(tiny.ARCHITECTURES, LIVE):
         base = tiny.save_model(family, tmp_path / "base")
     trainer = sapwood.TrainingClient(sapwood.Model(base, device="cpu"), lora_rank=0)
@@ -115,7 +122,7 @@ def test_a_live_engine_loads_every_expert(kind, family, tmp_path):
     old_experts = {name: x for name, x in start.tensors.items() if "experts" in name}
 
     async def run(url):
-        config = EngineConfig(name=kind, url=url, api_key=KEY)
+        config = EngineConfig(name="sglang", url=url, api_key=KEY)
         engine = RemoteEngine(config, url, load_vocabulary(str(base), None), tmp_path / "weights")
         try:
             await engine.start()
@@ -129,5 +136,30 @@ def test_a_live_engine_loads_every_expert(kind, family, tmp_path):
         finally:
             await engine.close()
 
-    with live_server(kind, base, tmp_path / "server.log") as url:
+    with live_server("sglang", base, tmp_path / "server.log") as url:
         asyncio.run(run(url))
+
+
+@slow
+@pytest.mark.parametrize("family", LIVE)
+def test_a_live_vllm_starts_on_the_files_that_it_would_be_sent(family, tmp_path):
+    """On a CPU it damages a mixture by reloading even its own files. Starting goes through the same loader."""
+    interpreter("vllm")
+    with patch.dict(tiny.ARCHITECTURES, LIVE):
+        base = tiny.save_model(family, tmp_path / "base")
+    trainer = tiny.perturb(sapwood.TrainingClient(sapwood.Model(base, device="cpu"), lora_rank=0), 0.02)
+    write_full(str(base), trainer.frozen_weights(), tmp_path / "sent")
+    probe, is_hybrid = score_probe(trainer), "3_5" in family
+
+    async def scores(url):
+        server = Vllm(url, EngineConfig(name="vllm", url=url, api_key=KEY))
+        try:
+            await server.connect()
+            return await server.score(probe.tokens, None)
+        finally:
+            await server.close()
+
+    flags = "--tokenizer", str(base), *["--language-model-only", "--no-enable-prefix-caching"] * is_hybrid
+    dtype, limit = ("bfloat16", 0.01) if is_hybrid else ("float32", 1e-4)  # its delta net has no fp32 kernel
+    with live_server("vllm", tmp_path / "sent", tmp_path / "server.log", *flags, dtype=dtype) as url:
+        assert median_gap(probe.logprobs, asyncio.run(scores(url))) < limit
