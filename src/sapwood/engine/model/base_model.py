@@ -100,15 +100,15 @@ class Model(Multimodal):
         self.lora_targets = LoraTargets(self.module, self.linears, self._adapters, probe)
         if is_four_bit(self.quantization) and self.lora_targets.experts:
             log.warning("bitsandbytes quantises only linear layers, so the experts of %s keep their size.", name)
-        self._owners, self.probe_ids = parameter_owners(self.module), probe.ids
+        self._owners, self.probe = parameter_owners(self.module), probe
         self._starts = {key: first_values(x).clone() for key, x in self.module.named_parameters()}
         self._successor: Weights | None = None
         self._lock = threading.RLock()
+        self.weights = BASE
+        """The active weights, set by `using`."""
         self._init_vision(image_size)
 
         self.recomputes = gradient_checkpointing
-        self.weights = BASE
-        """The active weights, set by `using`."""
         graphs = None if cuda_graphs == "auto" else cuda_graphs
         self.backend = choose_backend(self, probe, target_device, share_prefixes, fast_paths, graphs)
         layers = [layer for layer in self.decoder.modules() if isinstance(layer, GradientCheckpointingLayer)]

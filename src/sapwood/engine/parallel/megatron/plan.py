@@ -55,7 +55,7 @@ class MegatronPlan(ShardedPlan):
             raise InputError(f"Megatron needs prefix sharing, which {model.name} can't use: {model.backend.reason}")
         self.model, self._stage = model, Stage.of(config, model.shapes, tensor, pipeline)
         self.split, self.shards = self._stage.split, self._stage.shards
-        expected = self._probe_logprobs()
+        expected = _plain_logprobs(model)
         self._gpt = install_stage(model, tensor, pipeline)
         if tensor.count > 1:
             model.head.op = VocabularyParallel(model.head.op, self.tensor_group)
@@ -72,15 +72,12 @@ class MegatronPlan(ShardedPlan):
         return self.full_weights(tensors)
 
     @torch.no_grad()
-    def _probe_logprobs(self, weights: Weights | None = None) -> Tensor:
-        """By Megatron with `weights`, and otherwise by the model's own layers."""
-        data = [Datum(model_input=ids[:-1], target_tokens=ids[1:]) for ids in self.model.probe_ids.tolist()]
+    def _probe_logprobs(self, weights: Weights) -> Tensor:
+        data = [Datum(model_input=ids[:-1], target_tokens=ids[1:]) for ids in self.model.probe.ids.tolist()]
         scorer = BatchScorer(self.model, check_data(data, self.model), new_states=self.new_states)
-        if weights:
-            self.run(scorer, scorer.schedule.forward, weights, scorer.score)
-        for batch in () if weights else scorer.schedule.forward:
-            scorer.score(batch)
-        return self._pipeline.gather(scorer.outputs["logprobs"].to("cpu", self.model.dtype))[-1]
+        self.run(scorer, scorer.schedule.forward, weights, scorer.score)
+        own = torch.stack([scorer.outputs["logprobs"][scorer.spans[i]] for i in range(len(data))])
+        return self._pipeline.gather(own.cpu())[-1]
 
     def new_states(self, batches: Sequence[MicroBatch]) -> PipelineStates:
         return PipelineStates()
@@ -149,6 +146,12 @@ class MegatronPlan(ShardedPlan):
             ProcessGroup(parallel_state.get_embedding_group()).all_reduce(gradients[EMBEDDING])
         self._pipeline.all_reduce_together([x for name, x in gradients.items() if name not in self.shards])
         super().sum_over_replicas(gradients)
+
+
+def _plain_logprobs(model: Model) -> Tensor:
+    """The probe's, with no kernel of the back end: a model that had to be loaded whole is not yet on their device."""
+    logits = torch.nn.functional.linear(model.probe.hidden[:, :-1], model.head.weight).float().cpu()
+    return logits.log_softmax(2).gather(2, torch.from_numpy(model.probe.ids[:, 1:, None]))[..., 0].to(model.dtype)
 
 
 def _pass_on(fused: Fused, trained: Mapping[str, Tensor], parameter: Any) -> None:
