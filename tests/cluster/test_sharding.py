@@ -2,15 +2,18 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import tiny
 import torch
 from crews import Talker, train_once, train_spread
+from safetensors.torch import load_file
 
 import sapwood
 from sapwood.config.cluster import ClusterConfig
 from sapwood.config.model import ModelConfig
+from sapwood.config.peft_adapter import is_foreign_adapter
 from sapwood.text.factories import load_model
 
 FSDP, TENSOR = {"fsdp": True}, {"tensor_parallel": 2}
@@ -45,7 +48,9 @@ def uneven_batches():
         for prompt, count in zip(prompts, (6, 1, 2), strict=True)
         for _ in range(count)
     ]
-    choice = sapwood.Datum([*prompts[0], tiny.EOS], [250], positions=[20], allowed=[[4, 250]], weights=[0.1], temperature=0.7)
+    choice = sapwood.Datum(
+        [*prompts[0], tiny.EOS], [250], positions=[20], allowed=[[4, 250]], weights=[0.1], temperature=0.7
+    )
     return [[*uneven, choice], uneven[:1], []]  # the second leaves a rank with no work
 
 
@@ -83,6 +88,7 @@ def assert_trains_as_one_process(group, folder, tmp_path, lora_rank, layout, ada
     torch.testing.assert_close(many, one, atol=1e-5 * max(1, *(x.abs().max().item() for x in one.values())), rtol=0)
     torch.testing.assert_close(weights, its_weights, atol=1e-5, rtol=0)
     assert (tmp_path / "many/trainer_state.pt").exists() != bool(layout)
+    assert not is_foreign_adapter(tmp_path / "many")  # or a start from it would lose the value head
     return max((many[name] - one[name]).abs().max().item() for name in one)
 
 
@@ -158,6 +164,13 @@ def test_so_do_experts_and_routers(pair, folder_of, tmp_path, architecture, lora
 @slow
 def test_so_do_frozen_recurrent_layers_under_fsdp(pair, folder_of, tmp_path):
     assert_trains_as_one_process(pair, folder_of("lfm2"), tmp_path, 4, FSDP, {"lora_mlp": False})
+
+
+@slow
+def test_so_does_megatron_with_a_model_that_must_be_loaded_whole(pair, folder_of, tmp_path):
+    folder = shutil.copytree(folder_of("llama"), tmp_path / "base", ignore=shutil.ignore_patterns("*.safetensors"))
+    torch.save(load_file(folder_of("llama") / "model.safetensors"), folder / "pytorch_model.bin")
+    assert assert_trains_as_one_process(pair, folder, tmp_path, 0, PIPELINE) < 1e-5
 
 
 def test_a_model_with_no_plan_for_tensor_parallelism_is_refused(pair, folder_of, tmp_path):

@@ -8,7 +8,7 @@ import tiny
 import torch
 import transformers
 from hypothesis import given, strategies as st
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import sapwood
 from sapwood.config.model import ModelConfig
@@ -71,12 +71,15 @@ def test_an_outline_holds_one_layer(folder_of):
     assert len({x.data_ptr() for x in matrices}) == 1
 
 
+def to_shard(folder):
+    return load_for_sharding(_model_options(ModelConfig(name=str(folder), fast_paths=False)), torch.device("cpu"))
+
+
 def test_a_model_that_cannot_be_read_in_parts_is_loaded_whole_with_a_notice(folder_of, tmp_path, caplog):
     (plain := transformers.AutoModelForCausalLM.from_pretrained(folder_of("qwen2"))).config.save_pretrained(tmp_path)
     torch.save(plain.state_dict(), tmp_path / "pytorch_model.bin")
     tiny.make_tokenizer().save_pretrained(tmp_path)
-    model = load_for_sharding(_model_options(ModelConfig(name=str(tmp_path), fast_paths=False)), torch.device("cpu"))
-    assert torch.equal(model.head.weight, plain.lm_head.weight) and "no safetensors files" in caplog.text
+    assert torch.equal(to_shard(tmp_path).head.weight, plain.lm_head.weight) and "no safetensors files" in caplog.text
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -108,3 +111,34 @@ def test_with_no_kl_term_full_weights_replace_the_base_and_train_the_same(config
     assert without < with_kl / 100 and sample == expected
     with pytest.raises(sapwood.SapwoodError, match="were freed"):
         tiny.sample(sapwood.SamplingClient(model), [3, 4, 5])
+
+
+@slow
+@pytest.mark.parametrize("change", [0, 1])
+def test_a_head_stored_beside_tied_embeddings_is_tied_only_if_it_equals_them(tmp_path, change):
+    file = checkpoints.save("llama", tmp_path) / "model.safetensors"
+    tensors = load_file(file)
+    assert "lm_head.weight" not in tensors
+    tensors["lm_head.weight"] = tensors["model.embed_tokens.weight"].clone()
+    tensors["lm_head.weight"][-1] += change
+    save_file(tensors, file, {"format": "pt"})
+    model, whole = to_shard(tmp_path), sapwood.Model(tmp_path, device="cpu", fast_paths=False)
+    assert torch.equal(model.head.weight, tensors["lm_head.weight"]) and model.fingerprint == whole.fingerprint
+    assert isinstance(model, ModelOutline) != bool(change)
+
+
+@slow
+def test_an_unreadable_generation_config_is_passed_over_as_transformers_does(tmp_path):
+    (checkpoints.save("llama", tmp_path) / "generation_config.json").write_text("")
+    assert to_shard(tmp_path).eos_ids == sapwood.Model(tmp_path, device="cpu", fast_paths=False).eos_ids
+
+
+@slow
+def test_an_export_replaces_the_weights_that_its_folder_held(folder_of, tmp_path, monkeypatch):
+    client = sapwood.TrainingClient(sapwood.Model(folder_of("llama"), device="cpu", fast_paths=False), lora_rank=0)
+    for file_bytes in (10**9, 1, 10**9):
+        monkeypatch.setattr(model_writer, "FILE_BYTES", file_bytes)
+        tiny.perturb(client).save_merged(tmp_path)
+        exported = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+        torch.testing.assert_close(dict(exported.named_parameters()), dict(client.parameters), atol=0, rtol=0)
+    assert [path.name for path in tmp_path.glob("*safetensors*")] == ["model.safetensors"]

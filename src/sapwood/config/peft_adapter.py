@@ -70,7 +70,7 @@ def is_adapter(folder: Path) -> bool:
 
 def is_foreign_adapter(folder: Path) -> bool:
     """Whether it is an adapter, and not a checkpoint. One that Sapwood exported counts too."""
-    own = folder / "trainer_state.pt", folder / "metadata.json"
+    own = folder / "trainer_state.pt", folder / "trainer_state.json", folder / "metadata.json"
     return (folder / CONFIG_FILE).is_file() and not any(path.exists() for path in own)
 
 

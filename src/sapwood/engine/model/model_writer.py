@@ -16,6 +16,7 @@ from sapwood.system.progress import note_progress
 
 FILE_BYTES = 10**9
 """A file ends with the layer that takes it past this size."""
+_WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
 
 def write_by_layer(module: Any, names: Iterable[str], read: Callable[[str], Tensor], folder: Path) -> None:
@@ -28,6 +29,8 @@ def write_by_layer(module: Any, names: Iterable[str], read: Callable[[str], Tens
         files.append(list(tensors))
         for x in tensors.values():
             sizes[x.dtype] += x.nbytes
+    for path in filter(lambda x: _WEIGHT_FILE.fullmatch(x.name), list(folder.iterdir())):
+        path.unlink()  # a loader would take an earlier single file, and not the new index
     places: dict[str, str] = {}
     for number, keys in enumerate(files):
         name = f"model-{number + 1:05d}-of-{len(files):05d}.safetensors" if len(files) > 1 else SAFE_WEIGHTS_NAME

@@ -6,8 +6,8 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
 from pathlib import Path
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from transformers import GenerationConfig
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightConverter, dot_natural_key, rename_source_key
-from transformers.utils import GENERATION_CONFIG_NAME, SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
+from transformers.utils import SAFE_WEIGHTS_INDEX_NAME, SAFE_WEIGHTS_NAME, cached_file
 
 from sapwood.engine.model.fingerprint import FIRST_VALUES
 from sapwood.engine.model.pretrained import auto_class, load_config
@@ -63,7 +63,7 @@ def empty_model(name: str, dtype: torch.dtype) -> Any:
     with loading(name) as source:
         with _parameters_on_meta():
             module = auto_class(config).from_config(config, dtype=dtype, trust_remote_code=False)
-        if find_file(name, GENERATION_CONFIG_NAME):
+        with suppress(OSError):  # `from_pretrained` too does without one that is missing or unreadable
             module.generation_config = GenerationConfig.from_pretrained(source)
     for key, parameter in module.named_parameters():
         if any(re.search(pattern, key) for pattern in module._keep_in_fp32_modules_strict or ()):  # noqa: SLF001
@@ -121,9 +121,7 @@ class StoredModel:
             for name, x in convert(lambda key: torch.empty(self._files.shapes[key], device="meta")).items():
                 found[name] = StoredShard(Shard.all_of(x.shape), partial(self._read_converted, convert, name))
         self.module._weight_conversions = [x for x in rules if x.was_used()]  # noqa: SLF001 (it saves as it was stored)
-        # A tied weight may be stored under either of its names.
-        tied = {id(own[name]): part for name, part in found.items() if name in own}
-        return {name: tied[id(x)] for name, x in own.items() if id(x) in tied} | found
+        return _with_tied_names(found, own)
 
     def _read(self, key: str, index: Index) -> Tensor:
         shard = Shard.all_of(self._files.shapes[key])
@@ -145,3 +143,12 @@ class StoredModel:
         whole = convert(self._files.read)[name]
         self._first_values[name] = whole.flatten()[:FIRST_VALUES].clone()
         return whole[index].clone(memory_format=torch.contiguous_format)
+
+
+def _with_tied_names(found: Mapping[str, StoredShard], own: Mapping[str, Tensor]) -> dict[str, StoredShard]:
+    """A tied weight may be stored under either of its names. `transformers` unties one whose two copies differ."""
+    stored, sources = ShardedTensors({name: [part] for name, part in found.items()}), dict[int, str]()
+    for name in sorted(found.keys() & own.keys()):
+        if (first := sources.setdefault(id(own[name]), name)) != name and not torch.equal(stored[first], stored[name]):
+            raise NotSliceableError(f"its config ties {first} to {name}, which differ in its files")
+    return {name: found[sources[id(x)]] for name, x in own.items() if id(x) in sources} | dict(found)
