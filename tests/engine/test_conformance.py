@@ -248,7 +248,7 @@ def test_a_long_reply_takes_several_requests(subject, monkeypatch):
     assert (joined.tokens, joined.logprobs) == (whole.tokens, pytest.approx(whole.logprobs, abs=1e-3))
 
 
-@pytest.mark.parametrize(("kind", "context"), [("vllm", 40), ("sglang", 34)])
+@pytest.mark.parametrize(("kind", "context"), [pytest.param("vllm", 40, marks=pytest.mark.slow), ("sglang", 34)])
 def test_a_reply_ends_with_the_servers_context(folder_of, tmp_path, kind, context):
     with MockEngine(folder_of("llama"), context=40) as engine:
         subject = Subject(kind, model_named(folder_of("llama")), engine.url, tmp_path / "weights", is_probed=True)

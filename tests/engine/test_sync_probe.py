@@ -114,6 +114,7 @@ def test_a_server_that_skips_the_experts_is_found(model_of, tmp_path, dtype, rat
         sync_and_train(SkipsExperts(model.name, dtype=model.dtype), trainer, tmp_path, rate, syncs=8)
 
 
+@slow
 def test_a_first_load_that_does_a_little_damage_is_not_taken_for_rounding(model_of, tmp_path):
     trainer = TrainingClient(model := model_of(), lora_rank=0)
     with pytest.raises(SapwoodError, match=r"version 0 .* median of 0\.0.* loading has damaged"):
