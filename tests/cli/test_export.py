@@ -256,7 +256,7 @@ def test_the_first_format_opens_and_a_newer_or_damaged_one_is_refused(run, tmp_p
     assert (opened.record.base_model, training.step, training.notes) == ("owner/base", 2, ["A note."])
     assert (training.config, training.start.mean, training.score.mean) == ({"seed": 0}, 0.5, 0.75)
     assert (training.gain.mean, training.gain.tasks) == (0.25, 4)
-    for text, message in ((stored.replace('"format_version": 2', '"format_version": 99'), "newer"), ("{", "damaged")):
+    for text, message in ((stored.replace('"format_version": 1', '"format_version": 99'), "newer"), ("{", "damaged")):
         (folder / "sapwood.json").write_text(text)
         with pytest.raises(InputError, match=message):
             command("chat", folder)
