@@ -38,6 +38,9 @@ def make() -> None:
         "eval": {"max_tasks": 2},
     }
     sapwood.train(control | {"output_dir": MADE_IN / "control"})
+    layout = {"fsdp": True, "tensor_parallel": 2, "component_placement": {"actor": "0:0-3"}}
+    sharded = {"model": text["model"] | {"lora_rank": 0}, "cluster": layout, "output_dir": MADE_IN / "sharded"}
+    sapwood.train(text | sharded)
     with service(MADE_IN / "service", "--model", model) as served:
         job = sapwood.RLJob.from_config(text, served.url, KEY)
         job.submit()
@@ -58,6 +61,6 @@ if __name__ == "__main__":
     MADE_IN.mkdir()
     try:
         make()
-        shutil.copytree(MADE_IN, sys.argv[1], ignore=shutil.ignore_patterns(".lock", "locks", "*.png", "rows.csv"))
+        shutil.copytree(MADE_IN, sys.argv[1], ignore=shutil.ignore_patterns(".lock", "locks", "*.png"))
     finally:
         shutil.rmtree(MADE_IN)

@@ -21,13 +21,32 @@ from sapwood.runs.run_folder import Run
 from sapwood.text.envs.arithmetic import ArithmeticEnv
 
 
-@pytest.fixture(params=sorted(Path(__file__).parent.glob("format_*")), ids=lambda path: path.name)
-def stored(request, tmp_path):
+def copy_of(version, tmp_path):
     """As if it had been written here."""
-    folder = shutil.copytree(request.param, tmp_path / "stored")
+    folder = shutil.copytree(Path(__file__).with_name(f"format_{version}"), tmp_path / "stored")
     for path in (*folder.rglob("config.yaml"), *folder.rglob("model.json")):
         path.write_text(path.read_text().replace(str(MADE_IN), str(folder)))
     return folder
+
+
+@pytest.fixture(params=[1, pytest.param(2, marks=pytest.mark.slow)])
+def stored(request, tmp_path):
+    return copy_of(request.param, tmp_path)
+
+
+def test_a_sharded_checkpoint_exports_scores_as_it_did_and_goes_on_in_one_process(tmp_path):
+    run = Run(copy_of(2, tmp_path) / "sharded")
+    scores = [row["reward_mean"] for row in run.evaluations()]
+    assert [row["reward_mean"] for row in sapwood.OfflineEvaluator(run.folder).evaluate()] == pytest.approx(scores)
+    assert CliRunner().invoke(app, ["export", str(run.folder), str(tmp_path / "out")]).exit_code == 0
+    base, exported = (AutoModelForCausalLM.from_pretrained(x) for x in (tmp_path / "stored/model", tmp_path / "out"))
+    steps = [(new - old).abs().max().item() for new, old in zip(exported.parameters(), base.parameters(), strict=True)]
+    assert 0.02 < min(steps) <= max(steps) < 0.061  # two steps of Adam at a learning rate of 0.03
+    assert [line["step"] for line in sapwood.resume(run.folder, ["loop.iterations=3", "cluster=null"]).metrics()] == [
+        1,
+        2,
+        3,
+    ]
 
 
 def test_a_run_of_each_kind_scores_as_it_did_reports_and_goes_on(stored):

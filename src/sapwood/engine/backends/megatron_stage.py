@@ -15,7 +15,7 @@ from sapwood.engine.backends.generic.attention import AttentionSpec
 from sapwood.engine.backends.generic.tree_backend import TreePass
 from sapwood.engine.backends.llama_forward import layer_inputs
 from sapwood.engine.model.base_model import Model
-from sapwood.engine.model.modules import checkpoint_layers
+from sapwood.engine.model.checkpointing import checkpoint_layers
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import logging
 import math
 import threading
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cached_property
 from pathlib import Path
@@ -15,11 +15,12 @@ from torch import Tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from sapwood.core.errors import InputError, SapwoodError
+from sapwood.engine.model.base_parameters import BaseParameters
+from sapwood.engine.model.checkpointing import checkpoint_layers
 from sapwood.engine.model.device import choose_device, choose_dtype
-from sapwood.engine.model.fingerprint import fingerprint, first_values
+from sapwood.engine.model.fingerprint import fingerprint
 from sapwood.engine.model.linear import AdaptedLinear, Dense, adapt_linears
 from sapwood.engine.model.lora_targets import LoraTargets, Routers
-from sapwood.engine.model.modules import checkpoint_layers, parameter_owners
 from sapwood.engine.model.pretrained import is_vision_language, load_pretrained, text_decoder
 from sapwood.engine.model.probe import Probe
 from sapwood.engine.model.quantization import (
@@ -100,9 +101,7 @@ class Model(Multimodal):
         self.lora_targets = LoraTargets(self.module, self.linears, self._adapters, probe)
         if is_four_bit(self.quantization) and self.lora_targets.experts:
             log.warning("bitsandbytes quantises only linear layers, so the experts of %s keep their size.", name)
-        self._owners, self.probe = parameter_owners(self.module), probe
-        self._starts = {key: first_values(x).clone() for key, x in self.module.named_parameters()}
-        self._successor: Weights | None = None
+        self.base, self.probe = BaseParameters(self.module), probe
         self._lock = threading.RLock()
         self.weights = BASE
         """The active weights, set by `using`."""
@@ -125,35 +124,23 @@ class Model(Multimodal):
         return fingerprint({name: self._first_values(name) for name in self.shapes}, self.text_class)
 
     def _first_values(self, name: str) -> Tensor:
-        return self._starts[name]
-
-    def base_parameter(self, name: str) -> Tensor:
-        return self._owners[name][0]
+        return self.base.first_values[name]
 
     def read(self, name: str, shard: Shard) -> Tensor:
         """A copy of a part of a base parameter, for a parallel plan that has yet to replace it."""
-        return shard.of(self.base_parameter(name).detach()).clone(memory_format=torch.contiguous_format)
-
-    def release_base(self, successor: Weights) -> None:
-        """Frees the base parameters, where only the full weights of `successor` and its later versions will be used."""
-        self._successor = successor
-        self._hollow_out(self.device)
-
-    def _hollow_out(self, device: torch.device) -> None:
-        for base, _ in self._owners.values():
-            base.data = torch.full((), torch.nan, dtype=base.dtype, device=device).expand(base.shape)
+        return shard.of(self.base.tensors[name].detach()).clone(memory_format=torch.contiguous_format)
 
     @property
     def trial_weights(self) -> Weights:
-        return self._successor or BASE
+        return self.base.successor or BASE
 
     def in_trial(self) -> AbstractContextManager[None]:
         """The context of a pass that measures or checks the model, for which any valid weights will do."""
         return self.using(self.trial_weights)
 
     def move_to(self, device: torch.device) -> None:
-        if self._successor:
-            self._hollow_out(device)  # or each would take its full size there
+        if self.base.successor:
+            self.base.release(self.base.successor, device)  # or each would take its full size there
         self.module.to(device)
 
     @property
@@ -220,7 +207,7 @@ class Model(Multimodal):
     @contextmanager
     def using(self, weights: Weights) -> Iterator[None]:
         """Activates `weights` for this context. Run backward inside it too, since backward may recompute layers."""
-        if self._successor and weights is BASE:
+        if self.base.successor and weights is BASE:
             raise SapwoodError(f"the base weights of {self.name} were freed, as all weights train with no KL term")
         with self._lock:
             previous = self.weights
@@ -232,12 +219,12 @@ class Model(Multimodal):
 
     def _activate(self, weights: Weights) -> None:
         if not self.weights.lora:
-            self._set_parameters({key: self._owners[key][0] for key in self.weights.tensors})
+            self.base.restore(self.weights.tensors)
         self.weights = weights
         self._adapters.clear()
         self._adapters.update(weights.adapters)
         if not weights.lora:
-            self._set_parameters(weights.tensors)
+            self.base.replace(weights.tensors)
 
     @contextmanager
     def checkpointing_if_long(self, length: int) -> Iterator[None]:
@@ -257,16 +244,6 @@ class Model(Multimodal):
         self._halvings += 1
         log.warning("The device ran out of memory. Trying again with model.token_budget=%d.", self.token_budget)
         return True
-
-    def forget_parameters(self) -> None:
-        """Called once FSDP has replaced the base parameters. Only adapters can be activated afterwards."""
-        self._owners = {}
-
-    def _set_parameters(self, tensors: Mapping[str, Tensor]) -> None:
-        for key, tensor in tensors.items():
-            base, places = self._owners[key]
-            for module, attribute in places:
-                module._parameters[attribute] = tensor.to(base.dtype)  # type: ignore[assignment]
 
 
 def _logit_scale(config: Any) -> float:

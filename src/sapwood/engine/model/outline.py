@@ -46,7 +46,7 @@ class ModelOutline(Model):
         return self._stored.first_values(name)
 
     def read(self, name: str, shard: Shard) -> Tensor:
-        return self._stored.tensors.read(name, shard).to(self.base_parameter(name).dtype)
+        return self._stored.tensors.read(name, shard).to(self.base.tensors[name].dtype)
 
 
 def _matrices_of_repeated_layers(module: Any) -> set[Tensor]:

@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from datetime import timedelta
 from itertools import pairwise, zip_longest
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 from transformers.modeling_layers import GradientCheckpointingLayer
@@ -40,9 +42,11 @@ class FullySharded(TensorParallel):
     Where all weights train, FSDP's shards are the trained fp32 tensors, and it casts them as it gathers.
     """
 
-    def __init__(self, device: torch.device, tensor_parallel: int = 1, replicates_towers: bool = False) -> None:
+    def __init__(
+        self, device: torch.device, size: int = 1, timeout: timedelta | None = None, replicates_towers: bool = False
+    ) -> None:
         """With `replicates_towers`, each rank has a whole frozen image encoder, and so can encode its own images."""
-        super().__init__(device, tensor_parallel)
+        super().__init__(device, size, timeout)
         self._replicates_towers = replicates_towers
         self._trained: dict[str, Any] = {}
         """FSDP's parameters, if they train."""
@@ -56,18 +60,19 @@ class FullySharded(TensorParallel):
             parameter.data = model.read(name := names.pop(parameter), self.tensor_part(name)).to(self.device)
         # A sum over ranks, or over micro-batches, would round away in bf16.
         precision = MixedPrecisionPolicy(model.dtype if trains_all else None, torch.float32, cast_forward_inputs=False)
+        mesh = DeviceMesh.from_group(self.replicas, self.device.type)
         layers = [layer for layer in sharded.modules() if isinstance(layer, GradientCheckpointingLayer)]
         for module in (*reversed(layers), self._root):
             own = {key: (names.pop(x), x) for key, x in module.named_parameters() if x in names}
             parts = {key: self._take_part(name, x, trains_all) for key, (name, x) in own.items()}
-            unit: Any = fully_shard(module, mesh=self.mesh["data"], mp_policy=precision, ignored_params=towers)
+            unit: Any = fully_shard(module, mesh=mesh, mp_policy=precision, ignored_params=towers)
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             for key, (_, whole) in own.items():
                 whole.data = whole.new_empty(0)
                 unit.get_parameter(key).detach().to_local().copy_(parts.pop(key))
             note_progress()
-        model.forget_parameters()
+        model.base.forget()
         self._trained = dict(model.module.named_parameters()) if trains_all else {}
         return {name: x.detach().to_local() for name, x in self._trained.items()}
 

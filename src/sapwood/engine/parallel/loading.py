@@ -3,6 +3,7 @@
 import logging
 import warnings
 from collections.abc import Mapping
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -43,13 +44,12 @@ def refuse_four_bits(name: str, quantization: str | None) -> None:
 def sharded_plan(cluster: ClusterConfig, device: torch.device) -> ParallelPlan:
     """Each plan is imported only here, since that takes seconds."""
     if cluster.backend == "megatron":
-        warnings.filterwarnings(
-            "ignore", module=r"megatron\."
-        )  # of optional kernels and settings, unused here
+        warnings.filterwarnings("ignore", module=r"megatron\.")  # of optional kernels and settings, unused here
         from sapwood.engine.parallel.megatron.plan import MegatronPlan
 
         return MegatronPlan(device, cluster.tensor_parallel, cluster.pipeline_parallel, cluster.timeout_seconds)
     from sapwood.engine.parallel.fsdp import FullySharded
     from sapwood.engine.parallel.tensor_parallel import TensorParallel
 
-    return (FullySharded if cluster.fsdp else TensorParallel)(device, cluster.tensor_parallel)
+    timeout = timedelta(seconds=cluster.timeout_seconds)
+    return (FullySharded if cluster.fsdp else TensorParallel)(device, cluster.tensor_parallel, timeout)

@@ -120,6 +120,6 @@ class ParallelPlan:
         """Those of this rank's tensors that it answers for, among the ranks that hold the same. All ranks call it."""
         return list(names) if self.is_main else []
 
-    def gather(self, name: str, part: Tensor) -> Tensor:
-        """The whole of one of an adapter's tensors. All ranks call it."""
-        return part
+    def gathered(self, weights: Weights) -> Weights:
+        """The whole of an adapter, or of weights that aren't sharded. All ranks call it."""
+        return weights

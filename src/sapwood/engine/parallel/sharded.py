@@ -3,6 +3,7 @@
 import uuid
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 
 import torch
 import torch.distributed as dist
@@ -25,7 +26,7 @@ class ShardedPlan(ParallelPlan):
     def full_weights(self, tensors: Mapping[str, Tensor]) -> Weights:
         """Makes these fp32 shards the trained weights. They take the place of the model's own."""
         weights = Weights(uuid.uuid4().hex, 0, {name: x.requires_grad_() for name, x in tensors.items()})
-        self.model.release_base(weights)
+        self.model.base.release(weights, self.device)
         return weights
 
     def all_reduce_gradients(self, gradients: Mapping[str, Tensor]) -> None:
@@ -52,7 +53,10 @@ class ShardedPlan(ParallelPlan):
         owners = {part: ranks[turn % len(ranks)] for turn, (part, ranks) in enumerate(holders.items())}
         return [part[0] for part in mine if owners[part] == self.world.share.index]
 
-    def gather(self, name: str, part: Tensor) -> Tensor:
+    def gathered(self, weights: Weights) -> Weights:
+        return replace(weights, tensors={name: self._whole(name, x) for name, x in weights.tensors.items()})
+
+    def _whole(self, name: str, part: Tensor) -> Tensor:
         if not (shard := self.split.shards.get(name)):
             return part
         whole = torch.zeros(shard.whole, dtype=part.dtype, device=self.device)

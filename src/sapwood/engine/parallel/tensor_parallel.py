@@ -6,12 +6,12 @@ The embeddings and the LM head are sharded by token.
 """
 
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.distributed.device_mesh import init_device_mesh
 
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.linear import AdaptedLinear
@@ -27,10 +27,13 @@ from sapwood.system.progress import note_progress
 class TensorParallel(ShardedPlan):
     """Each group of `size` consecutive ranks shards one model replica. The replicas divide the batch."""
 
-    def __init__(self, device: torch.device, size: int) -> None:
-        mesh = init_device_mesh(device.type, (dist.get_world_size() // size, size), mesh_dim_names=("data", "tensor"))
-        super().__init__(device, ProcessGroup(mesh.get_group("data")), ProcessGroup(mesh.get_group("tensor")))
-        self.mesh = mesh
+    def __init__(self, device: torch.device, size: int, timeout: timedelta | None = None) -> None:
+        self.replicas: Any = dist.group.WORLD
+        tensor = None
+        if size > 1:
+            grid = torch.arange(dist.get_world_size()).view(-1, size)
+            self.replicas, tensor = (dist.new_subgroups_by_enumeration(x.tolist(), timeout)[0] for x in (grid.T, grid))
+        super().__init__(device, ProcessGroup(self.replicas), ProcessGroup(tensor))
 
     def apply(self, model: Model, adapter: Weights | None) -> Weights:
         self.model, tensors = model, adapter.tensors if adapter else {}
@@ -53,10 +56,10 @@ class TensorParallel(ShardedPlan):
         """Gives the model its parameters on this rank's device. With `trains_all`, returns them in fp32."""
         model = self.model
         for name in model.shapes:
-            model.base_parameter(name).data = model.read(name, self.tensor_part(name)).to(self.device)
+            model.base.tensors[name].data = model.read(name, self.tensor_part(name)).to(self.device)
             note_progress()
         model.module.to(self.device)
-        return {name: model.base_parameter(name).detach().float() for name in model.shapes} if trains_all else {}
+        return {name: model.base.tensors[name].detach().float() for name in model.shapes} if trains_all else {}
 
     def tensor_part(self, name: str) -> Shard:
         return self.split.shards.get(name) or Shard.all_of(self.model.shapes[name])

@@ -1,12 +1,14 @@
-"""Reads saved weights for a trainer: a checkpoint to go on from, or weights to start from.
+"""Writes a trainer's checkpoint, and reads one to go on from, or weights to start from.
 
 A checkpoint decides which experts and routers have an adapter, so it loads whatever the defaults were when it was made.
 """
 
 import logging
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
+
+from torch import Tensor
 
 from sapwood.config.peft_adapter import is_foreign_adapter
 from sapwood.core.errors import InputError
@@ -15,9 +17,10 @@ from sapwood.engine.model.fingerprint import fingerprint
 from sapwood.engine.model.shards import ShardedTensors
 from sapwood.engine.model.stored_model import StoredModel
 from sapwood.engine.model.text_class import TextClass
-from sapwood.engine.model.weights import BASE, Lora, Weights, lora_names, read_weights, require_shapes
+from sapwood.engine.model.weights import BASE, Lora, Weights, lora_names, read_weights, require_shapes, write_weights
+from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.trainer.peft_start import fitted, read_pairs
-from sapwood.engine.trainer.trainer_state import TrainerState, read_state
+from sapwood.engine.trainer.trainer_state import Adam, TrainerState, read_state, write_fields, write_shards
 
 log = logging.getLogger(__name__)
 
@@ -29,6 +32,31 @@ class SavedWeights:
     lora: Lora | None
     state: TrainerState
     has_text_names: bool = False
+
+
+def write_checkpoint(
+    folder: Path, plan: ParallelPlan, weights: Weights, adam: Adam, value_head: Mapping[str, Tensor], text_names: bool
+) -> None:
+    """Every rank calls it. An adapter is small, so it is written whole under any plan."""
+    model = plan.model
+    if plan.is_sharded and not weights.lora:
+        write_shards(folder, plan, weights.version, {"weights": weights.tensors, "value_head": value_head}, adam)
+        return
+    weights = plan.gathered(weights)
+    if plan.is_sharded:
+        write_shards(folder, plan, weights.version, {"value_head": value_head}, adam)
+    if not plan.is_main:
+        return
+    folder.mkdir(parents=True, exist_ok=True)
+    if text_names:
+        weights = weights.renamed(rename := model.text_class.text_name)
+        adam = {rename(name): own for name, own in adam.items()}
+    write_weights(weights, folder, model.name)
+    if not weights.lora:
+        model.module.config.save_pretrained(folder)
+    if not plan.is_sharded:
+        fields = {"base": model.fingerprint, "version": weights.version, "adam": adam, "value_head": value_head}
+        write_fields(fields, folder)
 
 
 def read_checkpoint(folder: Path, model: Model, like: Weights) -> SavedWeights:

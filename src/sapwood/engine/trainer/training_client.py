@@ -15,14 +15,13 @@ from sapwood.core.records import AdamParams, derive_seed
 from sapwood.engine.model.base_model import Model
 from sapwood.engine.model.merging import write_merged
 from sapwood.engine.model.shards import Shard
-from sapwood.engine.model.weights import BASE, Weights, write_weights
+from sapwood.engine.model.weights import BASE, Weights
 from sapwood.engine.parallel.plan import ParallelPlan
 from sapwood.engine.sampler.sampling_client import SamplingClient
 from sapwood.engine.scoring.datum import Datum
 from sapwood.engine.scoring.value_head import new_value_head
 from sapwood.engine.trainer.passes import BatchLoss, ForwardOutput, Passes
-from sapwood.engine.trainer.saved_weights import SavedWeights, read_checkpoint, read_start
-from sapwood.engine.trainer.trainer_state import write_fields, write_shards
+from sapwood.engine.trainer.saved_weights import SavedWeights, read_checkpoint, read_start, write_checkpoint
 from sapwood.system.progress import note_progress
 
 
@@ -56,7 +55,7 @@ class TrainingClient:
         self._weights = self._plan.apply(self.model, adapter)
         self._reference, self._keeps_reference = BASE, keeps_reference or bool(adapter)
         if not self._keeps_reference:
-            self.model.release_base(self._weights)
+            self.model.base.release(self._weights, self.model.device)
         elif self._plan.is_sharded and not adapter:
             self._reference = self._weights.frozen(self.model.dtype)
         self._value_head = new_value_head(self.model.hidden_size, self.model.device) if value_head else {}
@@ -166,13 +165,10 @@ class TrainingClient:
         """Of sharded full weights, only the shards that this rank answers for."""
         plan, weights = self._plan, self._weights
         if weights.lora or not plan.is_sharded:
-            return self._gathered(weights.frozen(self.model.dtype))
+            return plan.gathered(weights.frozen(self.model.dtype))
         own = {name: weights.tensors[name] for name in plan.owned(weights.tensors)}
         shards = {name: plan.shards.get(name) or Shard.all_of(x.shape) for name, x in own.items()}
         return replace(weights, tensors=own, shards=shards).frozen(self.model.dtype)
-
-    def _gathered(self, weights: Weights) -> Weights:
-        return replace(weights, tensors={name: self._plan.gather(name, x) for name, x in weights.tensors.items()})
 
     def move_to(self, device: torch.device) -> None:
         """Moves the model and all its training state to `device`, and frees their memory on the old one."""
@@ -185,28 +181,10 @@ class TrainingClient:
 
     def save_state(self, folder: str | Path, *, optimizer: bool = True) -> None:
         """Writes the weights and the optimizer's state, but no pending gradient."""
-        folder, plan, weights = Path(folder), self._plan, self._weights
         kept = self._optimizer.state if optimizer else {}
         adam = {name: dict(kept[x]) for name, x in self.parameters.items() if x in kept}
         value_head = {name: x.detach() for name, x in self._value_head.items()}
-        if plan.is_sharded and not weights.lora:
-            write_shards(folder, plan, self.version, {"weights": weights.tensors, "value_head": value_head}, adam)
-            return
-        weights = self._gathered(weights)
-        if plan.is_sharded:
-            write_shards(folder, plan, self.version, {"value_head": value_head}, adam)
-        if not plan.is_main:
-            return
-        folder.mkdir(parents=True, exist_ok=True)
-        if self._saves_text_names:
-            weights = weights.renamed(rename := self.model.text_class.text_name)
-            adam = {rename(name): own for name, own in adam.items()}
-        write_weights(weights, folder, self.model.name)
-        if not weights.lora:
-            self.model.module.config.save_pretrained(folder)
-        if not plan.is_sharded:
-            fields = {"base": self.model.fingerprint, "version": self.version, "adam": adam, "value_head": value_head}
-            write_fields(fields, folder)
+        write_checkpoint(Path(folder), self._plan, self._weights, adam, value_head, self._saves_text_names)
 
     def save_merged(self, folder: str | Path, *, keep_dtype: bool = False) -> None:
         """Writes a plain `transformers` model that computes what these weights do, in fp32 or its own dtype."""

@@ -59,7 +59,7 @@ class MegatronPlan(ShardedPlan):
         self._gpt = install_stage(model, tensor, pipeline)
         if tensor.count > 1:
             model.head.op = VocabularyParallel(model.head.op, self.tensor_group)
-        trial = {name: shard.of(model.base_parameter(name)).to(self.device) for name, shard in self.shards.items()}
+        trial = {name: shard.of(model.base.tensors[name]).to(self.device) for name, shard in self.shards.items()}
         model.device = self.device
         model.decoder.rotary_emb.to(self.device)
         if not all(self.world.gather(agree(self._probe_logprobs(Weights("trial", 0, trial)), expected, 0.05))):
