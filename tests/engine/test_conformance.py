@@ -212,7 +212,7 @@ def test_an_engine_that_would_train_the_wrong_thing_is_refused_or_reported(confi
         with pytest.raises(InputError, match=r"doesn't compute what the trainer does.*must be started on .*llama"):
             train(engine, f"output_dir={tmp_path / 'stopped'}")
         train(engine, "loop.batch_size=6", "engine.max_probe_gap=null")
-    assert "must have the weights of model.name" in caplog.text
+    assert "must have the weights of model.name. If it has, bf16 may be rounding part of the adapter" in caplog.text
 
 
 def test_a_route_that_the_engine_lacks_is_an_error_that_says_how_to_start_it(folder_of):

@@ -183,6 +183,8 @@ def logprob_gap(run: History) -> Verdict:
     advice = "Set model.dtype to float32, and if it persists, model.share_prefixes to false."
     if has_engine:
         advice = "The server at engine.url must have the weights of model.name."
+        if run.config.get("model", {}).get("lora_rank"):
+            advice += " If it has, bf16 may be rounding part of the adapter away, which fp32 on both sides prevents."
     elif not is_exact and "dtype" in run.config.get("policy", {}):
         advice = "Set policy.dtype to float32."
     elif run.is_control:
