@@ -94,6 +94,19 @@ def test_a_lost_node_is_one_restart_and_its_workers_spread_over_the_survivors_re
     assert lose_node_b({"a"}) == ["a0", "a1"] * 3
 
 
+def test_a_node_whose_actor_is_missed_before_ray_misses_the_node_is_one_restart(monkeypatch):
+    alive = {"a", "b"}
+    cluster = SimpleNamespace(live_nodes=lambda: alive, wait_for_nodes=lambda nodes: alive.discard("b"))
+    watcher, group = supervisor.Supervisor(cluster, ClusterConfig(max_restarts=1), {}, None), FullGroup(alive)
+    actors = SimpleNamespace(members=[SimpleNamespace(info=INFO)], nodes=["b"], kill=lambda: None)
+    watcher._groups.update(rollout=group, actor=actors)
+    monkeypatch.setattr(watcher, "start", lambda *_: None)
+    watcher.on_learner_lost(sapwood.WorkerLostError("died", INFO.id))
+    watcher.restart_actors(object)
+    watcher.recover(sapwood.WorkerLostError("died", 2))
+    assert group.sites[2] == "a0"
+
+
 def test_a_run_stops_when_no_rollout_worker_has_a_node_left():
     with pytest.raises(sapwood.SapwoodError, match="no other has room for its rollout workers"):
         lose_node_b(set())

@@ -30,7 +30,8 @@ class Supervisor:
         self._groups[component] = WorkerProcesses(kind, recipe, self.cluster, self._sites[component], component)
 
     def restart_actors(self, kind: type) -> None:
-        self.cluster.wait_for_nodes(self._groups["actor"].nodes)
+        self.cluster.wait_for_nodes(nodes := self._groups["actor"].nodes)
+        self._lost_nodes |= set(nodes) - self.cluster.live_nodes()  # the restart of the actors has counted for these
         try:
             self.start("actor", kind)
         except InputError:
