@@ -135,7 +135,9 @@ def test_so_do_four_ranks(four, folder_of, tmp_path, architecture, lora_rank, la
 
 
 @pytest.mark.parametrize(
-    ("architecture", "layout"), [("llama", FSDP), pytest.param("gpt2", FSDP, marks=slow), ("gemma2", TENSOR)], ids=str
+    ("architecture", "layout"),
+    [("llama", FSDP), pytest.param("gpt2", FSDP, marks=slow), pytest.param("gemma2", TENSOR, marks=slow)],
+    ids=str,
 )
 def test_so_do_other_architectures_with_recomputed_layers(pair, folder_of, tmp_path, architecture, layout):
     assert_trains_as_one_process(pair, folder_of(architecture), tmp_path, 0, layout, gradient_checkpointing=True)

@@ -311,7 +311,7 @@ def ignoring_the_last_tile(kernel):
     return launch
 
 
-@pytest.mark.parametrize("wrong", ["decoding attention", "FlashAttention"])
+@pytest.mark.parametrize("wrong", [pytest.param("decoding attention", marks=pytest.mark.slow), "FlashAttention"])
 def test_a_wrong_kernel_is_caught_at_load(folder_of, monkeypatch, caplog, with_the_kernel_trial, wrong):
     """Neither fault shows in a forward pass over a few tokens."""
     if wrong == "FlashAttention":
@@ -328,6 +328,7 @@ def test_a_wrong_kernel_is_caught_at_load(folder_of, monkeypatch, caplog, with_t
     assert tiny.sample(sampler, STEM, max_tokens=2)[0].tokens and sampler._scheduler.decoder.cache_bytes < 10**9
 
 
+@pytest.mark.slow
 def test_a_run_resumes_on_the_device(config_of, tmp_path):
     overrides = (
         "model.device=cuda",

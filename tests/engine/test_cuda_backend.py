@@ -99,6 +99,7 @@ def test_graphs_are_captured_again_when_the_cache_or_the_slot_table_moves(model_
     assert len(set(map(id, seen))) == 3
 
 
+@pytest.mark.slow
 def test_requests_that_outgrow_the_cache_are_preempted_and_sample_the_same(model_of, monkeypatch):
     monkeypatch.setattr(sized_decoder, "RESERVE_AHEAD", 2)
     monkeypatch.setattr(sized_decoder, "FIRST_EXPECTED_REPLY", 2)
@@ -112,6 +113,7 @@ def test_requests_that_outgrow_the_cache_are_preempted_and_sample_the_same(model
     assert runs[0][0] == runs[1][0] and runs[0][1] < runs[1][1]
 
 
+@pytest.mark.slow
 def test_requests_are_admitted_by_the_length_that_replies_have_had(model_of, monkeypatch):
     monkeypatch.setattr(sized_decoder, "RESERVE_AHEAD", 1)
     sampler, batches = SamplingClient(model_of(kv_cache_gb=41 * TOKEN_BYTES / 1e9)), []
@@ -139,6 +141,7 @@ def test_a_step_that_runs_out_of_memory_is_retried_with_a_smaller_cache_or_budge
     assert not faults and shares == pytest.approx((0.8, 1) if cache == "auto" else (1, 0.5), abs=0.01)
 
 
+@pytest.mark.slow
 def test_a_micro_batch_takes_fewer_branches_to_gather_its_keys_at_once(model_of, monkeypatch, tmp_path):
     monkeypatch.setattr(cuda_backend.CudaBackend, "_max_keys", 150)
     monkeypatch.setattr(cuda_backend, "BRANCH_KEYS", 1)
@@ -151,6 +154,7 @@ def test_a_micro_batch_takes_fewer_branches_to_gather_its_keys_at_once(model_of,
     tiny.assert_matches_plain(client, tiny.plain_model(client, tmp_path), data)
 
 
+@pytest.mark.slow
 def test_sizes_follow_free_memory_unless_they_are_given(model_of, monkeypatch):
     auto, given, found = model_of(), model_of(token_budget=100, kv_cache_gb=1e-3), []
     for free in (10**7, 4 * 10**7):
@@ -174,7 +178,7 @@ def test_training_all_weights_plans_for_all_that_it_saves(model_of):
     assert sizes[:2] == sizes[2:] and sizes[1] > 1.1 * sizes[0]
 
 
-@pytest.mark.parametrize(("free", "is_kept"), [(10**9, True), (10**5, False)])
+@pytest.mark.parametrize(("free", "is_kept"), [pytest.param(10**9, True, marks=pytest.mark.slow), (10**5, False)])
 def test_a_large_idle_cache_is_freed_for_the_update(model_of, monkeypatch, free, is_kept):
     client = TrainingClient(model_of())
     tiny.sample(sampler := client.save_weights_and_get_sampling_client(), STEM, max_tokens=1)
@@ -183,6 +187,7 @@ def test_a_large_idle_cache_is_freed_for_the_update(model_of, monkeypatch, free,
     assert bool(sampler._scheduler.decoder.cache.nbytes) == is_kept
 
 
+@pytest.mark.slow
 def test_an_update_that_cannot_fit_beside_running_requests_preempts_them(model_of, monkeypatch):
     client = TrainingClient(model_of("qwen3_5"))
     sampler = client.save_weights_and_get_sampling_client()
@@ -201,7 +206,7 @@ def test_an_update_that_cannot_fit_beside_running_requests_preempts_them(model_o
 
 
 @pytest.mark.skipif(DEVICE == "cuda", reason="it shards over gloo")
-@pytest.mark.parametrize("rank", [4, 0])
+@pytest.mark.parametrize("rank", [pytest.param(4, marks=pytest.mark.slow), 0])
 def test_under_fsdp_the_kernels_give_the_plain_gradients(model_of, folder_of, monkeypatch, tmp_path, rank):
     data, target = [tiny.next_token_datum([*STEM, 4 + i, 9], 0.01) for i in range(3)], torch.device("cpu", 0)
     tiny.perturb(start := TrainingClient(model_of(), lora_rank=rank), 0.02)
@@ -251,6 +256,7 @@ def test_the_checks_cover_a_hybrid_models_kernels(model_of, folder_of, monkeypat
     assert kernel_checks.first_mismatch(shapes[0]) == f"{failure} differs from the plain path in forward"
 
 
+@pytest.mark.slow
 def test_a_reply_advances_its_recurrent_state_in_place_once_it_has_its_own(model_of, monkeypatch):
     client, copied, move = TrainingClient(model_of("qwen3_5")), [], cuda_decoder.move_rows
     assert "forward" in vars(client.model.decoder.norm)  # its fused layers passed their trial

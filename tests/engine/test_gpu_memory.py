@@ -55,7 +55,12 @@ def outline(tmp_path_factory):
         ([], 6, []),
         pytest.param([], 16, ["model.quantization=nf4"], marks=pytest.mark.slow),
         pytest.param(["model.lora_rank=0"], 80, ["model.lora_rank=16"], marks=pytest.mark.slow),
-        (["model.dtype=float32", "model.kv_cache_gb=0.1"], 24, ["model.kv_cache_gb=auto", "model.dtype=bfloat16"]),
+        pytest.param(
+            ["model.dtype=float32", "model.kv_cache_gb=0.1"],
+            24,
+            ["model.kv_cache_gb=auto", "model.dtype=bfloat16"],
+            marks=pytest.mark.slow,
+        ),
         pytest.param(
             ["sampling.max_new_tokens=30000"],
             24,
