@@ -12,6 +12,8 @@ from sapwood.engine.backends.memory import BUDGETS, MemoryPlan
 from sapwood.engine.model.quantization import FOUR_BIT_BYTES
 
 LEAST_REPLY, LENGTH_MARGIN = 16, 0.9
+TRAINED_BYTES = 16
+"""For each trained parameter: its value, its gradient and Adam's two moments, all in fp32."""
 
 
 def weight_bytes(parameters: int, packed: int, itemsize: int) -> int:

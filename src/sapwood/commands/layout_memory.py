@@ -6,7 +6,7 @@ from functools import cache
 
 from transformers.modeling_layers import GradientCheckpointingLayer
 
-from sapwood.commands.job_memory import Job
+from sapwood.commands.job_memory import TRAINED_BYTES, Job
 from sapwood.config.cluster import ClusterConfig
 from sapwood.core.records import Share
 from sapwood.engine.backends.memory import BUDGETS, SHARDED_SCRATCH_BYTES
@@ -14,9 +14,6 @@ from sapwood.engine.model.base_model import DEFAULT_BUDGET, Model
 from sapwood.engine.model.shards import Shard
 from sapwood.engine.parallel.layout import TensorSplit, fsdp_part
 from sapwood.engine.parallel.megatron.layout import Stage
-
-TRAINED_BYTES = 16
-"""For each trained parameter: its value, its gradient and Adam's two moments, all in fp32."""
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from sapwood.commands.job_memory import TRAINED_BYTES
 from sapwood.config.schema import Config
 from sapwood.control.envs.spaces import Spaces, dtype_of
 from sapwood.control.policies.base_policy import new_policy
@@ -13,8 +14,6 @@ from sapwood.control.policies.pretrained_policy import Footprint, PretrainedPoli
 from sapwood.control.setup import ControlSetup
 from sapwood.core.errors import InputError
 
-TRAINED_BYTES = 16
-"""For each trained parameter: its fp32 value, its gradient and Adam's two moments."""
 MARGIN = 0.9
 """The share of a card that tensors can fill. CUDA itself and the allocator's fragments take the rest."""
 

@@ -17,7 +17,7 @@ from sapwood.engine.model.model_writer import write_by_layer
 from sapwood.engine.model.ollama_keys import add_ollama_keys
 from sapwood.engine.model.pretrained import checkpoint_dtype, load_pretrained, load_tokenizer, without_progress_bars
 from sapwood.engine.model.quantization import dequantize, is_four_bit, stored_quantization
-from sapwood.engine.model.stored_model import NotSliceableError, StoredModel, empty_model, find_file, weight_files
+from sapwood.engine.model.stored_model import NotSliceableError, StoredModel, empty_model, find_files, weight_files
 from sapwood.engine.model.tensor_files import match_permissions
 from sapwood.engine.model.weights import Weights
 
@@ -131,10 +131,9 @@ def _merge_adapter(module: Any, weights: Weights) -> None:
 
 def _copy_files(name: str, files: Sequence[str], folder: Path) -> bool:
     """Copies those that the model has, and returns whether it has any."""
-    found = [find_file(name, file) for file in files]
-    for path in filter(None, found):
+    for path in (found := find_files(name, files)):
         shutil.copyfile(path, folder / Path(path).name)
-    return any(found)
+    return bool(found)
 
 
 def write_full(base_model: str, weights: Weights, folder: Path) -> None:

@@ -6,7 +6,7 @@
 import json
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from copy import deepcopy
 from functools import partial
@@ -32,18 +32,20 @@ class NotSliceableError(Exception):
     """The model can only be loaded whole. The message says why."""
 
 
-def find_file(name: str, file: str) -> str | None:
+def find_files(name: str, files: Iterable[str]) -> list[str]:
+    """The paths of those that the model has."""
     with loading(name, "the files of") as source:
-        return cached_file(source, file, _raise_exceptions_for_missing_entries=False)
+        found = [cached_file(source, file, _raise_exceptions_for_missing_entries=False) for file in files]
+    return list(filter(None, found))
 
 
 def weight_files(name: str) -> list[str]:
     """The paths of a model's safetensors files."""
-    if whole := find_file(name, SAFE_WEIGHTS_NAME):
-        return [whole]
-    index = find_file(name, SAFE_WEIGHTS_INDEX_NAME)
-    files = sorted({*json.loads(Path(index).read_bytes())["weight_map"].values()}) if index else []
-    return list(filter(None, map(partial(find_file, name), files)))
+    if whole := find_files(name, [SAFE_WEIGHTS_NAME]):
+        return whole
+    if not (index := find_files(name, [SAFE_WEIGHTS_INDEX_NAME])):
+        return []
+    return find_files(name, sorted({*json.loads(Path(index[0]).read_bytes())["weight_map"].values()}))
 
 
 @contextmanager

@@ -45,8 +45,10 @@ class TensorSplit:
     @classmethod
     def of(cls, model: Model, shapes: Mapping[str, Shape], share: Share) -> "TensorSplit":
         """Follows `transformers`' plan. `shapes` are those of the model's parameters and of any adapter's."""
-        split, blocks = cls(), list(_blocks(model)) if share.count > 1 else []
-        if share.count > 1 and not blocks:
+        split = cls()
+        if share.count == 1:
+            return split
+        if not (blocks := list(_blocks(model))):
             raise InputError(f"{model.name} has no layers that tensor parallelism can shard. Use cluster.fsdp.")
         heads = getattr(model.module.config.get_text_config(), "num_key_value_heads", None)
         for prefix, block, styles in blocks:
@@ -62,7 +64,7 @@ class TensorSplit:
                 split.by_column[layer] = by_column
                 split.partial.add(down if by_column else up)
             split.partial |= {f"{prefix}.{key}" for key, _ in block.named_parameters() if key.startswith(HEAD_NORMS)}
-        if share.count > 1 and _has_divisible_vocabulary(model, share.count):
+        if _has_divisible_vocabulary(model, share.count):
             split.add_vocabulary(model, shapes, share)
         return split
 
